@@ -1,0 +1,1 @@
+//! Runs joulemux jobs: admission, calibration, routing, metering and receipts.

@@ -1,0 +1,1 @@
+//! The arithmetic of joulemux, defined to the bit, and its kernels for each fabric.

@@ -1,0 +1,1 @@
+//! Language models for joulemux: loading, conversion, text and sampling.

@@ -1,0 +1,1 @@
+//! Signed receipts, their Merkle log and their offline verifier.

@@ -1,0 +1,1 @@
+//! The cost model and routing rule of joulemux.

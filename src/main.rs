@@ -1,0 +1,2 @@
+//! The joulemux binary.
+fn main() {}
