@@ -1,1 +1,36 @@
-//! The devices that run joulemux kernels.
+//! The devices that run joulemux kernels, behind one small interface.
+//!
+//! Inputs are checked once, above every backend, by [`run_tensor`] and [`Sequences`]. A backend
+//! reports only what its caller could not foresee, such as a lost device. This crate knows nothing
+//! of models or energy.
+//!
+//! ```
+//! use joulemux_fabrics::{Kind, Options, discover, run_tensor};
+//! use joulemux_kernels::{Tensor, TensorPlan, Values};
+//!
+//! let cpu = discover(Kind::Cpu, &Options::default())?.remove(0)()?;
+//! let x = Tensor::new(vec![2], Values::Float32(vec![3.0, 3.0]))?;
+//! let y = run_tensor(&*cpu, &TensorPlan::softmax(&x)?)?;
+//! assert_eq!(y.bytes(), [0.5f32.to_le_bytes(); 2].concat());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+pub mod conform;
+mod cpu;
+mod cpu_time;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod discover;
+mod error;
+mod fabric;
+mod reference;
+mod sequences;
+mod tensor;
+#[cfg(feature = "webgpu")]
+mod webgpu;
+
+pub use discover::{Kind, Opener, Options, discover};
+pub use error::{FabricError, RunError, Unavailable};
+pub use fabric::{Decoder, Fabric, FabricInfo, Kernel, Silicon, Usage};
+pub use sequences::Sequences;
+pub use tensor::run_tensor;

@@ -1,0 +1,99 @@
+//! The checks that a decode step passes before any backend sees it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use joulemux_kernels::Refusal;
+use joulemux_kernels::decode::{KvRows, MAX_STEP_ROWS, Plan, Row, Shape, Slot};
+
+use crate::{Decoder, Fabric, FabricError, RunError};
+
+/// A model that is resident on a fabric, and the sequences that it holds there.
+pub struct Sequences {
+    decoder: Box<dyn Decoder>,
+    shape: Shape,
+    lengths: HashMap<Slot, u32>,
+}
+
+impl Sequences {
+    /// Puts the model's weights on the fabric.
+    pub fn load(fabric: &dyn Fabric, plan: &Arc<Plan>) -> Result<Self, FabricError> {
+        Ok(Self { decoder: fabric.decoder(plan)?, shape: *plan.shape(), lengths: HashMap::new() })
+    }
+
+    /// How many positions the slot holds.
+    pub fn held(&self, slot: Slot) -> u32 {
+        self.lengths.get(&slot).copied().unwrap_or(0)
+    }
+
+    /// Runs one step, and returns the Q16 logits of the rows that want them. A slot may go back to
+    /// an earlier position, which forgets the later ones. A failed step releases its slots.
+    pub fn step(&mut self, rows: &[Row]) -> Result<Vec<i32>, RunError> {
+        self.check_rows(rows)?;
+        let mut logits = vec![0; rows.iter().filter(|row| row.wants_logits).count() * self.shape.vocabulary];
+        if let Err(error) = self.decoder.step(rows, &mut logits) {
+            rows.iter().for_each(|row| self.release(row.slot));
+            return Err(error.into());
+        }
+        self.lengths.extend(rows.iter().map(|row| (row.slot, row.position + 1)));
+        Ok(logits)
+    }
+
+    /// Copies out positions that the slot holds.
+    pub fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, RunError> {
+        let held = self.held(slot);
+        if positions.is_empty() || positions.end > held {
+            return Err(Refusal::Invalid(format!("cannot read positions {positions:?} of the {held} held")).into());
+        }
+        Ok(self.decoder.read_kv(slot, positions)?)
+    }
+
+    /// Makes `rows` the slot's last positions. A failed write releases the slot.
+    pub fn write_kv(&mut self, slot: Slot, rows: &KvRows) -> Result<(), RunError> {
+        if rows.positions.is_empty() || !rows.fits(&self.shape) {
+            return Err(Refusal::Invalid("the KV rows do not belong to a model of this shape".into()).into());
+        }
+        self.check_positions(slot, rows.positions.start, rows.positions.end - 1)?;
+        self.decoder.write_kv(slot, rows).inspect_err(|_| self.release(slot))?;
+        self.lengths.insert(slot, rows.positions.end);
+        Ok(())
+    }
+
+    /// Forgets the slot and frees its memory.
+    pub fn release(&mut self, slot: Slot) {
+        self.lengths.remove(&slot);
+        self.decoder.release(slot);
+    }
+
+    fn check_rows(&self, rows: &[Row]) -> Result<(), Refusal> {
+        if !(1..=MAX_STEP_ROWS).contains(&rows.len()) {
+            return Err(Refusal::Invalid(format!("a step takes 1 to {MAX_STEP_ROWS} rows, not {}", rows.len())));
+        }
+        if let Some(row) = rows.iter().find(|row| row.token as usize >= self.shape.vocabulary) {
+            let detail = format!("token {} is outside the vocabulary of {}", row.token, self.shape.vocabulary);
+            return Err(Refusal::Invalid(detail));
+        }
+        let mut seen = Vec::new();
+        for run in rows.chunk_by(|a, b| a.slot == b.slot && a.position.checked_add(1) == Some(b.position)) {
+            let (first, last) = (run[0], run[run.len() - 1]);
+            if seen.contains(&first.slot) {
+                return Err(Refusal::Invalid("a slot's rows must be adjacent and in order".into()));
+            }
+            seen.push(first.slot);
+            self.check_positions(first.slot, first.position, last.position)?;
+        }
+        Ok(())
+    }
+
+    fn check_positions(&self, slot: Slot, first: u32, last: u32) -> Result<(), Refusal> {
+        if last as usize >= self.shape.context {
+            let detail = format!("position {last} is beyond the model's context of {}", self.shape.context);
+            return Err(Refusal::ContextLengthExceeded(detail));
+        }
+        if first > self.held(slot) {
+            return Err(Refusal::Invalid(format!("position {first} does not follow the {} held", self.held(slot))));
+        }
+        Ok(())
+    }
+}

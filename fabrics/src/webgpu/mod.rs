@@ -1,0 +1,7 @@
+//! The `webgpu` fabric.
+
+use crate::{Opener, Unavailable};
+
+pub(crate) fn discover() -> Result<Vec<Opener>, Unavailable> {
+    Err(Unavailable { reason: "the webgpu fabric is not built yet".into(), fix: "use the cpu fabric".into() })
+}

@@ -1,0 +1,1 @@
+//! What only the `cuda` fabric must do.

@@ -1,0 +1,10 @@
+//! Every fabric on this machine, against the corpus and the reference.
+
+mod corpus;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod properties;
+mod resources;
+mod support;
+#[cfg(feature = "webgpu")]
+mod webgpu;

@@ -1,0 +1,78 @@
+//! Opens the fabrics under test.
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+
+use joulemux_fabrics::{Fabric, Kind, Options, discover};
+use joulemux_kernels::conformance::first_difference;
+use joulemux_kernels::cpu::Isa;
+
+/// Notes a skip, or fails if `JOULEMUX_TEST_REQUIRE` names what is missing.
+pub(crate) fn skip(name: &str, reason: &str) {
+    let required = std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
+    assert!(!required.split(',').any(|entry| entry == name), "{name} is required, but {reason}");
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    // The test harness captures `eprintln!`, but not this.
+    writeln!(std::io::stderr(), "skipped: {test}: {reason}").unwrap();
+}
+
+pub(crate) fn open(kind: Kind, options: &Options) -> Vec<Box<dyn Fabric>> {
+    match discover(kind, options).and_then(|openers| openers.into_iter().map(|open| open()).collect()) {
+        Ok(fabrics) => fabrics,
+        Err(unavailable) => {
+            skip(&kind.to_string(), &unavailable.reason);
+            Vec::new()
+        }
+    }
+}
+
+pub(crate) fn reference() -> Box<dyn Fabric> {
+    open(Kind::Reference, &Options::default()).remove(0)
+}
+
+/// Every device of a kind; for the CPU, every instruction set here, not only the best.
+pub(crate) fn variants(kind: Kind) -> Vec<Box<dyn Fabric>> {
+    match kind {
+        Kind::Cpu => Isa::available().into_iter().flat_map(|isa| cpu(isa, 3)).collect(),
+        // A driver that its own cases refuse is never given work, so nothing more is asked of it.
+        _ => open(kind, &Options::default()).into_iter().filter(|fabric| usable(kind, &**fabric)).collect(),
+    }
+}
+
+fn usable(kind: Kind, fabric: &dyn Fabric) -> bool {
+    let refusal = fabric.own_cases().unwrap().into_iter().find(|outcome| outcome.refuses());
+    refusal.inspect(|outcome| skip(&kind.to_string(), &format!("the driver is refused: {outcome:?}"))).is_none()
+}
+
+pub(crate) fn cpu(isa: Isa, threads: usize) -> Vec<Box<dyn Fabric>> {
+    open(Kind::Cpu, &Options { isa: Some(isa), threads: NonZeroUsize::new(threads), ..Options::default() })
+}
+
+#[track_caller]
+pub(crate) fn assert_same_bytes(fabric: &dyn Fabric, expected: &[u8], actual: &[u8]) {
+    assert_eq!(first_difference(expected, actual), None, "on {:?}", fabric.info());
+}
+
+/// Makes a module with one test for each kind of fabric, which calls `$check` with each variant.
+macro_rules! on_every_fabric {
+    ($check:ident) => {
+        mod $check {
+            fn on(kind: joulemux_fabrics::Kind) {
+                crate::support::variants(kind).iter().for_each(|fabric| super::$check(&**fabric));
+            }
+            #[test]
+            fn cpu() {
+                on(joulemux_fabrics::Kind::Cpu);
+            }
+            #[test]
+            fn cuda() {
+                on(joulemux_fabrics::Kind::Cuda);
+            }
+            #[test]
+            fn webgpu() {
+                on(joulemux_fabrics::Kind::Webgpu);
+            }
+        }
+    };
+}
+pub(crate) use on_every_fabric;

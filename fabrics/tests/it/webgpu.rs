@@ -1,0 +1,1 @@
+//! What only the `webgpu` fabric must do.

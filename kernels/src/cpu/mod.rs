@@ -1,0 +1,10 @@
+//! CPU kernels.
+/// An instruction set.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa;
+impl Isa {
+    /// Those here.
+    pub fn available() -> Vec<Self> {
+        vec![Self]
+    }
+}

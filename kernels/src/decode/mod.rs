@@ -1,0 +1,33 @@
+//! The Llama decode step as data: a [`Plan`] of coarse operations over converted weights.
+
+mod kv;
+mod plan;
+mod seeded;
+mod shape;
+mod weights;
+
+pub use kv::KvRows;
+pub use plan::{Epilogue, Op, Plan};
+pub use seeded::seeded_plan;
+pub use shape::Shape;
+pub use weights::{Layer, Linear, Norm, Scale, WeightSource, Weights};
+
+/// The most rows in one step. A longer prompt takes several steps, which changes no bit.
+pub const MAX_STEP_ROWS: usize = 128;
+
+/// Names the KV cache of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Slot(pub u64);
+
+/// One token of a step. Prefill is many rows of one slot; a batch is one row each of many slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row {
+    /// The sequence that the token belongs to.
+    pub slot: Slot,
+    /// The row attends to positions `0..=position` of its slot.
+    pub position: u32,
+    /// The token's id.
+    pub token: u32,
+    /// Whether the step's output holds this row's logits.
+    pub wants_logits: bool,
+}

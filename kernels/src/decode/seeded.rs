@@ -1,0 +1,84 @@
+//! Models made from a seed, for conformance cases, calibration and benchmarks without a download.
+
+use std::io;
+use std::sync::Arc;
+
+use super::{Layer, Linear, Norm, Plan, Scale, Shape, WeightSource, Weights};
+use crate::Refusal;
+use crate::random::random64;
+use crate::tables::{ONE, rope_steps};
+
+/// A model with random weights, which are made when they are read and take no memory until then.
+///
+/// With `spread_bits` of 0 the activations have the sizes that a trained model's have. Otherwise
+/// each matrix and row is scaled by a random power of two within that many bits (at most 100),
+/// which reaches the saturations and clamped shifts that trained models seldom do.
+pub fn seeded_plan(shape: Shape, seed: u64, spread_bits: u32, tied_head: bool) -> Result<Plan, Refusal> {
+    shape.check()?;
+    let mut draw = Draw { seed, position: 0, spread_bits };
+    let Shape { hidden, intermediate, vocabulary, .. } = shape;
+    let embedding = draw.linear(vocabulary, hidden);
+    let layers = (0..shape.layers)
+        .map(|_| Layer {
+            attention_norm: draw.norm(hidden),
+            qkv: draw.linear(shape.qkv_width(), hidden),
+            output: draw.linear(hidden, shape.query_width()),
+            feed_forward_norm: draw.norm(hidden),
+            gate_up: draw.linear(2 * intermediate, hidden),
+            down: draw.linear(hidden, intermediate),
+        })
+        .collect();
+    let final_norm = draw.norm(hidden);
+    let head = (!tied_head).then(|| draw.linear(vocabulary, hidden));
+    let rope_steps = rope_steps(10_000 * ONE, shape.head_dim);
+    Plan::new(shape, Weights { embedding, layers, final_norm, head, rope_steps })
+}
+
+struct Draw {
+    seed: u64,
+    position: u64,
+    spread_bits: u32,
+}
+
+impl Draw {
+    fn next(&mut self) -> u64 {
+        self.position += 1;
+        random64(self.seed, self.position)
+    }
+
+    fn jitter(&mut self) -> i32 {
+        (self.next() % u64::from(2 * self.spread_bits + 1)) as i32 - self.spread_bits as i32
+    }
+
+    fn linear(&mut self, outputs: usize, inputs: usize) -> Linear {
+        // This shift takes inputs of unit variance to outputs of about unit variance.
+        let shift = 40 + inputs.ilog2() as i32 / 2 + self.jitter();
+        let scales = (0..outputs)
+            .map(|_| Scale { multiplier: (self.next() >> 34) as i32 | (1 << 30), shift: shift + self.jitter() / 2 })
+            .collect();
+        Linear { inputs, scales, source: Arc::new(SeededValues { seed: self.next() }) }
+    }
+
+    fn norm(&mut self, width: usize) -> Norm {
+        Norm {
+            gain: (0..width).map(|_| (self.next() >> 42) as i32 | (1 << 22)).collect(),
+            exponent: width.ilog2() as i32 / 2 - 23 + self.jitter() / 2,
+            epsilon: ((width as u64) << 48) / 100_000,
+        }
+    }
+}
+
+struct SeededValues {
+    seed: u64,
+}
+
+impl WeightSource for SeededValues {
+    fn read(&self, offset: usize, values: &mut [i8]) -> io::Result<()> {
+        // Rows are multiples of 64 values, and only whole rows are read.
+        for (word, position) in values.as_chunks_mut::<8>().0.iter_mut().zip(offset as u64 / 8..) {
+            *word = bytemuck::cast(random64(self.seed, position).to_le_bytes());
+        }
+        values.iter_mut().for_each(|value| *value = (*value).max(-127));
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! Why an input has no result. No refusal depends on the fabric.
+
+/// An input that the arithmetic does not define a result for.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// Shapes disagree with each other or with the data.
+    #[error("{0}")]
+    ShapeMismatch(String),
+    /// The operation is not defined for this element type.
+    #[error("{0}")]
+    UnsupportedDtype(String),
+    /// A NaN or an infinity, in an input or in the result.
+    #[error("{0}")]
+    NonFinite(String),
+    /// A sum could overflow its accumulator.
+    #[error("{0}")]
+    AccumulatorBound(String),
+    /// A position lies beyond the model's context.
+    #[error("{0}")]
+    ContextLengthExceeded(String),
+    /// A tensor is larger than any fabric is asked to hold.
+    #[error("{0}")]
+    TooLarge(String),
+    /// Anything else outside the definition.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Refusal {
+    /// The stable name of this kind of refusal.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::ShapeMismatch(_) => "shape_mismatch",
+            Self::UnsupportedDtype(_) => "unsupported_dtype",
+            Self::NonFinite(_) => "non_finite",
+            Self::AccumulatorBound(_) => "accumulator_bound",
+            Self::ContextLengthExceeded(_) => "context_length_exceeded",
+            Self::TooLarge(_) => "too_large",
+            Self::Invalid(_) => "invalid",
+        }
+    }
+}

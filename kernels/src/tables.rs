@@ -1,0 +1,109 @@
+//! Transcendental functions from Q60 integer series, so that no maths library shapes a result.
+
+use std::sync::LazyLock;
+
+/// 1 in Q60.
+pub const ONE: i128 = 1 << 60;
+/// ln 2 in Q60.
+pub const LN_2: i128 = ln_small(2 * ONE);
+/// log2(e) in Q60.
+pub const LOG2_E: i128 = ONE * ONE / LN_2;
+const PI: i128 = 0x3243_F6A8_885A_308D;
+
+/// 1,024 intervals of Q22 values, interpolated linearly.
+pub type Table = [i32; 1025];
+
+/// The three tables of the decode step.
+pub struct Tables {
+    /// Entry i is `2^(i / 1024)`.
+    pub exp2: Table,
+    /// Entry i is `1 / (1 + 2^(-i / 32))`.
+    pub sigmoid: Table,
+    /// Entry i is `sin(2 pi i / 1024)`.
+    pub sine: Table,
+}
+
+/// The tables, computed on first use.
+pub fn tables() -> &'static Tables {
+    fn table(f: impl Fn(i128) -> i128) -> Table {
+        std::array::from_fn(|i| ((f(i as i128) + (1 << 37)) >> 38) as i32)
+    }
+    static TABLES: LazyLock<Tables> = LazyLock::new(|| Tables {
+        exp2: table(|i| exp2(i << 50)),
+        sigmoid: table(|i| ONE * ONE / (ONE + exp2(-i << 55))),
+        sine: table(sine),
+    });
+    &TABLES
+}
+
+impl Tables {
+    /// `2^x` for a Q16 `x`, as a Q22 mantissa in `[1, 2)` and a whole exponent.
+    #[inline(always)]
+    pub fn exp2_parts(&self, x: i32) -> (i32, i32) {
+        (interpolate(&self.exp2, x as u32 & 0xFFFF, 6), x >> 16)
+    }
+
+    /// `1 / (1 + 2^-x)` in Q22, for a Q16 `x`.
+    #[inline(always)]
+    pub fn sigmoid(&self, x: i32) -> i32 {
+        let of_magnitude = interpolate(&self.sigmoid, x.unsigned_abs().min((1 << 21) - 1), 11);
+        if x < 0 { (1 << 22) - of_magnitude } else { of_magnitude }
+    }
+
+    /// The sine and cosine in Q22 of an angle in which a full turn is 2^32.
+    #[inline(always)]
+    pub fn sin_cos(&self, phase: u32) -> (i32, i32) {
+        let sine = |phase: u32| interpolate(&self.sine, phase >> 6, 16);
+        (sine(phase), sine(phase.wrapping_add(1 << 30)))
+    }
+}
+
+/// `x` holds a 10-bit index above `low_bits` bits of fraction.
+#[inline(always)]
+fn interpolate(table: &Table, x: u32, low_bits: u32) -> i32 {
+    let (index, fraction) = ((x >> low_bits) as usize & 1023, (x & ((1 << low_bits) - 1)) as i32);
+    table[index] + (((table[index + 1] - table[index]) * fraction) >> low_bits)
+}
+
+/// How far each pair of channels turns per position, where a full turn is 2^32. `theta >= 1`.
+pub fn rope_steps(theta_q60: i128, head_dim: usize) -> Vec<u32> {
+    let whole = (theta_q60 >> 60).ilog2();
+    let log2_theta = i128::from(whole) * ONE + ((ln_small(theta_q60 >> whole) * LOG2_E) >> 60);
+    let head_dim = head_dim as i128;
+    let radians = (0..head_dim / 2).map(|pair| exp2(-(2 * pair * log2_theta / head_dim)));
+    radians.map(|radians| (((radians << 32) + PI) / (2 * PI)) as u32).collect()
+}
+
+/// ln x for `1 <= x <= 2`, from the series of atanh.
+const fn ln_small(x: i128) -> i128 {
+    let z = (x - ONE) * ONE / (x + ONE);
+    let (mut total, mut power, mut k) = (0, z, 1);
+    while k < 41 {
+        total += power / k;
+        power = (power * ((z * z) >> 60)) >> 60;
+        k += 2;
+    }
+    2 * total
+}
+
+/// The terms `x^k / k!` for `0 <= x <= 2`.
+fn series(x: i128) -> [i128; 28] {
+    let mut terms = [ONE; 28];
+    for k in 1..terms.len() {
+        terms[k] = ((terms[k - 1] * x) >> 60) / k as i128;
+    }
+    terms
+}
+
+fn exp2(x: i128) -> i128 {
+    let mantissa: i128 = series(((x & (ONE - 1)) * LN_2) >> 60).iter().sum();
+    let whole = x >> 60;
+    if whole >= 0 { mantissa << whole } else { mantissa >> -whole }
+}
+
+/// `sin(2 pi i / 1024)`.
+fn sine(i: i128) -> i128 {
+    let terms = series(PI * (i % 512).min(512 - i % 512) / 512);
+    let every_fourth = |first: usize| terms[first..].iter().step_by(4).sum::<i128>();
+    (every_fourth(1) - every_fourth(3)) * if i & 512 == 0 { 1 } else { -1 }
+}

@@ -1,0 +1,152 @@
+//! The checks that a GEMM or a softmax passes before any fabric sees it.
+
+use crate::{Refusal, Tensor, Values};
+
+/// One more term of -128 × -128 would not fit an `i32`.
+pub const MAX_GEMM_I8_DEPTH: usize = 131_071;
+/// Keeps the 64-bit sum of a softmax row from overflowing.
+pub const MAX_SOFTMAX_COLS: usize = 1 << 19;
+/// The largest operand or result, so that kernels can index with 32 bits.
+pub const MAX_TENSOR_BYTES: usize = 1 << 30;
+
+/// `batch` products of `[m, k] × [k, n]`, each with a right operand of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the usual letters")]
+pub struct GemmShape {
+    pub batch: usize,
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+}
+
+/// What a [`TensorPlan`] computes.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the operands carry the names they have in a job")]
+pub enum TensorWork<'a> {
+    GemmI8 { a: &'a [i8], b: &'a [i8], shape: GemmShape },
+    GemmF32 { a: &'a [f32], b: &'a [f32], shape: GemmShape },
+    Softmax { x: &'a [f32], cols: usize },
+}
+
+/// A GEMM or a softmax whose operands have been checked.
+#[derive(Clone, Debug)]
+pub struct TensorPlan<'a> {
+    work: TensorWork<'a>,
+    output_shape: Vec<usize>,
+}
+
+impl<'a> TensorPlan<'a> {
+    /// `[M, K] × [K, N]`, or `[B, M, K]` times `[K, N]` or `[B, K, N]`.
+    pub fn gemm(a: &'a Tensor, b: &'a Tensor) -> Result<Self, Refusal> {
+        let (shape, output_shape) = gemm_shape(a.shape(), b.shape())?;
+        check_size("a", a.bytes().len(), a.shape())?;
+        check_size("b", b.bytes().len(), b.shape())?;
+        check_size("the result", (shape.batch * shape.m).saturating_mul(shape.n * 4), &output_shape)?;
+        let work = match (a.values(), b.values()) {
+            (Values::Int8(_), Values::Int8(_)) if shape.k > MAX_GEMM_I8_DEPTH => {
+                return Err(Refusal::AccumulatorBound(format!(
+                    "K is {}, but an int8 sum is only sure to fit int32 up to K = {MAX_GEMM_I8_DEPTH}; split K",
+                    shape.k
+                )));
+            }
+            (Values::Int8(a), Values::Int8(b)) => TensorWork::GemmI8 { a, b, shape },
+            (Values::Float32(a_values), Values::Float32(b_values)) => {
+                for (name, operand) in [("a", a), ("b", b)] {
+                    check_floats(name, operand, f32::is_finite, "a GEMM takes finite values only")?;
+                }
+                TensorWork::GemmF32 { a: a_values, b: b_values, shape }
+            }
+            _ => {
+                return Err(Refusal::UnsupportedDtype(format!(
+                    "a is {} and b is {}; make both int8 or both float32",
+                    a.dtype(),
+                    b.dtype()
+                )));
+            }
+        };
+        Ok(Self { work, output_shape })
+    }
+
+    /// Softmax over the last axis.
+    pub fn softmax(x: &'a Tensor) -> Result<Self, Refusal> {
+        let Values::Float32(values) = x.values() else {
+            return Err(Refusal::UnsupportedDtype(format!("x is {}; softmax takes float32", x.dtype())));
+        };
+        let Some(&cols) = x.shape().last() else {
+            return Err(Refusal::ShapeMismatch("x has shape []; softmax needs at least one axis".into()));
+        };
+        if cols > MAX_SOFTMAX_COLS {
+            let detail = format!("x has rows of {cols} values; a softmax row holds at most {MAX_SOFTMAX_COLS}");
+            return Err(Refusal::AccumulatorBound(detail));
+        }
+        check_size("x", x.bytes().len(), x.shape())?;
+        check_floats("x", x, |value| value < f32::INFINITY, "softmax takes finite values, and -inf as a mask")?;
+        Ok(Self { work: TensorWork::Softmax { x: values, cols }, output_shape: x.shape().to_vec() })
+    }
+
+    /// The operation and its operands.
+    pub fn work(&self) -> TensorWork<'a> {
+        self.work
+    }
+
+    /// How many values the result has.
+    pub fn output_len(&self) -> usize {
+        self.output_shape.iter().product()
+    }
+
+    /// Turns what a fabric computed into the result. An overflow is refused here, because the bits
+    /// of a NaN differ between devices.
+    pub fn finish(&self, values: Values) -> Result<Tensor, Refusal> {
+        let output = Tensor::new(self.output_shape.clone(), values)?;
+        if let (TensorWork::GemmF32 { .. }, Some((offset, _))) = (self.work, find_float(&output, f32::is_finite)) {
+            let index = output.index_of(offset);
+            let detail = format!("the result overflows float32 at index {index:?}; scale the operands down");
+            return Err(Refusal::NonFinite(detail));
+        }
+        Ok(output)
+    }
+}
+
+fn gemm_shape(a: &[usize], b: &[usize]) -> Result<(GemmShape, Vec<usize>), Refusal> {
+    match (a, b) {
+        (&[m, k], &[depth, n]) if k == depth => Ok((GemmShape { batch: 1, m, k, n }, vec![m, n])),
+        // A batch that shares its right operand is one tall product.
+        (&[batch, m, k], &[depth, n]) if k == depth => {
+            Ok((GemmShape { batch: 1, m: batch * m, k, n }, vec![batch, m, n]))
+        }
+        (&[batch, m, k], &[b_batch, depth, n]) if k == depth && batch == b_batch => {
+            Ok((GemmShape { batch, m, k, n }, vec![batch, m, n]))
+        }
+        _ => Err(Refusal::ShapeMismatch(format!(
+            "a has shape {a:?} and b has shape {b:?}; use [M, K] × [K, N], or [B, M, K] times [K, N] or [B, K, N]"
+        ))),
+    }
+}
+
+fn check_size(name: &str, size_bytes: usize, shape: &[usize]) -> Result<(), Refusal> {
+    if size_bytes > MAX_TENSOR_BYTES {
+        return Err(Refusal::TooLarge(format!(
+            "{name} has shape {shape:?}, which takes {size_bytes} bytes; the limit is {MAX_TENSOR_BYTES}, so split the job"
+        )));
+    }
+    Ok(())
+}
+
+fn check_floats(name: &str, tensor: &Tensor, allowed: impl Fn(f32) -> bool, rule: &str) -> Result<(), Refusal> {
+    match find_float(tensor, allowed) {
+        Some((offset, value)) => {
+            Err(Refusal::NonFinite(format!("{name}{:?} is {value}; {rule}", tensor.index_of(offset))))
+        }
+        None => Ok(()),
+    }
+}
+
+/// The first float that is not allowed, with its offset.
+fn find_float(tensor: &Tensor, allowed: impl Fn(f32) -> bool) -> Option<(usize, f32)> {
+    let Values::Float32(values) = tensor.values() else { return None };
+    // A scan with no early exit is vectorised, and nearly every tensor passes it.
+    if values.iter().fold(true, |all, &value| all & allowed(value)) {
+        return None;
+    }
+    values.iter().copied().enumerate().find(|&(_, value)| !allowed(value))
+}
