@@ -1,1 +1,47 @@
 //! Signed receipts, their Merkle log and their offline verifier.
+//!
+//! A receipt is a Sigstore bundle: an in-toto statement in a DSSE envelope, with a proof that it
+//! is in this node's RFC 6962 log. Standard formats mean that `cosign` can check one without any
+//! of our code. The predicate is opaque JSON, so this crate knows nothing of jobs or energy.
+//!
+//! ```
+//! use joulemux_receipts::{Log, Statement, Trust, verify};
+//!
+//! # let (data, exported) = (tempfile::tempdir()?, tempfile::tempdir()?);
+//! # let (data_dir, trust_dir) = (data.path(), exported.path());
+//! let log = Log::open(data_dir)?;
+//! let bundle = log.append(Statement {
+//!     id: "job-1".into(),
+//!     kind: "receipt",
+//!     subject_name: "output.npy".into(),
+//!     subject_sha256: [7; 32],
+//!     predicate: serde_json::json!({"energy_uj": 41}),
+//! })?;
+//! log.public_keys().export(trust_dir)?;
+//!
+//! let verified = verify(bundle.as_bytes(), &Trust::load(trust_dir)?)?;
+//! assert_eq!(verified.predicate["energy_uj"], 41);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod bundle;
+mod checkpoint;
+mod envelope;
+mod error;
+mod files;
+mod json;
+mod log;
+mod merkle;
+mod private_keys;
+mod public_keys;
+mod statement;
+mod store;
+mod trust;
+mod verify;
+
+pub use error::{Error, Step, VerifyError};
+pub use log::Log;
+pub use public_keys::PublicKeys;
+pub use statement::Statement;
+pub use trust::Trust;
+pub use verify::{Verified, verify};

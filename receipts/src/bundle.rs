@@ -1,0 +1,170 @@
+//! The Sigstore bundle, version 0.3, narrowed to the one shape that we write.
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{Checkpoint, TreeHead};
+use crate::envelope::{Envelope, LEAF_KIND, LEAF_VERSION, PAYLOAD_TYPE};
+use crate::json::{self, Base64, Decimal};
+use crate::merkle::Hash;
+
+const MEDIA_TYPE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
+
+/// Where an entry is in the log, with the evidence.
+pub(crate) struct Inclusion {
+    pub(crate) index: u64,
+    pub(crate) proof: Vec<Hash>,
+    pub(crate) checkpoint: Checkpoint,
+}
+
+/// What a bundle says, with each repeated field given once.
+pub(crate) struct Bundle {
+    pub(crate) log_id: Hash,
+    pub(crate) envelope: Envelope,
+    pub(crate) inclusion: Inclusion,
+}
+
+impl Bundle {
+    pub(crate) fn into_json(self) -> String {
+        let Envelope { payload, signature, key_id, leaf } = self.envelope;
+        let Inclusion { index, proof, checkpoint } = self.inclusion;
+        let entry = TlogEntry {
+            log_index: Decimal(index),
+            log_id: LogId { key_id: Base64(self.log_id) },
+            kind_version: KindVersion { kind: LEAF_KIND.into(), version: LEAF_VERSION.into() },
+            inclusion_proof: InclusionProof {
+                log_index: Decimal(index),
+                root_hash: Base64(checkpoint.head.root),
+                tree_size: Decimal(checkpoint.head.size),
+                hashes: proof.into_iter().map(Base64).collect(),
+                checkpoint: Note { envelope: checkpoint.note },
+            },
+            canonicalized_body: Base64(leaf),
+        };
+        json::compact(&BundleJson {
+            media_type: MEDIA_TYPE.into(),
+            verification_material: VerificationMaterial {
+                public_key: PublicKey { hint: key_id.clone() },
+                tlog_entries: [entry],
+            },
+            dsse_envelope: DsseEnvelope {
+                payload: Base64(payload),
+                payload_type: PAYLOAD_TYPE.into(),
+                signatures: [DsseSignature { sig: Base64(signature), keyid: key_id }],
+            },
+        })
+    }
+
+    /// Checks the shape, the constants and that repeated fields agree. Checks no signature.
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let value = json::parse(bytes).map_err(|error| format!("not valid JSON: {error}"))?;
+        let BundleJson { media_type, verification_material, dsse_envelope } = json::exactly(&value)?;
+        let VerificationMaterial { public_key, tlog_entries: [entry] } = verification_material;
+        let DsseEnvelope { payload, payload_type, signatures: [signature] } = dsse_envelope;
+        let proof = entry.inclusion_proof;
+        for (field, found, expected) in [
+            ("mediaType", &media_type, MEDIA_TYPE),
+            ("payloadType", &payload_type, PAYLOAD_TYPE),
+            ("kindVersion.kind", &entry.kind_version.kind, LEAF_KIND),
+            ("kindVersion.version", &entry.kind_version.version, LEAF_VERSION),
+            ("publicKey.hint", &public_key.hint, &signature.keyid),
+        ] {
+            if found != expected {
+                return Err(format!("{field} is {found:?}, not {expected:?}"));
+            }
+        }
+        let (Decimal(index), Decimal(proven_index)) = (entry.log_index, proof.log_index);
+        if index != proven_index {
+            return Err(format!("logIndex is {index} in the entry and {proven_index} in its proof"));
+        }
+        let head = TreeHead { size: proof.tree_size.0, root: proof.root_hash.0 };
+        Ok(Self {
+            log_id: entry.log_id.key_id.0,
+            envelope: Envelope {
+                payload: payload.0,
+                signature: signature.sig.0,
+                key_id: signature.keyid,
+                leaf: entry.canonicalized_body.0,
+            },
+            inclusion: Inclusion {
+                index,
+                proof: proof.hashes.into_iter().map(|hash| hash.0).collect(),
+                checkpoint: Checkpoint { head, note: proof.checkpoint.envelope },
+            },
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a Sigstore bundle")]
+struct BundleJson {
+    media_type: String,
+    verification_material: VerificationMaterial,
+    dsse_envelope: DsseEnvelope,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct VerificationMaterial {
+    public_key: PublicKey,
+    tlog_entries: [TlogEntry; 1],
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PublicKey {
+    hint: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct TlogEntry {
+    log_index: Decimal,
+    log_id: LogId,
+    kind_version: KindVersion,
+    inclusion_proof: InclusionProof,
+    canonicalized_body: Base64<Vec<u8>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct LogId {
+    key_id: Base64<Hash>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KindVersion {
+    kind: String,
+    version: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct InclusionProof {
+    log_index: Decimal,
+    root_hash: Base64<Hash>,
+    tree_size: Decimal,
+    hashes: Vec<Base64<Hash>>,
+    checkpoint: Note,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Note {
+    envelope: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct DsseEnvelope {
+    payload: Base64<Vec<u8>>,
+    payload_type: String,
+    signatures: [DsseSignature; 1],
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DsseSignature {
+    sig: Base64<Vec<u8>>,
+    keyid: String,
+}

@@ -1,0 +1,170 @@
+//! The signed claim: an in-toto Statement v1 with one subject.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::merkle::Hash;
+use crate::{Error, json};
+
+const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
+
+/// JavaScript and protobuf read every number as a double, which rounds larger integers.
+const MAX_INTEGER: u64 = 1 << 53;
+/// Well inside the nesting that verifiers' parsers accept, so that what is logged can be read.
+const MAX_DEPTH: usize = 32;
+const MAX_PAYLOAD_BYTES: usize = 16 << 20;
+
+/// A claim to sign and log.
+#[derive(Clone, Debug)]
+pub struct Statement {
+    /// Finds the entry again, and is unique in the log. It is not signed: repeat it in the
+    /// predicate.
+    pub id: String,
+    /// Gives the predicate type, `urn:joulemux:<kind>:v1`.
+    pub kind: &'static str,
+    /// What the subject is called, such as `output.npy`.
+    pub subject_name: String,
+    /// The SHA-256 of the exact bytes that the claim is about.
+    pub subject_sha256: [u8; 32],
+    /// A JSON object with no floats and no integers beyond 2^53.
+    pub predicate: Value,
+}
+
+impl Statement {
+    /// The bytes to sign, unless some verifier would misread them.
+    pub(crate) fn payload(&self) -> Result<Vec<u8>, Error> {
+        let invalid = |detail| Err(Error::InvalidStatement { detail });
+        let in_word = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_');
+        if self.id.is_empty() || self.subject_name.is_empty() {
+            return invalid("its id and subject name must not be empty".into());
+        }
+        if self.kind.is_empty() || !self.kind.bytes().all(in_word) {
+            return invalid(format!("its kind {:?} must be one lower-case word", self.kind));
+        }
+        if !self.predicate.is_object() {
+            return invalid("its predicate must be a JSON object".into());
+        }
+        if let Err(fault) = check_portable(&self.predicate, 0) {
+            return invalid(format!("predicate{fault}"));
+        }
+        let digest = Digest { sha256: hex::encode(self.subject_sha256) };
+        let header = Header {
+            statement_type: STATEMENT_TYPE.into(),
+            subject: [Subject { name: self.subject_name.clone(), digest }],
+            predicate_type: format!("urn:joulemux:{}:v1", self.kind),
+        };
+        let payload = json::compact(&Payload { header, predicate: &self.predicate });
+        if payload.len() > MAX_PAYLOAD_BYTES {
+            return invalid(format!(
+                "it is {} bytes, over the limit of {MAX_PAYLOAD_BYTES}; bind bulky data by digest",
+                payload.len()
+            ));
+        }
+        Ok(payload.into_bytes())
+    }
+}
+
+/// Finds a value that not every JSON parser reads alike. The error starts with its path.
+fn check_portable(value: &Value, depth: usize) -> Result<(), String> {
+    if depth > MAX_DEPTH {
+        return Err(format!(" is nested more than {MAX_DEPTH} deep"));
+    }
+    match value {
+        Value::Number(number) => match number.as_i128() {
+            Some(integer) if integer.unsigned_abs() <= MAX_INTEGER.into() => Ok(()),
+            Some(_) => Err(format!(" is {number}, beyond 2^53; write it as a decimal string")),
+            None => Err(format!(" is the float {number}; write it as an integer or a string")),
+        },
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, item)| check_portable(item, depth + 1).map_err(|fault| format!("[{index}]{fault}"))),
+        Value::Object(fields) => fields
+            .iter()
+            .try_for_each(|(key, field)| check_portable(field, depth + 1).map_err(|fault| format!(".{key}{fault}"))),
+        Value::Null | Value::Bool(_) | Value::String(_) => Ok(()),
+    }
+}
+
+/// What a payload says.
+pub(crate) struct Claim {
+    pub(crate) predicate_type: String,
+    pub(crate) subject_name: String,
+    pub(crate) subject_sha256: Hash,
+    pub(crate) predicate: Value,
+}
+
+impl Claim {
+    pub(crate) fn parse(payload: &[u8]) -> Result<Self, String> {
+        let mut statement = json::parse(payload).map_err(|error| error.to_string())?;
+        let predicate = statement.as_object_mut().and_then(|fields| fields.remove("predicate"));
+        let predicate = predicate.filter(Value::is_object).ok_or("it has no predicate object")?;
+        let Header { statement_type, subject: [subject], predicate_type } = json::exactly(&statement)?;
+        if statement_type != STATEMENT_TYPE {
+            return Err(format!("_type is {statement_type:?}, not {STATEMENT_TYPE:?}"));
+        }
+        let mut subject_sha256 = Hash::default();
+        hex::decode_to_slice(&subject.digest.sha256, &mut subject_sha256)
+            .map_err(|error| format!("the subject's digest is not a SHA-256 in hex: {error}"))?;
+        Ok(Self { predicate_type, subject_name: subject.name, subject_sha256, predicate })
+    }
+}
+
+#[derive(Serialize)]
+struct Payload<'a> {
+    #[serde(flatten)]
+    header: Header,
+    predicate: &'a Value,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Header {
+    #[serde(rename = "_type")]
+    statement_type: String,
+    subject: [Subject; 1],
+    predicate_type: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Subject {
+    name: String,
+    digest: Digest,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Digest {
+    sha256: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only the key holder can get these past the signature check, so they are tested here.
+    #[test]
+    fn an_ambiguous_or_foreign_payload_is_refused() {
+        let statement = Statement {
+            id: "1".into(),
+            kind: "receipt",
+            subject_name: "out".into(),
+            subject_sha256: [0xab; 32],
+            predicate: serde_json::json!({"a": {"b": 1}}),
+        };
+        let payload = String::from_utf8(statement.payload().unwrap()).unwrap();
+        assert_eq!(Claim::parse(payload.as_bytes()).unwrap().predicate, statement.predicate);
+        for (from, to, reason) in [
+            (r#""b":1"#, r#""b":1,"\u0062":2"#, "duplicate key \"b\""),
+            ("Statement/v1", "Statement/v0.1", "_type"),
+            ("abab\"", "\"", "digest"),
+            ("}}],", "}},{}],", "subject"),
+            (r#"{"a":{"b":1}}"#, "7", "predicate"),
+            (r#"{"_type""#, r#"{"extra":1,"_type""#, "unknown field"),
+        ] {
+            let error = Claim::parse(payload.replace(from, to).as_bytes()).err().unwrap();
+            assert!(error.contains(reason), "{error}");
+        }
+    }
+}

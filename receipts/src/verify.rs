@@ -1,0 +1,81 @@
+//! The offline verifier. It needs a bundle and trusted keys: no log, clock or network.
+
+use serde_json::Value;
+
+use crate::bundle::{Bundle, Inclusion};
+use crate::checkpoint::LogKey;
+use crate::envelope::signed_digest;
+use crate::statement::Claim;
+use crate::{Step, Trust, VerifyError, merkle};
+
+/// A claim that a trusted key signed and logged.
+///
+/// The caller still has to check that `predicate_type` is the kind it expects, and that
+/// `subject_sha256` is the hash of the file it holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verified {
+    /// Such as `urn:joulemux:receipt:v1`.
+    pub predicate_type: String,
+    /// What the subject is called.
+    pub subject_name: String,
+    /// The SHA-256 of the bytes that the claim is about.
+    pub subject_sha256: [u8; 32],
+    /// The claim.
+    pub predicate: Value,
+    /// The OpenSSH fingerprint of the receipt key.
+    pub key_id: String,
+    /// The name of the log.
+    pub origin: String,
+    /// The entry's place in the log, from 0.
+    pub log_index: u64,
+    /// The number of entries that the checkpoint covers.
+    pub tree_size: u64,
+}
+
+/// Checks every field of a bundle against `trust`, in the order of [`Step`].
+///
+/// Two things may differ from what the log wrote: the JSON's layout, and further signature lines
+/// on the checkpoint, which the signed-note format reserves for witnesses.
+pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<Verified, VerifyError> {
+    let Bundle { log_id, envelope, inclusion } =
+        Bundle::parse(bundle_json).map_err(|detail| Step::Format.failed(detail))?;
+    let (log_key, receipt_key) = trust.find(&log_id, &envelope.key_id).map_err(|detail| Step::Key.failed(detail))?;
+
+    let digest = signed_digest(&envelope.payload);
+    if !receipt_key.has_signed(&digest, &envelope.signature) {
+        let key_id = receipt_key.id();
+        return Err(Step::Signature.failed(format!("the key {key_id} did not sign this payload")));
+    }
+    let claim = Claim::parse(&envelope.payload).map_err(|detail| Step::Statement.failed(detail))?;
+
+    if envelope.leaf != receipt_key.leaf(&digest, &envelope.signature) {
+        return Err(Step::Leaf.failed("the logged entry is for another payload, signature or key"));
+    }
+    check_inclusion(&envelope.leaf, &inclusion, log_key)?;
+
+    Ok(Verified {
+        predicate_type: claim.predicate_type,
+        subject_name: claim.subject_name,
+        subject_sha256: claim.subject_sha256,
+        predicate: claim.predicate,
+        key_id: envelope.key_id,
+        origin: log_key.origin().to_owned(),
+        log_index: inclusion.index,
+        tree_size: inclusion.checkpoint.head.size,
+    })
+}
+
+fn check_inclusion(leaf: &[u8], inclusion: &Inclusion, key: &LogKey) -> Result<(), VerifyError> {
+    let Inclusion { index, proof, checkpoint } = inclusion;
+    let head = key.open(&checkpoint.note).map_err(|detail| Step::Checkpoint.failed(detail))?;
+    if head != checkpoint.head {
+        return Err(Step::Inclusion.failed("its treeSize or rootHash is not the checkpoint's"));
+    }
+    let size = head.size;
+    let detail = match merkle::root_from_proof(merkle::leaf_hash(leaf), *index, size, proof) {
+        Some(root) if root == head.root => return Ok(()),
+        Some(_) => format!("its hashes do not lead from entry {index} to the checkpoint's root"),
+        None => format!("{} hashes cannot prove entry {index} in a tree of {size}", proof.len()),
+    };
+    Err(Step::Inclusion.failed(detail))
+}

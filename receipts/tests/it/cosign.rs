@@ -1,0 +1,88 @@
+//! Sigstore's own verifier as an independent judge of the format.
+
+use std::io::{ErrorKind, Write};
+use std::net::TcpListener;
+use std::process::{Command, Output};
+use std::{env, fs, io};
+
+use crate::{Node, OUTPUT, edits};
+
+/// What cosign 3.0.4 accepts and `verify` does not. docs/receipts.md lists the same edits.
+const UNNOTICED: &[&str] = &[];
+
+struct Cosign<'a> {
+    node: &'a Node,
+    /// cosign's only route to the network, which it must never take.
+    proxy: TcpListener,
+}
+
+impl<'a> Cosign<'a> {
+    fn find(node: &'a Node) -> Option<Self> {
+        if let Err(error) = Command::new("cosign").arg("version").output() {
+            let required = env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
+            assert!(!required.split(',').any(|name| name.trim() == "cosign"), "cosign: {error}");
+            writeln!(io::stderr(), "skipped: cosign cannot be run from PATH ({error})").unwrap();
+            return None;
+        }
+        let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+        proxy.set_nonblocking(true).unwrap();
+        Some(Self { node, proxy })
+    }
+
+    fn run(&self, bundle: &str, output: &[u8]) -> Output {
+        fs::write(self.node.path("receipt.sigstore.json"), bundle).unwrap();
+        fs::write(self.node.path("output.npy"), output).unwrap();
+        let proxy = format!("http://{}", self.proxy.local_addr().unwrap());
+        let result = Command::new("cosign")
+            .args(["verify-blob-attestation", "--key", "trust/receipt.pem"])
+            // Without this, cosign would fetch Sigstore's public trusted root.
+            .args(["--trusted-root", "trust/trusted_root.json"])
+            .args(["--bundle", "receipt.sigstore.json", "--type", "urn:joulemux:receipt:v1"])
+            .arg("output.npy")
+            .current_dir(self.node.root.path())
+            .env_clear()
+            .env("PATH", env::var_os("PATH").unwrap_or_default())
+            .env("HOME", self.node.root.path())
+            .envs([("HTTP_PROXY", &proxy), ("HTTPS_PROXY", &proxy)])
+            .output()
+            .unwrap();
+        let connection = self.proxy.accept().map(drop).map_err(|error| error.kind());
+        assert_eq!(connection, Err(ErrorKind::WouldBlock), "cosign tried to go online");
+        result
+    }
+
+    fn assert_accepts(&self, bundle: &str) {
+        let result = self.run(bundle, OUTPUT);
+        assert!(result.status.success(), "{}", String::from_utf8_lossy(&result.stderr));
+    }
+}
+
+#[test]
+fn cosign_accepts_a_receipt_only_with_its_output() {
+    let node = Node::new();
+    let Some(cosign) = Cosign::find(&node) else { return };
+    // The first entry has index 0 and an empty proof, which protobuf treats as absent.
+    for id in 0..4 {
+        cosign.assert_accepts(&node.append(id));
+    }
+    let result = cosign.run(&node.append("last"), b"the bytes of an output filE");
+    let message = String::from_utf8_lossy(&result.stderr);
+    assert!(!result.status.success() && message.contains("digest"), "{message}");
+}
+
+#[test]
+fn cosign_rejects_every_edit_but_the_documented_ones() {
+    let node = Node::new();
+    let Some(cosign) = Cosign::find(&node) else { return };
+    let (bundle, other) = node.two_bundles();
+    cosign.assert_accepts(&format!("{bundle:#}"));
+    cosign.assert_accepts(&edits::cosigned(&bundle).json);
+
+    let edits = edits::of_content(&bundle, &other).into_iter().chain(edits::of_spelling(&bundle));
+    let surprises: Vec<_> = edits
+        .filter(|edit| !UNNOTICED.contains(&edit.name.as_str()))
+        .filter(|edit| cosign.run(&edit.json, OUTPUT).status.success())
+        .map(|edit| edit.name)
+        .collect();
+    assert!(surprises.is_empty(), "cosign accepted {surprises:#?}");
+}
