@@ -25,8 +25,8 @@ pub enum Error {
     NewerSchema { path: PathBuf, found: i64, supported: i64 },
 
     #[error(
-        "{data_dir} has no keys yet. `joulemux serve` or `joulemux run` makes them on first \
-         start; if one has run, check `--data`"
+        "{data_dir} has no keys. `joulemux serve` or `joulemux run` makes them on first \
+         start; if one has run, check `--data` or restore the keys folder from a backup"
     )]
     NoKeys { data_dir: PathBuf },
 

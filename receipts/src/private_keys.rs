@@ -17,7 +17,7 @@ use crate::public_keys::Node;
 use crate::{Error, files, json};
 
 pub(crate) const KEYS_DIR: &str = "keys";
-pub(crate) const STAGING_DIR: &str = "keys.new";
+const STAGING_DIR: &str = "keys.new";
 pub(crate) const PUBLIC_FILE: &str = "public.json";
 pub(crate) const RECEIPT_KEY_FILE: &str = "receipt.key";
 const LOG_KEY_FILE: &str = "log.key";
@@ -43,7 +43,7 @@ impl PrivateKeys {
 
         const RANDOM: &str = "draw random keys for";
         let receipt = p256::ecdsa::SigningKey::try_generate().map_err(Error::io(RANDOM, &dir))?;
-        // Without the optional public half, which OpenSSL 3.0 cannot read.
+        // Without the optional public half, which not every tool can read.
         let mut log = KeypairBytes { secret_key: [0; 32], public_key: None };
         getrandom::fill(&mut log.secret_key).map_err(Error::io(RANDOM, &dir))?;
         let name = getrandom::u64().map_err(Error::io(RANDOM, &dir))?;

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use crate::checkpoint::LogKey;
 use crate::envelope::ReceiptKey;
 use crate::json::Base64;
-use crate::private_keys::{KEYS_DIR, PUBLIC_FILE, RECEIPT_KEY_FILE, STAGING_DIR};
-use crate::store::LOG_FILE;
+use crate::private_keys::{KEYS_DIR, PUBLIC_FILE, RECEIPT_KEY_FILE};
 use crate::{Error, files};
 
 pub(crate) const RECEIPT_PEM: &str = "receipt.pem";
@@ -68,12 +67,8 @@ impl PublicKeys {
     /// Reads a data folder's public keys. It writes nothing and takes no lock, so it works while
     /// a server runs.
     pub fn load(data_dir: &Path) -> Result<Self, Error> {
-        let path = data_dir.join(KEYS_DIR).join(PUBLIC_FILE);
-        match Node::read(&path)? {
-            Some(node) => Ok(Self::new(node)),
-            None if lost_keys(data_dir) => Err(Error::MissingKey { path }),
-            None => Err(Error::NoKeys { data_dir: data_dir.to_owned() }),
-        }
+        let node = Node::read(&data_dir.join(KEYS_DIR).join(PUBLIC_FILE))?;
+        node.map(Self::new).ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })
     }
 
     /// The name of this node's log.
@@ -115,11 +110,6 @@ impl PublicKeys {
             "tlogs": self.nodes().map(Node::tlog).collect::<Vec<_>>(),
         })
     }
-}
-
-/// A log with no keys has lost them, unless its first start has yet to finish.
-fn lost_keys(data_dir: &Path) -> bool {
-    data_dir.join(LOG_FILE).exists() && !data_dir.join(STAGING_DIR).exists()
 }
 
 #[derive(Serialize, Deserialize)]

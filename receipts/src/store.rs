@@ -13,7 +13,7 @@ use crate::merkle::{self, Frontier, Hash, Subtree};
 use crate::public_keys::Node;
 use crate::{Error, json};
 
-pub(crate) const LOG_FILE: &str = "log.db";
+const LOG_FILE: &str = "log.db";
 const SCHEMA_VERSION: i64 = 1;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -8,11 +8,38 @@ use std::{env, fs, io};
 use crate::{Node, OUTPUT, edits};
 
 /// What cosign 3.0.4 accepts and `verify` does not. docs/receipts.md lists the same edits.
-const UNNOTICED: &[&str] = &[];
+const UNNOTICED: &[&str] = &[
+    // Unsigned copies of what cosign takes from the checkpoint, the leaf or its own arguments.
+    "change proof/logIndex",
+    "remove logIndex from proof",
+    "change proof/rootHash",
+    "remove rootHash from proof",
+    "change proof/treeSize",
+    "remove treeSize from proof",
+    "change entry/kindVersion/kind",
+    "write dsse in entry/kindVersion/kind",
+    "remove kind from entry/kindVersion",
+    "change entry/kindVersion/version",
+    "write 0.0.1 in entry/kindVersion/version",
+    "remove version from entry/kindVersion",
+    "change verificationMaterial/publicKey/hint",
+    "remove hint from verificationMaterial/publicKey",
+    "remove keyid from dsseEnvelope/signatures/0",
+    // Additions that it does not rely on.
+    "add integratedTime to entry",
+    "add a timestamp to verificationMaterial",
+    "add an unknown log to verificationMaterial/tlogEntries",
+    "repeat the signature in proof/checkpoint/envelope",
+    // Other spellings.
+    "write application/vnd.dev.sigstore.bundle+json;version=0.2 in mediaType",
+    "unquote entry/logIndex",
+    "use URL-safe base64 in proof/rootHash",
+    "use a snake_case key",
+];
 
 struct Cosign<'a> {
     node: &'a Node,
-    /// cosign's only route to the network, which it must never take.
+    /// Stands in for the network, so that an attempt to go online fails the test.
     proxy: TcpListener,
 }
 
@@ -21,7 +48,8 @@ impl<'a> Cosign<'a> {
         if let Err(error) = Command::new("cosign").arg("version").output() {
             let required = env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
             assert!(!required.split(',').any(|name| name.trim() == "cosign"), "cosign: {error}");
-            writeln!(io::stderr(), "skipped: cosign cannot be run from PATH ({error})").unwrap();
+            // The harness would capture `eprintln!`.
+            let _ = writeln!(io::stderr(), "skipped: cosign cannot be run from PATH ({error})");
             return None;
         }
         let proxy = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -92,8 +92,19 @@ fn forgeries(bundle: &Value) -> Vec<Edit> {
         Edit::new(bundle, "add integratedTime to", ENTRY, |entry| {
             entry["integratedTime"] = json!("1700000000");
         }),
-        Edit::new(bundle, "add timestampVerificationData to", "/verificationMaterial", |value| {
-            value["timestampVerificationData"] = json!({});
+        Edit::new(bundle, "add inclusionPromise to", ENTRY, |entry| {
+            entry["inclusionPromise"] = json!({"signedEntryTimestamp": "AAAA"});
+        }),
+        Edit::new(bundle, "add a timestamp to", "/verificationMaterial", |material| {
+            let timestamps = json!({"rfc3161Timestamps": [{"signedTimestamp": "AAAA"}]});
+            material["timestampVerificationData"] = timestamps;
+        }),
+        Edit::new(bundle, "add an unknown log to", "/verificationMaterial/tlogEntries", |entries| {
+            repeat_item(entries);
+            change(&mut entries[1]["logId"]["keyId"]);
+        }),
+        Edit::new(bundle, "add an unknown signer to", "/dsseEnvelope/signatures", |signatures| {
+            signatures.as_array_mut().unwrap().push(json!({"sig": "AAAA", "keyid": "other"}));
         }),
         Edit::new(bundle, "repeat the signature in", NOTE, |note| {
             let text = note.as_str().unwrap();

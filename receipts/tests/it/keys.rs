@@ -79,7 +79,7 @@ fn a_log_never_gets_new_keys() {
     let (data, other) = (stopped(1), stopped(0));
     fs::remove_dir_all(data.path().join("keys")).unwrap();
     assert!(matches!(Log::open(data.path()), Err(Error::MissingKey { .. })));
-    assert!(matches!(PublicKeys::load(data.path()), Err(Error::MissingKey { .. })));
+    assert!(matches!(PublicKeys::load(data.path()), Err(Error::NoKeys { .. })));
     assert_eq!(names(data.path()), ["log.db"]);
 
     fs::rename(other.path().join("keys"), data.path().join("keys")).unwrap();
