@@ -1,4 +1,108 @@
-use crate::{Fabric, Options, Unavailable};
+//! The `cpu` fabric: SIMD kernels on a pool of threads.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use joulemux_kernels::Matrix;
+use joulemux_kernels::cpu::{self, Isa, PackedF32, PackedI8};
+use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::cpu_time::{ThreadClock, total_ns};
+use crate::fabric::kernel_digest;
+use crate::reference::host_kernel;
+use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Options, Silicon, Unavailable, Usage};
+
+struct Cpu {
+    info: FabricInfo,
+    isa: Isa,
+    pool: Rc<ThreadPool>,
+    clocks: Vec<ThreadClock>,
+}
+
 pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
-    Ok(crate::reference::open(options))
+    let isa = options.isa.unwrap_or_else(|| Isa::available()[0]);
+    let threads = options.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("jmx-cpu-{index}"));
+    let pool = builder.build().map_err(|error| Unavailable {
+        reason: format!("cannot start {threads} threads: {error}"),
+        fix: "ask for fewer with --threads".into(),
+    })?;
+    let mut clocks = pool.broadcast(|_| ThreadClock::current());
+    clocks.push(ThreadClock::current());
+    let info = FabricInfo {
+        device: options.cpu_name.clone(),
+        driver: format!("{isa}, {threads} {}", if threads == 1 { "thread" } else { "threads" }),
+        kernel_digest: kernel_digest([joulemux_kernels::SOURCE_DIGEST, &isa.to_string()]),
+        silicon: Silicon::Host,
+    };
+    Ok(Box::new(Cpu { info, isa, pool: Rc::new(pool), clocks }))
+}
+
+impl Cpu {
+    fn kernel<I: Sync, O: Send>(&self, run: impl Fn(&[I], &mut [O]) + Sync + 'static) -> Box<dyn Kernel<I, O>> {
+        let pool = Rc::clone(&self.pool);
+        host_kernel(move |rows, out| pool.install(|| run(rows, out)))
+    }
+}
+
+impl Fabric for Cpu {
+    fn info(&self) -> &FabricInfo {
+        &self.info
+    }
+
+    fn usage(&self) -> Usage {
+        Usage { host_cpu_ns: total_ns(&self.clocks), ..Usage::default() }
+    }
+
+    fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
+        let isa = self.isa;
+        let packed = self.pool.install(|| PackedI8::new(isa, b));
+        Ok(self.kernel(move |a, out| packed.gemm(a, out)))
+    }
+
+    fn gemm_f32(&self, b: Matrix<'_, f32>) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+        let isa = self.isa;
+        let packed = self.pool.install(|| PackedF32::new(isa, b));
+        Ok(self.kernel(move |a, out| packed.gemm(a, out)))
+    }
+
+    fn softmax(&self, cols: usize) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+        let isa = self.isa;
+        Ok(self.kernel(move |x, out| cpu::softmax(isa, x, cols, out)))
+    }
+
+    fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
+        let isa = self.isa;
+        let decoder = self.pool.install(|| cpu::Decoder::new(isa, Arc::clone(plan)))?;
+        Ok(Box::new(CpuDecoder { decoder, pool: Rc::clone(&self.pool) }))
+    }
+}
+
+struct CpuDecoder {
+    decoder: cpu::Decoder,
+    pool: Rc<ThreadPool>,
+}
+
+impl Decoder for CpuDecoder {
+    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
+        let decoder = &mut self.decoder;
+        self.pool.install(|| decoder.step(rows, logits));
+        Ok(())
+    }
+
+    fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError> {
+        Ok(self.decoder.read_kv(slot, positions))
+    }
+
+    fn write_kv(&mut self, slot: Slot, rows: &KvRows) -> Result<(), FabricError> {
+        self.decoder.write_kv(slot, rows);
+        Ok(())
+    }
+
+    fn release(&mut self, slot: Slot) {
+        self.decoder.release(slot);
+    }
 }

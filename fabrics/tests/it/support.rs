@@ -13,7 +13,7 @@ pub(crate) fn skip(name: &str, reason: &str) {
     assert!(!required.split(',').any(|entry| entry == name), "{name} is required, but {reason}");
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     // The test harness captures `eprintln!`, but not this.
-    writeln!(std::io::stderr(), "skipped: {test}: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped: {test}: {reason}");
 }
 
 pub(crate) fn open(kind: Kind, options: &Options) -> Vec<Box<dyn Fabric>> {

@@ -1,10 +1,21 @@
-//! CPU kernels.
-/// An instruction set.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa;
-impl Isa {
-    /// Those here.
-    pub fn available() -> Vec<Self> {
-        vec![Self]
-    }
-}
+//! Packed, blocked kernels for the host's cores.
+//!
+//! Each kernel is written once over a vector of 16 lanes and compiled for every [`Isa`]. Work is
+//! spread over the threads of the current rayon pool, in ways that cannot change a bit.
+
+mod attention;
+mod blocks;
+mod decoder;
+mod gemm_f32;
+mod gemm_i8;
+mod kv_cache;
+mod pair_dot;
+mod simd;
+mod softmax;
+mod stages;
+
+pub use decoder::Decoder;
+pub use gemm_f32::PackedF32;
+pub use gemm_i8::PackedI8;
+pub use simd::Isa;
+pub use softmax::softmax;

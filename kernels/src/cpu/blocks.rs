@@ -1,0 +1,56 @@
+//! Cuts a product's output into blocks that fit the cache and keep every thread busy.
+
+use rayon::prelude::*;
+
+/// A block's share of the packed operand stays within this, to be reread from the L2 cache.
+const PACKED_BYTES: usize = 256 << 10;
+/// Fewer multiply-adds than this are not worth another thread's attention.
+const MIN_BLOCK_WORK: usize = 1 << 16;
+/// Several blocks per thread even out threads that run at different speeds.
+const BLOCKS_PER_THREAD: usize = 4;
+/// Blocks are whole tiles of every kernel.
+const COLS_MULTIPLE: usize = 64;
+const ROWS_MULTIPLE: usize = 12;
+
+/// The size of a product's blocks.
+#[derive(Clone, Copy)]
+pub(super) struct BlockSize {
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+}
+
+impl BlockSize {
+    /// For `[rows, depth] × [depth, cols]`, where a block rereads `col_bytes` for each of its columns.
+    pub(super) fn new(rows: usize, depth: usize, cols: usize, col_bytes: usize) -> Self {
+        let wanted = (rows * depth * cols / MIN_BLOCK_WORK).clamp(1, BLOCKS_PER_THREAD * rayon::current_num_threads());
+        let cached_cols = (PACKED_BYTES / col_bytes / COLS_MULTIPLE).max(1) * COLS_MULTIPLE;
+        let block_cols = cols.div_ceil(wanted).next_multiple_of(COLS_MULTIPLE).min(cached_cols);
+        let row_blocks = wanted.div_ceil(cols.div_ceil(block_cols));
+        Self { rows: rows.div_ceil(row_blocks).next_multiple_of(ROWS_MULTIPLE), cols: block_cols }
+    }
+}
+
+/// A rectangle of a row-major output.
+pub(super) struct Block<'a, T> {
+    pub(super) first_row: usize,
+    pub(super) first_col: usize,
+    pub(super) rows: Vec<&'a mut [T]>,
+}
+
+/// Runs `compute` on every block of `out`, in parallel.
+pub(super) fn for_each_block<T: Send>(
+    out: &mut [T],
+    cols: usize,
+    size: BlockSize,
+    compute: impl Fn(Block<'_, T>) + Sync,
+) {
+    let mut blocks = Vec::new();
+    for (band, out) in out.chunks_mut(size.rows * cols).enumerate() {
+        let (first, first_row) = (blocks.len(), band * size.rows);
+        blocks.extend((0..cols).step_by(size.cols).map(|first_col| Block { first_row, first_col, rows: Vec::new() }));
+        for row in out.chunks_exact_mut(cols) {
+            blocks[first..].iter_mut().zip(row.chunks_mut(size.cols)).for_each(|(block, part)| block.rows.push(part));
+        }
+    }
+    blocks.into_par_iter().with_max_len(1).for_each(&compute);
+}

@@ -1,0 +1,165 @@
+//! The f32 GEMM. Its blocks along K are the chunks of the definition, so order costs nothing.
+
+use rayon::prelude::*;
+
+use super::blocks::{Block, BlockSize, for_each_block};
+use super::simd::{Isa, LANES, Simd, with_simd};
+use crate::Matrix;
+use crate::reference::F32_CHUNK;
+
+const MAX_TILE_ROWS: usize = 12;
+
+/// One chunk of a row of A. The padding keeps a tile's rows from sharing cache sets.
+type RowChunk = [f32; F32_CHUNK + LANES];
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+struct Step([f32; LANES]);
+
+/// An f32 matrix as, for each chunk of K, panels of 16 columns.
+pub struct PackedF32 {
+    isa: Isa,
+    chunks: Vec<Vec<Step>>,
+    depth: usize,
+    cols: usize,
+}
+
+impl PackedF32 {
+    /// Packs the right operand of a GEMM.
+    pub fn new(isa: Isa, b: Matrix<'_, f32>) -> Self {
+        let pack_chunk = |rows: &[f32]| {
+            let mut panels = Vec::with_capacity(b.cols().div_ceil(LANES) * rows.len() / b.cols());
+            for first_col in (0..b.cols()).step_by(LANES) {
+                panels.extend(rows.chunks_exact(b.cols()).map(|row| match row[first_col..].first_chunk() {
+                    Some(&whole) => Step(whole),
+                    None => Step(std::array::from_fn(|lane| row.get(first_col + lane).copied().unwrap_or(0.0))),
+                }));
+            }
+            panels
+        };
+        let chunks = b.values().par_chunks(F32_CHUNK * b.cols()).map(pack_chunk).collect();
+        Self { isa, chunks, depth: b.rows(), cols: b.cols() }
+    }
+
+    /// `out = a × self`, for whole rows of `a`.
+    pub fn gemm(&self, a: &[f32], out: &mut [f32]) {
+        let size = BlockSize::new(a.len() / self.depth, self.depth, self.cols, 4 * F32_CHUNK);
+        for_each_block(out, self.cols, size, |block| with_simd!(self.isa, |simd| self.block(simd, a, block)));
+    }
+
+    #[inline(always)]
+    fn block<S: Simd>(&self, simd: S, a: &[f32], Block { first_row, first_col, mut rows }: Block<'_, f32>) {
+        let panel_count = rows[0].len().div_ceil(LANES);
+        let mut tile_of_a: [RowChunk; MAX_TILE_ROWS] = [[0.0; _]; _];
+        for (first_k, panels) in (0..).step_by(F32_CHUNK).zip(&self.chunks) {
+            let depth = F32_CHUNK.min(self.depth - first_k);
+            let panels = &panels[first_col / LANES * depth..][..panel_count * depth];
+            let mut row = 0;
+            while row < rows.len() {
+                let count = match rows.len() - row {
+                    12.. if S::ACCUMULATORS >= 24 => 12,
+                    6.. => 6,
+                    4.. => 4,
+                    left => left.min(2),
+                };
+                for (i, copy) in tile_of_a[..count].iter_mut().enumerate() {
+                    copy[..depth].copy_from_slice(&a[(first_row + row + i) * self.depth + first_k..][..depth]);
+                }
+                let chunk = Chunk { a: &tile_of_a, panels, depth, is_first: first_k == 0 };
+                let out = &mut rows[row..row + count];
+                match count {
+                    12 => chunk.add_rows::<S, 12>(simd, out),
+                    6 => chunk.add_rows::<S, 6>(simd, out),
+                    4 => chunk.add_rows::<S, 4>(simd, out),
+                    2 => chunk.add_rows::<S, 2>(simd, out),
+                    _ => chunk.add_rows::<S, 1>(simd, out),
+                }
+                row += count;
+            }
+        }
+    }
+}
+
+/// One chunk of K, for a few rows and a block's panels.
+struct Chunk<'a> {
+    a: &'a [RowChunk; MAX_TILE_ROWS],
+    panels: &'a [Step],
+    depth: usize,
+    is_first: bool,
+}
+
+impl Chunk<'_> {
+    /// Takes as many panels at a time as the registers hold sums for.
+    #[inline(always)]
+    fn add_rows<S: Simd, const ROWS: usize>(&self, simd: S, out: &mut [&mut [f32]]) {
+        let count = self.panels.len() / self.depth;
+        let mut first = 0;
+        while first < count {
+            first += if 4 * ROWS <= S::ACCUMULATORS && count - first >= 4 {
+                self.add_tile::<S, ROWS, 4>(simd, first, out)
+            } else if 2 * ROWS <= S::ACCUMULATORS && count - first >= 2 {
+                self.add_tile::<S, ROWS, 2>(simd, first, out)
+            } else {
+                self.add_tile::<S, ROWS, 1>(simd, first, out)
+            };
+        }
+    }
+
+    /// Returns how many panels it multiplied.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
+    fn add_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+        &self,
+        simd: S,
+        first_panel: usize,
+        out: &mut [&mut [f32]],
+    ) -> usize {
+        let depth = self.depth.min(F32_CHUNK);
+        let panels = &self.panels[first_panel * depth..][..PANELS * depth];
+        for row in &out[..ROWS] {
+            for p in 0..PANELS {
+                simd.prefetch(row.as_ptr().wrapping_add((first_panel + p) * LANES).cast());
+            }
+        }
+        let zero = simd.splat_float(0.0);
+        let mut tile = [[zero; PANELS]; ROWS];
+        for k in 0..depth {
+            let mut columns = [zero; PANELS];
+            for p in 0..PANELS {
+                // SAFETY: p < PANELS and k < depth, and `panels` has PANELS * depth steps.
+                let step = unsafe { panels.get_unchecked(p.wrapping_mul(depth).wrapping_add(k)) };
+                simd.prefetch(std::ptr::from_ref(step).wrapping_add(8).cast());
+                columns[p] = simd.load_floats(&step.0);
+            }
+            for r in 0..ROWS {
+                let a = simd.splat_float(self.a[r][k]);
+                for p in 0..PANELS {
+                    tile[r][p] = simd.fma(a, columns[p], tile[r][p]);
+                }
+            }
+        }
+        let mut sums = [[[0.0; LANES]; PANELS]; ROWS];
+        for r in 0..ROWS {
+            for p in 0..PANELS {
+                sums[r][p] = simd.floats(tile[r][p]);
+            }
+        }
+        for (sums, row) in sums.iter().zip(out) {
+            for (sums, totals) in sums.iter().zip(row[first_panel * LANES..].chunks_mut(LANES)) {
+                match totals.first_chunk_mut::<LANES>() {
+                    Some(whole) => add_to_totals(sums, whole, self.is_first),
+                    None => add_to_totals(sums, totals, self.is_first),
+                }
+            }
+        }
+        PANELS
+    }
+}
+
+/// The first chunk is added to +0, not stored, which turns -0 into +0.
+#[inline(always)]
+fn add_to_totals(sums: &[f32; LANES], totals: &mut [f32], is_first: bool) {
+    for (total, sum) in totals.iter_mut().zip(sums) {
+        *total = if is_first { 0.0 } else { *total } + sum;
+    }
+}

@@ -1,0 +1,57 @@
+//! One head's keys and values, in pages that are already packed for attention's two products.
+
+use super::simd::{Int16Pairs, LANES};
+
+/// As many positions as a plane of attention weights can be summed over in 32 bits.
+pub(super) const PAGE_POSITIONS: usize = 64;
+
+pub(super) struct Page {
+    /// Panels of 16 positions, summed along channels.
+    pub(super) keys: Box<[Int16Pairs]>,
+    /// Panels of 16 channels, summed along positions.
+    pub(super) values: Box<[Int16Pairs]>,
+}
+
+/// A packed head and its exponent.
+pub(super) type Head<T> = (T, u8);
+
+#[derive(Default)]
+pub(super) struct HeadCache {
+    pub(super) pages: Vec<Page>,
+    pub(super) key_exponents: Vec<u8>,
+    pub(super) value_exponents: Vec<u8>,
+}
+
+impl HeadCache {
+    /// Makes `position` the last one held.
+    pub(super) fn write(&mut self, position: usize, key: Head<&[i16]>, value: Head<&[i16]>) {
+        let head_dim = key.0.len();
+        self.pages.resize_with(position / PAGE_POSITIONS + 1, || {
+            let zeroed = || vec![Int16Pairs::default(); PAGE_POSITIONS * head_dim / (2 * LANES)].into();
+            Page { keys: zeroed(), values: zeroed() }
+        });
+        let (page, at) = (&mut self.pages[position / PAGE_POSITIONS], position % PAGE_POSITIONS);
+        for (step, pair) in page.keys[at / LANES * head_dim / 2..].iter_mut().zip(key.0.as_chunks().0) {
+            step.0[at % LANES] = *pair;
+        }
+        for (panel, channels) in page.values.chunks_exact_mut(PAGE_POSITIONS / 2).zip(value.0.chunks_exact(LANES)) {
+            panel[at / 2].0.iter_mut().zip(channels).for_each(|(pair, &channel)| pair[at % 2] = channel);
+        }
+        for (exponents, exponent) in [(&mut self.key_exponents, key.1), (&mut self.value_exponents, value.1)] {
+            exponents.truncate(position);
+            exponents.push(exponent);
+        }
+    }
+
+    /// Fills `key` and `value`, and returns their exponents.
+    pub(super) fn read(&self, position: usize, key: &mut [i16], value: &mut [i16]) -> (u8, u8) {
+        let (page, at) = (&self.pages[position / PAGE_POSITIONS], position % PAGE_POSITIONS);
+        for (step, pair) in page.keys[at / LANES * key.len() / 2..].iter().zip(key.as_chunks_mut().0) {
+            *pair = step.0[at % LANES];
+        }
+        for (panel, channels) in page.values.chunks_exact(PAGE_POSITIONS / 2).zip(value.chunks_exact_mut(LANES)) {
+            panel[at / 2].0.iter().zip(channels).for_each(|(pair, channel)| *channel = pair[at % 2]);
+        }
+        (self.key_exponents[position], self.value_exponents[position])
+    }
+}

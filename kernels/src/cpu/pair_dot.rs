@@ -1,0 +1,108 @@
+//! The inner loop of every integer product: a few int16 rows times panels of 16 columns.
+
+use super::simd::{Int8Pairs, Int16Pairs, LANES, Simd};
+
+/// The most rows that one call multiplies.
+pub(super) const TILE_ROWS: usize = 6;
+const PREFETCH_BYTES: usize = 512;
+
+/// One step along a panel.
+pub(super) trait Pairs: Sized {
+    fn load<S: Simd>(&self, simd: S) -> S::Ints;
+}
+
+impl Pairs for Int8Pairs {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S) -> S::Ints {
+        simd.load_int8_pairs(self)
+    }
+}
+
+impl Pairs for Int16Pairs {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S) -> S::Ints {
+        simd.load_int16_pairs(self)
+    }
+}
+
+/// Multiplies `rows`, up to [`TILE_ROWS`] of `depth` pairs each, by `panels`, each of `depth` steps.
+/// Row r times panel p goes to `sums[r * panel count + p]`.
+#[inline(always)]
+pub(super) fn multiply<S: Simd, P: Pairs>(
+    simd: S,
+    rows: &[[i16; 2]],
+    panels: &[P],
+    depth: usize,
+    sums: &mut [[i32; LANES]],
+) {
+    match rows.len() / depth {
+        1 => multiply_rows::<S, P, 1>(simd, rows, panels, depth, sums),
+        2 => multiply_rows::<S, P, 2>(simd, rows, panels, depth, sums),
+        3 => multiply_rows::<S, P, 3>(simd, rows, panels, depth, sums),
+        4 => multiply_rows::<S, P, 4>(simd, rows, panels, depth, sums),
+        5 => multiply_rows::<S, P, 5>(simd, rows, panels, depth, sums),
+        6 => multiply_rows::<S, P, 6>(simd, rows, panels, depth, sums),
+        count => unreachable!("{count} rows in one tile"),
+    }
+}
+
+/// Takes as many panels at a time as the registers hold sums for.
+#[inline(always)]
+fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
+    simd: S,
+    rows: &[[i16; 2]],
+    panels: &[P],
+    depth: usize,
+    sums: &mut [[i32; LANES]],
+) {
+    let count = panels.len() / depth;
+    let mut first = 0;
+    while first < count {
+        let (panels, sums) = (&panels[first * depth..], &mut sums[first..]);
+        first += if 4 * ROWS <= S::ACCUMULATORS && count - first >= 4 {
+            tile::<S, P, ROWS, 4>(simd, rows, panels, depth, sums, count)
+        } else if 2 * ROWS <= S::ACCUMULATORS && count - first >= 2 {
+            tile::<S, P, ROWS, 2>(simd, rows, panels, depth, sums, count)
+        } else {
+            tile::<S, P, ROWS, 1>(simd, rows, panels, depth, sums, count)
+        };
+    }
+}
+
+/// Returns how many panels it multiplied.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
+fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    rows: &[[i16; 2]],
+    panels: &[P],
+    depth: usize,
+    sums: &mut [[i32; LANES]],
+    sums_stride: usize,
+) -> usize {
+    assert!(rows.len() >= ROWS * depth && panels.len() >= PANELS * depth);
+    let zero = simd.splat_pair([0; 2]);
+    let mut tile = [[zero; PANELS]; ROWS];
+    for k in 0..depth {
+        let mut columns = [zero; PANELS];
+        for p in 0..PANELS {
+            // SAFETY: p < PANELS and k < depth, so the assertion above covers the index.
+            let step = unsafe { panels.get_unchecked(p.wrapping_mul(depth).wrapping_add(k)) };
+            simd.prefetch(std::ptr::from_ref(step).cast::<u8>().wrapping_add(PREFETCH_BYTES));
+            columns[p] = step.load(simd);
+        }
+        for r in 0..ROWS {
+            // SAFETY: r < ROWS and k < depth, so the assertion above covers the index.
+            let pair = simd.splat_pair(unsafe { *rows.get_unchecked(r.wrapping_mul(depth).wrapping_add(k)) });
+            for p in 0..PANELS {
+                tile[r][p] = simd.dot_pairs(pair, columns[p], tile[r][p]);
+            }
+        }
+    }
+    for r in 0..ROWS {
+        for p in 0..PANELS {
+            sums[r * sums_stride + p] = simd.ints(tile[r][p]);
+        }
+    }
+    PANELS
+}

@@ -1,0 +1,92 @@
+//! AVX-512 (F, BW, DQ and VL): sixteen lanes are one register.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Int8Pairs, Int16Pairs, LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::cpu) struct Avx512(());
+
+impl Avx512 {
+    pub(super) fn detect() -> Option<Self> {
+        let detected = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        detected.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type Ints = __m512i;
+    type Floats = __m512;
+    const ACCUMULATORS: usize = 24;
+
+    #[inline(always)]
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn enabled<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        // SAFETY: `self` proves that the processor has these features.
+        unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: every x86-64 processor has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints {
+        // SAFETY: `self` proves AVX-512F.
+        unsafe { _mm512_set1_epi32(cast(pair)) }
+    }
+
+    #[inline(always)]
+    fn load_int8_pairs(self, pairs: &Int8Pairs) -> Self::Ints {
+        // SAFETY: `self` proves AVX-512BW.
+        unsafe { _mm512_cvtepi8_epi16(cast(pairs.0)) }
+    }
+
+    #[inline(always)]
+    fn load_int16_pairs(self, pairs: &Int16Pairs) -> Self::Ints {
+        cast(pairs.0)
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves AVX-512BW.
+        unsafe { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
+    }
+
+    #[inline(always)]
+    fn ints(self, vector: Self::Ints) -> [i32; LANES] {
+        cast(vector)
+    }
+
+    #[inline(always)]
+    fn splat_float(self, value: f32) -> Self::Floats {
+        // SAFETY: `self` proves AVX-512F.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn load_floats(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn fma(self, a: Self::Floats, b: Self::Floats, sums: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves AVX-512F.
+        unsafe { _mm512_fmadd_ps(a, b, sums) }
+    }
+
+    #[inline(always)]
+    fn floats(self, vector: Self::Floats) -> [f32; LANES] {
+        cast(vector)
+    }
+}

@@ -1,0 +1,123 @@
+//! The few vector operations that a compiler does not find by itself, for each instruction set.
+//!
+//! Holding a value of a [`Simd`] type proves that the processor has its instructions, because only
+//! detection makes one.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::fmt;
+use std::str::FromStr;
+
+/// Every instruction set works on this many 32-bit lanes at once, so all share one packed layout.
+pub(super) const LANES: usize = 16;
+
+/// For each lane, two int8 values that are neighbours along the summed axis.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(32))]
+pub(super) struct Int8Pairs(pub(super) [[i8; 2]; LANES]);
+
+/// For each lane, two int16 values that are neighbours along the summed axis.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(super) struct Int16Pairs(pub(super) [[i16; 2]; LANES]);
+
+pub(super) trait Simd: Copy {
+    /// Sixteen i32 values, or sixteen pairs of i16.
+    type Ints: Copy;
+    type Floats: Copy;
+    /// How many vectors of sums fit in registers beside their operands.
+    const ACCUMULATORS: usize;
+
+    /// Runs `body` with this instruction set enabled for all code that is inlined into it.
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T;
+    /// Hints that this address is about to be read. It may lie outside any allocation.
+    fn prefetch(self, address: *const u8);
+
+    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints;
+    fn load_int8_pairs(self, pairs: &Int8Pairs) -> Self::Ints;
+    fn load_int16_pairs(self, pairs: &Int16Pairs) -> Self::Ints;
+    /// Adds the dot product of each lane's pairs to its sum, wrapping.
+    fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints;
+    fn ints(self, vector: Self::Ints) -> [i32; LANES];
+
+    fn splat_float(self, value: f32) -> Self::Floats;
+    fn load_floats(self, values: &[f32; LANES]) -> Self::Floats;
+    /// `a * b + sums`, rounded once.
+    fn fma(self, a: Self::Floats, b: Self::Floats, sums: Self::Floats) -> Self::Floats;
+    fn floats(self, vector: Self::Floats) -> [f32; LANES];
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(super) Detected);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Detected {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl Isa {
+    /// The instruction sets here, best first. The last is the portable one.
+    pub fn available() -> Vec<Self> {
+        let detected = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Detected::Avx2),
+            Some(Detected::Portable(portable::Portable)),
+        ];
+        detected.into_iter().flatten().map(Self).collect()
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2(_) => "avx2",
+            Detected::Portable(_) => "portable",
+        })
+    }
+}
+
+impl FromStr for Isa {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let available = Self::available();
+        available.iter().copied().find(|isa| isa.to_string() == name).ok_or_else(|| {
+            let names: Vec<String> = available.iter().map(Self::to_string).collect();
+            format!("this processor has no instruction set `{name}`; it has {}", names.join(", "))
+        })
+    }
+}
+
+/// Compiles an expression once for each instruction set, and runs the one for `$isa`.
+macro_rules! with_simd {
+    (@enable $simd:ident, $body:expr) => {
+        $crate::cpu::simd::Simd::enable($simd, #[inline(always)] || $body)
+    };
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Detected::Avx512($simd) => with_simd!(@enable $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Detected::Avx2($simd) => with_simd!(@enable $simd, $body),
+            $crate::cpu::simd::Detected::Portable($simd) => with_simd!(@enable $simd, $body),
+        }
+    };
+    ($isa:expr, $body:expr) => {
+        with_simd!($isa, |simd| $body)
+    };
+}
+pub(super) use with_simd;

@@ -1,0 +1,146 @@
+//! The decode stages that work on one row, in the narrowest integers that hold their values.
+//! Each is inlined into code for one instruction set, where the compiler vectorises it.
+
+use crate::decode::{Norm, Scale};
+use crate::fixed::{ACTIVATION_BITS, RESIDUAL_MAX, ROTATION, bit_length, reciprocal, round_shift, saturate};
+use crate::tables::Tables;
+
+/// `round_shift` for `|x| <= 2^30` and a shift in `0..=30`.
+#[inline(always)]
+pub(super) fn round_shift_32(x: i32, shift: i32) -> i32 {
+    x.wrapping_add((1i32.wrapping_shl(shift as u32)) >> 1).wrapping_shr(shift as u32)
+}
+
+#[inline(always)]
+fn widening_mul(a: i32, b: i32) -> i64 {
+    i64::from(a).wrapping_mul(b.into())
+}
+
+/// Packs to 24 bits and returns the shift. OR has the same bit length as the maximum, and is cheaper.
+#[inline(always)]
+fn pack_wide(x: &[i64], packed: &mut [i32]) -> i32 {
+    let shift = (bit_length(x.iter().fold(0, |bits, value| bits | value.unsigned_abs())) - 24).max(0);
+    for (packed, &value) in packed.iter_mut().zip(x) {
+        *packed = round_shift(value, shift) as i32;
+    }
+    shift
+}
+
+/// Packs to `bits` bits with a shift of at least `min_shift`, and returns the shift.
+#[inline(always)]
+pub(super) fn pack_narrow(x: &[i32], bits: i32, min_shift: i32, packed: &mut [i16]) -> i32 {
+    let magnitudes = x.iter().fold(0, |bits, value| bits | value.unsigned_abs());
+    let shift = (bit_length(magnitudes.into()) - bits).max(min_shift);
+    // Adding half first could overflow, so the rounding bit is added after the shift.
+    let (round_bit, round_mask) = ((shift - 1).max(0) as u32, i32::from(shift > 0));
+    for (packed, &value) in packed.iter_mut().zip(x) {
+        *packed = value.wrapping_shr(shift as u32).wrapping_add(value.wrapping_shr(round_bit) & round_mask) as i16;
+    }
+    shift
+}
+
+/// Six passes of one fixed butterfly give the Walsh-Hadamard transform in natural order.
+#[inline(always)]
+fn hadamard(x: &mut [i32]) {
+    #[inline(always)]
+    fn pass(from: &[i32; ROTATION], to: &mut [i32; ROTATION]) {
+        for i in 0..ROTATION / 2 {
+            to[i] = from[2 * i].wrapping_add(from[2 * i + 1]);
+            to[i + ROTATION / 2] = from[2 * i].wrapping_sub(from[2 * i + 1]);
+        }
+    }
+    let mut other = [0; ROTATION];
+    for run in x.as_chunks_mut().0 {
+        for _ in 0..3 {
+            pass(run, &mut other);
+            pass(&other, run);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn embed(weights: impl Iterator<Item = i8>, scale: Scale, residual: &mut [i64]) {
+    let mut values: Vec<i32> = weights.map(i32::from).collect();
+    hadamard(&mut values);
+    for (residual, value) in residual.iter_mut().zip(values) {
+        let scaled = round_shift(widening_mul(value, scale.multiplier), scale.shift - 24);
+        *residual = scaled.clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
+    }
+}
+
+/// Writes the activation and returns its exponent. `scratch` is as long as the row.
+#[inline(always)]
+pub(super) fn rms_norm(residual: &[i64], norm: &Norm, scratch: &mut [i32], activation: &mut [i16]) -> i32 {
+    let shift = pack_wide(residual, scratch);
+    let squares = scratch.iter().fold(0u64, |sum, &m| sum.wrapping_add(widening_mul(m, m) as u64));
+    let (inverse, inverse_shift) = reciprocal((squares + (norm.epsilon >> (2 * shift))).isqrt());
+    let mut magnitudes = 0;
+    for (value, &gain) in scratch.iter_mut().zip(&norm.gain) {
+        let unit_q24 = round_shift(widening_mul(*value, inverse as i32), inverse_shift - 24) as i32;
+        *value = round_shift(widening_mul(unit_q24, gain), 23) as i32;
+        magnitudes |= value.unsigned_abs();
+    }
+    let repack_shift = (bit_length(magnitudes.into()) - 24).max(0);
+    if repack_shift > 0 {
+        scratch.iter_mut().for_each(|value| *value = round_shift_32(*value, repack_shift));
+    }
+    norm.exponent + repack_shift + rotate_packed(scratch, activation)
+}
+
+/// Writes the activation and returns what to add to the exponent of `wide`.
+#[inline(always)]
+pub(super) fn rotate(wide: &[i64], scratch: &mut [i32], activation: &mut [i16]) -> i32 {
+    pack_wide(wide, scratch) + rotate_packed(scratch, activation)
+}
+
+#[inline(always)]
+fn rotate_packed(packed: &mut [i32], activation: &mut [i16]) -> i32 {
+    hadamard(packed);
+    let l1_norm = packed.iter().fold(0u64, |sum, value| sum.wrapping_add(value.unsigned_abs().into()));
+    pack_narrow(packed, ACTIVATION_BITS, (bit_length(l1_norm) - 24).max(0), activation)
+}
+
+/// A linear map's sum at its row's scale. `exponent` is the activation's plus the output's fraction bits.
+#[inline(always)]
+fn rescale(sum: i32, scale: Scale, exponent: i32) -> i64 {
+    round_shift(widening_mul(sum, scale.multiplier), scale.shift.wrapping_sub(exponent))
+}
+
+#[inline(always)]
+pub(super) fn store_q16(sums: &[i32], scales: &[Scale], exponent: i32, out: &mut [i32]) {
+    for ((out, &sum), &scale) in out.iter_mut().zip(sums).zip(scales) {
+        *out = saturate(rescale(sum, scale, exponent + 16));
+    }
+}
+
+#[inline(always)]
+pub(super) fn add_to_residual(sums: &[i32], scales: &[Scale], exponent: i32, residual: &mut [i64]) {
+    for ((residual, &sum), &scale) in residual.iter_mut().zip(sums).zip(scales) {
+        *residual = residual.wrapping_add(rescale(sum, scale, exponent + 24)).clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
+    }
+}
+
+#[inline(always)]
+pub(super) fn swiglu(tables: &Tables, sums: &[i32], scales: &[Scale], exponent: i32, wide: &mut [i64]) {
+    const RUN: usize = 128;
+    let mut outputs = [0; RUN];
+    for ((sums, scales), wide) in sums.chunks(RUN).zip(scales.chunks(RUN)).zip(wide.chunks_mut(RUN / 2)) {
+        store_q16(sums, scales, exponent, &mut outputs);
+        for (wide, &[gate, up]) in wide.iter_mut().zip(outputs.as_chunks().0) {
+            *wide = widening_mul(round_shift(widening_mul(gate, tables.sigmoid(gate)), 22) as i32, up);
+        }
+    }
+}
+
+/// Turns a head in place, given the sines and then the cosines of its position.
+#[inline(always)]
+pub(super) fn rope(head: &mut [i32], sines_cosines: &[i32]) {
+    let (sines, cosines) = sines_cosines.split_at(head.len() / 2);
+    let (low, high) = head.split_at_mut(sines.len());
+    for ((a, b), (&sin, &cos)) in low.iter_mut().zip(high).zip(sines.iter().zip(cosines)) {
+        (*a, *b) = (
+            saturate(round_shift(widening_mul(*a, cos).wrapping_sub(widening_mul(*b, sin)), 22)),
+            saturate(round_shift(widening_mul(*b, cos).wrapping_add(widening_mul(*a, sin)), 22)),
+        );
+    }
+}
