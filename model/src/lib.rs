@@ -1,1 +1,30 @@
-//! Language models for joulemux: loading, conversion, text and sampling.
+//! Language models for joulemux: finding and converting weights, text, and sampling.
+//!
+//! A [`Model`] is a checked decode plan and the text handling around it. Conversion uses integers
+//! only, so a checkpoint gives the same plan on every machine. This crate knows no device.
+//!
+//! ```
+//! use joulemux_model::{Folders, Model};
+//!
+//! let model = Model::load("synthetic:tiny", &Folders::from_env(), &|_| ())?;
+//! assert_eq!(model.encode("hi")?, [104, 105]);
+//! # Ok::<(), joulemux_model::Error>(())
+//! ```
+
+mod cache;
+mod chat;
+mod checkpoint;
+mod config;
+mod error;
+mod hub;
+mod llama;
+mod model;
+mod quantize;
+mod sampler;
+mod synthetic;
+mod text;
+
+pub use error::Error;
+pub use model::{Digests, Folders, Model, Progress};
+pub use sampler::Sampler;
+pub use text::StopStrings;

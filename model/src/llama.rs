@@ -1,0 +1,165 @@
+//! Which tensors of a Llama checkpoint make each matrix of the plan.
+
+use std::ops::Range;
+use std::path::Path;
+
+use joulemux_kernels::ARITHMETIC_VERSION;
+use joulemux_kernels::decode::{Layer, Plan, Scale, Weights};
+use joulemux_kernels::tables::{LN_2, LOG2_E, ONE, rope_steps};
+use rayon::prelude::*;
+
+use crate::cache::{self, Converted, Writer};
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::model::sha256_hex;
+use crate::{Error, Progress, quantize};
+
+/// Conversion works on this many rows at a time, so that it needs little memory.
+const ROWS_PER_BATCH: usize = 1024;
+const ROWS_PER_TASK: usize = 16;
+
+/// A tensor, its row count, and the constant in Q60 that its scales absorb.
+type Part = (String, usize, i128);
+
+/// One matrix of the plan: groups of tensors, one group after another. The tensors of a group are
+/// equally tall and take turns row by row.
+struct Recipe {
+    inputs: usize,
+    groups: Vec<Vec<Part>>,
+}
+
+impl Recipe {
+    fn outputs(&self) -> usize {
+        self.groups.iter().flatten().map(|(_, rows, _)| rows).sum()
+    }
+}
+
+/// The embedding, four matrices per layer, and the head unless it is tied.
+fn recipes(config: &Config) -> Vec<Recipe> {
+    let shape = &config.shape;
+    let plain = |name: String, outputs, inputs| Recipe { inputs, groups: vec![vec![(name, outputs, ONE)]] };
+    // Scores and gates are in base 2. The up projection takes the gate's factor out again.
+    let score_factor = (((LOG2_E as u128) << 60) / root_q60(shape.head_dim)) as i128;
+    let mut recipes = vec![plain("model.embed_tokens.weight".into(), shape.vocabulary, shape.hidden)];
+    for layer in 0..shape.layers {
+        let name = |part: &str| format!("model.layers.{layer}.{part}_proj.weight");
+        let qkv = vec![
+            vec![(name("self_attn.q"), shape.query_width(), score_factor)],
+            vec![(name("self_attn.k"), shape.kv_width(), ONE)],
+            vec![(name("self_attn.v"), shape.kv_width(), ONE)],
+        ];
+        let gate_up = vec![(name("mlp.gate"), shape.intermediate, LOG2_E), (name("mlp.up"), shape.intermediate, LN_2)];
+        recipes.extend([
+            Recipe { inputs: shape.hidden, groups: qkv },
+            plain(name("self_attn.o"), shape.hidden, shape.query_width()),
+            Recipe { inputs: shape.hidden, groups: vec![gate_up] },
+            plain(name("mlp.down"), shape.hidden, shape.intermediate),
+        ]);
+    }
+    recipes.extend((!config.tied_head).then(|| plain("lm_head.weight".into(), shape.vocabulary, shape.hidden)));
+    recipes
+}
+
+/// The square root of a head's size. The largest, 256, would overflow in Q120.
+fn root_q60(head_dim: usize) -> u128 {
+    (head_dim as u128).checked_mul(1 << 120).map_or(16 << 60, u128::isqrt)
+}
+
+/// The plan of the model in `folder`, and the SHA-256 of its weights file.
+pub(crate) fn convert(
+    folder: &Path,
+    config: &Config,
+    cache_folder: &Path,
+    progress: &(dyn Fn(Progress<'_>) + Sync),
+) -> Result<(Plan, String), Error> {
+    let checkpoint = Checkpoint::open(&folder.join("model.safetensors"))?;
+    let recipes = recipes(config);
+    let sizes: Vec<_> = recipes.iter().map(|recipe| (recipe.outputs(), recipe.inputs)).collect();
+    let key = format!("{ARITHMETIC_VERSION} {} {}", config.digest, checkpoint.identity()?);
+    let path = cache_folder.join(format!("{}.bin", sha256_hex(key.as_bytes())));
+    let Converted { linears, source_sha256 } = match cache::read(&path, &sizes) {
+        Ok(converted) => converted,
+        // Missing or damaged, it is only a cache.
+        Err(_) => {
+            let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| "jmx-convert".into()).build();
+            let pool = pool.map_err(|error| Error::file(&path)(std::io::Error::other(error)))?;
+            pool.install(|| write_cache(&checkpoint, &recipes, &path, progress))?;
+            cache::read(&path, &sizes).map_err(Error::file(&path))?
+        }
+    };
+
+    let shape = config.shape;
+    let norm = |name: &str| {
+        let gain = checkpoint.read(&format!("model.{name}.weight"), &[shape.hidden], 0..shape.hidden)?;
+        Ok::<_, Error>(quantize::norm(&gain, config.norm_epsilon))
+    };
+    let mut linears = linears.into_iter();
+    let mut next = || linears.next().expect("there is one matrix per recipe");
+    let embedding = next();
+    let layer = |layer| {
+        Ok(Layer {
+            attention_norm: norm(&format!("layers.{layer}.input_layernorm"))?,
+            qkv: next(),
+            output: next(),
+            feed_forward_norm: norm(&format!("layers.{layer}.post_attention_layernorm"))?,
+            gate_up: next(),
+            down: next(),
+        })
+    };
+    let layers = (0..shape.layers).map(layer).collect::<Result<_, Error>>()?;
+    let rope_steps = rope_steps(config.rope_theta_q60, shape.head_dim);
+    let weights = Weights { embedding, layers, final_norm: norm("norm")?, head: linears.next(), rope_steps };
+    Ok((Plan::new(shape, weights)?, hex::encode(source_sha256)))
+}
+
+fn write_cache(
+    checkpoint: &Checkpoint,
+    recipes: &[Recipe],
+    path: &Path,
+    progress: &(dyn Fn(Progress<'_>) + Sync),
+) -> Result<(), Error> {
+    let write_matrices = || {
+        let mut writer = Writer::create(path)?;
+        let total_bytes = recipes.iter().map(|recipe| (recipe.outputs() * recipe.inputs) as u64).sum();
+        let mut done_bytes = 0;
+        for recipe in recipes {
+            let mut scales = Vec::new();
+            for group in &recipe.groups {
+                let height = group[0].1;
+                for batch in (0..height).step_by(ROWS_PER_BATCH) {
+                    let tasks = (batch..height.min(batch + ROWS_PER_BATCH)).into_par_iter().step_by(ROWS_PER_TASK);
+                    let rows = |first| {
+                        convert_rows(checkpoint, group, recipe.inputs, first..height.min(first + ROWS_PER_TASK))
+                    };
+                    for (values, row_scales) in tasks.map(rows).collect::<Result<Vec<_>, _>>()? {
+                        writer.write(bytemuck::cast_slice(&values))?;
+                        scales.extend(row_scales);
+                        done_bytes += values.len() as u64;
+                    }
+                    progress(Progress { task: "converting the weights", done_bytes, total_bytes });
+                }
+            }
+            writer.write(bytemuck::cast_slice(&scales))?;
+        }
+        Ok::<_, Error>(writer)
+    };
+    let (writer, source_sha256) = rayon::join(write_matrices, || checkpoint.sha256());
+    writer?.finish(source_sha256?)
+}
+
+fn convert_rows(
+    checkpoint: &Checkpoint,
+    group: &[Part],
+    inputs: usize,
+    rows: Range<usize>,
+) -> Result<(Vec<i8>, Vec<Scale>), Error> {
+    let count = rows.len() * group.len();
+    let (mut values, mut scales) = (vec![0; count * inputs], vec![Scale { multiplier: 0, shift: 0 }; count]);
+    for (turn, (name, height, factor)) in group.iter().enumerate() {
+        let mut weights = checkpoint.read(name, &[*height, inputs], rows.start * inputs..rows.end * inputs)?;
+        for (row, weights) in (turn..).step_by(group.len()).zip(weights.chunks_exact_mut(inputs)) {
+            scales[row] = quantize::row(weights, *factor, &mut values[row * inputs..][..inputs]);
+        }
+    }
+    Ok((values, scales))
+}
