@@ -1,7 +1,72 @@
-//! The `webgpu` fabric.
+//! The `webgpu` fabric: a thin wgpu driver for the jobs of [`joulemux_kernels::wgsl`].
 
-use crate::{Opener, Unavailable};
+mod adapter;
+mod device;
+mod faults;
+mod memory;
+mod session;
+#[cfg(test)]
+mod tests;
+mod threads;
 
-pub(crate) fn discover() -> Result<Vec<Opener>, Unavailable> {
-    Err(Unavailable { reason: "the webgpu fabric is not built yet".into(), fix: "use the cpu fabric".into() })
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytemuck::cast_slice_mut;
+use joulemux_kernels::Matrix;
+use joulemux_kernels::decode::Plan;
+use joulemux_kernels::wgsl::Semantics;
+
+use self::device::Device;
+use self::session::{GemmKernel, Model, Session, SoftmaxKernel};
+use self::threads::Threads;
+use crate::conform::Outcome;
+use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
+
+pub(crate) use self::adapter::discover;
+
+struct Webgpu {
+    info: FabricInfo,
+    device: Rc<Device>,
+    threads: Threads,
+}
+
+impl Fabric for Webgpu {
+    fn info(&self) -> &FabricInfo {
+        &self.info
+    }
+
+    fn usage(&self) -> Usage {
+        Usage {
+            compilations: self.device.compilations(),
+            device_bytes: self.device.memory.held_bytes(),
+            host_cpu_ns: self.threads.cpu_ns(),
+        }
+    }
+
+    fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
+        Ok(Box::new(GemmKernel::load(Session::new(&self.device), b)?))
+    }
+
+    fn gemm_f32(&self, b: Matrix<'_, f32>) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+        Ok(Box::new(GemmKernel::load(Session::new(&self.device), b)?))
+    }
+
+    fn softmax(&self, cols: usize) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+        Ok(Box::new(SoftmaxKernel::new(Session::new(&self.device), cols)))
+    }
+
+    fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
+        Ok(Box::new(Model::load(Session::new(&self.device), plan)?))
+    }
+
+    fn own_cases(&self) -> Result<Vec<Outcome>, FabricError> {
+        let semantics = Semantics::committed();
+        let mut results = vec![0; semantics.result_len()];
+        Session::new(&self.device).run(&semantics.job(self.device.target), cast_slice_mut(&mut results))?;
+        let judged = semantics.judge(&results).into_iter();
+        Ok(judged
+            .map(|(case, difference)| Outcome { name: case.name.clone(), required: case.required, difference })
+            .collect())
+    }
 }

@@ -1,0 +1,91 @@
+//! The operations of a step that touch the caches. A launch binds one segment of one slot.
+
+use std::ops::Range;
+
+use super::job::split;
+use super::product::VECTOR_BYTES;
+use super::step::{Step, VALUE_WORK};
+use super::{Buffer, Cache, Shader};
+use crate::decode::{Shape, Slot};
+
+const TERM_BYTES: usize = 8;
+/// What one channel of one key or value costs, in int8 multiply-adds.
+const CHANNEL_WORK: usize = 16;
+
+/// The rows of one slot.
+struct Run {
+    slot: Slot,
+    first_row: usize,
+    positions: Range<usize>,
+}
+
+impl Step<'_> {
+    pub(super) fn rope(&mut self, layer: usize) {
+        let shape = *self.plan.shape();
+        let Shape { heads, kv_heads, head_dim, .. } = shape;
+        let cache = Cache::new(self.target, shape);
+        self.need_register(Buffer::Queries, heads * (2 * head_dim + VECTOR_BYTES));
+        for run in self.runs() {
+            for piece in cache.layer_pieces(run.slot, layer, run.positions.clone()) {
+                self.job.resident.push(cache.room_for(&piece));
+                let (first, rows) = (piece.positions.start, piece.positions.len());
+                let first_row = run.first_row + first - run.positions.start;
+                self.launch(
+                    Shader::Rope,
+                    [heads + 2 * kv_heads, rows],
+                    &[heads, kv_heads, head_dim, shape.query_bits() as usize, first_row, first, piece.segment_start],
+                    &[Buffer::Tables, Buffer::Qkv, Buffer::Queries, piece.buffer],
+                    rows * shape.qkv_width() * VALUE_WORK,
+                );
+            }
+        }
+    }
+
+    /// Takes as many queries at once as have room for their terms.
+    pub(super) fn attend(&mut self, layer: usize) {
+        let shape = *self.plan.shape();
+        self.need_register(Buffer::Wide, 8 * shape.query_width());
+        for run in self.runs() {
+            let queries = run.first_row * shape.heads..(run.first_row + run.positions.len()) * shape.heads;
+            for batch in split(queries, self.target.slab_bytes / (TERM_BYTES * run.positions.end)) {
+                self.attend_batch(layer, &run, batch);
+            }
+        }
+    }
+
+    fn attend_batch(&mut self, layer: usize, run: &Run, queries: Range<usize>) {
+        let shape = *self.plan.shape();
+        let Shape { heads, kv_heads, head_dim, .. } = shape;
+        let row_to_position = run.positions.start.wrapping_sub(run.first_row);
+        let seen = queries.end.div_ceil(heads).wrapping_add(row_to_position);
+        let count = queries.len();
+        self.job.need_scratch(Buffer::Terms, count * seen * TERM_BYTES);
+        self.job.need_scratch(Buffer::Divisors, count * VECTOR_BYTES);
+
+        let args = |segment: &Range<usize>| {
+            [heads, kv_heads, head_dim, queries.start, row_to_position, seen, segment.start, segment.end]
+        };
+        let work = |segment: &Range<usize>| count * segment.len() * head_dim * CHANNEL_WORK;
+        let pieces: Vec<_> = Cache::new(self.target, shape).layer_pieces(run.slot, layer, 0..seen).collect();
+        for piece in &pieces {
+            let (segment, buffers) = (&piece.positions, [Buffer::Queries, piece.buffer, Buffer::Terms]);
+            self.launch(Shader::AttendScore, [segment.len(), count], &args(segment), &buffers, work(segment));
+        }
+        let buffers = [Buffer::Tables, Buffer::Terms, Buffer::Divisors];
+        self.launch(Shader::AttendWeigh, [count, 1], &args(&(0..seen)), &buffers, count * seen * VALUE_WORK);
+        for piece in &pieces {
+            let (segment, buffers) = (&piece.positions, [piece.buffer, Buffer::Terms, Buffer::Divisors, Buffer::Wide]);
+            self.launch(Shader::AttendMix, [head_dim / 4, count], &args(segment), &buffers, work(segment));
+        }
+    }
+
+    fn runs(&self) -> Vec<Run> {
+        let mut next_row = 0;
+        let runs = self.rows.chunk_by(|a, b| a.slot == b.slot).map(|rows| {
+            let (first_row, first) = (next_row, rows[0].position as usize);
+            next_row += rows.len();
+            Run { slot: rows[0].slot, first_row, positions: first..first + rows.len() }
+        });
+        runs.collect()
+    }
+}

@@ -1,0 +1,118 @@
+//! The KV cache on the device, laid out as `heads.wgsl` says.
+//!
+//! Each layer of a slot has its own buffers, one for each segment of positions. The last one doubles
+//! as it fills, so memory follows the tokens held and most contexts need one launch for each pass.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::product::VECTOR_BYTES;
+use super::{Buffer, Job, Read, Target, Write};
+use crate::decode::{KvRows, Shape, Slot};
+
+const LEAST_POSITIONS: usize = 16;
+
+/// The layout of one model's caches.
+#[derive(Clone, Copy, Debug)]
+pub struct Cache {
+    shape: Shape,
+    entry_bytes: usize,
+    segment_positions: usize,
+}
+
+/// Consecutive positions in one buffer of a cache.
+#[derive(Clone, Debug)]
+pub struct CachePiece {
+    pub(super) buffer: Buffer,
+    pub(super) positions: Range<usize>,
+    pub(super) segment_start: usize,
+    layer: usize,
+}
+
+impl Cache {
+    /// For a model of this shape.
+    pub fn new(target: Target, shape: Shape) -> Self {
+        let entry_bytes = 4 * shape.head_dim + VECTOR_BYTES;
+        Self { shape, entry_bytes, segment_positions: (target.part_bytes / (shape.kv_heads * entry_bytes)).max(1) }
+    }
+
+    /// The pieces that hold these positions of every layer.
+    pub fn pieces(self, slot: Slot, positions: Range<u32>) -> impl Iterator<Item = CachePiece> {
+        let positions = positions.start as usize..positions.end as usize;
+        (0..self.shape.layers).flat_map(move |layer| self.layer_pieces(slot, layer, positions.clone()))
+    }
+
+    /// Stores the piece's share of `rows`.
+    pub fn write_job(&self, piece: &CachePiece, rows: &KvRows) -> Job<'static> {
+        let head_dim = self.shape.head_dim;
+        let mut bytes = Vec::with_capacity(self.size_bytes(piece));
+        for head in self.heads(piece, rows) {
+            bytes.extend_from_slice(cast_slice(&rows.keys[head * head_dim..][..head_dim]));
+            bytes.extend_from_slice(cast_slice(&rows.values[head * head_dim..][..head_dim]));
+            let exponents = [rows.key_exponents[head], rows.value_exponents[head], 0, 0].map(u32::from);
+            bytes.extend_from_slice(cast_slice(&exponents));
+        }
+        let write = Write { buffer: piece.buffer, offset: self.offset(piece), bytes: bytes.into() };
+        Job { resident: vec![self.room_for(piece)], writes: vec![write], ..Job::default() }
+    }
+
+    /// Reads [`Self::size_bytes`] for [`Self::unpack`].
+    pub fn read_job(&self, piece: &CachePiece) -> Job<'static> {
+        let read = Read { offset: self.offset(piece), ..Read::whole(piece.buffer, self.size_bytes(piece)) };
+        Job { reads: vec![read], ..Job::default() }
+    }
+
+    /// The size of the piece on the device.
+    pub fn size_bytes(&self, piece: &CachePiece) -> usize {
+        piece.positions.len() * self.position_bytes()
+    }
+
+    /// Fills the piece's share of `rows` from what was read.
+    pub fn unpack(&self, piece: &CachePiece, bytes: &[u8], rows: &mut KvRows) {
+        let head_dim = self.shape.head_dim;
+        for (head, entry) in self.heads(piece, rows).zip(bytes.chunks_exact(self.entry_bytes)) {
+            let (key, rest) = entry.split_at(2 * head_dim);
+            let (value, exponents) = rest.split_at(2 * head_dim);
+            cast_slice_mut(&mut rows.keys[head * head_dim..][..head_dim]).copy_from_slice(key);
+            cast_slice_mut(&mut rows.values[head * head_dim..][..head_dim]).copy_from_slice(value);
+            (rows.key_exponents[head], rows.value_exponents[head]) = (exponents[0], exponents[4]);
+        }
+    }
+
+    pub(super) fn layer_pieces(
+        self,
+        slot: Slot,
+        layer: usize,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = CachePiece> {
+        let length = self.segment_positions;
+        (positions.start / length..positions.end.div_ceil(length)).map(move |segment| CachePiece {
+            buffer: Buffer::Cache { slot: slot.0, layer, segment },
+            positions: positions.start.max(segment * length)..positions.end.min((segment + 1) * length),
+            segment_start: segment * length,
+            layer,
+        })
+    }
+
+    /// The entry of [`Job::resident`] that lets the piece be written.
+    pub(super) fn room_for(&self, piece: &CachePiece) -> (Buffer, usize) {
+        let doubled = (piece.positions.end - piece.segment_start).next_power_of_two().max(LEAST_POSITIONS);
+        let most = self.segment_positions.min(self.shape.context - piece.segment_start);
+        (piece.buffer, doubled.min(most) * self.position_bytes())
+    }
+
+    /// Where the piece's entries lie among the heads of `rows`.
+    fn heads(&self, piece: &CachePiece, rows: &KvRows) -> Range<usize> {
+        let first = rows.head_index(&self.shape, piece.layer, piece.positions.start as u32, 0);
+        first..first + piece.positions.len() * self.shape.kv_heads
+    }
+
+    fn offset(&self, piece: &CachePiece) -> usize {
+        (piece.positions.start - piece.segment_start) * self.position_bytes()
+    }
+
+    fn position_bytes(&self) -> usize {
+        self.shape.kv_heads * self.entry_bytes
+    }
+}

@@ -1,0 +1,48 @@
+//! A model's constants and weights on the device.
+
+use std::io;
+use std::iter;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_vec};
+
+use super::job::{split, whole_units};
+use super::{Buffer, Job, Target};
+use crate::decode::{Linear, MAX_STEP_ROWS, Plan, Scale};
+use crate::tables::tables;
+
+/// Makes a model resident. A part of a matrix is read only when its job is asked for.
+pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Result<Job<'_>>> {
+    let matrices = plan.linears().iter().enumerate().flat_map(move |(linear, matrix)| {
+        parts(&target, matrix).map(move |(part, rows)| {
+            let padded_rows = rows.len().next_multiple_of(4);
+            let mut weights: Vec<u8> = cast_vec(matrix.read_rows(rows.clone())?);
+            weights.resize(padded_rows * matrix.inputs, 0);
+            let mut scales = cast_slice(&matrix.scales[rows]).to_vec();
+            scales.resize(padded_rows * size_of::<Scale>(), 0);
+
+            let mut job = Job::default();
+            job.fill_resident(Buffer::Weights { linear, part }, weights);
+            job.fill_resident(Buffer::Scales { linear, part }, scales);
+            Ok(job)
+        })
+    });
+    iter::once(Ok(constants_job(plan))).chain(matrices)
+}
+
+fn constants_job(plan: &Plan) -> Job<'_> {
+    let mut job = Job::default();
+    let tables = tables();
+    let words = [&tables.exp2, &tables.sigmoid, &tables.sine, cast_slice(plan.rope_steps())].concat();
+    job.fill_resident(Buffer::Tables, cast_slice(&words).to_vec());
+    for (norm, constants) in plan.norms().iter().enumerate() {
+        job.fill_resident(Buffer::Gains { norm }, cast_slice(&constants.gain));
+    }
+    job
+}
+
+/// The number and the rows of each part of a matrix. A part's logits must fit a buffer too.
+pub(super) fn parts(target: &Target, matrix: &Linear) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+    let rows = target.part_bytes / matrix.inputs.max(4 * MAX_STEP_ROWS);
+    split(0..matrix.outputs(), whole_units(rows, 4)).enumerate()
+}

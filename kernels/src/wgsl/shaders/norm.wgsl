@@ -1,0 +1,48 @@
+// `Op::Norm`.
+
+@group(0) @binding(5) var<storage> gains: array<vec4i>;
+
+fn square_root(x: I64) -> u32 {
+    var root = 0u;
+    for (var bit = 1u << 31u; bit != 0u; bit >>= 1u) {
+        let trial = root | bit;
+        root = select(trial, root, above64(unsigned_product(trial, trial), x));
+    }
+    return root;
+}
+
+fn gained(value: i32, inverse: Reciprocal, gain: i32) -> i32 {
+    let unit_q24 = i32(round_shift(product(value, inverse.value), inverse.shift - 24).x);
+    return i32(round_shift(product(unit_q24, gain), 23).x);
+}
+
+fn run(item: vec2u, lane: u32) {
+    let row = item.x;
+    let start = row * args.quads;
+    let shift = input_shift(row, lane);
+    var squares = I64();
+    for (var i = lane; i < args.quads; i += LANES) {
+        let m = packed_input(start + i, shift);
+        staged[start + i] = m;
+        squares = add64(squares, add64(product(m.x, m.x), product(m.y, m.y)));
+        squares = add64(squares, add64(product(m.z, m.z), product(m.w, m.w)));
+    }
+    squares = add64(team_sum64(lane, squares), shift_right64(args.epsilon, u32(2 * shift)));
+    let inverse = reciprocal(I64(square_root(squares), 0u));
+
+    var bits = 0u;
+    for (var i = lane; i < args.quads; i += LANES) {
+        let m = staged[start + i];
+        let gain = gains[i];
+        let y = vec4i(
+            gained(m.x, inverse, gain.x),
+            gained(m.y, inverse, gain.y),
+            gained(m.z, inverse, gain.z),
+            gained(m.w, inverse, gain.w),
+        );
+        staged[start + i] = y;
+        bits |= magnitude_bits(y);
+    }
+    let second_shift = team_pack_shift(lane, I64(bits, 0u), 24);
+    rotate_staged(row, lane, second_shift, args.exponent + second_shift);
+}

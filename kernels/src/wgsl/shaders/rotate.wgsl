@@ -1,0 +1,10 @@
+// `Op::Rotate`.
+
+fn run(item: vec2u, lane: u32) {
+    let row = item.x;
+    let shift = input_shift(row, lane);
+    for (var at = row * args.quads + lane; at < (row + 1u) * args.quads; at += LANES) {
+        staged[at] = packed_input(at, shift);
+    }
+    rotate_staged(row, lane, 0, args.exponent + shift);
+}
