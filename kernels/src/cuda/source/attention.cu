@@ -1,0 +1,248 @@
+// RoPE, the paged KV cache, and `reference::attend`.
+#include "step.cuh"
+
+constexpr u32 PAGE_POSITIONS = 64;
+constexpr u32 KEY_LANES = 4;
+constexpr u32 THREADS = PAGE_POSITIONS * KEY_LANES;
+constexpr u32 MAX_HEAD_DIM = 256;
+
+// Where one layer lies in a page; `kv.rs` has the layout.
+struct Cache {
+    u32 heads, kv_heads, head_dim, position_bytes, layer_offset;
+
+    INLINE u64 record(u32 position) const { return u64(position % PAGE_POSITIONS) * position_bytes + layer_offset; }
+    // Within a record. Part 2h is the key of head h, and part 2h + 1 is its value.
+    INLINE u32 channels(u32 part) const { return part * head_dim * sizeof(i16); }
+    INLINE u32 exponent(u32 part) const { return channels(2 * kv_heads) + part; }
+};
+
+struct Rope {
+    const Row* rows;
+    const int* qkv;
+    const u32* steps;
+    const Tables* tables;
+    i8* query;  // Each eight channels are their low planes, then their high planes.
+    int* query_exponents;
+    Cache cache;
+    u32 row_count;
+    int query_bits;
+};
+
+// A warp turns and packs one query, key or value.
+KERNEL(128) rope(const Rope p) {
+    constexpr u32 PAIRS = MAX_HEAD_DIM / 2 / WARP;
+    const Cache& cache = p.cache;
+    const u32 index = grid_thread() / WARP, lane = threadIdx.x % WARP, half = cache.head_dim / 2;
+    const u32 row_heads = cache.heads + 2 * cache.kv_heads, row_index = index / row_heads, head = index % row_heads;
+    if (row_index >= p.row_count) return;
+    const Row row = p.rows[row_index];
+    const bool is_query = head < cache.heads, is_value = head >= cache.heads + cache.kv_heads;
+
+    int2 pairs[PAIRS] = {};
+    u32 magnitudes = 0;
+#pragma unroll
+    for (u32 i = 0; i < PAIRS; i++) {
+        const u32 channel = i * WARP + lane;
+        if (channel >= half) break;
+        const int a = p.qkv[index * cache.head_dim + channel], b = p.qkv[index * cache.head_dim + half + channel];
+        const u32 phase = row.position * p.steps[channel];
+        const i64 sin = sine(p.tables, phase), cos = sine(p.tables, phase + (1u << 30));
+        const auto q16 = [](i64 x) { return saturate_i32(round_shift(x, 22)); };
+        pairs[i] = is_value ? int2{a, b} : int2{q16(a * cos - b * sin), q16(b * cos + a * sin)};
+        magnitudes |= abs(pairs[i].x) | abs(pairs[i].y);
+    }
+    const int bits = is_query ? p.query_bits : is_value ? VALUE_BITS : KEY_BITS;
+    const int shift = max(team_max(bit_length(magnitudes), WARP) - bits, 0);
+
+    const auto for_each_channel = [&](auto store) {
+#pragma unroll
+        for (u32 i = 0; i < PAIRS; i++) {
+            if (i * WARP + lane >= half) break;
+            store(i * WARP + lane, int(round_shift(pairs[i].x, shift)));
+            store(i * WARP + lane + half, int(round_shift(pairs[i].y, shift)));
+        }
+    };
+    if (is_query) {
+        const u32 query = row_index * cache.heads + head;
+        for_each_channel([&](u32 channel, int x) {
+            i8* planes = p.query + 2 * query * cache.head_dim + channel / 8 * 16 + channel % 8;
+            planes[0] = low_plane(x), planes[8] = high_plane(x);
+        });
+        if (lane == 0) p.query_exponents[query] = shift;
+    } else {
+        const u32 part = 2 * ((head - cache.heads) % cache.kv_heads) + is_value;
+        u8* record = row.pages[row.position / PAGE_POSITIONS] + cache.record(row.position);
+        i16* channels = reinterpret_cast<i16*>(record + cache.channels(part));
+        for_each_channel([&](u32 channel, int x) { channels[channel] = i16(x); });
+        if (lane == 0) record[cache.exponent(part)] = u8(shift);
+    }
+}
+
+struct Attention {
+    const Row* rows;
+    const int4* query;
+    const int* query_exponents;
+    const Tables* tables;
+    int2* split_tops;  // One for each block of a split launch.
+    i64* split_sums;   // Likewise head_dim + 2: the numerators, the denominator and the weight sum.
+    i64* wide;
+    Cache cache;
+    u32 splits;  // The blocks of one head. Block i takes page i and every `splits` after it.
+};
+
+// 2^score of one key, and the exponent of its value.
+struct Term {
+    int mantissa, whole, value_exponent;
+};
+
+// The largest whole exponent of the denominator's terms, and of the numerator's.
+struct Tops {
+    int top, value_top;
+
+    INLINE Tops across(u32 team) const { return {team_max(top, team), team_max(value_top, team)}; }
+};
+
+// Thread c holds the numerator of channel c.
+struct Sums {
+    i64 numerator, denominator, weight_sum;
+};
+
+INLINE int weight(int mantissa, int gap) { return round_shift(i64(mantissa) << (WEIGHT_BITS - 23), gap); }
+
+// Eight 16-bit channels times eight bytes.
+INLINE int dot8(int4 channels, int front, int back, int sum) {
+    sum = __dp2a_hi(channels.y, front, __dp2a_lo(channels.x, front, sum));
+    return __dp2a_hi(channels.w, back, __dp2a_lo(channels.z, back, sum));
+}
+
+// One block's share of one query head. The weights depend on the tops of the whole row, so the keys
+// are scored twice; storing the scores would take memory in proportion to the context.
+struct Head {
+    const Attention& p;
+    u32 index, first_position, stride, length, key_part;
+    u8* const* pages;
+    int query_exponent;
+
+    INLINE Head(const Attention& p) : p(p), index(blockIdx.x / p.splits), stride(p.splits * PAGE_POSITIONS) {
+        const Row row = p.rows[index / p.cache.heads];
+        first_position = blockIdx.x % p.splits * PAGE_POSITIONS, length = row.position + 1, pages = row.pages;
+        key_part = index % p.cache.heads / (p.cache.heads / p.cache.kv_heads) * 2;
+        query_exponent = p.query_exponents[index];
+    }
+
+    // Four lanes score each key of the page at `first`. Those past the end repeat the last key.
+    INLINE Term term(u32 first) const {
+        const u8* record = pages[first / PAGE_POSITIONS] + p.cache.record(min(first + threadIdx.x / KEY_LANES, length - 1));
+        const int4* key = reinterpret_cast<const int4*>(record + p.cache.channels(key_part));
+        const uchar2 exponents = __ldg(reinterpret_cast<const uchar2*>(record + p.cache.exponent(key_part)));
+        const u32 chunks = p.cache.head_dim / 8;
+        int low = 0, high = 0;
+#pragma unroll 4
+        for (u32 chunk = threadIdx.x % KEY_LANES; chunk < chunks; chunk += KEY_LANES) {
+            const int4 channels = __ldg(key + chunk), planes = __ldg(p.query + index * chunks + chunk);
+            low = dot8(channels, planes.x, planes.y, low), high = dot8(channels, planes.z, planes.w, high);
+        }
+        const int dot = team_reduce(join_planes(low, high), KEY_LANES, 0, [](int a, int b) { return a + b; });
+        const int score = clamp_magnitude(round_shift(dot * (1ll << 24), 40 - query_exponent - exponents.x), 1 << 30);
+        return {exp2_mantissa(p.tables, score), score >> 16, exponents.y};
+    }
+
+    INLINE Tops tops() const {
+        Tops tops = {LOWEST_INT, LOWEST_INT};
+#pragma unroll 1
+        for (u32 first = first_position; first < length; first += stride) {
+            const Term t = term(first);
+            tops = {max(tops.top, t.whole), max(tops.value_top, t.whole + t.value_exponent)};
+        }
+        return tops.across(THREADS);
+    }
+
+    INLINE Sums sums(Tops tops) const {
+        __shared__ int weights[PAGE_POSITIONS];
+        __shared__ i64 numerators[8][THREADS + 1];
+        // A thread adds up eight channels, of every value whose place in the page is `group` modulo `groups`.
+        const u32 chunks = p.cache.head_dim / 8, groups = THREADS / chunks, group = threadIdx.x / chunks;
+        const u32 value_offset = p.cache.channels(key_part + 1) + threadIdx.x % chunks * sizeof(int4);
+        i64 numerator[8] = {};
+        u64 denominator = 0, weight_sum = 0;
+#pragma unroll 1
+        for (u32 first = first_position; first < length; first += stride) {
+            const Term t = term(first);
+            const u32 key = threadIdx.x / KEY_LANES, count = min(length - first, PAGE_POSITIONS);
+            __syncthreads();  // The previous page's weights have been used.
+            if (threadIdx.x % KEY_LANES == 0 && key < count) {
+                weights[key] = weight(t.mantissa, tops.value_top - t.whole - t.value_exponent);
+                weight_sum += weights[key];
+                denominator += weight(t.mantissa, tops.top - t.whole);
+            }
+            __syncthreads();
+            const u8* page = pages[first / PAGE_POSITIONS];
+#pragma unroll 2
+            for (u32 i = group < groups ? group : count; i < count; i += groups) {
+                const int4 value = __ldg(reinterpret_cast<const int4*>(page + p.cache.record(i) + value_offset));
+                const int words[4] = {value.x, value.y, value.z, value.w};
+#pragma unroll
+                for (u32 c = 0; c < 8; c++) numerator[c] += i64(weights[i]) * int(i16(words[c / 2] >> (c % 2 * 16)));
+            }
+        }
+
+#pragma unroll
+        for (u32 c = 0; c < 8; c++) numerators[c][threadIdx.x] = numerator[c];
+        __syncthreads();
+        i64 channel_sum = 0;
+        if (threadIdx.x < p.cache.head_dim) {
+            const u32 used_groups = min(groups, min(length, PAGE_POSITIONS));
+            for (u32 g = 0; g < used_groups; g++) channel_sum += numerators[threadIdx.x % 8][g * chunks + threadIdx.x / 8];
+        }
+        return {channel_sum, i64(team_sum(denominator, THREADS)), i64(team_sum(weight_sum, THREADS))};
+    }
+};
+
+INLINE void store_mean(const Attention& p, u32 head, Tops tops, Sums sums) {
+    const int dropped = bit_length(sums.weight_sum) - 20;
+    const Reciprocal inverse = reciprocal(sums.denominator);
+    const int shift = inverse.shift - dropped - (tops.value_top - tops.top) - 8;
+    p.wide[head * p.cache.head_dim + threadIdx.x] = round_shift(round_shift(sums.numerator, dropped) * inverse.value, shift);
+}
+
+// A block for each head.
+KERNEL(THREADS) attend(const Attention p) {
+    const Head head(p);
+    const Tops tops = head.tops();
+    const Sums sums = head.sums(tops);
+    if (threadIdx.x < p.cache.head_dim) store_mean(p, head.index, tops, sums);
+}
+
+// A few heads over a long context would leave most of the device idle, so the next three kernels
+// split each head between blocks: at most as many as a warp has lanes.
+INLINE Tops tops_of_all_splits(const Attention& p, u32 head) {
+    const int2 tops = p.split_tops[head * p.splits + min(threadIdx.x % WARP, p.splits - 1)];
+    return Tops{tops.x, tops.y}.across(WARP);
+}
+
+KERNEL(THREADS) attend_split_tops(const Attention p) {
+    const Tops tops = Head(p).tops();
+    if (threadIdx.x == 0) p.split_tops[blockIdx.x] = {tops.top, tops.value_top};
+}
+
+KERNEL(THREADS) attend_split_sums(const Attention p) {
+    const Head head(p);
+    const Sums sums = head.sums(tops_of_all_splits(p, head.index));
+    i64* out = p.split_sums + blockIdx.x * (p.cache.head_dim + 2);
+    if (threadIdx.x < p.cache.head_dim) out[threadIdx.x] = sums.numerator;
+    if (threadIdx.x == 0) out[p.cache.head_dim] = sums.denominator, out[p.cache.head_dim + 1] = sums.weight_sum;
+}
+
+// A block for each head.
+KERNEL(THREADS) attend_split_mean(const Attention p) {
+    const u32 head_dim = p.cache.head_dim;
+    const Tops tops = tops_of_all_splits(p, blockIdx.x);
+    if (threadIdx.x >= head_dim) return;
+    Sums sums = {};
+#pragma unroll 4
+    for (u32 split = 0; split < p.splits; split++) {
+        const i64* part = p.split_sums + (blockIdx.x * p.splits + split) * (head_dim + 2);
+        sums.numerator += part[threadIdx.x], sums.denominator += part[head_dim], sums.weight_sum += part[head_dim + 1];
+    }
+    store_mean(p, blockIdx.x, tops, sums);
+}

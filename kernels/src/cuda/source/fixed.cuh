@@ -1,0 +1,58 @@
+// The fixed-point primitives of `fixed.rs` and the table lookups of `tables.rs`.
+#pragma once
+#include "common.cuh"
+
+constexpr i64 RESIDUAL_MAX = (1ll << 47) - 1;
+constexpr int ACTIVATION_BITS = 14;
+constexpr int KEY_BITS = 12;
+constexpr int VALUE_BITS = 11;
+constexpr int WEIGHT_BITS = 28;
+
+struct alignas(8) Scale {
+    int multiplier, shift;
+};
+
+struct Tables {
+    int exp2[1025], sigmoid[1025], sine[1025];
+};
+
+INLINE int bit_length(u64 x) { return 64 - __clzll(x); }
+INLINE u64 magnitude(i64 x) { return x < 0 ? -x : x; }
+INLINE i64 clamp_magnitude(i64 x, i64 most) { return max(-most, min(x, most)); }
+INLINE int saturate_i32(i64 x) { return int(clamp_magnitude(x, 0x7FFFFFFF)); }
+
+INLINE i64 round_shift(i64 x, int shift) {
+    shift = max(0, min(shift, 62));
+    return (x + ((1ll << shift) >> 1)) >> shift;
+}
+
+// 1 / z is about value / 2^shift.
+struct Reciprocal {
+    int value, shift;
+};
+
+INLINE Reciprocal reciprocal(u64 z) {
+    const int bits = bit_length(z);
+    const u64 top = bits < 30 ? z << (30 - bits) : z >> (bits - 30);
+    return {int((1ull << 59) / top), bits + 29};
+}
+
+INLINE int interpolate(const int* table, u32 x, u32 low_bits) {
+    const int* entry = table + (x >> low_bits & 1023);
+    const int low = __ldg(entry), high = __ldg(entry + 1), fraction = x & ((1 << low_bits) - 1);
+    return low + ((high - low) * fraction >> low_bits);
+}
+
+INLINE int exp2_mantissa(const Tables* tables, int x) { return interpolate(tables->exp2, x & 0xFFFF, 6); }
+INLINE int sine(const Tables* tables, u32 phase) { return interpolate(tables->sine, phase >> 6, 16); }
+
+INLINE int sigmoid(const Tables* tables, int x) {
+    const int of_magnitude = interpolate(tables->sigmoid, min(abs(x), (1 << 21) - 1), 11);
+    return x < 0 ? (1 << 22) - of_magnitude : of_magnitude;
+}
+
+// A value of up to 15 bits is two signed bytes, low + 256 * high, so that int8 instructions can
+// multiply it. The sum of each plane may wrap; joined, they are exact.
+INLINE i8 low_plane(int x) { return i8(x); }
+INLINE i8 high_plane(int x) { return i8((x + 128) >> 8); }
+INLINE int join_planes(int low, int high) { return int(u32(low) + (u32(high) << 8)); }

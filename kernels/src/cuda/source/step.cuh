@@ -1,0 +1,9 @@
+// The rows of a decode step. They are read from memory, so one captured graph serves every step.
+#pragma once
+#include "fixed.cuh"
+
+struct Row {
+    u8* const* pages;  // The page table of the row's slot.
+    u32 token, position;
+    u64 selected;  // In entry i, the index of the i-th row that wants logits.
+};
