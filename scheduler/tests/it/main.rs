@@ -1,0 +1,4 @@
+//! The cost model, the bill and the routing rule.
+
+mod costs;
+mod route;
