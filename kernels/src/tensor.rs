@@ -1,5 +1,6 @@
 //! Dense row-major tensors whose shape is known to match their data.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -113,6 +114,18 @@ impl Tensor {
             (*axis, offset) = (offset % *axis, offset / *axis);
         }
         index
+    }
+}
+
+impl From<Tensor> for Cow<'_, Tensor> {
+    fn from(tensor: Tensor) -> Self {
+        Cow::Owned(tensor)
+    }
+}
+
+impl<'a> From<&'a Tensor> for Cow<'a, Tensor> {
+    fn from(tensor: &'a Tensor) -> Self {
+        Cow::Borrowed(tensor)
     }
 }
 

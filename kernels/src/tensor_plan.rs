@@ -1,6 +1,8 @@
 //! The checks that a GEMM or a softmax passes before any fabric sees it.
 
-use crate::{Refusal, Tensor, Values};
+use std::borrow::Cow;
+
+use crate::{Dtype, Refusal, Tensor, Values};
 
 /// One more term of -128 × -128 would not fit an `i32`.
 pub const MAX_GEMM_I8_DEPTH: usize = 131_071;
@@ -28,50 +30,55 @@ pub enum TensorWork<'a> {
     Softmax { x: &'a [f32], cols: usize },
 }
 
-/// A GEMM or a softmax whose operands have been checked.
+/// A GEMM or a softmax whose operands, borrowed or owned, have been checked.
 #[derive(Clone, Debug)]
 pub struct TensorPlan<'a> {
-    work: TensorWork<'a>,
+    operands: Operands<'a>,
     output_shape: Vec<usize>,
+}
+
+#[derive(Clone, Debug)]
+enum Operands<'a> {
+    Gemm(Cow<'a, Tensor>, Cow<'a, Tensor>, GemmShape),
+    Softmax(Cow<'a, Tensor>, usize),
 }
 
 impl<'a> TensorPlan<'a> {
     /// `[M, K] × [K, N]`, or `[B, M, K]` times `[K, N]` or `[B, K, N]`.
-    pub fn gemm(a: &'a Tensor, b: &'a Tensor) -> Result<Self, Refusal> {
+    pub fn gemm(a: impl Into<Cow<'a, Tensor>>, b: impl Into<Cow<'a, Tensor>>) -> Result<Self, Refusal> {
+        let (a, b) = (a.into(), b.into());
         let (shape, output_shape) = gemm_shape(a.shape(), b.shape())?;
         check_size("a", a.bytes().len(), a.shape())?;
         check_size("b", b.bytes().len(), b.shape())?;
         check_size("the result", (shape.batch * shape.m).saturating_mul(shape.n * 4), &output_shape)?;
-        let work = match (a.values(), b.values()) {
-            (Values::Int8(_), Values::Int8(_)) if shape.k > MAX_GEMM_I8_DEPTH => {
+        match (a.dtype(), b.dtype()) {
+            (Dtype::Int8, Dtype::Int8) if shape.k > MAX_GEMM_I8_DEPTH => {
                 return Err(Refusal::AccumulatorBound(format!(
                     "K is {}, but an int8 sum is only sure to fit int32 up to K = {MAX_GEMM_I8_DEPTH}; split K",
                     shape.k
                 )));
             }
-            (Values::Int8(a), Values::Int8(b)) => TensorWork::GemmI8 { a, b, shape },
-            (Values::Float32(a_values), Values::Float32(b_values)) => {
-                for (name, operand) in [("a", a), ("b", b)] {
+            (Dtype::Int8, Dtype::Int8) => {}
+            (Dtype::Float32, Dtype::Float32) => {
+                for (name, operand) in [("a", &a), ("b", &b)] {
                     check_floats(name, operand, f32::is_finite, "a GEMM takes finite values only")?;
                 }
-                TensorWork::GemmF32 { a: a_values, b: b_values, shape }
             }
-            _ => {
+            (a, b) => {
                 return Err(Refusal::UnsupportedDtype(format!(
-                    "a is {} and b is {}; make both int8 or both float32",
-                    a.dtype(),
-                    b.dtype()
+                    "a is {a} and b is {b}; make both int8 or both float32"
                 )));
             }
-        };
-        Ok(Self { work, output_shape })
+        }
+        Ok(Self { operands: Operands::Gemm(a, b, shape), output_shape })
     }
 
     /// Softmax over the last axis.
-    pub fn softmax(x: &'a Tensor) -> Result<Self, Refusal> {
-        let Values::Float32(values) = x.values() else {
+    pub fn softmax(x: impl Into<Cow<'a, Tensor>>) -> Result<Self, Refusal> {
+        let x = x.into();
+        if x.dtype() != Dtype::Float32 {
             return Err(Refusal::UnsupportedDtype(format!("x is {}; softmax takes float32", x.dtype())));
-        };
+        }
         let Some(&cols) = x.shape().last() else {
             return Err(Refusal::ShapeMismatch("x has shape []; softmax needs at least one axis".into()));
         };
@@ -80,13 +87,30 @@ impl<'a> TensorPlan<'a> {
             return Err(Refusal::AccumulatorBound(detail));
         }
         check_size("x", x.bytes().len(), x.shape())?;
-        check_floats("x", x, |value| value < f32::INFINITY, "softmax takes finite values, and -inf as a mask")?;
-        Ok(Self { work: TensorWork::Softmax { x: values, cols }, output_shape: x.shape().to_vec() })
+        check_floats("x", &x, |value| value < f32::INFINITY, "softmax takes finite values, and -inf as a mask")?;
+        Ok(Self { output_shape: x.shape().to_vec(), operands: Operands::Softmax(x, cols) })
     }
 
-    /// The operation and its operands.
-    pub fn work(&self) -> TensorWork<'a> {
-        self.work
+    /// The operation and its operands' values.
+    pub fn work(&self) -> TensorWork<'_> {
+        use bytemuck::cast_slice;
+        match self.operands {
+            Operands::Gemm(ref a, ref b, shape) if a.dtype() == Dtype::Int8 => {
+                TensorWork::GemmI8 { a: cast_slice(a.bytes()), b: cast_slice(b.bytes()), shape }
+            }
+            Operands::Gemm(ref a, ref b, shape) => {
+                TensorWork::GemmF32 { a: cast_slice(a.bytes()), b: cast_slice(b.bytes()), shape }
+            }
+            Operands::Softmax(ref x, cols) => TensorWork::Softmax { x: cast_slice(x.bytes()), cols },
+        }
+    }
+
+    /// The operands, by the names that they have in a job.
+    pub fn operands(&self) -> Vec<(&'static str, &Tensor)> {
+        match &self.operands {
+            Operands::Gemm(a, b, _) => vec![("a", a), ("b", b)],
+            Operands::Softmax(x, _) => vec![("x", x)],
+        }
     }
 
     /// How many values the result has.
@@ -98,7 +122,9 @@ impl<'a> TensorPlan<'a> {
     /// of a NaN differ between devices.
     pub fn finish(&self, values: Values) -> Result<Tensor, Refusal> {
         let output = Tensor::new(self.output_shape.clone(), values)?;
-        if let (TensorWork::GemmF32 { .. }, Some((offset, _))) = (self.work, find_float(&output, f32::is_finite)) {
+        if let Operands::Gemm(..) = self.operands
+            && let Some((offset, _)) = find_float(&output, f32::is_finite)
+        {
             let index = output.index_of(offset);
             let detail = format!("the result overflows float32 at index {index:?}; scale the operands down");
             return Err(Refusal::NonFinite(detail));
