@@ -132,7 +132,8 @@ struct Head {
 
     // Four lanes score each key of the page at `first`. Those past the end repeat the last key.
     INLINE Term term(u32 first) const {
-        const u8* record = pages[first / PAGE_POSITIONS] + p.cache.record(min(first + threadIdx.x / KEY_LANES, length - 1));
+        const u32 position = min(first + threadIdx.x / KEY_LANES, length - 1);
+        const u8* record = pages[first / PAGE_POSITIONS] + p.cache.record(position);
         const int4* key = reinterpret_cast<const int4*>(record + p.cache.channels(key_part));
         const uchar2 exponents = __ldg(reinterpret_cast<const uchar2*>(record + p.cache.exponent(key_part)));
         const u32 chunks = p.cache.head_dim / 8;
@@ -192,7 +193,8 @@ struct Head {
         i64 channel_sum = 0;
         if (threadIdx.x < p.cache.head_dim) {
             const u32 used_groups = min(groups, min(length, PAGE_POSITIONS));
-            for (u32 g = 0; g < used_groups; g++) channel_sum += numerators[threadIdx.x % 8][g * chunks + threadIdx.x / 8];
+            const i64* of_channel = &numerators[threadIdx.x % 8][threadIdx.x / 8];
+            for (u32 g = 0; g < used_groups; g++) channel_sum += of_channel[g * chunks];
         }
         return {channel_sum, i64(team_sum(denominator, THREADS)), i64(team_sum(weight_sum, THREADS))};
     }
@@ -202,7 +204,8 @@ INLINE void store_mean(const Attention& p, u32 head, Tops tops, Sums sums) {
     const int dropped = bit_length(sums.weight_sum) - 20;
     const Reciprocal inverse = reciprocal(sums.denominator);
     const int shift = inverse.shift - dropped - (tops.value_top - tops.top) - 8;
-    p.wide[head * p.cache.head_dim + threadIdx.x] = round_shift(round_shift(sums.numerator, dropped) * inverse.value, shift);
+    const i64 mean = round_shift(round_shift(sums.numerator, dropped) * inverse.value, shift);
+    p.wide[head * p.cache.head_dim + threadIdx.x] = mean;
 }
 
 // A block for each head.

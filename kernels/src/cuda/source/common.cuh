@@ -11,7 +11,8 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
+// Takes the most threads in a block and, optionally, the fewest blocks that a multiprocessor must hold.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INLINE __device__ __forceinline__
 
 constexpr u32 WARP = 32;

@@ -19,6 +19,7 @@ struct Tables {
 INLINE int bit_length(u64 x) { return 64 - __clzll(x); }
 INLINE u64 magnitude(i64 x) { return x < 0 ? -x : x; }
 INLINE i64 clamp_magnitude(i64 x, i64 most) { return max(-most, min(x, most)); }
+INLINE i64 clamp_residual(i64 x) { return clamp_magnitude(x, RESIDUAL_MAX); }
 INLINE int saturate_i32(i64 x) { return int(clamp_magnitude(x, 0x7FFFFFFF)); }
 
 INLINE i64 round_shift(i64 x, int shift) {

@@ -15,12 +15,12 @@ struct FloatProduct {
 
     INLINE float4 a_quad(u32 row, u32 quad) const {
         const u32 quads = div_ceil(k, 4);
-        return quad < quads ? __ldg(a + (min(row, m - 1) * quads + quad)) : float4{};
+        return quad < quads ? a[min(row, m - 1) * quads + quad] : float4{};
     }
 
     INLINE float4 b_quad(u32 depth, u32 quad) const {
         const u32 quads = div_ceil(n, 4);
-        return depth < k ? __ldg(b + (depth * quads + min(quad, quads - 1))) : float4{};
+        return depth < k ? b[depth * quads + min(quad, quads - 1)] : float4{};
     }
 
     INLINE void store(float* matrix, u32 row, u32 col, float4 quad) const {
@@ -85,15 +85,19 @@ KERNEL(256) gemm_f32_tile(const FloatProduct p) {
     const u32 steps = div_ceil(p.k, TILE_DEPTH);
 
     float4 totals[8][2] = {};
-    Fetch(p, tile, 0).store(stages[0]);
-    __syncthreads();
+    Fetch next(p, tile, 0);
 #pragma unroll 1
     for (u32 step = 0; step < steps;) {
         float4 sums[8][2] = {};
 #pragma unroll 1
         for (const u32 chunk_end = min(steps, step + F32_CHUNK / TILE_DEPTH); step < chunk_end; step++) {
-            const Fetch next(p, tile, step + 1);
-            const Stage& stage = stages[step % 2];
+            // Every thread has passed the last step's barrier, so none still reads this stage.
+            Stage& stage = stages[step % 2];
+            next.store(stage);
+            // The barrier pins these loads ahead of the arithmetic that hides them. The compiler
+            // would move them down to their use if they came after it, or if they used `__ldg`.
+            next = Fetch(p, tile, step + 1);
+            __syncthreads();
 #pragma unroll
             for (u32 k = 0; k < TILE_DEPTH; k++) {
                 const float4* a_column = reinterpret_cast<const float4*>(&stage.a[k][row]);
@@ -104,8 +108,6 @@ KERNEL(256) gemm_f32_tile(const FloatProduct p) {
                     sums[i / 2][i % 2] = multiply_add(element(a[i / 8], i / 2 % 4), b[i % 2], sums[i / 2][i % 2]);
                 }
             }
-            next.store(stages[(step + 1) % 2]);
-            __syncthreads();
         }
 #pragma unroll
         for (u32 i = 0; i < 16; i++) totals[i / 2][i % 2] = add(totals[i / 2][i % 2], sums[i / 2][i % 2]);
@@ -118,8 +120,8 @@ KERNEL(256) gemm_f32_tile(const FloatProduct p) {
 }
 
 // For thin products. A thread sums one chunk of K for 4 × 4 outputs, and `out` is an m × n matrix
-// for each chunk.
-KERNEL(128) gemm_f32_chunks(const FloatProduct p) {
+// for each chunk. There are few threads, so each gets the registers to keep many loads in flight.
+KERNEL(128, 2) gemm_f32_chunks(const FloatProduct p) {
     const u32 quads = div_ceil(p.n, 4), bands = div_ceil(p.m, 4), index = grid_thread();
     const u32 quad = index % quads, row = index / quads % bands * 4, chunk = index / quads / bands;
     if (chunk >= div_ceil(p.k, F32_CHUNK)) return;

@@ -142,23 +142,25 @@ INLINE void gemm(const Product& p) {
     } shared;
     const u32 warp = threadIdx.x / WARP, steps = div_ceil(p.chunks, CHUNKS);
     const uint2 tile = tile_corner(p.m, p.n, SIZE), quarter = {warp / 2 * (SIZE / 2), warp % 2 * (SIZE / 2)};
-    const auto load_stage = [&](u32 step) {
+    const auto load_stage = [&](u32 stage, u32 step) {
         if (step < steps) {
-            load_panel(shared.stages[step % STAGES][0], p.a, tile.x, p.m, p.chunks, step);
-            load_panel(shared.stages[step % STAGES][1], p.b, tile.y, p.n, p.chunks, step);
+            load_panel(shared.stages[stage][0], p.a, tile.x, p.m, p.chunks, step);
+            load_panel(shared.stages[stage][1], p.b, tile.y, p.n, p.chunks, step);
         }
         end_stage();
     };
 
     int sums[SIZE / 32][SIZE / 16][4] = {};
 #pragma unroll 1
-    for (u32 step = 0; step < STAGES - 1; step++) load_stage(step);
+    for (u32 step = 0; step < STAGES - 1; step++) load_stage(step, step);
 #pragma unroll 1
-    for (u32 step = 0; step < steps; step++) {
+    for (u32 step = 0, stage = 0, spare = STAGES - 1; step < steps; step++) {
         await_oldest_stage();
-        __syncthreads();  // This step's stage is whole, and no warp still reads the one before it.
-        load_stage(step + STAGES - 1);
-        multiply(shared.stages[step % STAGES], quarter, sums);
+        __syncthreads();  // This step's stage is whole, and no warp still reads the spare one.
+        load_stage(spare, step + STAGES - 1);
+        multiply(shared.stages[stage], quarter, sums);
+        spare = stage;
+        stage = stage == STAGES - 1 ? 0 : stage + 1;  // Much cheaper than a remainder.
     }
     __syncthreads();  // The slabs take the stages' place.
     finish_warp<SIZE>(p, {tile.x + quarter.x, tile.y + quarter.y}, sums, shared.slabs[warp]);

@@ -53,7 +53,7 @@ INLINE void finish_cell(const Product& p, u32 row, u32 col, int2 upper, int2 low
         store_pair(p, token, col, {saturate_i32(left), saturate_i32(right)});
     } else if (p.epilogue == RESIDUAL) {
         longlong2& residual = static_cast<longlong2*>(p.out)[pair];
-        residual = {clamp_magnitude(residual.x + left, RESIDUAL_MAX), clamp_magnitude(residual.y + right, RESIDUAL_MAX)};
+        residual = {clamp_residual(residual.x + left), clamp_residual(residual.y + right)};
     } else {
         const int gate = saturate_i32(left), up = saturate_i32(right);
         static_cast<i64*>(p.out)[pair] = round_shift(i64(gate) * sigmoid(p.tables, gate), 22) * up;

@@ -65,9 +65,7 @@ struct Embed {
 KERNEL(1024) embed(const Embed p) {
     const u32 token = p.rows[blockIdx.x].token, pairs = p.width / 2;
     const Scale scale = p.scales[token];
-    const auto scaled = [&](int x) {
-        return clamp_magnitude(round_shift(i64(x) * scale.multiplier, scale.shift - 24), RESIDUAL_MAX);
-    };
+    const auto scaled = [&](int x) { return clamp_residual(round_shift(i64(x) * scale.multiplier, scale.shift - 24)); };
     for_each_eighth(p.width, [&](u32 eighth, bool inside) {
         int x[8];
 #pragma unroll
