@@ -93,7 +93,7 @@ fn compare(fabric: &dyn Fabric, plan: &TensorPlan<'_>) -> Result<(), RunError> {
 
 /// One launch packs the weight, and a second multiplies.
 fn gemm(fabric: &dyn Fabric, k: usize, n: usize) -> Result<(), RunError> {
-    compare(fabric, &TensorPlan::gemm(&int8s(2, k), &int8s(k, n)).unwrap())
+    compare(fabric, &TensorPlan::gemm(int8s(2, k), int8s(k, n)).unwrap())
 }
 
 fn compare_decode(fabric: &dyn Fabric, shape: Shape, steps: Vec<DecodeStep>) -> Result<(), RunError> {
@@ -274,9 +274,9 @@ fn dp4a_passes_the_corpus_in_random_order() {
 /// Blocks walk the tiles in bands of eight rows of them.
 fn more_than_a_band_of_tiles(fabric: &dyn Fabric) {
     for (m, k, n) in [(1160, 200, 131), (290, 1030, 35)] {
-        compare(fabric, &TensorPlan::gemm(&int8s(m, k), &int8s(k, n)).unwrap()).unwrap();
+        compare(fabric, &TensorPlan::gemm(int8s(m, k), int8s(k, n)).unwrap()).unwrap();
     }
-    compare(fabric, &TensorPlan::gemm(&floats(1160, 19), &floats(19, 132)).unwrap()).unwrap();
+    compare(fabric, &TensorPlan::gemm(floats(1160, 19), floats(19, 132)).unwrap()).unwrap();
 }
 
 #[test]
@@ -288,7 +288,7 @@ fn tall_products_are_exact() {
 fn softmax_is_exact_on_each_side_of_its_kernels_limits() {
     on_each_device(|fabric| {
         for (rows, cols) in [(70_000, 1), (5, 256), (3, 8192), (3, 8193), (2, 1 << 19)] {
-            compare(fabric, &TensorPlan::softmax(&floats(rows, cols)).unwrap()).unwrap();
+            compare(fabric, &TensorPlan::softmax(floats(rows, cols)).unwrap()).unwrap();
         }
     });
 }
@@ -300,7 +300,7 @@ fn a_job_of_several_pieces_is_exact_and_the_pool_stays_bounded() {
         let rows = RowMap::GemmI8 { k, n: 1 }.piece_rows() + 3;
         let values = random::int8s(1, k + 1).repeat(rows)[..rows * k].to_vec();
         let a = Tensor::new(vec![rows, k], Values::Int8(values)).unwrap();
-        compare(fabric, &TensorPlan::gemm(&a, &int8s(k, 1)).unwrap()).unwrap();
+        compare(fabric, &TensorPlan::gemm(a, int8s(k, 1)).unwrap()).unwrap();
         for mebibytes in [50, 60, 70] {
             let weight = vec![0.0; mebibytes << 18];
             fabric.gemm_f32(Matrix::new(&weight, 4)).unwrap();

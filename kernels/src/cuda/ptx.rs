@@ -101,8 +101,8 @@ mod tests {
     /// The launches of the cases whose bytes admission compares.
     fn corpus_launches() -> Vec<Launch> {
         let launches = |input| match input {
-            Input::Gemm(a, b) => tensor_launches(&TensorPlan::gemm(&a.build().unwrap(), &b.build().unwrap()).unwrap()),
-            Input::Softmax(x) => tensor_launches(&TensorPlan::softmax(&x.build().unwrap()).unwrap()),
+            Input::Gemm(a, b) => tensor_launches(&TensorPlan::gemm(a.build().unwrap(), b.build().unwrap()).unwrap()),
+            Input::Softmax(x) => tensor_launches(&TensorPlan::softmax(x.build().unwrap()).unwrap()),
             Input::Decode(case) => {
                 let plan = case.plan().unwrap();
                 let step = |step: &DecodeStep| match step {
