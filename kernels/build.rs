@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 fn main() -> io::Result<()> {
     let compiler = Command::new(env::var_os("RUSTC").expect("cargo names the compiler")).arg("-V").output()?;
     let mut digest = Sha256::new_with_prefix(compiler.stdout);
-    for part in ["src/cpu", "src/decode", "src/reference", "src/fixed.rs", "src/tables.rs"] {
+    for part in ["src/cpu", "src/decode", "src/reference", "src/wgsl", "src/fixed.rs", "src/tables.rs"] {
         println!("cargo::rerun-if-changed={part}");
         add(Path::new(part), &mut digest)?;
     }
