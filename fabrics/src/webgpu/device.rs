@@ -53,14 +53,14 @@ impl Device {
 
     /// Runs the job to its end, and scatters its reads into `out`.
     pub(super) fn run(&self, job: &Job<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
-        self.try_run(job, resident, out).or_else(|error| {
+        self.try_run(job, resident, out).map_err(|error| {
             // Staged uploads hold memory until they are submitted, and an idle buffer may still be mapped.
             self.queue.submit([]);
             let settled = self.wait();
             self.memory.free_idle();
             match settled {
-                Err(lost @ FabricError::Lost(_)) => Err(lost),
-                _ => Err(error),
+                Err(lost @ FabricError::Lost(_)) => lost,
+                _ => error,
             }
         })
     }

@@ -22,12 +22,8 @@ impl Threads {
         let before = thread_ids();
         let started = start();
 
-        // A new thread has its parent's name until it takes one of its own.
         let (caller, main) = (name("thread-self"), name("self"));
-        let of_the_driver = |id: &&libc::pid_t| {
-            let name = name(&format!("self/task/{id}"));
-            name == caller || (name != main && !name.starts_with(OWN_PREFIX))
-        };
+        let of_the_driver = |id: &&libc::pid_t| is_a_drivers(&name(&format!("self/task/{id}")), &caller, &main);
         let after = thread_ids();
         let drivers = after.difference(&before).filter(of_the_driver).map(|&id| ThreadClock::of_thread(id));
         (started, Self(drivers.chain([ThreadClock::current()]).map(|clock| (clock, Cell::new(0))).collect()))
@@ -40,6 +36,11 @@ impl Threads {
         };
         self.0.iter().map(read).sum()
     }
+}
+
+/// Judges a new thread by its name, which is its parent's until it takes one of its own.
+pub(super) fn is_a_drivers(name: &str, caller: &str, main: &str) -> bool {
+    name == caller || (name != main && !name.starts_with(OWN_PREFIX))
 }
 
 fn thread_ids() -> HashSet<libc::pid_t> {

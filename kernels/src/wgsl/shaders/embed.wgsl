@@ -23,7 +23,8 @@ fn run(item: vec2u, lane: u32) {
     }
     let channel = item.x & 63u;
     let start = (token * args.items.x + item.x - channel) >> 2u;
-    let signs = pack4xI8(vec4i(1, hadamard_entry(channel, 1u), hadamard_entry(channel, 2u), hadamard_entry(channel, 3u)));
+    let low = vec2i(hadamard_entry(channel, 1u), hadamard_entry(channel, 2u));
+    let signs = pack4xI8(vec4i(1, low, low.x * low.y));
     var sum = 0;
     for (var word = 0u; word < 16u; word++) {
         sum += hadamard_entry(channel, 4u * word) * dot4I8Packed(weights[start + word], signs);
