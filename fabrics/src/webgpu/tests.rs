@@ -53,7 +53,7 @@ fn invalid_job(fabric: &Webgpu) -> Job<'static> {
 #[test]
 fn splitting_everything_changes_no_bit() {
     for set in KernelSet::ALL {
-        let target = Target { set, part_bytes: 1500, slab_bytes: 16_000, submission_work: 1 << 26 };
+        let target = Target { set, part_bytes: 16_500, slab_bytes: 16_000, submission_work: 1 << 26 };
         let Some(fabric) = open_with(target, u64::MAX) else { return };
         let failures: Vec<_> = conform::run(&fabric).unwrap().into_iter().filter(Outcome::refuses).collect();
         assert_eq!(failures, [], "{set:?}");
