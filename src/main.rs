@@ -1,2 +1,24 @@
-//! The joulemux binary.
-fn main() {}
+//! The `joulemux` binary: a command line and an HTTP service around the engine.
+
+mod cli;
+mod http;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    // Mesa's device-selection layer looks for a desktop, and prints an error on a server. Every
+    // adapter is listed anyway, so the layer is not needed.
+    // SAFETY: no other thread exists yet, so nothing reads the environment meanwhile.
+    unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+
+    let Err(error) = cli::Cli::parse().run() else { return ExitCode::SUCCESS };
+    // A reader that has seen enough, such as `head`, is not a fault.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::from(if error.is::<cli::UsageError>() { 2 } else { 1 })
+}

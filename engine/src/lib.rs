@@ -1,1 +1,37 @@
 //! Runs joulemux jobs: admission, calibration, routing, metering and receipts.
+//!
+//! An [`Engine`] owns a data folder and one thread per fabric. Its calls block, and may come from
+//! any number of threads. It knows nothing of HTTP.
+//!
+//! ```
+//! use joulemux_engine::{Config, Engine, Request};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let engine = Engine::start(Config { fabric: Some("cpu".into()), ..Config::new(folder.path()) })?;
+//! let job = br#"{"op": "softmax", "x": {"dtype": "float32", "shape": [2], "data": [3, 3]}}"#;
+//! let response = serde_json::to_value(engine.run(Request::parse(job)?)?)?;
+//! assert_eq!(response["output"]["data"], serde_json::json!([0.5, 0.5]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod config;
+mod conformance;
+mod engine;
+mod error;
+mod fleet;
+mod jobs;
+mod state;
+mod tensors;
+mod verification;
+
+pub use config::{Config, is_fabric_name};
+pub use conformance::{ConformanceReport, check_conformance};
+pub use engine::Engine;
+pub use error::{Error, JobError};
+pub use fleet::{FabricReport, Status};
+pub use jobs::{Request, Response};
+pub use joulemux_fabrics::Kind;
+pub use joulemux_kernels::cpu::Isa;
+pub use joulemux_model::Progress;
+pub use tensors::{StoredTensor, npy_to_operand, output_to_npy};
+pub use verification::{CheckedReceipt, VerificationError, verify_receipt};

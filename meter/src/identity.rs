@@ -61,6 +61,11 @@ pub fn host_cpu_name() -> String {
     HostCpu::identify().name
 }
 
+/// How many logical cores share the host's idle power. At least 1.
+pub fn host_cores() -> u64 {
+    HostCpu::identify().logical_cores
+}
+
 /// The runs of letters and digits in a product name, in lower case.
 pub(crate) fn words(name: &str) -> Vec<String> {
     let runs = name.split(|letter: char| !letter.is_ascii_alphanumeric());

@@ -32,7 +32,7 @@ mod window;
 
 pub use domain::{Domain, MeterInfo, Source};
 pub use error::MeterError;
-pub use identity::{GpuIdentity, host_cpu_name};
+pub use identity::{GpuIdentity, host_cores, host_cpu_name};
 pub use meters::Meters;
 pub use rating::Rating;
 pub use window::{Reading, Window};

@@ -18,7 +18,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
 MAX_PERPLEXITY_CHANGE = 0.006
 MAX_MEAN_KL_NATS = 0.003
@@ -33,8 +34,9 @@ def token_sequences(model: str) -> list[list[int]]:
         ((library / "json/decoder.py").read_text()[2000:], 512),
         ((library / "LICENSE.txt").read_text(), 512),
     ]
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    return [tokenizer.encode(text)[:count] for text, count in sources]
+    file = Path(model) / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(model)
+    return [tokenizer.encode(text).ids[:count] for text, count in sources]
 
 
 def integer_logits(model: str, sequences: list[list[int]], program: str | None) -> bytes:

@@ -1,0 +1,57 @@
+//! How an engine is set up.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use joulemux_fabrics::{Kind, Opener, Options, Unavailable, discover};
+use joulemux_kernels::cpu::Isa;
+use joulemux_scheduler::names;
+
+/// The settings of an [`crate::Engine`]. Start from [`Config::new`].
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Holds the keys, the log, stored tensors, verdicts and costs.
+    pub data_dir: PathBuf,
+    /// Stands for `/sys`.
+    pub sysfs: PathBuf,
+    /// Opens only this fabric or kind, beside the reference. The default is all of them.
+    pub fabric: Option<String>,
+    /// Threads of the `cpu` fabric. The default is one per core.
+    pub threads: Option<NonZeroUsize>,
+    /// The instruction set of the `cpu` fabric. The default is the best one here.
+    pub isa: Option<Isa>,
+    /// The only models that jobs may name.
+    pub models: Vec<String>,
+}
+
+impl Config {
+    /// Every kind of fabric, and no model.
+    pub fn new(data_dir: &Path) -> Self {
+        let sysfs = "/sys".into();
+        Self { data_dir: data_dir.into(), sysfs, fabric: None, threads: None, isa: None, models: Vec::new() }
+    }
+
+    /// Whether this kind is worth looking for.
+    pub(crate) fn wants(&self, kind: Kind) -> bool {
+        self.fabric.as_ref().is_none_or(|name| names(&kind.to_string(), name))
+    }
+
+    /// The wanted devices of one kind, with their ids.
+    pub(crate) fn devices(&self, kind: Kind) -> Result<Vec<(String, Opener)>, Unavailable> {
+        let options = Options { cpu_name: joulemux_meter::host_cpu_name(), threads: self.threads, isa: self.isa };
+        let mut devices: Vec<_> = (0..).map(|index| kind.fabric_id(index)).zip(discover(kind, &options)?).collect();
+        if let Some(name) = self.fabric.as_ref().filter(|_| self.wants(kind)) {
+            devices.retain(|(id, _)| names(name, id));
+            if devices.is_empty() {
+                return Err(Unavailable { reason: format!("there is no {name}"), fix: format!("use --fabric {kind}") });
+            }
+        }
+        Ok(devices)
+    }
+}
+
+/// Whether `name` is a kind of fabric, or could be the id of one.
+pub fn is_fabric_name(name: &str) -> bool {
+    let index = name.split_once(':').and_then(|(_, index)| index.parse().ok());
+    Kind::ALL.into_iter().any(|kind| name == index.map_or(kind.to_string(), |index| kind.fabric_id(index)))
+}

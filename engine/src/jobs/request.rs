@@ -1,0 +1,252 @@
+//! The body of `POST /v1/jobs`, and every check that needs no tensor or model.
+
+use joulemux_model::{Sampler, StopStrings};
+use joulemux_scheduler::{Objective, Policy};
+use serde::Deserialize;
+
+use crate::tensors::{OutputForm, TensorJson};
+use crate::{JobError, is_fabric_name};
+
+const DEFAULT_MAX_TOKENS: u32 = 16;
+const MAX_NONCE_BYTES: usize = 1024;
+const MAX_LIST_ENTRIES: usize = 1024;
+const MAX_STOP_STRINGS: usize = 16;
+
+/// A job that is well formed.
+#[derive(Debug)]
+pub struct Request {
+    pub(crate) task: Task,
+    pub(crate) policy: Policy,
+    pub(crate) nonce: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Task {
+    Tensor(TensorTask),
+    Decode(DecodeTask),
+}
+
+#[derive(Debug)]
+pub(crate) struct TensorTask {
+    pub(super) operands: Operands,
+    pub(super) output: Option<OutputForm>,
+}
+
+#[derive(Debug)]
+pub(super) enum Operands {
+    Gemm(Box<[TensorJson; 2]>),
+    Softmax(Box<TensorJson>),
+}
+
+#[derive(Debug)]
+pub(crate) struct DecodeTask {
+    pub(crate) model: String,
+    pub(super) prompt: Prompt,
+    pub(super) chat: bool,
+    pub(super) max_tokens: u32,
+    pub(super) sampler: Sampler,
+    pub(super) stop: StopStrings,
+    pub(super) ignore_eos: bool,
+    pub(super) schedule: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a text, or a list of token ids")]
+pub(super) enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a whole number from 0 to 2^64 - 1, or its decimal string")]
+enum Seed {
+    Number(u64),
+    Text(String),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, or a list of strings")]
+enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Op {
+    Gemm,
+    Softmax,
+    Decode,
+}
+
+/// Every field of every operation. Each is taken by what uses it, so what is left does not belong.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object with an `op`")]
+struct Body {
+    op: Op,
+    a: Option<TensorJson>,
+    b: Option<TensorJson>,
+    x: Option<TensorJson>,
+    output: Option<OutputForm>,
+
+    model: Option<String>,
+    prompt: Option<Prompt>,
+    chat: Option<bool>,
+    max_tokens: Option<u32>,
+    temperature: Option<f64>,
+    top_k: Option<u32>,
+    top_p: Option<f64>,
+    seed: Option<Seed>,
+    stop: Option<Strings>,
+    ignore_eos: Option<bool>,
+    fabric_schedule: Option<Vec<String>>,
+
+    fabric: Option<String>,
+    exclude: Option<Strings>,
+    objective: Option<Objective>,
+    deadline_ms: Option<u32>,
+    max_slowdown: Option<f64>,
+    cross_check: Option<bool>,
+    measure: Option<bool>,
+    nonce: Option<String>,
+}
+
+impl Request {
+    /// Reads a job from JSON.
+    pub fn parse(json: &[u8]) -> Result<Self, JobError> {
+        let mut body = Body::parse(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
+        for (name, asked) in [("cross_check", body.cross_check), ("measure", body.measure)] {
+            if asked == Some(true) {
+                return Err(JobError::invalid(format!("{name} is not supported by this version; leave it out")));
+            }
+        }
+        if let Some(nonce) = body.nonce.as_ref().filter(|nonce| nonce.len() > MAX_NONCE_BYTES) {
+            return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_NONCE_BYTES}", nonce.len())));
+        }
+        let policy = body.policy()?;
+        let task = match body.op {
+            Op::Gemm => {
+                let operands = Operands::Gemm(Box::new([required("a", &mut body.a)?, required("b", &mut body.b)?]));
+                Task::Tensor(TensorTask { operands, output: body.output.take() })
+            }
+            Op::Softmax => {
+                let operands = Operands::Softmax(Box::new(required("x", &mut body.x)?));
+                Task::Tensor(TensorTask { operands, output: body.output.take() })
+            }
+            Op::Decode => Task::Decode(body.decode_task()?),
+        };
+        match body.leftover_field() {
+            Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
+            None => Ok(Self { task, policy, nonce: body.nonce }),
+        }
+    }
+}
+
+impl Body {
+    fn parse(json: &[u8]) -> Result<Self, JobError> {
+        // The syntax is checked first, so that a body cut short is never blamed on one of its fields.
+        serde_json::from_slice::<serde::de::IgnoredAny>(json).map_err(|error| {
+            let has_bare_float =
+                [&b"Infinity"[..], b"NaN"].iter().any(|word| json.windows(word.len()).any(|text| text == *word));
+            let hint = if has_bare_float { "; JSON has no Infinity or NaN, so write a mask as \"-inf\"" } else { "" };
+            JobError::new("malformed", format!("the body is not JSON: {error}{hint}"))
+        })?;
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)).map_err(|error| {
+            let code = if error.inner().to_string().starts_with("invalid unicode") { "malformed" } else { "invalid" };
+            JobError::new(code, error.to_string())
+        })
+    }
+
+    fn policy(&mut self) -> Result<Policy, JobError> {
+        let exclude = strings("exclude", self.exclude.take(), MAX_LIST_ENTRIES)?;
+        // A misspelt name would exclude nothing, and the job would run where it must not.
+        if let Some(name) = exclude.iter().find(|name| !is_fabric_name(name)) {
+            let detail = format!("exclude names `{name}`; use a kind (cpu, cuda, webgpu) or an id such as cuda:0");
+            return Err(JobError::invalid(detail));
+        }
+        let max_slowdown_percent = match self.max_slowdown {
+            None => Policy::default().max_slowdown_percent,
+            Some(times) if times == 0.0 || times >= 1.0 => (times * 100.0).round() as u32,
+            Some(times) => {
+                return Err(JobError::invalid(format!("max_slowdown is {times}; use 1 or more, or 0 for no cap")));
+            }
+        };
+        if self.fabric.is_some() && self.fabric_schedule.is_some() {
+            return Err(JobError::invalid("fabric and fabric_schedule are both set; use one"));
+        }
+        let (objective, pin) = (self.objective.unwrap_or_default(), self.fabric.take());
+        Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent, ..Policy::default() })
+    }
+
+    fn decode_task(&mut self) -> Result<DecodeTask, JobError> {
+        let seed = match self.seed.take() {
+            None => u64::from_le_bytes(super::random_bytes()?),
+            Some(Seed::Number(seed)) => seed,
+            Some(Seed::Text(text)) => {
+                text.parse().map_err(|_| JobError::invalid(format!("seed is {text:?}; use 0 to 2^64 - 1")))?
+            }
+        };
+        let (temperature, top_p) = (self.temperature.take().unwrap_or(0.0), self.top_p.take().unwrap_or(1.0));
+        let task = DecodeTask {
+            model: required("model", &mut self.model)?,
+            prompt: required("prompt", &mut self.prompt)?,
+            chat: self.chat.take().unwrap_or(false),
+            max_tokens: self.max_tokens.take().unwrap_or(DEFAULT_MAX_TOKENS),
+            sampler: Sampler::new(temperature, self.top_k.take().unwrap_or(0), top_p, seed)?,
+            stop: StopStrings(strings("stop", self.stop.take(), MAX_STOP_STRINGS)?),
+            ignore_eos: self.ignore_eos.take().unwrap_or(false),
+            schedule: match self.fabric_schedule.take() {
+                Some(ids) if ids.is_empty() => {
+                    return Err(JobError::invalid("fabric_schedule is empty; name a fabric"));
+                }
+                ids => strings("fabric_schedule", ids.map(Strings::Many), MAX_LIST_ENTRIES)?,
+            },
+        };
+        if task.max_tokens == 0 {
+            return Err(JobError::invalid("max_tokens is 0; use 1 or more"));
+        }
+        Ok(task)
+    }
+
+    fn leftover_field(&self) -> Option<&'static str> {
+        macro_rules! first_set {
+            ($($field:ident),*) => { None$(.or(self.$field.as_ref().map(|_| stringify!($field))))* };
+        }
+        first_set!(
+            a,
+            b,
+            x,
+            output,
+            model,
+            prompt,
+            chat,
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            stop,
+            ignore_eos,
+            fabric_schedule
+        )
+    }
+}
+
+fn required<T>(name: &str, field: &mut Option<T>) -> Result<T, JobError> {
+    field.take().ok_or_else(|| JobError::invalid(format!("{name} is missing; this op needs it")))
+}
+
+fn strings(name: &str, field: Option<Strings>, most: usize) -> Result<Vec<String>, JobError> {
+    let list = match field {
+        None => Vec::new(),
+        Some(Strings::One(text)) => vec![text],
+        Some(Strings::Many(list)) => list,
+    };
+    if list.len() > most {
+        return Err(JobError::invalid(format!("{name} has {} entries; use at most {most}", list.len())));
+    }
+    if list.iter().any(String::is_empty) {
+        return Err(JobError::invalid(format!("{name} holds an empty string; leave it out")));
+    }
+    Ok(list)
+}

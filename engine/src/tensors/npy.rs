@@ -1,0 +1,143 @@
+//! Reads any ordinary `.npy` file, and writes the canonical one whose digest names a tensor.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use joulemux_kernels::{Dtype, Tensor};
+use py_literal::Value;
+use serde::{Serialize, Serializer};
+use sha2::{Digest, Sha256};
+
+use super::element::{Element, unsupported};
+use crate::JobError;
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// NumPy's own limit on what it parses.
+const MAX_HEADER_BYTES: usize = 10_000;
+/// A plain header has two. The parser recurses, so many more would be a hazard.
+const MAX_HEADER_BRACKETS: usize = 6;
+
+/// An array as it was saved, but little-endian and row-major.
+pub(super) struct Array<'a> {
+    pub(super) element: Element,
+    pub(super) shape: Vec<usize>,
+    pub(super) bytes: Cow<'a, [u8]>,
+}
+
+pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
+    let (header, data) = split(file)?;
+    let field = |name: &str| {
+        let found = header.iter().find(|(key, _)| key.as_string().is_some_and(|key| key == name));
+        found.map(|(_, value)| value).ok_or_else(|| malformed(&format!("its header has no {name}")))
+    };
+    let descr = field("descr")?.as_string().ok_or_else(|| unsupported("a record type"))?;
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    let element = Element::with_code(code).ok_or_else(|| match code.chars().next() {
+        Some('O') => unsupported("object, which is a pickle"),
+        Some('b') => unsupported("bool"),
+        Some('c') => unsupported("complex"),
+        _ => unsupported(descr),
+    })?;
+    let size = |value: &Value| usize::try_from(value.as_integer()?).ok();
+    let shape = field("shape")?.as_tuple().and_then(|sizes| sizes.iter().map(size).collect::<Option<Vec<_>>>());
+    let shape = shape.ok_or_else(|| malformed("its shape is not a tuple of sizes"))?;
+    let fortran_order =
+        field("fortran_order")?.as_boolean().ok_or_else(|| malformed("its fortran_order is not a bool"))?;
+    element.check_length(&shape, data.len())?;
+
+    let mut bytes =
+        if fortran_order { Cow::Owned(to_row_major(data, &shape, element.size_bytes)) } else { data.into() };
+    if descr.starts_with('>') {
+        bytes.to_mut().chunks_exact_mut(element.size_bytes).for_each(<[u8]>::reverse);
+    }
+    Ok(Array { element, shape, bytes })
+}
+
+type Header = Vec<(Value, Value)>;
+
+fn split(file: &[u8]) -> Result<(Header, &[u8]), JobError> {
+    let (header_bytes, rest) = match file.strip_prefix(MAGIC) {
+        Some([1, _, a, b, rest @ ..]) => (usize::from(u16::from_le_bytes([*a, *b])), rest),
+        Some([2 | 3, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest),
+        Some(_) => return Err(malformed("it is cut short, or of a version other than 1 to 3")),
+        None if file.starts_with(b"PK") => return Err(malformed("it is an .npz archive")),
+        None => return Err(malformed("it does not start with \\x93NUMPY")),
+    };
+    let (header, data) = rest.split_at_checked(header_bytes).ok_or_else(|| malformed("its header is cut short"))?;
+    let header = String::from_utf8_lossy(header);
+    if header.contains("'descr': [") {
+        return Err(unsupported("a record type"));
+    }
+    let is_plain = header.len() <= MAX_HEADER_BYTES && header.matches(['(', '[', '{']).count() <= MAX_HEADER_BRACKETS;
+    match is_plain.then(|| header.trim().parse()) {
+        Some(Ok(Value::Dict(header))) => Ok((header, data)),
+        _ => Err(malformed("its header is not a plain Python dict")),
+    }
+}
+
+fn malformed(cause: &str) -> JobError {
+    JobError::new("malformed", format!("not a .npy file: {cause}; write one with numpy.save"))
+}
+
+fn to_row_major(data: &[u8], shape: &[usize], size_bytes: usize) -> Vec<u8> {
+    let mut row_major = Vec::with_capacity(data.len());
+    for mut offset in 0..data.len() / size_bytes {
+        // Reading the index's digits in the other order gives the column-major offset.
+        let mut source = 0;
+        for &size in shape.iter().rev() {
+            (source, offset) = (source * size + offset % size, offset / size);
+        }
+        row_major.extend_from_slice(&data[source * size_bytes..][..size_bytes]);
+    }
+    row_major
+}
+
+/// What `numpy.save` writes before the data.
+pub(super) fn canonical_header(tensor: &Tensor) -> Vec<u8> {
+    let descr = match tensor.dtype() {
+        Dtype::Int8 => "|i1",
+        Dtype::Int32 => "<i4",
+        Dtype::Float32 => "<f4",
+    };
+    let sizes: Vec<String> = tensor.shape().iter().map(usize::to_string).collect();
+    let comma = if sizes.len() == 1 { "," } else { "" };
+    let dict = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({}{comma}), }}", sizes.join(", "));
+    // NumPy leaves room for the first size to grow to 21 digits, and always pads with at least a space.
+    let spare = sizes.first().map_or(0, |first| 21 - first.len());
+    let length = (10 + dict.len() + spare + 2).next_multiple_of(64) - 10;
+    [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), format!("{dict:0$}\n", length - 1).as_bytes()].concat()
+}
+
+/// The SHA-256 of a tensor's canonical `.npy`, written `sha256:<hex>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ref(pub(crate) [u8; 32]);
+
+impl Ref {
+    pub(crate) fn of(tensor: &Tensor) -> Self {
+        Self(Sha256::new_with_prefix(canonical_header(tensor)).chain_update(tensor.bytes()).finalize().into())
+    }
+}
+
+impl fmt::Display for Ref {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", hex::encode(self.0))
+    }
+}
+
+impl Serialize for Ref {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl FromStr for Ref {
+    type Err = JobError;
+
+    fn from_str(text: &str) -> Result<Self, JobError> {
+        let digest = text.strip_prefix("sha256:").and_then(|digest| hex::FromHex::from_hex(digest).ok());
+        digest
+            .map(Self)
+            .ok_or_else(|| JobError::invalid(format!("the ref is {text:?}; it must be sha256: and 64 hex digits")))
+    }
+}

@@ -1,0 +1,116 @@
+//! Checks a receipt offline, and that whatever came with it is what it vouches for.
+
+use joulemux_receipts::{Trust, Verified, VerifyError};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::jobs::Transcript;
+use crate::output_to_npy;
+
+const PREDICATE_TYPE: &str = "urn:joulemux:receipt:v1";
+/// The fields of a response that its receipt repeats.
+const SIGNED_FIELDS: [&str; 8] = ["id", "status", "fabric", "route", "energy", "timing", "steps", "reroutes"];
+
+/// A receipt that passed every check.
+pub struct CheckedReceipt {
+    /// What was signed and logged.
+    pub receipt: Verified,
+    /// Whether the output itself was there to be checked.
+    pub output_checked: bool,
+}
+
+/// Why a receipt is not accepted.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum VerificationError {
+    /// The bundle is not sound.
+    #[error(transparent)]
+    Bundle(#[from] VerifyError),
+    /// The bundle is sound, but is about something else.
+    #[error("the {0} check failed: {1}")]
+    Content(&'static str, String),
+}
+
+/// The parts of a response that must be read as they were written. Repeating one is an error.
+#[derive(Deserialize)]
+struct ResponseJson<'a> {
+    #[serde(borrow)]
+    receipt: Option<&'a RawValue>,
+    output: Option<&'a RawValue>,
+    transcript: Option<String>,
+}
+
+/// Checks a bundle, or a job response that holds one, and the job's output file if there is one.
+pub fn verify_receipt(
+    file: &[u8],
+    trust: &Trust,
+    output_file: Option<&[u8]>,
+) -> Result<CheckedReceipt, VerificationError> {
+    // What is not a response is left to the bundle's checks, which say what is wrong with it.
+    let response = serde_json::from_slice::<ResponseJson<'_>>(file).ok().filter(|response| response.receipt.is_some());
+    let bundle = response.as_ref().and_then(|response| response.receipt).map_or(file, |bundle| bundle.get().as_bytes());
+    let receipt = joulemux_receipts::verify(bundle, trust)?;
+    if receipt.predicate_type != PREDICATE_TYPE {
+        return Err(VerificationError::Content(
+            "type",
+            format!("it is a {:?}, not a job's receipt", receipt.predicate_type),
+        ));
+    }
+    let mut output_checked = false;
+    if let Some(response) = response {
+        output_checked = check_response(file, &response, &receipt)?;
+    }
+    if let Some(output_file) = output_file {
+        check_subject("the output file", output_file, &receipt)?;
+        output_checked = true;
+    }
+    Ok(CheckedReceipt { receipt, output_checked })
+}
+
+/// Returns whether the response held the output.
+fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> Result<bool, VerificationError> {
+    let fault = |detail: String| VerificationError::Content("response", detail);
+    let response: Value = serde_json::from_slice(file).map_err(|error| fault(error.to_string()))?;
+    let expect = |pointer: &str, signed: &Value| match response.pointer(pointer) {
+        Some(given) if given != signed => {
+            Err(fault(format!("its {} is not what was signed", pointer[1..].replace('/', "."))))
+        }
+        _ => Ok(()),
+    };
+    SIGNED_FIELDS.iter().try_for_each(|field| expect(&format!("/{field}"), &receipt.predicate[field]))?;
+
+    if let Some(text) = &parts.transcript {
+        check_subject("the transcript", text.as_bytes(), receipt)?;
+        let transcript: Transcript = serde_json::from_str(text).map_err(|error| fault(error.to_string()))?;
+        expect("/output", &json!(transcript.output))?;
+        expect("/salt", &json!(transcript.salt))?;
+        expect("/seed", &json!(transcript.sampling.seed))?;
+        return Ok(true);
+    }
+    let Some(output) = parts.output else { return Ok(false) };
+    let signed = &receipt.predicate["output"];
+    if signed.is_null() {
+        return Err(fault("it has an output, but not the transcript that vouches for it".into()));
+    }
+    for (field, signed_field) in [("dtype", "dtype"), ("shape", "shape"), ("digest", "digest"), ("ref", "digest")] {
+        expect(&format!("/output/{field}"), &signed[signed_field])?;
+    }
+    if ["data", "base64"].iter().all(|form| response["output"].get(form).is_none()) {
+        return Ok(false);
+    }
+    let npy = output_to_npy(output.get()).map_err(|error| VerificationError::Content("output", error.detail))?;
+    check_subject("the response's output", &npy, receipt).map(|()| true)
+}
+
+fn check_subject(what: &str, bytes: &[u8], receipt: &Verified) -> Result<(), VerificationError> {
+    let (actual, signed) = (hex::encode(Sha256::digest(bytes)), hex::encode(receipt.subject_sha256));
+    if actual == signed {
+        return Ok(());
+    }
+    Err(VerificationError::Content(
+        "output",
+        format!("{what} has the SHA-256 {actual}, but the receipt is for {signed}"),
+    ))
+}

@@ -1,0 +1,120 @@
+//! Reaches whoever holds the data folder: a running service, or else an engine in this process.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, anyhow, bail};
+use joulemux_engine::{Config, Engine, Error, FabricReport, Request, Status};
+use joulemux_receipts::PublicKeys;
+use serde::Deserialize;
+use serde_json::Value;
+use ureq::Agent;
+use ureq::http::Response;
+
+use super::progress;
+
+const POLL: Duration = Duration::from_millis(100);
+
+pub(super) enum Backend {
+    Local(Box<Engine>),
+    Service { url: String, agent: Agent },
+}
+
+/// Where a service leaves its address for commands that find the folder locked.
+pub(super) fn address_file(data_dir: &Path) -> PathBuf {
+    data_dir.join("service.url")
+}
+
+impl Backend {
+    /// Waits while another command holds the folder.
+    pub(super) fn reach(config: &Config) -> Result<Self> {
+        let mut announced = false;
+        loop {
+            match Engine::start(config.clone()) {
+                Ok(engine) => return Ok(Self::Local(Box::new(engine))),
+                Err(Error::Locked(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+            if let Some(service) = Self::service(&config.data_dir) {
+                return Ok(service);
+            }
+            if !std::mem::replace(&mut announced, true) {
+                eprintln!("waiting for the joulemux process that holds {}", config.data_dir.display());
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    /// The service that holds this folder. An address left by a crash may now be another's.
+    fn service(data_dir: &Path) -> Option<Self> {
+        let url = fs::read_to_string(address_file(data_dir)).ok()?;
+        let agent: Agent = Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
+        let request = agent.get(format!("{url}/v1/keys")).config().timeout_global(Some(Duration::from_secs(5))).build();
+        let keys: PublicKeys = serde_json::from_str(&body(request.call()).ok()?).ok()?;
+        (keys.origin() == PublicKeys::load(data_dir).ok()?.origin()).then_some(Self::Service { url, agent })
+    }
+
+    /// Runs a job, and returns the response's JSON.
+    pub(super) fn run(&self, job: &Value) -> Result<String> {
+        let job = job.to_string();
+        match self {
+            Self::Service { url, agent } => {
+                body(agent.post(format!("{url}/v1/jobs")).content_type("application/json").send(job))
+            }
+            Self::Local(engine) => {
+                let request = Request::parse(job.as_bytes()).map_err(|error| refusal(error.code, &error.detail))?;
+                progress::load_models(engine)?;
+                // One job is worth the wait for every candidate: there is no next one to do better.
+                self.fabrics()?;
+                let response = engine.run(request).map_err(|error| refusal(error.code, &error.detail))?;
+                Ok(serde_json::to_string(&response)?)
+            }
+        }
+    }
+
+    /// Every fabric, once none is still starting.
+    pub(super) fn fabrics(&self) -> Result<Vec<FabricReport>> {
+        #[derive(Deserialize)]
+        struct List {
+            fabrics: Vec<FabricReport>,
+        }
+        for poll in 0u32.. {
+            let reports = match self {
+                Self::Local(engine) => engine.fabrics(),
+                Self::Service { url, agent } => {
+                    serde_json::from_str::<List>(&body(agent.get(format!("{url}/v1/fabrics")).call())?)?.fabrics
+                }
+            };
+            match reports.iter().find(|report| report.status == Status::Starting) {
+                None => return Ok(reports),
+                Some(_) if poll == 100 => {
+                    eprintln!("testing and timing the fabrics; the results are kept for next time")
+                }
+                Some(_) => {}
+            }
+            thread::sleep(POLL / 10);
+        }
+        bail!("the fabrics never finished starting")
+    }
+}
+
+fn refusal(code: &str, detail: &str) -> anyhow::Error {
+    anyhow!("{detail} ({code})")
+}
+
+fn body(response: Result<Response<ureq::Body>, ureq::Error>) -> Result<String> {
+    #[derive(Deserialize)]
+    struct Problem {
+        code: String,
+        detail: String,
+    }
+    let mut response = response.context("cannot reach the service that holds the data folder")?;
+    let text = response.body_mut().with_config().limit(u64::MAX).read_to_string()?;
+    if response.status().is_success() {
+        return Ok(text);
+    }
+    let Problem { code, detail } =
+        serde_json::from_str(&text).with_context(|| format!("the service answered {}", response.status()))?;
+    Err(refusal(&code, &detail))
+}

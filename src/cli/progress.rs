@@ -1,0 +1,24 @@
+//! Shows a model's download and conversion.
+
+use std::sync::Mutex;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use joulemux_engine::{Engine, Progress};
+
+/// Loads the engine's models with a bar for each task, or a line where stderr is no terminal.
+pub(super) fn load_models(engine: &Engine) -> Result<()> {
+    let style = ProgressStyle::with_template("{msg:32} {wide_bar} {bytes}/{total_bytes} {eta}")?;
+    let current = Mutex::new(ProgressBar::hidden());
+    Ok(engine.load_models(&|Progress { task, done_bytes, total_bytes }| {
+        let mut bar = current.lock().unwrap();
+        if bar.message() != task {
+            *bar = ProgressBar::new(total_bytes).with_style(style.clone()).with_message(task.to_owned());
+            if bar.is_hidden() {
+                eprintln!("{task}");
+            }
+        }
+        bar.set_length(total_bytes);
+        bar.set_position(done_bytes);
+    })?)
+}
