@@ -88,7 +88,7 @@ impl Backend {
             };
             match reports.iter().find(|report| report.status == Status::Starting) {
                 None => return Ok(reports),
-                Some(_) if poll == 100 => {
+                Some(_) if poll == 300 => {
                     eprintln!("testing and timing the fabrics; the results are kept for next time")
                 }
                 Some(_) => {}

@@ -31,7 +31,7 @@ pub(super) enum Job {
     /// Generate text with a language model
     Decode {
         #[command(flatten)]
-        decode: Decode,
+        decode: Generation,
         #[command(flatten)]
         common: Common,
     },
@@ -67,7 +67,7 @@ pub(super) struct Common {
 
 /// Serializes as the job's own fields.
 #[derive(clap::Args, Serialize)]
-pub(super) struct Decode {
+pub(super) struct Generation {
     /// A Hugging Face id, a folder, or synthetic:tiny, synthetic:135m, synthetic:1b, synthetic:8b
     #[arg(long, value_name = "NAME")]
     model: String,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
-use joulemux_engine::Engine;
+use joulemux_engine::{Config, Engine};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -48,7 +48,7 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
     let (engine, address_file) = (Arc::new(Engine::start(config.clone())?), address_file(&config.data_dir));
     fs::write(&address_file, &url).with_context(|| format!("cannot write {}", address_file.display()))?;
 
-    let ended = runtime.block_on(answer_requests(listener, Arc::clone(&engine), url, config.models));
+    let ended = runtime.block_on(answer_requests(listener, Arc::clone(&engine), url, config));
     // An address that cannot be removed does no harm: commands check whose it is.
     let _ = fs::remove_file(address_file);
     let status = ended.map_err(|error| eprintln!("error: {error:#}")).map_or(1, |()| 0);
@@ -58,7 +58,7 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
 }
 
 /// Serves until a signal, then finishes the requests in flight unless a second one comes.
-async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String, models: Vec<String>) -> Result<()> {
+async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String, config: Config) -> Result<()> {
     let (mut first, mut second) = (Signals::new()?, Signals::new()?);
     eprintln!("listening on {url}");
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
@@ -66,7 +66,7 @@ async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String
         first.next().await;
         eprintln!("stopping after the requests in flight; signal again to stop now");
     });
-    let start_up = tokio::task::spawn_blocking(move || start_up(&engine, &url, models.first()));
+    let start_up = tokio::task::spawn_blocking(move || start_up(&engine, &url, &config));
     tokio::select! {
         served = server => Ok(served?),
         Ok(Err(error)) = start_up => Err(error),
@@ -74,14 +74,14 @@ async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String
     }
 }
 
-fn start_up(engine: &Engine, url: &str, model: Option<&String>) -> Result<()> {
+fn start_up(engine: &Engine, url: &str, config: &Config) -> Result<()> {
     progress::load_models(engine)?;
     engine.wait_for_fabrics();
     eprintln!("\n{}\n", fabrics::describe(&engine.fabrics()));
     engine.place_models()?;
     engine.check_ready()?;
     engine.measure_power_when_idle();
-    let job = match model {
+    let job = match config.models.first() {
         Some(name) => format!(
             r#"{{"op": "decode", "model": {}, "prompt": "Why is the sky blue?", "chat": true, "max_tokens": 96}}"#,
             Value::from(&**name)
@@ -91,11 +91,18 @@ fn start_up(engine: &Engine, url: &str, model: Option<&String>) -> Result<()> {
             format!(r#"{{"op": "gemm", "a": {}, "b": {}}}"#, matrix("[1, 2, 3, 4]"), matrix("[5, 6, 7, 8]"))
         }
     };
-    eprintln!("ready; try:\n\n  curl -s {url}/v1/jobs -d '{}' | tee job.json\n", job.replace('\'', r"'\''"));
+    let (program, data) = (std::env::args().next().unwrap_or("joulemux".into()), config.data_dir.to_string_lossy());
+    let [job, program, data] = [&*job, &program, &data].map(shell_word);
     eprintln!(
-        "then check its receipt offline:\n\n  joulemux keys export trust && joulemux verify job.json --trust trust\n"
+        "ready; try:\n\n  curl -s {url}/v1/jobs -d {job} | tee job.json\n\nthen check its receipt offline:\n\n  \
+         {program} keys export trust --data {data}\n  {program} verify job.json --trust trust\n"
     );
     Ok(())
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 struct Signals([Signal; 2]);

@@ -3,6 +3,7 @@
 mod corpus;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod known_answers;
 mod properties;
 mod resources;
 mod support;

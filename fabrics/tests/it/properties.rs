@@ -55,7 +55,7 @@ fn int8_gemm_agrees(fabric: &dyn Fabric) {
             let values = values.map(|value| if extreme { (value >> 7) ^ i8::MAX } else { value });
             Tensor::new(shape.to_vec(), Values::Int8(values.collect())).unwrap()
         };
-        assert_agrees(fabric, &TensorPlan::gemm(&tensor(seed, [m, k]), &tensor(!seed, [k, n])).unwrap());
+        assert_agrees(fabric, &TensorPlan::gemm(tensor(seed, [m, k]), tensor(!seed, [k, n])).unwrap());
     });
 }
 on_every_fabric!(int8_gemm_agrees);
@@ -63,7 +63,7 @@ on_every_fabric!(int8_gemm_agrees);
 fn f32_gemm_agrees(fabric: &dyn Fabric) {
     let strategy = (size(140), size(600), size(140), any::<u64>(), exponents(), exponents());
     check(48, strategy, |(m, k, n, seed, of_a, of_b)| {
-        assert_agrees(fabric, &TensorPlan::gemm(&floats(seed, [m, k], of_a), &floats(!seed, [k, n], of_b)).unwrap());
+        assert_agrees(fabric, &TensorPlan::gemm(floats(seed, [m, k], of_a), floats(!seed, [k, n], of_b)).unwrap());
     });
 }
 on_every_fabric!(f32_gemm_agrees);

@@ -29,9 +29,9 @@ fn a_thousand_shapes_compile_nothing_new(fabric: &dyn Fabric) {
     for i in 0..1000 {
         let (m, k, n) = (1 + i % 10, 1 + 3 * (i / 10 % 10), 1 + 5 * (i / 100));
         match i % 3 {
-            0 => run_tensor(fabric, &TensorPlan::gemm(&int8s(1, m, k), &int8s(2, k, n)).unwrap()),
-            1 => run_tensor(fabric, &TensorPlan::gemm(&floats(m, k, 0), &floats(k, n, 0)).unwrap()),
-            _ => run_tensor(fabric, &TensorPlan::softmax(&floats(1, i, 0)).unwrap()),
+            0 => run_tensor(fabric, &TensorPlan::gemm(int8s(1, m, k), int8s(2, k, n)).unwrap()),
+            1 => run_tensor(fabric, &TensorPlan::gemm(floats(m, k, 0), floats(k, n, 0)).unwrap()),
+            _ => run_tensor(fabric, &TensorPlan::softmax(floats(1, i, 0)).unwrap()),
         }
         .unwrap();
     }

@@ -1,0 +1,4 @@
+//! The definition itself, against independent answers.
+
+mod attention;
+mod checks;

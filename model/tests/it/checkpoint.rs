@@ -1,0 +1,111 @@
+//! A small seeded Llama checkpoint, written as transformers would write it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use joulemux_kernels::decode::{Row, Slot};
+use joulemux_kernels::{random, reference};
+use joulemux_model::{Error, Folders, Model};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub(crate) const TOKENS: [u32; 12] = [3, 14, 15, 9, 26, 5, 35, 8, 9, 7, 9, 32];
+
+pub(crate) struct Checkpoint {
+    pub(crate) config: Value,
+    pub(crate) tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+    pub(crate) dtype: Dtype,
+    pub(crate) scratch: TempDir,
+}
+
+impl Checkpoint {
+    /// Every weight is exact in bf16 and in f16.
+    pub(crate) fn new() -> Self {
+        let config = json!({
+            "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 192,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 40, "max_position_embeddings": 64,
+            "rms_norm_eps": 1e-5, "rope_theta": 500.0, "tie_word_embeddings": false, "eos_token_id": 2,
+        });
+        let mut shapes = vec![("model.embed_tokens".to_owned(), vec![40, 128]), ("lm_head".into(), vec![40, 128])];
+        shapes.push(("model.norm".into(), vec![128]));
+        for layer in 0..2 {
+            let parts: [(&str, &[usize]); 9] = [
+                ("input_layernorm", &[128]),
+                ("post_attention_layernorm", &[128]),
+                ("self_attn.q_proj", &[128, 128]),
+                ("self_attn.k_proj", &[64, 128]),
+                ("self_attn.v_proj", &[64, 128]),
+                ("self_attn.o_proj", &[128, 128]),
+                ("mlp.gate_proj", &[192, 128]),
+                ("mlp.up_proj", &[192, 128]),
+                ("mlp.down_proj", &[128, 192]),
+            ];
+            shapes.extend(parts.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape.into())));
+        }
+        let tensors = shapes.into_iter().zip(0..).map(|((name, shape), seed)| {
+            let exponents = if shape.len() == 1 { [-1, 0] } else { [-6, -3] };
+            let values = random::floats(seed, shape.iter().product(), exponents);
+            let values = values.into_iter().map(|value| f32::from_bits(value.to_bits() & 0xFFFF_0000)).collect();
+            (format!("{name}.weight"), (shape, values))
+        });
+        Self { config, tensors: tensors.collect(), dtype: Dtype::BF16, scratch: TempDir::new().unwrap() }
+    }
+
+    pub(crate) fn write(&self) -> PathBuf {
+        let folder = self.scratch.path().join("model");
+        fs::create_dir_all(&folder).unwrap();
+        let encode = |value: &f32| match (self.dtype, value.to_bits()) {
+            (Dtype::BF16, bits) => ((bits >> 16) as u16).to_le_bytes().to_vec(),
+            (Dtype::F16, bits) => {
+                ((bits >> 16 & 0x8000 | ((bits & 0x7FFF_FFFF) >> 13) - (112 << 10)) as u16).to_le_bytes().to_vec()
+            }
+            (_, bits) => bits.to_le_bytes().to_vec(),
+        };
+        let bytes: Vec<Vec<u8>> =
+            self.tensors.values().map(|(_, values)| values.iter().flat_map(encode).collect()).collect();
+        let views = self
+            .tensors
+            .iter()
+            .zip(&bytes)
+            .map(|((name, (shape, _)), bytes)| (name, TensorView::new(self.dtype, shape.clone(), bytes).unwrap()));
+        fs::write(folder.join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
+        fs::write(folder.join("config.json"), self.config.to_string()).unwrap();
+        let vocabulary: BTreeMap<String, u32> = (0..40).map(|id| (format!("w{id}"), id)).collect();
+        let tokenizer = json!({
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "truncation": {"max_length": 2, "stride": 0, "strategy": "LongestFirst", "direction": "Right"},
+            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w0"},
+        });
+        fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        folder
+    }
+
+    pub(crate) fn folders(&self) -> Folders {
+        Folders {
+            hub_cache: self.scratch.path().join("hub"),
+            hub_url: None,
+            converted: self.scratch.path().join("converted"),
+        }
+    }
+
+    pub(crate) fn load_from(&self, folder: &Path) -> Result<Model, Error> {
+        Model::load(folder.to_str().unwrap(), &self.folders(), &|_| ())
+    }
+
+    pub(crate) fn load(&self) -> Result<Model, Error> {
+        self.load_from(&self.write())
+    }
+}
+
+/// The reference's logits at each position.
+pub(crate) fn logits(model: &Model, tokens: &[u32]) -> Vec<Vec<i32>> {
+    let mut decoder = reference::Decoder::new(Arc::clone(model.plan())).unwrap();
+    (0..)
+        .zip(tokens)
+        .map(|(position, &token)| decoder.run(Row { slot: Slot(0), position, token, wants_logits: true }))
+        .collect()
+}

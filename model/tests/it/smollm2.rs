@@ -1,0 +1,28 @@
+//! The real model. It is downloaded only when `JOULEMUX_TEST_REQUIRE` names `model`.
+
+use std::io::Write;
+
+use joulemux_model::{Error, Folders, Model};
+use sha2::{Digest, Sha256};
+
+use crate::checkpoint::logits;
+
+#[test]
+fn smollm2_gives_its_committed_logits() {
+    let required = std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default().split(',').any(|name| name == "model");
+    let folders = Folders::from_env();
+    let folders = Folders { hub_url: folders.hub_url.clone().filter(|_| required), ..folders };
+    let model = match Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", &folders, &|_| ()) {
+        Err(Error::NotFound(_)) if !required => {
+            let _ = writeln!(std::io::stderr(), "skipped: SmolLM2-135M-Instruct is not in the Hugging Face cache");
+            return;
+        }
+        loaded => loaded.unwrap(),
+    };
+    assert_eq!(model.digests().weights, "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c");
+    let tokens = model.encode("The capital of France is Paris, and the capital of Italy is").unwrap();
+    let logits = logits(&model, &tokens);
+    let last = logits.last().unwrap();
+    assert_eq!(model.decode(&[(0..last.len()).max_by_key(|&id| last[id]).unwrap() as u32]).unwrap(), " Rome");
+    assert_eq!(hex::encode(&Sha256::digest(bytemuck::cast_slice(&logits.concat()))[..8]), "38f0b85bfdcb1c00");
+}

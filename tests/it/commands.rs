@@ -1,0 +1,85 @@
+//! The command line: exit codes, settings, and sharing a data folder.
+
+use std::fs;
+
+use crate::support::Machine;
+
+#[test]
+fn run_goes_through_the_service_that_holds_the_folder() {
+    let machine = Machine::without_drivers();
+    machine.write_matrix("a.npy", &[1, 2, 3, 4]);
+    machine.write_matrix("b.npy", &[5, 6, 7, 8]);
+    let (report, _) = machine.expect(0, "run gemm a.npy b.npy -o alone.npy");
+    assert!(report.contains("sha256:f155d0b7") && report.contains("cpu (cheapest, by energy)"), "{report}");
+
+    let service = machine.serve("");
+    let response = machine.json("run gemm a.npy b.npy -o served.npy");
+    assert_eq!(service.get_json(&format!("/v1/receipts/{}", response["id"].as_str().unwrap())), response["receipt"]);
+    assert_eq!(fs::read(machine.path("served.npy")).unwrap(), fs::read(machine.path("alone.npy")).unwrap());
+    assert_eq!(machine.json("fabrics"), service.get_json("/v1/fabrics"));
+    assert!(machine.expect(1, "run softmax a.npy").1.contains("unsupported_dtype"));
+    assert!(machine.expect(1, "serve --listen 127.0.0.1:0").1.contains("holds the data folder"));
+
+    // A killed service leaves its address behind.
+    drop(service);
+    machine.expect(0, "run gemm a.npy b.npy");
+}
+
+#[test]
+fn commands_on_one_folder_take_turns() {
+    let machine = Machine::without_drivers();
+    machine.write_matrix("a.npy", &[1, 2, 3, 4]);
+    let log_index = || {
+        machine.json("run gemm a.npy a.npy")["receipt"]["verificationMaterial"]["tlogEntries"][0]["logIndex"]
+            .to_string()
+    };
+    let mut indices =
+        std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(log_index)).map(|thread| thread.join().unwrap()));
+    indices.sort();
+    assert_eq!(indices, ["\"0\"", "\"1\"", "\"2\""]);
+}
+
+#[test]
+fn a_failure_exits_with_1_and_wrong_usage_with_2() {
+    let machine = Machine::without_drivers();
+    machine.write_matrix("a.npy", &[1, 2, 3, 4, 5, 6]);
+    fs::write(machine.path("typo.toml"), "treads = 1").unwrap();
+    for (code, arguments, cause) in [
+        (1, "keys export trust", "no keys"),
+        (1, "run gemm a.npy a.npy -o c.npy", "shape_mismatch"),
+        (1, "run gemm a.npy missing.npy", "cannot read missing.npy"),
+        (1, "run softmax typo.toml", "typo.toml: not a .npy file"),
+        (1, "run softmax a.npy -o nowhere/y.npy", "there is no folder nowhere"),
+        (1, "run decode --model synthetic:huge hi", "synthetic:tiny"),
+        (1, "run decode --model synthetic:tiny hi --fabric webgpu", "fabric_unavailable"),
+        (1, "serve --listen 127.0.0.1:0 --model synthetic:huge", "cannot load the model"),
+        (1, "conform --fabric cuda", "cuda did not pass"),
+        (2, "run gemm a.npy", "required"),
+        (2, "fabrics --fabric tpu", "`tpu` is no fabric"),
+        (2, "fabrics --isa mmx", "no instruction set `mmx`"),
+        (2, "fabrics --config typo.toml", "unknown field `treads`"),
+        (2, "serve --listen 0.0.0.0:0", "not a loopback address"),
+    ] {
+        let (_, error) = machine.expect(code, arguments);
+        assert!(error.contains(cause), "{arguments}: {error}");
+    }
+    assert!(!machine.path("c.npy").exists());
+    assert!(machine.expect(0, "conform").0.contains("cuda       skipped"));
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_config_file() {
+    let machine = Machine::without_drivers();
+    fs::write(machine.path("settings.toml"), "\u{feff}threads = 3\r\nisa = \"portable\"\r\nfabric = \"cpu\"\r\n")
+        .unwrap();
+    let device = |machine: &Machine, flags: &str| {
+        machine.json(&format!("conform --config settings.toml{flags}"))["fabrics"][0]["device"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    assert!(device(&machine, "").ends_with("(portable, 3 threads)"));
+    let machine = machine.with("JOULEMUX_THREADS", "2");
+    assert!(device(&machine, "").ends_with("(portable, 2 threads)"));
+    assert!(device(&machine, " --threads 1").ends_with("(portable, 1 thread)"));
+}
