@@ -106,6 +106,10 @@ impl PackedI8 {
 
 /// Not generic, so that the inner loops are compiled once for all epilogues.
 fn multiply_tile(isa: Isa, rows: &[[i16; 2]], panels: &[Int8Pairs], steps: usize, sums: &mut [[i32; LANES]]) {
+    #[cfg(target_arch = "aarch64")]
+    if isa.dotprod().is_some_and(|dotprod| dotprod.try_multiply(rows, panels, steps, sums)) {
+        return;
+    }
     with_simd!(isa, |simd| multiply(simd, rows, panels, steps, sums));
 }
 

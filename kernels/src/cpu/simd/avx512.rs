@@ -1,4 +1,4 @@
-//! AVX-512 (F, BW, DQ and VL): sixteen lanes are one register.
+//! AVX-512 (F, BW, DQ and VL), with or without VNNI: sixteen lanes are one register.
 
 use std::arch::x86_64::*;
 
@@ -7,19 +7,20 @@ use bytemuck::cast;
 use super::{Int8Pairs, Int16Pairs, LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) struct Avx512(());
+pub(in crate::cpu) struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub(super) fn detect() -> Option<Self> {
         let detected = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl");
+            && is_x86_feature_detected!("avx512vl")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         detected.then_some(Self(()))
     }
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Ints = __m512i;
     type Floats = __m512;
     const ACCUMULATORS: usize = 24;
@@ -30,8 +31,12 @@ impl Simd for Avx512 {
         fn enabled<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled_with_vnni<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
         // SAFETY: `self` proves that the processor has these features.
-        unsafe { enabled(body) }
+        unsafe { if VNNI { enabled_with_vnni(body) } else { enabled(body) } }
     }
 
     #[inline(always)]
@@ -59,8 +64,8 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints {
-        // SAFETY: `self` proves AVX-512BW.
-        unsafe { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
+        // SAFETY: `self` proves AVX-512BW, and VNNI where it is used.
+        unsafe { if VNNI { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) } }
     }
 
     #[inline(always)]

@@ -7,6 +7,10 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod dotprod;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::fmt;
@@ -26,7 +30,7 @@ pub(super) struct Int8Pairs(pub(super) [[i8; 2]; LANES]);
 pub(super) struct Int16Pairs(pub(super) [[i16; 2]; LANES]);
 
 pub(super) trait Simd: Copy {
-    /// Sixteen i32 values, or sixteen pairs of i16.
+    /// Sixteen i32 values, or sixteen pairs of i16 in an order of the instruction set's choosing.
     type Ints: Copy;
     type Floats: Copy;
     /// How many vectors of sums fit in registers beside their operands.
@@ -58,9 +62,14 @@ pub struct Isa(pub(super) Detected);
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Detected {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    /// `sdot` serves only the int8 panels, so all other kernels are compiled once for both.
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon, Option<dotprod::Dotprod>),
     Portable(portable::Portable),
 }
 
@@ -69,12 +78,27 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Detected::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().zip(dotprod::Dotprod::detect()).map(|(neon, dot)| Detected::Neon(neon, Some(dot))),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(|neon| Detected::Neon(neon, None)),
             Some(Detected::Portable(portable::Portable)),
         ];
         detected.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The faster way to multiply int8 panels, if this instruction set includes it.
+    #[cfg(target_arch = "aarch64")]
+    pub(super) fn dotprod(self) -> Option<dotprod::Dotprod> {
+        match self.0 {
+            Detected::Neon(_, dotprod) => dotprod,
+            Detected::Portable(_) => None,
+        }
     }
 }
 
@@ -82,9 +106,15 @@ impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {
             #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
             Detected::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(_, Some(_)) => "neon-dotprod",
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(_, None) => "neon",
             Detected::Portable(_) => "portable",
         })
     }
@@ -110,9 +140,13 @@ macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Detected::Avx512Vnni($simd) => with_simd!(@enable $simd, $body),
+            #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Detected::Avx512($simd) => with_simd!(@enable $simd, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Detected::Avx2($simd) => with_simd!(@enable $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::simd::Detected::Neon($simd, _) => with_simd!(@enable $simd, $body),
             $crate::cpu::simd::Detected::Portable($simd) => with_simd!(@enable $simd, $body),
         }
     };
