@@ -4,7 +4,7 @@ use joulemux_fabrics::conform::Outcome;
 use joulemux_fabrics::{Kind, Opener, Unavailable};
 use serde::Serialize;
 
-use crate::fleet::Verdict;
+use crate::fleet::{Admission, admit};
 use crate::state::State;
 use crate::{Config, Status};
 
@@ -18,7 +18,7 @@ pub struct ConformanceReport {
     pub device: Option<String>,
     /// A device that fails in the middle of the cases counts as refused.
     pub status: Status,
-    /// Why it is not admitted.
+    /// Why it is not admitted, or why not with its preferred kernels.
     pub reason: Option<String>,
     /// How many cases ran.
     pub cases: usize,
@@ -44,15 +44,16 @@ fn absent(id: String, Unavailable { reason, fix }: Unavailable) -> ConformanceRe
 }
 
 fn check(id: String, open: Opener, state: Option<&State>) -> ConformanceReport {
-    let fabric = match open() {
+    let mut fabric = match open() {
         Ok(fabric) => fabric,
         Err(unavailable) => return absent(id, unavailable),
     };
-    let (reason, Verdict { cases, differences }) = match Verdict::earn(&*fabric, state) {
-        Ok(verdict) => (verdict.refusal(), verdict),
-        Err(error) => (Some(error.to_string()), Verdict { cases: 0, differences: Vec::new() }),
+    let (refusal, passed_over, cases, differences) = match admit(&mut *fabric, state, true) {
+        Ok(Admission { verdict, passed_over }) => (verdict.refusal(), passed_over, verdict.cases, verdict.differences),
+        Err(error) => (Some(error.to_string()), None, 0, Vec::new()),
     };
     let device = Some(format!("{} ({})", fabric.info().device, fabric.info().driver));
-    let status = if reason.is_some() { Status::Refused } else { Status::Admitted };
+    let status = if refusal.is_some() { Status::Refused } else { Status::Admitted };
+    let reason = refusal.or(passed_over);
     ConformanceReport { id, device, status, reason, cases, differences }
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use joulemux_model::{Folders, Model, Progress};
 use joulemux_receipts::{Log, PublicKeys};
@@ -15,14 +16,14 @@ use crate::fleet::{Entry, Fleet};
 use crate::jobs::{DecodeJob, Dispatch, Finished, ServedModel, Task, TensorJob};
 use crate::state::State;
 use crate::tensors::Store;
-use crate::{Config, Error, FabricReport, JobError, Request, Response, Status, StoredTensor};
+use crate::{BenchResult, Benchmark, Config, Error, FabricReport, JobError, Request, Response, Status, StoredTensor};
 
 /// Runs jobs. Dropping it waits for its threads.
 pub struct Engine {
     fleet: Arc<Fleet>,
     log: Log,
     store: Store,
-    models: BTreeMap<String, OnceLock<Arc<Model>>>,
+    models: BTreeMap<String, OnceLock<Arc<ServedModel>>>,
     models_placed: AtomicBool,
     /// Declared last, so that it is released after everything else is closed.
     _lock: File,
@@ -50,7 +51,7 @@ impl Engine {
         for (name, place) in self.models.iter().filter(|(_, place)| place.get().is_none()) {
             let model =
                 Model::load(name, &folders, progress).map_err(|error| Error::Model { name: name.clone(), error })?;
-            place.get_or_init(|| Arc::new(model));
+            place.get_or_init(|| Arc::new(ServedModel::new(name, model)));
         }
         Ok(())
     }
@@ -94,27 +95,33 @@ impl Engine {
     }
 
     /// Runs a job on the fabric that the router picks, and logs its receipt.
-    pub fn run(&self, Request { task, policy, nonce }: Request) -> Result<Response, JobError> {
+    pub fn run(&self, Request { task, policy, nonce, caller }: Request) -> Result<Response, JobError> {
         let (_busy, mut dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, policy));
         let finished: Finished = match task {
             Task::Tensor(task) => TensorJob::new(task, &self.store)?.run(&mut dispatch, &self.store)?,
             Task::Decode(task) => {
-                self.model(&task.model).and_then(|model| DecodeJob::new(task, model))?.run(&mut dispatch)?
+                self.model(&task.model).and_then(|model| DecodeJob::new(task, model, caller))?.run(&mut dispatch)?
             }
         };
         finished.sign(&dispatch, nonce, &self.log)
     }
 
     /// Where a job would run now.
-    pub fn route(&self, Request { task, policy, .. }: Request) -> Result<Decision, JobError> {
+    pub fn route(&self, Request { task, policy, caller, .. }: Request) -> Result<Decision, JobError> {
         let (_busy, dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, policy));
         let (decision, _) = match task {
             Task::Tensor(task) => TensorJob::new(task, &self.store)?.route(&dispatch)?,
             Task::Decode(task) => {
-                self.model(&task.model).and_then(|model| DecodeJob::new(task, model))?.route(&dispatch)?
+                self.model(&task.model).and_then(|model| DecodeJob::new(task, model, caller))?.route(&dispatch)?
             }
         };
         Ok(decision)
+    }
+
+    /// Times a kernel for about `duration` on each admitted fabric. It leaves no receipt.
+    pub fn bench(&self, benchmark: Benchmark, duration: Duration) -> Result<Vec<BenchResult>, JobError> {
+        let _busy = self.fleet.activity();
+        benchmark.run(&self.fleet, duration)
     }
 
     /// Converts and stores a `.npy` file.
@@ -144,7 +151,7 @@ impl Engine {
         self.fleet.reports()
     }
 
-    fn model(&self, name: &str) -> Result<ServedModel, JobError> {
+    fn model(&self, name: &str) -> Result<Arc<ServedModel>, JobError> {
         let Some(place) = self.models.get(name) else {
             let served: Vec<&str> = self.models.keys().map(String::as_str).collect();
             let detail =
@@ -154,7 +161,7 @@ impl Engine {
         let model = place
             .get()
             .ok_or_else(|| JobError::new("unavailable", format!("the model {name} is still being loaded")))?;
-        Ok(ServedModel { name: name.into(), model: Arc::clone(model) })
+        Ok(Arc::clone(model))
     }
 }
 

@@ -14,16 +14,20 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod bench;
 mod config;
 mod conformance;
 mod engine;
 mod error;
 mod fleet;
+mod generation;
 mod jobs;
 mod state;
 mod tensors;
+mod transcript;
 mod verification;
 
+pub use bench::{BenchResult, Benchmark};
 pub use config::{Config, is_fabric_name};
 pub use conformance::{ConformanceReport, check_conformance};
 pub use engine::Engine;

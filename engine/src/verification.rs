@@ -6,12 +6,13 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::jobs::Transcript;
 use crate::output_to_npy;
+use crate::transcript::Transcript;
 
 const PREDICATE_TYPE: &str = "urn:joulemux:receipt:v1";
 /// The fields of a response that its receipt repeats.
-const SIGNED_FIELDS: [&str; 8] = ["id", "status", "fabric", "route", "energy", "timing", "steps", "reroutes"];
+const SIGNED_FIELDS: [&str; 9] =
+    ["id", "status", "fabric", "route", "energy", "timing", "steps", "reroutes", "cached_tokens"];
 
 /// A receipt that passed every check.
 pub struct CheckedReceipt {

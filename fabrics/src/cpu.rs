@@ -18,12 +18,13 @@ use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Options, Silicon, 
 struct Cpu {
     info: FabricInfo,
     isa: Isa,
+    isas: Vec<Isa>,
     pool: Rc<ThreadPool>,
     clocks: Vec<ThreadClock>,
 }
 
 pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
-    let isa = options.isa.unwrap_or_else(|| Isa::available()[0]);
+    let isas = options.isa.map_or_else(Isa::available, |isa| vec![isa]);
     let threads = options.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("jmx-cpu-{index}"));
     let pool = builder.build().map_err(|error| Unavailable {
@@ -34,11 +35,13 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
     clocks.push(ThreadClock::current());
     let info = FabricInfo {
         device: options.cpu_name.clone(),
-        driver: format!("{isa}, {threads} {}", if threads == 1 { "thread" } else { "threads" }),
-        kernel_digest: kernel_digest([joulemux_kernels::SOURCE_DIGEST, &isa.to_string()]),
+        driver: String::new(),
+        kernel_digest: String::new(),
         silicon: Silicon::Host,
     };
-    Ok(Box::new(Cpu { info, isa, pool: Rc::new(pool), clocks }))
+    let mut cpu = Cpu { info, isa: isas[0], isas, pool: Rc::new(pool), clocks };
+    cpu.select_variant(0);
+    Ok(Box::new(cpu))
 }
 
 impl Cpu {
@@ -55,6 +58,17 @@ impl Fabric for Cpu {
 
     fn usage(&self) -> Usage {
         Usage { host_cpu_ns: total_ns(&self.clocks), ..Usage::default() }
+    }
+
+    fn variants(&self) -> usize {
+        self.isas.len()
+    }
+
+    fn select_variant(&mut self, variant: usize) {
+        let (isa, threads) = (self.isas[variant], self.pool.current_num_threads());
+        self.isa = isa;
+        self.info.driver = format!("{isa}, {threads} {}", if threads == 1 { "thread" } else { "threads" });
+        self.info.kernel_digest = kernel_digest([joulemux_kernels::SOURCE_DIGEST, &isa.to_string()]);
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {

@@ -21,6 +21,14 @@ pub trait Fabric {
     /// What the fabric has used so far.
     fn usage(&self) -> Usage;
 
+    /// How many sets of kernels the fabric can choose from. It opens with number 0, its first choice.
+    fn variants(&self) -> usize {
+        1
+    }
+
+    /// Changes the set of kernels, and with it [`Fabric::info`]. Nothing that the fabric made may be alive.
+    fn select_variant(&mut self, _variant: usize) {}
+
     /// Packs the right operand of an int8 GEMM. The kernel maps rows of K to rows of N.
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError>;
 

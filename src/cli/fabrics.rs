@@ -65,6 +65,9 @@ pub(super) fn conform(settings: &Settings) -> Result<()> {
 fn describe_conformance(report: &ConformanceReport) -> String {
     let (device, reason) = (report.device.as_deref().unwrap_or(""), report.reason.as_deref().unwrap_or(""));
     let mut text = match report.status {
+        Status::Admitted if report.reason.is_some() => {
+            format!("{:10} passed   {} cases on {device}; {reason}", report.id, report.cases)
+        }
         Status::Admitted => format!("{:10} passed   {} cases on {device}", report.id, report.cases),
         Status::Refused => format!("{:10} FAILED   on {device}: {reason}", report.id),
         _ => format!("{:10} skipped  {reason}", report.id),

@@ -1,6 +1,7 @@
 //! The commands. Results go to stdout; progress and logs go to stderr.
 
 mod backend;
+mod bench;
 mod fabrics;
 mod progress;
 mod receipts;
@@ -40,6 +41,8 @@ enum Command {
     Fabrics,
     /// Run the conformance cases on every fabric
     Conform,
+    /// Time one kernel on each fabric, and compare the digests
+    Bench(bench::Args),
     /// Measure each fabric's power from the counters now; a running service does it when idle
     Calibrate,
     /// Work with the keys that sign receipts
@@ -63,6 +66,7 @@ impl Cli {
             Command::Run(job) => run::run(settings, job),
             Command::Fabrics => fabrics::list(settings),
             Command::Conform => fabrics::conform(&settings),
+            Command::Bench(args) => bench::bench(settings, args),
             Command::Calibrate => fabrics::calibrate(settings),
             Command::Keys(Keys::Export { dir }) => receipts::export_keys(&settings, &dir),
             Command::Verify(args) => receipts::verify(&settings, &args),

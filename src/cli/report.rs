@@ -19,7 +19,7 @@ pub(super) fn text(value: &Value) -> String {
 }
 
 /// A count of millionths of `unit`, to three or four digits.
-fn quantity(millionths: &Value, unit: &str) -> String {
+pub(super) fn quantity(millionths: &Value, unit: &str) -> String {
     match millionths.as_u64() {
         None => "unknown".into(),
         Some(count @ ..1000) => format!("{count} µ{unit}"),

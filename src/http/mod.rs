@@ -8,8 +8,8 @@ use axum::Router;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::header::CONTENT_TYPE;
-use axum::http::{Method, Uri};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{HeaderMap, Method, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use joulemux_engine::{Engine, JobError, Request};
@@ -55,15 +55,15 @@ pub(crate) fn router(engine: Arc<Engine>) -> Router {
         .with_state(Service { engine, in_flight: Arc::new(Semaphore::new(MAX_REQUESTS_IN_FLIGHT)) })
 }
 
-async fn run_job(State(service): State<Service>, body: Body) -> Answer {
+async fn run_job(State(service): State<Service>, headers: HeaderMap, body: Body) -> Answer {
     let body = read_body(body).await?;
-    service.blocking(move |engine| Ok(json(&engine.run(parse_job(body)?)?))).await
+    service.blocking(move |engine| Ok(json(&engine.run(parse_job(&headers, body)?)?))).await
 }
 
-async fn route_job(State(service): State<Service>, body: Body) -> Answer {
+async fn route_job(State(service): State<Service>, headers: HeaderMap, body: Body) -> Answer {
     let body = read_body(body).await?;
     let decide = move |engine: &Engine| {
-        let route = engine.route(parse_job(body)?)?;
+        let route = engine.route(parse_job(&headers, body)?)?;
         Ok(json(&json!({"fabric": route.fabric, "route": route})))
     };
     service.blocking(decide).await
@@ -105,8 +105,10 @@ impl Service {
 }
 
 /// Takes the body, so that its memory is free while the job runs.
-fn parse_job(body: Bytes) -> Result<Request, JobError> {
-    Request::parse(&body)
+fn parse_job(headers: &HeaderMap, body: Bytes) -> Result<Request, JobError> {
+    // Credentials are not checked here, but they do tell callers apart.
+    let caller = headers.get(AUTHORIZATION).map(|value| value.as_bytes().escape_ascii().to_string());
+    Ok(Request::parse(&body)?.with_caller(caller.unwrap_or_default()))
 }
 
 /// Any content type is accepted, because `curl -d` claims to send a form.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joulemux_fabrics::{Kind, Opener, Unavailable};
 
 use super::worker::{Queue, Station};
-use super::{Entry, Fleet, Member, Status, Verdict, timing};
+use super::{Entry, Fleet, Member, Status, admit, timing};
 
 impl Entry {
     pub(super) fn starting(kind: Kind, id: String) -> Self {
@@ -38,7 +38,7 @@ pub(super) fn kind(fleet: &Arc<Fleet>, kind: Kind) {
             fleet.replace(&name, |_| devices.iter().map(|(id, _)| Entry::starting(kind, id.clone())).collect());
             for (id, open) in devices {
                 fleet.spawn(&id.clone(), move |fleet| match guarded(|| device(fleet, kind, &id, open)) {
-                    Ok(Some((station, queue))) => station.serve(queue),
+                    Ok(Some((station, member, queue))) => station.serve(&member, queue),
                     Ok(None) => {}
                     Err(unavailable) => fleet.replace(&id, |entry| entry.unavailable(unavailable)),
                 });
@@ -48,25 +48,30 @@ pub(super) fn kind(fleet: &Arc<Fleet>, kind: Kind) {
 }
 
 /// Returns what serves the device, unless it is refused.
-fn device(fleet: &Fleet, kind: Kind, id: &str, open: Opener) -> Result<Option<(Station, Queue)>, Unavailable> {
-    let fabric = open()?;
-    let (member, queue) = Member::new(fleet, kind, id, fabric.info().clone());
+fn device(
+    fleet: &Fleet,
+    kind: Kind,
+    id: &str,
+    open: Opener,
+) -> Result<Option<(Station, Arc<Member>, Queue)>, Unavailable> {
     let failed = |doing: &str, error: &dyn std::fmt::Display| Unavailable {
         reason: format!("it failed while being {doing}: {error}"),
         fix: "check the device and its driver, then restart joulemux".into(),
     };
-    let verdict = Verdict::stored_or_earned(&*fabric, &fleet.state).map_err(|error| failed("tested", &error))?;
-    let refusal = verdict.refusal();
-    let station = Station::new(fabric);
+    let mut fabric = open()?;
+    let admission = admit(&mut *fabric, Some(&fleet.state), false).map_err(|error| failed("tested", &error))?;
+    let (member, queue) = Member::new(fleet, kind, id, fabric.info().clone());
+    let refusal = admission.verdict.refusal();
     if refusal.is_none() {
-        timing::calibrate(fleet, &member, &station).map_err(|error| failed("timed", &error))?;
+        timing::calibrate(fleet, &member, &*fabric).map_err(|error| failed("timed", &error))?;
     }
-    member.note_usage(&station);
+    member.note_usage(&*fabric);
 
     let status = if refusal.is_some() { Status::Refused } else { Status::Admitted };
-    let fix = refusal.as_ref().map(|_| "update the driver; `joulemux conform` tests the fabric again".into());
-    fleet.replace(id, |entry| vec![Entry { status, reason: refusal, fix, member: Some(member), ..entry }]);
-    Ok((status == Status::Admitted).then_some((station, queue)))
+    let reason = refusal.or(admission.passed_over);
+    let fix = reason.as_ref().map(|_| "update the driver; `joulemux conform` tests the fabric again".into());
+    fleet.replace(id, |entry| vec![Entry { status, reason, fix, member: Some(Arc::clone(&member)), ..entry }]);
+    Ok((status == Status::Admitted).then(|| (Station::new(fabric), member, queue)))
 }
 
 /// A driver binding that panics must not leave jobs waiting for its fabric.

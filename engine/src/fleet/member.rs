@@ -1,18 +1,20 @@
 //! An open fabric as other threads see it: its queue, its meter and its costs.
 
 use std::collections::HashSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Sender, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use joulemux_fabrics::{FabricError, FabricInfo, Kind, RunError, Silicon};
+use joulemux_fabrics::{Fabric, FabricError, FabricInfo, Kind, RunError, Silicon};
 use joulemux_meter::{Domain, GpuIdentity};
 use joulemux_scheduler::{Costs, Draw, Time, Work};
 
-use super::worker::{Queue, Station, Task};
+use super::batch::Rider;
+use super::worker::{Queue, Station, Stopwatch, Task, guarded};
 use super::{Fleet, admission, power};
+use crate::generation::SharedGeneration;
 
 pub(crate) struct Member {
     pub(crate) id: String,
@@ -34,7 +36,9 @@ pub(crate) struct Member {
 /// A task's result, and the time that it took whether or not it succeeded.
 pub(crate) struct Done<T> {
     pub(crate) result: Result<T, RunError>,
+    /// What is billed: of a batched step, only this job's share.
     pub(crate) time: Time,
+    pub(crate) run_ns: u64,
     pub(crate) queue_ns: u64,
 }
 
@@ -74,22 +78,35 @@ impl Member {
         expected_ns: u64,
         task: impl FnOnce(&mut Station) -> Result<T, RunError> + Send + 'static,
     ) -> Done<T> {
-        let (member, queued, (reply, answer)) = (Arc::clone(self), Instant::now(), mpsc::sync_channel(1));
-        let lost = |cause: &str| Err(FabricError::Lost(cause.into()).into());
+        let (member, queued) = (Arc::clone(self), Instant::now());
+        self.wait_for(expected_ns, |reply| {
+            self.post(move |station| {
+                let (queue_ns, stopwatch) = (queued.elapsed().as_nanos() as u64, Stopwatch::start(&*station.fabric));
+                let result = guarded(|| task(station));
+                let time = stopwatch.read(&*station.fabric);
+                member.note_usage(&*station.fabric);
+                // The caller waits for this, so the send cannot fail.
+                let _ = reply.send(Done { result, time, run_ns: time.busy_ns, queue_ns });
+            });
+        })
+    }
+
+    /// Puts a generation in its model's batch until it has made `steps` tokens or ended. Other work
+    /// waits for one of its steps at most, so only one, of size `work`, counts as queued.
+    pub(crate) fn ride(&self, work: Work, model: &str, generation: SharedGeneration, steps: u32) -> Done<()> {
+        self.wait_for(self.expected_ns(work), |reply| {
+            let (model, rider) = (model.to_owned(), Rider::new(generation, steps, reply));
+            self.post(move |station| station.board(&model, rider));
+        })
+    }
+
+    fn wait_for<T>(&self, expected_ns: u64, submit: impl FnOnce(SyncSender<Done<T>>)) -> Done<T> {
+        let (reply, answer) = mpsc::sync_channel(1);
         self.queued_ns.fetch_add(expected_ns, Relaxed);
-        self.post(move |station| {
-            let (queue_ns, stopwatch) = (queued.elapsed().as_nanos() as u64, station.stopwatch());
-            let result =
-                catch_unwind(AssertUnwindSafe(|| task(station))).unwrap_or_else(|_| lost("its kernel panicked"));
-            let time = station.time_since(&stopwatch);
-            member.note_usage(station);
-            // The caller waits for this, so the send cannot fail.
-            let _ = reply.send(Done { result, time, queue_ns });
-        });
-        let done = answer.recv().unwrap_or_else(|_| Done {
-            result: lost("its thread has ended"),
-            time: Time::default(),
-            queue_ns: 0,
+        submit(reply);
+        let done = answer.recv().unwrap_or_else(|_| {
+            let result = Err(FabricError::Lost("its thread has ended".into()).into());
+            Done { result, time: Time::default(), run_ns: 0, queue_ns: 0 }
         });
         self.queued_ns.fetch_sub(expected_ns, Relaxed);
         done
@@ -112,13 +129,17 @@ impl Member {
         self.compilations.load(Relaxed)
     }
 
-    pub(super) fn note_usage(&self, station: &Station) {
-        self.compilations.store(station.fabric.usage().compilations, Relaxed);
+    pub(super) fn note_usage(&self, fabric: &dyn Fabric) {
+        self.compilations.store(fabric.usage().compilations, Relaxed);
     }
 
     /// How long calibration says that `work` takes here.
     pub(crate) fn expected_time(&self, work: Work) -> Option<Time> {
         self.costs.lock().unwrap().time(work)
+    }
+
+    pub(crate) fn expected_ns(&self, work: Work) -> u64 {
+        self.expected_time(work).map_or(0, |time| time.busy_ns)
     }
 
     /// Changes the costs, and stores them.

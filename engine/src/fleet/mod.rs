@@ -1,6 +1,7 @@
 //! The fabrics of this machine: bringing them up, and what is known about each.
 
 mod admission;
+mod batch;
 mod bring_up;
 mod member;
 mod power;
@@ -17,8 +18,8 @@ use joulemux_meter::{Domain, MeterInfo, Meters};
 use joulemux_scheduler::Draw;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use admission::Verdict;
-pub(crate) use member::Member;
+pub(crate) use admission::{Admission, admit};
+pub(crate) use member::{Done, Member};
 pub(crate) use worker::Station;
 
 use crate::Config;
@@ -53,7 +54,7 @@ pub struct FabricReport {
     pub driver: Option<String>,
     /// Whether it is given work.
     pub status: Status,
-    /// Why it is not admitted.
+    /// Why it is not admitted, or why not with its preferred kernels.
     pub reason: Option<String>,
     /// What to do about that.
     pub fix: Option<String>,

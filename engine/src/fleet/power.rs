@@ -11,6 +11,7 @@ use joulemux_fabrics::{Kind, RunError};
 use joulemux_meter::{Domain, Reading};
 use joulemux_scheduler::{Basis, Bill, Draw, Method, Operation, Point, Time, Work};
 
+use super::worker::Stopwatch;
 use super::workload::Sample;
 use super::{Fleet, Member};
 
@@ -143,12 +144,13 @@ impl Fleet {
                 fleet.check_still_idle(epoch)?;
                 let mut run = sample.prepare(&*station.fabric)?;
                 run()?;
-                let (window, stopwatch, started) = (meter.start_window()?, station.stopwatch(), Instant::now());
+                let (window, stopwatch, started) =
+                    (meter.start_window()?, Stopwatch::start(&*station.fabric), Instant::now());
                 while started.elapsed() < meter.shortest_window() {
                     fleet.check_still_idle(epoch)?;
                     run()?;
                 }
-                let time = station.time_since(&stopwatch);
+                let time = stopwatch.read(&*station.fabric);
                 let reading = window.finish()?;
                 fleet.check_still_idle(epoch).map(|()| (reading, time))
             };

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use joulemux_fabrics::{FabricError, Kind, RunError};
+use joulemux_fabrics::{Fabric, FabricError, Kind, RunError};
 use joulemux_scheduler::{Costs, Operation, Point, Time};
 
+use super::worker::Stopwatch;
 use super::workload::Sample;
-use super::{Fleet, Member, Station};
+use super::{Fleet, Member};
 
 /// A size is left out, and extrapolated instead, if one run of it is expected to take longer.
 const LONGEST_RUN_NS: u64 = 100_000_000;
@@ -20,26 +21,26 @@ const ENOUGH_NS: u64 = 30_000_000;
 const PAUSE: Duration = Duration::from_micros(300);
 
 /// Times the operations that this process needs and that no earlier one stored.
-pub(super) fn calibrate(fleet: &Fleet, member: &Member, station: &Station) -> Result<(), RunError> {
+pub(super) fn calibrate(fleet: &Fleet, member: &Member, fabric: &dyn Fabric) -> Result<(), RunError> {
     let for_models = Sample::MODEL_OPERATIONS.into_iter().filter(|_| !fleet.config.models.is_empty());
     let longest_run_ns = if member.kind == Kind::Reference { LONGEST_REFERENCE_RUN_NS } else { LONGEST_RUN_NS };
     for operation in Sample::TENSOR_OPERATIONS.into_iter().chain(for_models) {
         if !member.costs.lock().unwrap().covers(operation) && !fleet.is_stopping() {
-            let curve = time_sizes(station, operation, longest_run_ns)?;
+            let curve = time_sizes(fabric, operation, longest_run_ns)?;
             member.learn(fleet, |costs| curve.points().for_each(|(work, point)| costs.insert(work, point.clone())));
         }
     }
     Ok(())
 }
 
-fn time_sizes(station: &Station, operation: Operation, longest_run_ns: u64) -> Result<Costs, RunError> {
+fn time_sizes(fabric: &dyn Fabric, operation: Operation, longest_run_ns: u64) -> Result<Costs, RunError> {
     let mut curve = Costs::default();
     for (index, sample) in Sample::all(operation).enumerate() {
         // One point cannot tell a fixed cost from a cost per unit, so there are always two.
         if index >= 2 && curve.time(sample.work()).is_some_and(|time| time.busy_ns > longest_run_ns) {
             break;
         }
-        match time_sample(station, sample) {
+        match time_sample(fabric, sample) {
             Ok(time) => curve.insert(sample.work(), Point { time, draw: None }),
             Err(RunError::Fabric(FabricError::OutOfMemory(_))) if index >= 2 => break,
             Err(error) => return Err(error),
@@ -49,15 +50,15 @@ fn time_sizes(station: &Station, operation: Operation, longest_run_ns: u64) -> R
 }
 
 /// The median run. The first is not counted, because it may compile or fault pages in.
-fn time_sample(station: &Station, sample: Sample) -> Result<Time, RunError> {
-    let mut run = sample.prepare(&*station.fabric)?;
+pub(super) fn time_sample(fabric: &dyn Fabric, sample: Sample) -> Result<Time, RunError> {
+    let mut run = sample.prepare(fabric)?;
     run()?;
     let mut times: Vec<Time> = Vec::new();
     while times.len() < MOST_RUNS && times.iter().map(|time| time.busy_ns).sum::<u64>() < ENOUGH_NS {
         std::thread::sleep(PAUSE);
-        let stopwatch = station.stopwatch();
+        let stopwatch = Stopwatch::start(fabric);
         run()?;
-        times.push(station.time_since(&stopwatch));
+        times.push(stopwatch.read(fabric));
     }
     times.sort_by_key(|time| time.busy_ns);
     Ok(times[(times.len() - 1) / 2])

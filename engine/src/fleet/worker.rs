@@ -2,13 +2,17 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use joulemux_fabrics::{Fabric, FabricError, Sequences};
+use joulemux_fabrics::{Fabric, FabricError, RunError, Sequences};
 use joulemux_kernels::decode::Plan;
 use joulemux_scheduler::Time;
+
+use super::Member;
+use super::batch::{Batch, Rider};
 
 pub(super) type Task = Box<dyn FnOnce(&mut Station) + Send>;
 /// `None` ends the thread. Each job has one task queued at a time, so the jobs in flight bound it.
@@ -17,7 +21,7 @@ pub(super) type Queue = Receiver<Option<Task>>;
 /// A fabric and the models that are resident on it.
 pub(crate) struct Station {
     // Declared first, so that models are dropped before their device.
-    models: HashMap<String, Sequences>,
+    models: HashMap<String, Batch>,
     pub(crate) fabric: Box<dyn Fabric>,
 }
 
@@ -26,35 +30,65 @@ impl Station {
         Self { models: HashMap::new(), fabric }
     }
 
-    pub(super) fn serve(mut self, queue: Queue) {
-        while let Ok(Some(task)) = queue.recv() {
-            task(&mut self);
+    /// Takes turns between the tasks that are waiting and one step of each model's batch.
+    pub(super) fn serve(mut self, member: &Member, queue: Queue) {
+        loop {
+            let is_idle = self.models.values().all(|batch| batch.riders.is_empty());
+            let first = is_idle.then(|| queue.recv().unwrap_or(None));
+            for task in first.into_iter().chain(queue.try_iter()).collect::<Vec<_>>() {
+                let Some(task) = task else { return };
+                task(&mut self);
+            }
+            for batch in self.models.values_mut().filter(|batch| !batch.riders.is_empty()) {
+                let (stopwatch, step) = (Stopwatch::start(&*self.fabric), batch.next_step());
+                let result = guarded(|| batch.run(&step));
+                let time = stopwatch.read(&*self.fabric);
+                member.note_usage(&*self.fabric);
+                batch.settle(step, &result, time);
+            }
         }
     }
 
-    /// The model's sequences, loading its weights if this is its first use here.
-    pub(crate) fn model(&mut self, name: &str, plan: &Arc<Plan>) -> Result<&mut Sequences, FabricError> {
-        Ok(match self.models.entry(name.into()) {
-            Entry::Occupied(resident) => resident.into_mut(),
-            Entry::Vacant(place) => place.insert(Sequences::load(&*self.fabric, plan)?),
-        })
+    /// Puts a model's weights on the fabric, unless they are there.
+    pub(crate) fn load(&mut self, name: &str, plan: &Arc<Plan>) -> Result<(), FabricError> {
+        if let Entry::Vacant(place) = self.models.entry(name.into()) {
+            place.insert(Batch { sequences: Sequences::load(&*self.fabric, plan)?, riders: Default::default() });
+        }
+        Ok(())
     }
 
-    pub(crate) fn resident(&mut self, name: &str) -> Option<&mut Sequences> {
-        self.models.get_mut(name)
+    /// The sequences of a model that has been loaded here.
+    pub(crate) fn sequences(&mut self, name: &str) -> &mut Sequences {
+        &mut self.batch(name).sequences
     }
 
-    pub(super) fn stopwatch(&self) -> Stopwatch {
-        Stopwatch { cpu_ns: self.fabric.usage().host_cpu_ns, started: Instant::now() }
+    pub(super) fn board(&mut self, name: &str, rider: Rider) {
+        self.batch(name).riders.push_back(rider);
     }
 
-    pub(super) fn time_since(&self, stopwatch: &Stopwatch) -> Time {
-        let busy_ns = stopwatch.started.elapsed().as_nanos() as u64;
-        Time { busy_ns, cpu_ns: self.fabric.usage().host_cpu_ns.saturating_sub(stopwatch.cpu_ns) }
+    fn batch(&mut self, name: &str) -> &mut Batch {
+        self.models.get_mut(name).expect("a model is loaded before it is used, and never unloaded")
     }
 }
 
-pub(super) struct Stopwatch {
+/// Nothing that a fabric holds can be trusted after a panic, so it counts as lost.
+pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T, RunError>) -> Result<T, RunError> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(FabricError::Lost("its kernel panicked".into()).into()))
+}
+
+/// Reads both of a fabric's clocks.
+pub(crate) struct Stopwatch {
     started: Instant,
     cpu_ns: u64,
+}
+
+impl Stopwatch {
+    pub(crate) fn start(fabric: &dyn Fabric) -> Self {
+        Self { cpu_ns: fabric.usage().host_cpu_ns, started: Instant::now() }
+    }
+
+    pub(crate) fn read(&self, fabric: &dyn Fabric) -> Time {
+        let busy_ns = self.started.elapsed().as_nanos() as u64;
+        Time { busy_ns, cpu_ns: fabric.usage().host_cpu_ns.saturating_sub(self.cpu_ns) }
+    }
 }

@@ -59,6 +59,10 @@ impl Sample {
     pub(super) const MODEL_OPERATIONS: [Operation; 4] =
         [Operation::Decode, Operation::Prefill, Operation::LoadWeights, Operation::MoveKv];
 
+    /// Large enough to tell two sets of kernels apart, and small enough for a software GPU.
+    pub(super) const RACE: [Self; 2] =
+        [Self { operation: Operation::GemmI8, side: 256 }, Self { operation: Operation::Decode, side: 256 }];
+
     /// The operation's samples, smallest first. The largest model is beyond a processor's caches.
     pub(super) fn all(operation: Operation) -> impl Iterator<Item = Self> {
         let sides: &[usize] = match operation {

@@ -1,109 +1,92 @@
 //! A decode job: runs of steps, each routed anew, with the KV cache following the generation.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use joulemux_kernels::decode::{MAX_STEP_ROWS, Shape, Slot};
-use joulemux_model::Model;
+use joulemux_kernels::decode::MAX_STEP_ROWS;
 use joulemux_scheduler::{Decision, Policy};
 use serde::Serialize;
 use serde_json::json;
 
 use super::dispatch::{Dispatch, Item};
-use super::generation::Generation;
 use super::request::DecodeTask;
 use super::response::{Finished, Generated, Output};
+use super::served::{Cache, ServedModel};
 use crate::JobError;
 use crate::fleet::Member;
 use crate::fleet::workload::{load_work, move_work, step_work};
+use crate::generation::{Generation, SharedGeneration};
 
 /// The most steps between two routing decisions.
-const MOST_STEPS_PER_RUN: u32 = 32;
+const MOST_STEPS_PER_RUN: u32 = 64;
 /// KV rows travel in pieces, so that a long context needs little memory on the way.
-const MOST_POSITIONS_PER_MOVE: u32 = 512;
+const MOST_POSITIONS_PER_MOVE: u32 = 256;
 const CHUNK_ROWS: u32 = MAX_STEP_ROWS as u32;
 
-/// A model under the name that jobs call it by.
-#[derive(Clone)]
-pub(crate) struct ServedModel {
-    pub(crate) name: String,
-    pub(crate) model: Arc<Model>,
+/// Where a generation's steps ran.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Itinerary {
+    steps: Vec<Run>,
+    reroutes: Vec<Reroute>,
+    /// Prompt tokens whose rows came from an earlier job.
+    cached_tokens: u32,
+    #[serde(skip)]
+    pub(super) prefill_ns: u64,
 }
 
 /// Consecutive steps on one fabric.
 #[derive(Debug, Serialize)]
-pub(super) struct Run {
+struct Run {
     fabric: String,
     count: u32,
 }
 
 /// A later decision that moved the generation.
 #[derive(Debug, Serialize)]
-pub(super) struct Reroute {
+struct Reroute {
     step: u32,
     #[serde(flatten)]
     decision: Decision,
 }
 
+/// A cache, and how many of the generation's positions it holds.
+type Holding = (Arc<Cache>, u32);
+
 pub(crate) struct DecodeJob {
-    served: ServedModel,
-    generation: Arc<Mutex<Generation>>,
-    slot: Slot,
+    served: Arc<ServedModel>,
+    generation: SharedGeneration,
     schedule: Vec<String>,
-    /// How many positions of the generation each fabric holds.
-    caches: BTreeMap<String, (Arc<Member>, u32)>,
+    /// Whose prefixes the job may use and add to, if any.
+    caller: Option<String>,
+    /// The generation's own cache on each fabric that it has visited.
+    caches: BTreeMap<String, Holding>,
+    /// The caller's earlier caches that hold a start of the prompt.
+    prefixes: Vec<Holding>,
+    itinerary: Itinerary,
     warnings: Vec<String>,
 }
 
-impl ServedModel {
-    fn shape(&self) -> &Shape {
-        self.model.plan().shape()
-    }
-
-    /// Puts the weights where a long generation would run, so that the first job need not wait for them.
-    pub(crate) fn preload(&self, dispatch: &mut Dispatch<'_>) -> Result<(), JobError> {
-        loop {
-            let (_, member) =
-                dispatch.decide(&Policy::default(), |_| vec![Item::times(step_work(self.shape(), 0, 1), 256)])?;
-            if self.load(dispatch, &member)? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Returns whether the weights are now on the fabric.
-    fn load(&self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<bool, JobError> {
-        if !self.is_resident(member) {
-            let Self { name, model } = self.clone();
-            let work = (load_work(model.plan()), 1);
-            if dispatch.run(member, work, move |station| Ok(station.model(&name, model.plan()).map(drop)?))?.is_some() {
-                member.resident.lock().unwrap().insert(self.name.clone());
-            }
-        }
-        Ok(self.is_resident(member))
-    }
-
-    fn is_resident(&self, member: &Member) -> bool {
-        member.resident.lock().unwrap().contains(&self.name)
-    }
-}
-
 impl DecodeJob {
-    pub(crate) fn new(task: DecodeTask, served: ServedModel) -> Result<Self, JobError> {
+    pub(crate) fn new(task: DecodeTask, served: Arc<ServedModel>, caller: String) -> Result<Self, JobError> {
         let mut warnings = Vec::new();
         let generation = Generation::new(&task, Arc::clone(&served.model), &mut warnings)?;
-        let (slot, generation) = (generation.slot, Arc::new(Mutex::new(generation)));
-        Ok(Self { served, generation, slot, schedule: task.schedule, caches: BTreeMap::new(), warnings })
-    }
-
-    /// A fabric that panicked in a step has left the tokens as they were, so they are still good.
-    fn generation(generation: &Mutex<Generation>) -> std::sync::MutexGuard<'_, Generation> {
-        generation.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        let caller = task.prefix_cache.then_some(caller);
+        let prefixes = caller.as_ref().map(|caller| served.matching_prefixes(caller, generation.cached_tokens()));
+        Ok(Self {
+            served,
+            generation: SharedGeneration::new(generation),
+            schedule: task.schedule,
+            caller,
+            caches: BTreeMap::new(),
+            prefixes: prefixes.unwrap_or_default(),
+            itinerary: Itinerary::default(),
+            warnings,
+        })
     }
 
     /// The tokens so far, the steps done, and the most steps left.
     fn progress(&self) -> (u32, u32, u32) {
-        let generation = Self::generation(&self.generation);
+        let generation = self.generation.lock();
         (generation.len(), generation.steps_done(), generation.steps_left())
     }
 
@@ -122,24 +105,21 @@ impl DecodeJob {
     /// Prices all that is left on each fabric, which spreads the cost of moving there over it.
     fn decide(&self, dispatch: &Dispatch<'_>, policy: Policy) -> Result<(Decision, Arc<Member>), JobError> {
         let ((len, _, steps_left), shape) = (self.progress(), self.served.shape());
-        let (source, cached) = self.fullest_cache(dispatch).unzip();
-        let (cached, later_steps) = (cached.unwrap_or(0), steps_left - 1);
-        let (whole_chunks, last_rows) = ((len - cached - 1) / CHUNK_ROWS, (len - cached - 1) % CHUNK_ROWS + 1);
         dispatch.decide(&policy, |member| {
-            let missing = cached.saturating_sub(self.held(member));
+            let (source, cached) = self.source_for(dispatch, member).unzip();
+            let (cached, later_steps) = (cached.unwrap_or(self.held(member)), steps_left - 1);
+            let missing = cached - self.held(member);
             let moving = || Item::times(move_work(shape, missing), (missing > 0).into());
+            let (whole_chunks, last_rows) = ((len - cached - 1) / CHUNK_ROWS, (len - cached - 1) % CHUNK_ROWS + 1);
+            let middle_chunk = step_work(shape, (cached + len - last_rows).saturating_sub(CHUNK_ROWS) / 2, CHUNK_ROWS);
             // A step of a few rows still reads every weight once.
-            let last_chunk = [1, last_rows].map(|rows| step_work(shape, len - rows, rows));
-            let last_chunk =
-                last_chunk.into_iter().max_by_key(|&work| member.expected_time(work).map(|time| time.busy_ns));
+            let last_chunk = [1, last_rows].map(|rows| step_work(shape, len - rows, rows)).into_iter();
+            let last_chunk = last_chunk.max_by_key(|&work| member.expected_time(work).map(|time| time.busy_ns));
             vec![
                 Item::times(load_work(self.served.model.plan()), (!self.served.is_resident(member)).into()),
-                Item { elsewhere: source.clone(), ..moving() },
+                Item { elsewhere: source.map(|cache| Arc::clone(&cache.member)), ..moving() },
                 moving(),
-                Item::times(
-                    step_work(shape, (cached + len - last_rows).saturating_sub(CHUNK_ROWS) / 2, CHUNK_ROWS),
-                    whole_chunks.into(),
-                ),
+                Item::times(middle_chunk, whole_chunks.into()),
                 Item::times(last_chunk.expect("one of two"), 1),
                 Item::times(step_work(shape, len + later_steps / 2, 1), later_steps.into()),
             ]
@@ -150,124 +130,116 @@ impl DecodeJob {
         self.caches.get(&member.id).map_or(0, |(_, held)| *held)
     }
 
-    fn fullest_cache(&self, dispatch: &Dispatch<'_>) -> Option<(Arc<Member>, u32)> {
-        let sound = self.caches.values().filter(|(member, _)| dispatch.failures.iter().all(|(id, _)| *id != member.id));
-        sound.max_by_key(|(_, held)| *held).cloned()
+    /// The sound cache that holds the most of what `member` lacks. An earlier job's counts only on
+    /// its own fabric, so that a job never reports as computed on one fabric what came from another.
+    fn source_for(&self, dispatch: &Dispatch<'_>, member: &Member) -> Option<Holding> {
+        let prefixes = self.prefixes.iter().filter(|(cache, _)| cache.member.id == member.id);
+        let sound = self.caches.values().chain(prefixes).filter(|(cache, _)| !dispatch.has_failed(&cache.member));
+        sound.filter(|(_, held)| *held > self.held(member)).max_by_key(|(_, held)| *held).cloned()
     }
 
     pub(crate) fn run(mut self, dispatch: &mut Dispatch<'_>) -> Result<Finished, JobError> {
         let (route, mut member) = self.route(dispatch)?;
-        let (mut runs, mut reroutes, mut prefill_ns) = (Vec::<Run>::new(), Vec::new(), 0);
         loop {
             let (failures_before, (_, steps_before, _)) = (dispatch.failures.len(), self.progress());
-            if self.served.load(dispatch, &member)? && self.move_cache(dispatch, &member)? {
+            if self.served.load(dispatch, &member)? && self.bring_cache(dispatch, &member)? {
+                if steps_before == 0 {
+                    self.itinerary.cached_tokens = self.held(&member);
+                }
                 self.advance(dispatch, &member)?;
             }
             let (_, step, steps_left) = self.progress();
-            match runs.last_mut() {
-                Some(run) if run.fabric == member.id => run.count += step - steps_before,
-                _ if step > steps_before => runs.push(Run { fabric: member.id.clone(), count: step - steps_before }),
-                _ => {}
-            }
+            self.itinerary.add_steps(&member.id, step - steps_before);
             if steps_before == 0 {
-                prefill_ns = dispatch.run_ns;
+                self.itinerary.prefill_ns = dispatch.run_ns;
             }
             if steps_left == 0 {
-                return self.finish(route, runs, reroutes, prefill_ns);
+                return self.finish(route, &member);
             }
-            // The deadline was a condition for starting. It does not end a job that has begun.
-            let (pin, incumbent) = (self.pin(dispatch, step), Some(member.id.clone()));
-            let mut policy = Policy { pin, incumbent, deadline_ms: None, ..dispatch.next_policy(failures_before) };
-            if dispatch.policy.deadline_ms.is_some() && policy.pin.is_none() && !policy.after_failure {
-                // Without the deadline a slower fabric might win, so the job stays where it was sent.
+
+            let mut policy = dispatch.next_policy(failures_before);
+            (policy.pin, policy.incumbent) = (self.pin(dispatch, step), Some(member.id.clone()));
+            // A deadline does not end a job that has begun, but keeps it from moving to a slower fabric.
+            if policy.deadline_ms.take().is_some() && policy.pin.is_none() && !policy.after_failure {
                 policy.pin = Some(member.id.clone());
             }
             let (decision, next) = self.decide(dispatch, policy)?;
             if next.id != member.id && self.schedule.is_empty() {
-                reroutes.push(Reroute { step, decision });
+                self.itinerary.reroutes.push(Reroute { step, decision });
             }
             member = next;
         }
     }
 
-    /// Brings `member` the KV rows that it lacks. Returns whether it is still sound.
-    fn move_cache(&mut self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<bool, JobError> {
-        // If the source fails, `member` computes the rest again from the tokens.
-        while let Some((source, cached)) =
-            self.fullest_cache(dispatch).filter(|&(_, cached)| cached > self.held(member))
-        {
-            let (first, slot) = (self.held(member), self.slot);
-            let end = cached.min(first + MOST_POSITIONS_PER_MOVE);
-            let work = (move_work(self.served.shape(), end - first), 1);
-            let ServedModel { name, model } = self.served.clone();
-            let read = dispatch
-                .run(&source, work, move |station| station.model(&name, model.plan())?.read_kv(slot, first..end))?;
-            let Some(rows) = read else { continue };
-            let ServedModel { name, model } = self.served.clone();
-            if dispatch
-                .run(member, work, move |station| station.model(&name, model.plan())?.write_kv(slot, &rows))?
-                .is_none()
-            {
-                return Ok(false);
-            }
-            self.caches.insert(member.id.clone(), (Arc::clone(member), end));
-        }
-        Ok(true)
+    fn set_held(&mut self, member: &Arc<Member>, held: u32) {
+        let (slot, model_name) = (self.generation.lock().slot, self.served.name.clone());
+        let cache = || (Arc::new(Cache { member: Arc::clone(member), slot, model_name }), 0);
+        self.caches.entry(member.id.clone()).or_insert_with(cache).1 = held;
     }
 
-    /// One chunk of prefill, or one run of steps.
-    fn advance(&mut self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<(), JobError> {
-        let ((len, steps_done, steps_left), held) = (self.progress(), self.held(member));
-        let rows = (len - held).min(CHUNK_ROWS);
-        let alone = rows > 1 || steps_done == 0 || !self.schedule.is_empty();
-        let most_steps = if alone { 1 } else { steps_left.min(MOST_STEPS_PER_RUN) };
-        let (ServedModel { name, model }, generation) = (self.served.clone(), Arc::clone(&self.generation));
+    /// Brings `member` the KV rows that it lacks and another cache has. Returns whether it is still sound.
+    fn bring_cache(&mut self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<bool, JobError> {
         // The entry is made first, so that the slot is released whatever happens.
-        self.caches.insert(member.id.clone(), (Arc::clone(member), held));
-        let held =
-            dispatch.run(member, (step_work(self.served.shape(), held, rows), most_steps.into()), move |station| {
-                let (sequences, mut generation) = (station.model(&name, model.plan())?, Self::generation(&generation));
-                generation.advance(sequences, most_steps).map(|()| sequences.held(generation.slot))
-            })?;
-        self.caches.insert(member.id.clone(), (Arc::clone(member), held.unwrap_or(0)));
+        self.set_held(member, self.held(member));
+        // If the source fails, `member` computes the rest again from the tokens.
+        while let Some((source, cached)) = self.source_for(dispatch, member).filter(|_| !dispatch.has_failed(member)) {
+            let (first, slot, name) = (self.held(member), self.generation.lock().slot, self.served.name.clone());
+            let end = cached.min(first + MOST_POSITIONS_PER_MOVE);
+            let (work, from) = (move_work(self.served.shape(), end - first), Arc::clone(&source));
+            let read = move |station: &mut crate::fleet::Station| {
+                station.sequences(&from.model_name).read_kv(from.slot, first..end)
+            };
+            if let Some(rows) = dispatch.run(&source.member, work, read)?
+                && dispatch.run(member, work, move |station| station.sequences(&name).write_kv(slot, &rows))?.is_some()
+            {
+                self.set_held(member, end);
+            }
+        }
+        self.prefixes.clear();
+        Ok(!dispatch.has_failed(member))
+    }
+
+    /// The prefill and its token, or one run of steps, in the fabric's batch.
+    fn advance(&mut self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<(), JobError> {
+        let ((len, steps_done, _), held) = (self.progress(), self.held(member));
+        let steps = if len - held > 1 || steps_done == 0 || !self.schedule.is_empty() { 1 } else { MOST_STEPS_PER_RUN };
+        let work = step_work(self.served.shape(), held, (len - held).min(CHUNK_ROWS));
+        let done = member.ride(work, &self.served.name, self.generation.clone(), steps);
+        let succeeded = dispatch.account(member, work, done)?.is_some();
+        self.set_held(member, if succeeded { self.progress().0 - 1 } else { 0 });
         Ok(())
     }
 
-    fn finish(
-        &mut self,
-        route: Decision,
-        steps: Vec<Run>,
-        reroutes: Vec<Reroute>,
-        prefill_ns: u64,
-    ) -> Result<Finished, JobError> {
-        let transcript = Self::generation(&self.generation).transcript()?;
-        let total_steps = |id: &str| steps.iter().filter(|run| run.fabric == id).map(|run| run.count).sum::<u32>();
-        let busiest = self.caches.keys().rev().max_by_key(|id| total_steps(id)).expect("a generation has a step");
-        let claims = json!({
-            "op": "decode",
-            "model": {"name": self.served.name, "sha256": self.served.model.digests()},
-            "prompt_tokens": transcript.prompt.len(),
-            "fabric_schedule": self.schedule,
-            "steps": steps,
-            "reroutes": reroutes,
-        });
-        let (fabric, warnings) = (busiest.clone(), std::mem::take(&mut self.warnings));
-        Ok(Finished {
-            fabric,
-            route,
-            output: Output::Generated(Generated::new(transcript, steps, reroutes, prefill_ns)),
-            claims,
-            warnings,
-        })
+    fn finish(mut self, route: Decision, last: &Member) -> Result<Finished, JobError> {
+        let generation = self.generation.lock();
+        let transcript = generation.transcript()?;
+        if let (Some(caller), Some((cache, 1..))) = (self.caller, self.caches.remove(&last.id)) {
+            self.served.keep_prefix(caller, generation.cached_tokens().into(), cache);
+        }
+        let mut claims = json!(self.itinerary);
+        claims["op"] = "decode".into();
+        claims["model"] = json!({"name": self.served.name, "sha256": self.served.model.digests()});
+        claims["prompt_tokens"] = transcript.prompt.len().into();
+        claims["fabric_schedule"] = self.schedule.into();
+        let fabric = self.itinerary.busiest_fabric();
+        let output = Output::Generated(Generated::new(transcript, self.itinerary));
+        Ok(Finished { fabric, route, output, claims, warnings: self.warnings })
     }
 }
 
-impl Drop for DecodeJob {
-    fn drop(&mut self) {
-        for (member, _) in self.caches.values() {
-            let (name, slot) = (self.served.name.clone(), self.slot);
-            member
-                .post(move |station| station.resident(&name).into_iter().for_each(|sequences| sequences.release(slot)));
+impl Itinerary {
+    fn add_steps(&mut self, fabric: &str, count: u32) {
+        match self.steps.last_mut() {
+            Some(run) if run.fabric == fabric => run.count += count,
+            _ if count > 0 => self.steps.push(Run { fabric: fabric.into(), count }),
+            _ => {}
         }
+    }
+
+    /// The first among those that ran the most steps.
+    fn busiest_fabric(&self) -> String {
+        let mut totals = BTreeMap::<&str, u32>::new();
+        self.steps.iter().for_each(|run| *totals.entry(&run.fabric).or_default() += run.count);
+        self.steps.iter().rev().max_by_key(|run| totals[&*run.fabric]).expect("a generation has a step").fabric.clone()
     }
 }

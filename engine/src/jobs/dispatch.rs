@@ -6,7 +6,7 @@ use joulemux_fabrics::{FabricError, RunError};
 use joulemux_scheduler::{Bill, Candidate, Decision, Policy, Prediction, Time, Work, names, route};
 
 use crate::JobError;
-use crate::fleet::{Entry, Fleet, Member, Station};
+use crate::fleet::{Done, Entry, Fleet, Member, Station};
 
 /// Some work, and how many times it is needed.
 pub(super) struct Item {
@@ -97,19 +97,32 @@ impl<'a> Dispatch<'a> {
         Policy { after_failure: self.failures.len() > failures_before, ..self.policy.clone() }
     }
 
-    /// Runs `task`, which does `work` about `count` times, and charges what it took. `None` means
-    /// that the fabric failed, and will not be offered to this job again.
+    pub(super) fn has_failed(&self, member: &Member) -> bool {
+        self.failures.iter().any(|(id, _)| *id == member.id)
+    }
+
+    /// Runs `task`, which does `work`, and accounts for it.
     pub(super) fn run<T: Send + 'static>(
         &mut self,
         member: &Arc<Member>,
-        (work, count): (Work, u64),
+        work: Work,
         task: impl FnOnce(&mut Station) -> Result<T, RunError> + Send + 'static,
     ) -> Result<Option<T>, JobError> {
-        let done = member.run(member.expected_time(work).map_or(0, |time| time.times(count).busy_ns), task);
+        self.account(member, work, member.run(member.expected_ns(work), task))
+    }
+
+    /// Charges what a task took. `None` means that the fabric failed, and will not be offered to
+    /// this job again.
+    pub(super) fn account<T>(
+        &mut self,
+        member: &Arc<Member>,
+        work: Work,
+        done: Done<T>,
+    ) -> Result<Option<T>, JobError> {
         // A failed attempt spent energy too.
         self.fleet.charge(&mut self.bill, member, work, done.time);
         self.queue_ns += done.queue_ns;
-        self.run_ns += done.time.busy_ns;
+        self.run_ns += done.run_ns;
         if !self.used.iter().any(|used| used.id == member.id) {
             self.used.push(Arc::clone(member));
         }

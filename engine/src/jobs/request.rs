@@ -18,6 +18,7 @@ pub struct Request {
     pub(crate) task: Task,
     pub(crate) policy: Policy,
     pub(crate) nonce: Option<String>,
+    pub(crate) caller: String,
 }
 
 #[derive(Debug)]
@@ -41,18 +42,19 @@ pub(super) enum Operands {
 #[derive(Debug)]
 pub(crate) struct DecodeTask {
     pub(crate) model: String,
-    pub(super) prompt: Prompt,
-    pub(super) chat: bool,
-    pub(super) max_tokens: u32,
-    pub(super) sampler: Sampler,
-    pub(super) stop: StopStrings,
-    pub(super) ignore_eos: bool,
-    pub(super) schedule: Vec<String>,
+    pub(crate) prompt: Prompt,
+    pub(crate) chat: bool,
+    pub(crate) max_tokens: u32,
+    pub(crate) sampler: Sampler,
+    pub(crate) stop: StopStrings,
+    pub(crate) ignore_eos: bool,
+    pub(crate) prefix_cache: bool,
+    pub(crate) schedule: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(untagged, expecting = "expected a text, or a list of token ids")]
-pub(super) enum Prompt {
+pub(crate) enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -99,6 +101,7 @@ struct Body {
     seed: Option<Seed>,
     stop: Option<Strings>,
     ignore_eos: Option<bool>,
+    prefix_cache: Option<bool>,
     fabric_schedule: Option<Vec<String>>,
 
     fabric: Option<String>,
@@ -137,8 +140,14 @@ impl Request {
         };
         match body.leftover_field() {
             Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
-            None => Ok(Self { task, policy, nonce: body.nonce }),
+            None => Ok(Self { task, policy, nonce: body.nonce, caller: String::new() }),
         }
+    }
+
+    /// Says who sent the job. Only jobs of the same caller share the KV rows of their prompts.
+    #[must_use]
+    pub fn with_caller(self, caller: String) -> Self {
+        Self { caller, ..self }
     }
 }
 
@@ -195,6 +204,7 @@ impl Body {
             sampler: Sampler::new(temperature, self.top_k.take().unwrap_or(0), top_p, seed)?,
             stop: StopStrings(strings("stop", self.stop.take(), MAX_STOP_STRINGS)?),
             ignore_eos: self.ignore_eos.take().unwrap_or(false),
+            prefix_cache: self.prefix_cache.take().unwrap_or(true),
             schedule: match self.fabric_schedule.take() {
                 Some(ids) if ids.is_empty() => {
                     return Err(JobError::invalid("fabric_schedule is empty; name a fabric"));
@@ -227,6 +237,7 @@ impl Body {
             seed,
             stop,
             ignore_eos,
+            prefix_cache,
             fabric_schedule
         )
     }

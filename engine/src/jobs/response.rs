@@ -8,11 +8,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::decode::{Reroute, Run};
+use super::decode::Itinerary;
 use super::dispatch::Dispatch;
-use super::transcript::{DecodeOutput, Transcript};
 use crate::JobError;
 use crate::tensors::TensorOutput;
+use crate::transcript::{DecodeOutput, Transcript};
 
 /// A job's result, where it ran and why, its energy, and its receipt. It serializes as the API's JSON.
 #[derive(Debug, Serialize)]
@@ -56,21 +56,19 @@ pub(super) enum Output {
 #[derive(Debug, Serialize)]
 pub(super) struct Generated {
     output: DecodeOutput,
-    steps: Vec<Run>,
-    reroutes: Vec<Reroute>,
+    #[serde(flatten)]
+    itinerary: Itinerary,
     seed: String,
     salt: String,
     /// As text, because these exact bytes are the receipt's subject.
     transcript: String,
-    #[serde(skip)]
-    prefill_ns: u64,
 }
 
 impl Generated {
-    pub(super) fn new(transcript: Transcript, steps: Vec<Run>, reroutes: Vec<Reroute>, prefill_ns: u64) -> Self {
+    pub(super) fn new(transcript: Transcript, itinerary: Itinerary) -> Self {
         let text = serde_json::to_string(&transcript).expect("a transcript is plain data");
         let Transcript { output, sampling, salt, .. } = transcript;
-        Self { output, steps, reroutes, seed: sampling.seed, salt, transcript: text, prefill_ns }
+        Self { output, itinerary, seed: sampling.seed, salt, transcript: text }
     }
 }
 
@@ -93,7 +91,7 @@ impl Finished {
         let (subject_name, subject_sha256, prefill_ns) = match &output {
             Output::Tensor(tensor) => ("output.npy", tensor.digest.0, None),
             Output::Generated(generated) => {
-                ("transcript.json", Sha256::digest(&generated.transcript).into(), Some(generated.prefill_ns))
+                ("transcript.json", Sha256::digest(&generated.transcript).into(), Some(generated.itinerary.prefill_ns))
             }
         };
         let microseconds = |ns: u64| ns.div_ceil(1000);

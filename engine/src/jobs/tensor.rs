@@ -52,7 +52,7 @@ impl TensorJob {
         let (route, tensor) = loop {
             let ((route, member), plan) = (self.route(dispatch)?, Arc::clone(&self.plan));
             if let Some(tensor) =
-                dispatch.run(&member, (self.work, 1), move |station| run_tensor(&*station.fabric, &plan))?
+                dispatch.run(&member, self.work, move |station| run_tensor(&*station.fabric, &plan))?
             {
                 break (route, tensor);
             }

@@ -1,26 +1,37 @@
 //! The state of one generation. Its tokens are the truth, and any fabric's KV is only a cache.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use joulemux_fabrics::{RunError, Sequences};
-use joulemux_kernels::Refusal;
-use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
+use joulemux_fabrics::Sequences;
+
+use joulemux_kernels::decode::{Row, Slot};
 use joulemux_model::{Model, Sampler, StopStrings};
 use sha2::{Digest, Sha256};
 
-use super::request::{DecodeTask, Prompt};
-use super::transcript::{FinishReason, Sampling, Transcript};
 use crate::JobError;
+use crate::jobs::{DecodeTask, Prompt};
+use crate::transcript::{DecodeOutput, FinishReason, Sampling, Transcript};
 
-/// A run of steps ends after this long, so that other jobs on the fabric get their turn.
-const LONGEST_RUN: Duration = Duration::from_millis(200);
 /// No tokenizer makes one token of more text than this, so a longer prompt is refused unread.
 const MOST_BYTES_PER_TOKEN: usize = 256;
 
-pub(super) struct Generation {
-    pub(super) slot: Slot,
+/// A generation as its job and the fabric that is stepping it both hold it. They take turns.
+#[derive(Clone)]
+pub(crate) struct SharedGeneration(Arc<Mutex<Generation>>);
+
+impl SharedGeneration {
+    pub(crate) fn new(generation: Generation) -> Self {
+        Self(Arc::new(Mutex::new(generation)))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Generation> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Generation {
+    pub(crate) slot: Slot,
     model: Arc<Model>,
     /// The prompt, then what has been generated.
     tokens: Vec<u32>,
@@ -35,7 +46,7 @@ pub(super) struct Generation {
 
 impl Generation {
     /// Tokenizes and checks the prompt.
-    pub(super) fn new(task: &DecodeTask, model: Arc<Model>, warnings: &mut Vec<String>) -> Result<Self, JobError> {
+    pub(crate) fn new(task: &DecodeTask, model: Arc<Model>, warnings: &mut Vec<String>) -> Result<Self, JobError> {
         static SLOTS: AtomicU64 = AtomicU64::new(0);
         let tokens = prompt_tokens(task, &model, warnings)?;
         let shape = model.plan().shape();
@@ -71,54 +82,46 @@ impl Generation {
     }
 
     /// Tokens so far, the prompt's included.
-    pub(super) fn len(&self) -> u32 {
+    pub(crate) fn len(&self) -> u32 {
         self.tokens.len() as u32
     }
 
-    pub(super) fn steps_done(&self) -> u32 {
+    pub(crate) fn steps_done(&self) -> u32 {
         (self.tokens.len() - self.prompt_len) as u32
     }
 
     /// The most steps that may still follow.
-    pub(super) fn steps_left(&self) -> u32 {
+    pub(crate) fn steps_left(&self) -> u32 {
         if self.finish_reason.is_some() { 0 } else { self.max_tokens - self.steps_done() }
     }
 
-    /// Feeds the next chunk of tokens that `sequences` lacks. If it lacks only the newest, runs up
-    /// to `most_steps` steps instead.
-    pub(super) fn advance(&mut self, sequences: &mut Sequences, most_steps: u32) -> Result<(), RunError> {
-        let (started, last_step) = (Instant::now(), self.steps_done() + most_steps);
-        loop {
-            let first = sequences.held(self.slot);
-            let row =
-                |(position, &token)| Row { slot: self.slot, position, token, wants_logits: position + 1 == self.len() };
-            let rows: Vec<Row> = (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS).map(row).collect();
-            let logits = sequences.step(&rows)?;
-            if !logits.is_empty() {
-                self.push(&logits).map_err(|error| Refusal::Invalid(error.to_string()))?;
-            }
-            if rows.len() > 1
-                || self.steps_left() == 0
-                || self.steps_done() == last_step
-                || started.elapsed() > LONGEST_RUN
-            {
-                return Ok(());
-            }
-        }
+    /// The tokens that a cache can hold: all but the newest, whose logits are still needed.
+    pub(crate) fn cached_tokens(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
     }
 
-    fn push(&mut self, logits: &[i32]) -> Result<(), joulemux_model::Error> {
+    /// Up to `most` rows for the tokens that `sequences` lacks.
+    pub(crate) fn next_rows(&self, sequences: &Sequences, most: usize) -> Vec<Row> {
+        let first = sequences.held(self.slot);
+        let row =
+            |(position, &token)| Row { slot: self.slot, position, token, wants_logits: position + 1 == self.len() };
+        (first..).zip(&self.tokens[first as usize..]).take(most).map(row).collect()
+    }
+
+    /// Draws the next token from the newest one's logits.
+    pub(crate) fn push(&mut self, logits: &[i32]) {
         let token = self.sampler.sample(logits, self.len());
         // BLAKE3 is several times quicker than SHA-256 on the vocabulary-sized logits of each step.
         self.digest.update(blake3::hash(bytemuck::cast_slice(logits)).as_bytes());
         self.digest.update(token.to_le_bytes());
         self.tokens.push(token);
-        if self.ends_with_end_token() || self.stop.reached(&self.model, &self.tokens[self.prompt_len..])? {
+        // Tokens without a text end this generation alone, and its transcript reports the error.
+        if self.ends_with_end_token() || self.stop.reached(&self.model, &self.tokens[self.prompt_len..]).unwrap_or(true)
+        {
             self.finish_reason = Some(FinishReason::Stop);
         } else if self.steps_done() == self.max_tokens {
             self.finish_reason = Some(FinishReason::Length);
         }
-        Ok(())
     }
 
     fn ends_with_end_token(&self) -> bool {
@@ -126,18 +129,18 @@ impl Generation {
     }
 
     /// The record of a finished generation, under a fresh salt.
-    pub(super) fn transcript(&self) -> Result<Transcript, JobError> {
+    pub(crate) fn transcript(&self) -> Result<Transcript, JobError> {
         let (prompt, tokens) = self.tokens.split_at(self.prompt_len);
         let spoken = &tokens[..tokens.len() - usize::from(self.ends_with_end_token())];
         let Sampler { temperature_q16, top_k, top_p_q16, seed } = self.sampler;
         Ok(Transcript {
-            salt: hex::encode(super::random_bytes::<32>()?),
+            salt: hex::encode(crate::jobs::random_bytes::<32>()?),
             prompt: prompt.into(),
             sampling: Sampling { temperature_q16, top_k, top_p_q16, seed: seed.to_string() },
             max_tokens: self.max_tokens,
             stop: self.stop.0.clone(),
             ignore_eos: self.ignore_eos,
-            output: super::transcript::DecodeOutput {
+            output: DecodeOutput {
                 text: self.stop.cut(self.model.decode(spoken)?),
                 tokens: tokens.into(),
                 finish_reason: self.finish_reason.expect("the generation has finished"),

@@ -1,0 +1,116 @@
+//! A model that jobs may name: its weights on fabrics, and the KV rows kept from its earlier jobs.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use joulemux_kernels::decode::{Shape, Slot};
+use joulemux_model::Model;
+use joulemux_scheduler::Policy;
+
+use super::dispatch::{Dispatch, Item};
+use crate::JobError;
+use crate::fleet::Member;
+use crate::fleet::workload::{load_work, step_work};
+
+/// A shorter match saves less than copying it costs.
+const MIN_SHARED_TOKENS: usize = 16;
+/// Kept rows may take an eighth of the weights' size, or this if that is more.
+const MIN_PREFIX_BUDGET_BYTES: u64 = 32 << 20;
+/// A fabric allocates KV in pages of about this many positions.
+const PAGE_POSITIONS: u64 = 64;
+
+pub(crate) struct ServedModel {
+    pub(super) name: String,
+    pub(super) model: Arc<Model>,
+    /// The least recently used first.
+    prefixes: Mutex<VecDeque<Prefix>>,
+}
+
+/// A slot on one fabric, which is released when the last holder lets go.
+pub(super) struct Cache {
+    pub(super) member: Arc<Member>,
+    pub(super) slot: Slot,
+    pub(super) model_name: String,
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        let (name, slot) = (self.model_name.clone(), self.slot);
+        self.member.post(move |station| station.sequences(&name).release(slot));
+    }
+}
+
+/// The tokens whose rows a finished generation left in a cache.
+struct Prefix {
+    /// Another caller could otherwise learn this one's prompts from how quickly its own are answered.
+    caller: String,
+    tokens: Vec<u32>,
+    cache: Arc<Cache>,
+}
+
+impl ServedModel {
+    pub(crate) fn new(name: &str, model: Model) -> Self {
+        Self { name: name.into(), model: Arc::new(model), prefixes: Mutex::default() }
+    }
+
+    pub(super) fn shape(&self) -> &Shape {
+        self.model.plan().shape()
+    }
+
+    /// Puts the weights where a long generation would run, so that the first job need not wait for them.
+    pub(crate) fn preload(&self, dispatch: &mut Dispatch<'_>) -> Result<(), JobError> {
+        loop {
+            let steps = |_: &Member| vec![Item::times(step_work(self.shape(), 0, 1), 256)];
+            let (_, member) = dispatch.decide(&Policy::default(), steps)?;
+            if self.load(dispatch, &member)? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns whether the weights are now on the fabric.
+    pub(super) fn load(&self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<bool, JobError> {
+        if !self.is_resident(member) {
+            let (name, plan) = (self.name.clone(), Arc::clone(self.model.plan()));
+            if dispatch.run(member, load_work(&plan), move |station| Ok(station.load(&name, &plan)?))?.is_some() {
+                member.resident.lock().unwrap().insert(self.name.clone());
+            }
+        }
+        Ok(self.is_resident(member))
+    }
+
+    pub(super) fn is_resident(&self, member: &Member) -> bool {
+        member.resident.lock().unwrap().contains(&self.name)
+    }
+
+    /// The caller's kept caches that hold a start of `tokens`, with how many tokens each holds.
+    pub(super) fn matching_prefixes(&self, caller: &str, tokens: &[u32]) -> Vec<(Arc<Cache>, u32)> {
+        let prefixes = self.prefixes.lock().unwrap();
+        let own = prefixes.iter().filter(|prefix| prefix.caller == caller);
+        let matches = own.map(|prefix| (prefix, shared_len(&prefix.tokens, tokens)));
+        let worthwhile = matches.filter(|&(_, shared)| shared >= MIN_SHARED_TOKENS);
+        worthwhile.map(|(prefix, shared)| (Arc::clone(&prefix.cache), shared as u32)).collect()
+    }
+
+    /// Keeps a cache in place of those that it extends. The newest is kept whatever its size.
+    pub(super) fn keep_prefix(&self, caller: String, tokens: Vec<u32>, cache: Arc<Cache>) {
+        if tokens.len() < MIN_SHARED_TOKENS {
+            return;
+        }
+        let mut prefixes = self.prefixes.lock().unwrap();
+        prefixes.retain(|old| {
+            old.caller != caller || old.cache.member.id != cache.member.id || !tokens.starts_with(&old.tokens)
+        });
+        prefixes.push_back(Prefix { caller, tokens, cache });
+        let budget_bytes = (self.model.plan().weight_bytes() / 8).max(MIN_PREFIX_BUDGET_BYTES);
+        let positions = |prefix: &Prefix| (prefix.tokens.len() as u64).next_multiple_of(PAGE_POSITIONS);
+        let most_positions = budget_bytes / self.shape().kv_bytes_per_position();
+        while prefixes.len() > 1 && prefixes.iter().map(positions).sum::<u64>() > most_positions {
+            prefixes.pop_front();
+        }
+    }
+}
+
+fn shared_len(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}

@@ -1,0 +1,69 @@
+//! `joulemux bench`: one kernel's time on each fabric.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use joulemux_engine::{BenchResult, Benchmark, Engine};
+use serde_json::json;
+
+use super::settings::Settings;
+use super::{print, report};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    kernel: Kernel,
+    /// How long to repeat the kernel on each fabric
+    #[arg(long, global = true, value_name = "MS", default_value_t = 1000)]
+    duration_ms: u32,
+}
+
+#[derive(clap::Subcommand)]
+enum Kernel {
+    /// [M, K] × [K, N], with the right operand resident
+    Gemm {
+        m: usize,
+        k: usize,
+        n: usize,
+        /// The operands' element type
+        #[arg(long, value_parser = ["int8", "float32"], default_value = "int8")]
+        dtype: String,
+    },
+    /// Softmax of each row
+    Softmax { rows: usize, cols: usize },
+}
+
+pub(super) fn bench(settings: Settings, args: Args) -> Result<()> {
+    let product = |sizes: &[usize]| sizes.iter().map(|&size| size as f64).product::<f64>();
+    let (benchmark, work, unit) = match args.kernel {
+        Kernel::Gemm { m, k, n, dtype } if dtype == "int8" => {
+            (Benchmark::GemmI8([m, k, n]), product(&[2, m, k, n]), "GOP/s")
+        }
+        Kernel::Gemm { m, k, n, .. } => (Benchmark::GemmF32([m, k, n]), product(&[2, m, k, n]), "GFLOP/s"),
+        Kernel::Softmax { rows, cols } => (Benchmark::Softmax([rows, cols]), product(&[rows, cols]), "G values/s"),
+    };
+    let results = Engine::start(settings.engine)?.bench(benchmark, Duration::from_millis(args.duration_ms.into()))?;
+    ensure!(!results.is_empty(), "no such fabric is admitted; `joulemux fabrics` says why");
+    let digests_agree = results.iter().all(|result| result.digest == results[0].digest);
+    if settings.json {
+        print(json!({"results": results, "digests_agree": digests_agree}))?;
+    } else {
+        let time = |ns: u64| report::quantity(&ns.div_ceil(1000).into(), "s");
+        let row = |result: &BenchResult| {
+            let (range, rate) =
+                (format!("{} to {}", time(result.min_ns), time(result.max_ns)), work / result.median_ns as f64);
+            vec![
+                result.fabric.clone(),
+                time(result.median_ns),
+                range,
+                format!("{rate:.2}"),
+                result.digest[..23].into(),
+                result.device.clone(),
+            ]
+        };
+        let header = ["FABRIC", "MEDIAN", "RANGE", unit, "DIGEST", "DEVICE"].map(String::from).into();
+        print(report::table(&std::iter::once(header).chain(results.iter().map(row)).collect::<Vec<_>>()))?;
+    }
+    ensure!(digests_agree, "the fabrics' outputs differ; run `joulemux conform`");
+    Ok(())
+}
