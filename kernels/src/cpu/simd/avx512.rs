@@ -1,5 +1,6 @@
 //! AVX-512 (F, BW, DQ and VL), with or without VNNI: sixteen lanes are one register.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -65,7 +66,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints {
         // SAFETY: `self` proves AVX-512BW, and VNNI where it is used.
-        unsafe { if VNNI { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) } }
+        unsafe { if VNNI { vpdpwssd(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) } }
     }
 
     #[inline(always)]
@@ -94,4 +95,22 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     fn floats(self, vector: Self::Floats) -> [f32; LANES] {
         cast(vector)
     }
+}
+
+/// The compiler splits most uses of the intrinsic back into `vpmaddwd` and `vpaddd`, to shorten the chain through
+/// `sums`. A tile hides that latency with a chain for each row and panel, so even one row has four.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn vpdpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: this function has the feature, and the instruction touches only its operands.
+    unsafe {
+        asm!(
+            "vpdpwssd {sums}, {a}, {b}",
+            sums = inout(zmm_reg) sums,
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }

@@ -13,6 +13,9 @@ use super::{Int8Pairs, LANES};
 /// The sums of this many planes fill 24 of the 32 registers.
 const TILE_PLANES: usize = 6;
 
+/// The largest value whose high and low bytes are both signed.
+const MAX_VALUE: i16 = 256 * 127 + 127;
+
 /// Four bytes of a plane that are neighbours along the summed axis.
 type Quad = [i8; 4];
 
@@ -57,7 +60,7 @@ impl Dotprod {
 fn split(rows: &[[i16; 2]], depth: usize) -> Option<Vec<Quad>> {
     let values = rows.as_flattened();
     let (min, max) = values.iter().fold((0, 0), |(min, max), &value| (value.min(min), value.max(max)));
-    if max > i16::from(i8::MAX) * 257 {
+    if max > MAX_VALUE {
         return None;
     }
     let has_high = min < i8::MIN.into() || max > i8::MAX.into();
@@ -80,39 +83,41 @@ fn split(rows: &[[i16; 2]], depth: usize) -> Option<Vec<Quad>> {
 }
 
 #[target_feature(enable = "dotprod")]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
 fn tile<const PLANES: usize>(planes: &[Quad], panel: &[Int8Pairs], sums: &mut [[i32; LANES]]) {
     let quads = panel.len().div_ceil(2);
-    let planes: [&[Quad]; PLANES] = std::array::from_fn(|index| &planes[index * quads..][..quads]);
-    let (whole, rest) = panel.as_chunks();
+    assert!(planes.len() >= PLANES * quads);
     let mut tile = [[vdupq_n_s32(0); 4]; PLANES];
-    for (k, steps) in whole.iter().enumerate() {
-        // SAFETY: k < whole.len() <= quads, which is the length of each plane.
-        add_quads(planes.map(|plane| unsafe { *plane.get_unchecked(k) }), steps, &mut tile);
-    }
-    if let &[last] = rest {
-        add_quads(planes.map(|plane| plane[quads - 1]), &[last, Int8Pairs::default()], &mut tile);
-    }
-    sums[..PLANES].copy_from_slice(&tile.map(cast));
-}
-
-#[inline]
-#[target_feature(enable = "dotprod")]
-fn add_quads<const PLANES: usize>(quads: [Quad; PLANES], steps: &[Int8Pairs; 2], tile: &mut [[int32x4_t; 4]; PLANES]) {
-    let ([a, b], [c, d]): ([int16x8_t; 2], [int16x8_t; 2]) = (cast(steps[0].0), cast(steps[1].0));
-    let columns = [vzip1q_s16(a, c), vzip2q_s16(a, c), vzip1q_s16(b, d), vzip2q_s16(b, d)];
-    for plane in 0..PLANES {
-        for (sums, columns) in tile[plane].iter_mut().zip(columns) {
-            // SAFETY: this function has the feature, and the instruction touches only its operands.
-            // Its intrinsic is unstable in Rust 1.94.
-            unsafe {
-                asm!(
-                    "sdot {sums:v}.4s, {columns:v}.16b, {quad:v}.4b[0]",
-                    sums = inout(vreg) *sums,
-                    columns = in(vreg) columns,
-                    quad = in(vreg) cast::<Quad, f32>(quads[plane]),
-                    options(pure, nomem, nostack, preserves_flags),
-                );
+    for (k, steps) in panel.chunks(2).enumerate() {
+        // An odd last step is zipped with itself, and its copy meets the zeros that fill the planes.
+        let ([a, b], [c, d]): ([int16x8_t; 2], [int16x8_t; 2]) = (cast(steps[0].0), cast(steps[steps.len() - 1].0));
+        let columns = [vzip1q_s16(a, c), vzip2q_s16(a, c), vzip1q_s16(b, d), vzip2q_s16(b, d)];
+        for plane in 0..PLANES {
+            // SAFETY: plane < PLANES and k < quads, so the assertion above covers the index.
+            let quad = unsafe { *planes.get_unchecked(plane.wrapping_mul(quads).wrapping_add(k)) };
+            for i in 0..4 {
+                tile[plane][i] = sdot(tile[plane][i], columns[i], quad);
             }
         }
     }
+    for plane in 0..PLANES {
+        sums[plane] = cast(tile[plane]);
+    }
+}
+
+/// Adds to each lane the dot product of its four bytes with `quad`. The intrinsic is unstable in Rust 1.94.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sums: int32x4_t, columns: int16x8_t, quad: Quad) -> int32x4_t {
+    // SAFETY: this function has the feature, and the instruction touches only its operands.
+    unsafe {
+        asm!(
+            "sdot {sums:v}.4s, {columns:v}.16b, {quad:v}.4b[0]",
+            sums = inout(vreg) sums,
+            columns = in(vreg) columns,
+            quad = in(vreg) cast::<Quad, f32>(quad),
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }
