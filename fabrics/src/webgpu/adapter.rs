@@ -17,11 +17,23 @@ const KERNELS_VARIABLE: &str = "JOULEMUX_WEBGPU_KERNELS";
 pub(crate) fn discover() -> Result<Vec<Opener>, Unavailable> {
     let forced = forced_set()?;
     let opener = |(index, info): (usize, AdapterInfo)| -> Opener {
-        let set = forced.unwrap_or(if is_software(&info) { KernelSet::Invocation } else { KernelSet::Workgroup });
+        let sets = forced.map_or_else(|| preferred_sets(&info).into(), |set| vec![set]);
         let capacity_bytes = if is_software(&info) { host_memory_bytes() / 2 } else { u64::MAX };
-        Box::new(move || Ok(Box::new(open(index, &info, Target::new(set), capacity_bytes)?) as Box<dyn Fabric>))
+        Box::new(move || {
+            let opened = open(index, &info, Target::new(sets[0]), capacity_bytes)?;
+            Ok(Box::new(Webgpu { sets, ..opened }) as Box<dyn Fabric>)
+        })
     };
     Ok(list()?.into_iter().enumerate().map(opener).collect())
+}
+
+/// Barriers are slow on a software adapter, and pay on a real GPU.
+pub(super) fn preferred_sets(info: &AdapterInfo) -> [KernelSet; 2] {
+    if is_software(info) {
+        [KernelSet::Invocation, KernelSet::Workgroup]
+    } else {
+        [KernelSet::Workgroup, KernelSet::Invocation]
+    }
 }
 
 pub(super) fn list() -> Result<Vec<AdapterInfo>, Unavailable> {
@@ -62,7 +74,7 @@ pub(super) fn open(
     });
     let (device, queue) = opened?;
     let device = Rc::new(Device::new(device, queue, target, capacity_bytes));
-    Ok(Webgpu { info: describe(info, target.set), device, threads })
+    Ok(Webgpu { info: describe(info, target.set), adapter: info.clone(), sets: vec![target.set], device, threads })
 }
 
 fn adapters() -> Vec<Adapter> {
@@ -98,10 +110,11 @@ pub(super) fn describe(info: &AdapterInfo, set: KernelSet) -> FabricInfo {
             pci_address: Some(info.device_pci_bus_id.clone()).filter(|address| !address.is_empty()),
         },
     };
+    let driver = format!("{} {}", info.driver, info.driver_info);
     let shaders = Shader::ALL.map(|shader| shader.source(set));
     FabricInfo {
         device: info.name.clone(),
-        driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+        driver: format!("{}, {} kernels", driver.trim(), set.name()),
         kernel_digest: kernel_digest(shaders.iter().map(String::as_str).chain([
             set.name(),
             SEMANTICS_TEXT,

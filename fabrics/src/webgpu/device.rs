@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::{iter, mem};
 
 use bytemuck::cast_slice;
-use joulemux_kernels::wgsl::{Buffer, Job, Launch, Read, Shader, Target};
+use joulemux_kernels::wgsl::{Buffer, Job, KernelSet, Launch, Read, Shader, Target};
 use wgpu::CommandEncoder;
 
 use super::faults::Faults;
@@ -49,6 +49,13 @@ impl Device {
 
     pub(super) fn compilations(&self) -> u64 {
         self.compilations.get()
+    }
+
+    /// The other set's pipelines are dropped, since on a software adapter they hold the host's memory.
+    pub(super) fn use_kernels(&mut self, set: KernelSet) {
+        if mem::replace(&mut self.target.set, set) != set {
+            self.pipelines.get_mut().clear();
+        }
     }
 
     /// Runs the job to its end, and scatters its reads into `out`.

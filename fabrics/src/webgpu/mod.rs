@@ -15,7 +15,7 @@ use std::sync::Arc;
 use bytemuck::cast_slice_mut;
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::Plan;
-use joulemux_kernels::wgsl::Semantics;
+use joulemux_kernels::wgsl::{KernelSet, Semantics};
 
 use self::device::Device;
 use self::session::{GemmKernel, Model, Session, SoftmaxKernel};
@@ -27,6 +27,9 @@ pub(crate) use self::adapter::discover;
 
 struct Webgpu {
     info: FabricInfo,
+    adapter: wgpu::AdapterInfo,
+    /// The variants, in order of preference.
+    sets: Vec<KernelSet>,
     device: Rc<Device>,
     threads: Threads,
 }
@@ -42,6 +45,16 @@ impl Fabric for Webgpu {
             device_bytes: self.device.memory.held_bytes(),
             host_cpu_ns: self.threads.cpu_ns(),
         }
+    }
+
+    fn variants(&self) -> usize {
+        self.sets.len()
+    }
+
+    fn select_variant(&mut self, variant: usize) {
+        let set = self.sets[variant];
+        Rc::get_mut(&mut self.device).expect("no kernel or decoder is alive").use_kernels(set);
+        self.info = adapter::describe(&self.adapter, set);
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {

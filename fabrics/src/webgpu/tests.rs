@@ -173,4 +173,6 @@ fn an_adapter_is_described_by_its_silicon_and_its_kernels() {
     assert_ne!(first.kernel_digest, second.kernel_digest);
     let software = adapter_info(DeviceType::Cpu, "llvmpipe", "");
     assert_eq!(adapter::describe(&software, KernelSet::Invocation).silicon, Silicon::Host);
+    let first_choices = [integrated, software].map(|info| adapter::preferred_sets(&info)[0]);
+    assert_eq!(first_choices, [KernelSet::Workgroup, KernelSet::Invocation]);
 }

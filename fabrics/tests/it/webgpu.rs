@@ -68,6 +68,40 @@ fn an_unknown_set_of_kernels_is_a_reason_and_a_fix() {
 }
 
 #[test]
+fn each_variant_is_named_and_runs_pipelines_of_its_own() {
+    in_child(&[(KERNELS_VARIABLE, OsStr::new(""))], || {
+        for mut fabric in variants(Kind::Webgpu) {
+            let (opened, plan) = (fabric.info().clone(), TensorPlan::gemm(int8s(9, 20), int8s(20, 5)).unwrap());
+            let mut names = [", workgroup kernels", ", invocation kernels"];
+            if opened.silicon == Silicon::Host {
+                names.reverse();
+            }
+            assert_eq!(fabric.variants(), 2);
+            for (variant, compiles) in [(0, true), (1, true), (1, false), (0, true)] {
+                fabric.select_variant(variant);
+                assert!(fabric.info().driver.ends_with(names[variant]), "{:?}", fabric.info());
+                assert_eq!(fabric.info().kernel_digest == opened.kernel_digest, variant == 0);
+                let compilations = fabric.usage().compilations;
+                assert_agrees(&*fabric, &plan);
+                assert_eq!(fabric.usage().compilations > compilations, compiles);
+            }
+            assert_eq!(*fabric.info(), opened);
+        }
+    });
+}
+
+#[test]
+fn a_forced_set_is_the_only_variant() {
+    in_child(&[(KERNELS_VARIABLE, OsStr::new("workgroup"))], || {
+        for mut fabric in open(Kind::Webgpu, &Options::default()) {
+            fabric.select_variant(0);
+            assert_eq!(fabric.variants(), 1);
+            assert!(fabric.info().driver.ends_with(", workgroup kernels"), "{:?}", fabric.info());
+        }
+    });
+}
+
+#[test]
 fn the_lavapipe_that_cuts_loops_short_is_refused() {
     let Some(driver) = env::var_os("JOULEMUX_TEST_OLD_LAVAPIPE") else {
         return skip(
