@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use joulemux_fabrics::{Fabric, Kernel, Kind, RunError};
+use joulemux_fabrics::{Fabric, FabricError, Kernel, Kind, RunError};
 use joulemux_kernels::{Matrix, Tensor, TensorPlan, TensorWork, Values, random};
 use serde::Serialize;
 
@@ -12,6 +12,7 @@ use crate::fleet::Fleet;
 use crate::tensors::Ref;
 
 const MIN_RUNS: usize = 3;
+const MOST_DEVICE_RUNS: u128 = 100_000;
 
 /// A kernel and its sizes. The operands are seeded.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +42,8 @@ pub struct BenchResult {
     pub min_ns: u64,
     /// The slowest run.
     pub max_ns: u64,
+    /// The mean run on the device's own clock, with input and output resident. Only CUDA has one.
+    pub device_ns: Option<u64>,
     /// The output's digest, which must be the same on every fabric.
     pub digest: String,
 }
@@ -74,7 +77,7 @@ impl Benchmark {
         let time = |member: &Arc<crate::fleet::Member>| {
             let plan = Arc::clone(&plan);
             let timed = member.run(0, move |station| time_plan(&*station.fabric, &plan, duration)).result;
-            let (mut times_ns, output) =
+            let Timed { mut times_ns, device_ns, output } =
                 timed.map_err(|error| JobError::new("fabric_unavailable", format!("{}: {error}", member.id)))?;
             times_ns.sort_unstable();
             Ok(BenchResult {
@@ -84,6 +87,7 @@ impl Benchmark {
                 median_ns: times_ns[times_ns.len() / 2],
                 min_ns: times_ns[0],
                 max_ns: times_ns[times_ns.len() - 1],
+                device_ns,
                 digest: Ref::of(&output).to_string(),
             })
         };
@@ -91,17 +95,22 @@ impl Benchmark {
     }
 }
 
-fn time_plan(fabric: &dyn Fabric, plan: &TensorPlan<'_>, duration: Duration) -> Result<(Vec<u64>, Tensor), RunError> {
-    let (times_ns, values) = match plan.work() {
+struct Timed {
+    times_ns: Vec<u64>,
+    device_ns: Option<u64>,
+    output: Tensor,
+}
+
+fn time_plan(fabric: &dyn Fabric, plan: &TensorPlan<'_>, duration: Duration) -> Result<Timed, RunError> {
+    match plan.work() {
         TensorWork::GemmI8 { a, b, shape } => {
-            repeat(fabric.gemm_i8(Matrix::new(b, shape.n))?, a, plan, duration, Values::Int32)?
+            repeat(fabric.gemm_i8(Matrix::new(b, shape.n))?, a, plan, duration, Values::Int32)
         }
         TensorWork::GemmF32 { a, b, shape } => {
-            repeat(fabric.gemm_f32(Matrix::new(b, shape.n))?, a, plan, duration, Values::Float32)?
+            repeat(fabric.gemm_f32(Matrix::new(b, shape.n))?, a, plan, duration, Values::Float32)
         }
-        TensorWork::Softmax { x, cols } => repeat(fabric.softmax(cols)?, x, plan, duration, Values::Float32)?,
-    };
-    Ok((times_ns, plan.finish(values)?))
+        TensorWork::Softmax { x, cols } => repeat(fabric.softmax(cols)?, x, plan, duration, Values::Float32),
+    }
 }
 
 fn repeat<Input, Output: Clone + Default>(
@@ -110,7 +119,7 @@ fn repeat<Input, Output: Clone + Default>(
     plan: &TensorPlan<'_>,
     duration: Duration,
     values: fn(Vec<Output>) -> Values,
-) -> Result<(Vec<u64>, Values), RunError> {
+) -> Result<Timed, RunError> {
     let mut out = vec![Output::default(); plan.output_len()];
     kernel.run(rows, &mut out)?;
     let (first_started, mut times_ns) = (Instant::now(), Vec::new());
@@ -119,5 +128,24 @@ fn repeat<Input, Output: Clone + Default>(
         kernel.run(rows, &mut out)?;
         times_ns.push(started.elapsed().as_nanos() as u64);
     }
-    Ok((times_ns, values(out)))
+    let output = plan.finish(values(out))?;
+
+    let mut out = vec![Output::default(); plan.output_len()];
+    let device_ns = mean_device_ns(&mut *kernel, rows, &mut out, duration)?;
+    if device_ns.is_some() && plan.finish(values(out))?.bytes() != output.bytes() {
+        return Err(FabricError::Driver("the runs on resident data gave another result".into()).into());
+    }
+    Ok(Timed { times_ns, device_ns, output })
+}
+
+/// One run shows how many fill `duration`.
+fn mean_device_ns<Input, Output>(
+    kernel: &mut dyn Kernel<Input, Output>,
+    rows: &[Input],
+    out: &mut [Output],
+    duration: Duration,
+) -> Result<Option<u64>, FabricError> {
+    let Some(once) = kernel.time_on_device(rows, out, 1)? else { return Ok(None) };
+    let repeats = (duration.as_nanos() / once.as_nanos().max(1)).clamp(MIN_RUNS as u128, MOST_DEVICE_RUNS) as u32;
+    Ok(kernel.time_on_device(rows, out, repeats)?.map(|total| (total / repeats).as_nanos() as u64))
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
@@ -52,6 +53,17 @@ pub trait Fabric {
 pub trait Kernel<Input, Output> {
     /// Fills all of `out`, with one row for each of the one or more whole rows in `rows`.
     fn run(&mut self, rows: &[Input], out: &mut [Output]) -> Result<(), FabricError>;
+
+    /// For benchmarks: fills `out` as [`Kernel::run`] does, and gives the device's own time for `repeats`
+    /// runs in a row, with input and output resident. A fabric without such a clock does nothing.
+    fn time_on_device(
+        &mut self,
+        _rows: &[Input],
+        _out: &mut [Output],
+        _repeats: u32,
+    ) -> Result<Option<Duration>, FabricError> {
+        Ok(None)
+    }
 }
 
 /// A resident model and the KV caches of its sequences. Call it through [`crate::Sequences`],
@@ -77,7 +89,7 @@ pub trait Decoder {
 pub struct FabricInfo {
     /// The device's name.
     pub device: String,
-    /// The driver and its version; on the CPU, the instruction set.
+    /// The driver and its version, and the variant in use; on the CPU, that is the instruction set.
     pub driver: String,
     /// The SHA-256, in hex, of the code that computes on the device.
     pub kernel_digest: String,

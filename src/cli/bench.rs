@@ -57,11 +57,12 @@ pub(super) fn bench(settings: Settings, args: Args) -> Result<()> {
                 time(result.median_ns),
                 range,
                 format!("{rate:.2}"),
+                result.device_ns.map_or("-".into(), time),
                 result.digest[..23].into(),
                 result.device.clone(),
             ]
         };
-        let header = ["FABRIC", "MEDIAN", "RANGE", unit, "DIGEST", "DEVICE"].map(String::from).into();
+        let header = ["FABRIC", "MEDIAN", "RANGE", unit, "NO TRANSFERS", "DIGEST", "DEVICE"].map(String::from).into();
         print(report::table(&std::iter::once(header).chain(results.iter().map(row)).collect::<Vec<_>>()))?;
     }
     ensure!(digests_agree, "the fabrics' outputs differ; run `joulemux conform`");

@@ -23,6 +23,7 @@ symbols! {
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceGetUuid cuDeviceGetPCIBusId
     cuDevicePrimaryCtxSetFlags_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
     cuStreamCreate cuStreamSynchronize cuStreamDestroy_v2
+    cuEventCreate cuEventRecord cuEventElapsedTime cuEventDestroy_v2
     cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel
     cuStreamBeginCapture_v2 cuStreamEndCapture
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy

@@ -9,6 +9,7 @@ mod decoder;
 mod driver;
 mod pool;
 mod row_kernel;
+mod timer;
 mod transfer;
 
 use std::rc::Rc;
@@ -69,6 +70,7 @@ fn cannot_open(error: FabricError) -> Unavailable {
 
 /// An open device. Kernels and decoders share it, and may outlive their fabric.
 struct Device {
+    context: Rc<Context>,
     code: Code,
     pool: Rc<Pool>,
     transfers: Transfers,
@@ -81,6 +83,7 @@ impl Device {
             code: Code::load(&context, &modules(card.compute_capability))?,
             pool: Rc::new(Pool::new(&context)),
             transfers: Transfers::new(&context)?,
+            context,
         })
     }
 }

@@ -239,6 +239,39 @@ fn out_of_memory_returns_every_buffer_and_smaller_work_still_runs() {
 }
 
 #[test]
+fn timing_on_the_device_gives_the_result_of_a_run() {
+    on_each_device(|fabric| {
+        // These rows are padded in scratch memory.
+        let (a, b) = (random::int8s(1, 9 * 21), random::int8s(2, 21 * 5));
+        let [mut host, mut device] = [&*reference(), fabric].map(|on| on.gemm_i8(Matrix::new(&b, 5)).unwrap());
+        let (mut expected, mut actual) = ([0; 45], [0; 45]);
+        assert_eq!(host.time_on_device(&a, &mut expected, 2), Ok(None));
+        host.run(&a, &mut expected).unwrap();
+        assert!(device.time_on_device(&a, &mut actual, 2).unwrap().is_some());
+        assert_eq!(actual, expected);
+    });
+}
+
+/// The simulator stretches each kernel, so this bound holds on any host.
+#[test]
+fn the_device_time_covers_every_repeat() {
+    on_simulator("MIN_KERNEL_US=20000", || {
+        let mut kernel = first_device().unwrap().softmax(2).unwrap();
+        let elapsed = kernel.time_on_device(&[1.0; 2], &mut [0.0; 2], 5).unwrap().unwrap();
+        assert!(elapsed.as_millis() >= 99, "{elapsed:?}");
+    });
+}
+
+#[test]
+fn a_device_lost_while_it_is_timed_gives_no_time() {
+    on_simulator("LOST_AFTER=3", || {
+        let (mut kernel, mut out) = (first_device().unwrap().softmax(2).unwrap(), [7.0; 2]);
+        assert!(matches!(kernel.time_on_device(&[1.0; 2], &mut out, 3), Err(FabricError::Lost(_))));
+        assert_eq!(out, [7.0; 2]);
+    });
+}
+
+#[test]
 fn a_flipped_bit_refuses_the_fabric() {
     on_simulator("FLIP_FROM=1", || {
         let outcomes = conform::run(&*first_device().unwrap()).unwrap();
