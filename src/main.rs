@@ -3,7 +3,6 @@
 mod cli;
 mod http;
 
-use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -15,10 +14,6 @@ fn main() -> ExitCode {
     unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
 
     let Err(error) = cli::Cli::parse().run() else { return ExitCode::SUCCESS };
-    // A reader that has seen enough, such as `head`, is not a fault.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
     eprintln!("error: {error:#}");
     ExitCode::from(if error.is::<cli::UsageError>() { 2 } else { 1 })
 }

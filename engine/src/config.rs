@@ -22,13 +22,23 @@ pub struct Config {
     pub isa: Option<Isa>,
     /// The only models that jobs may name.
     pub models: Vec<String>,
+    /// Whether to replace the stored times and powers of the fabrics that are opened.
+    pub recalibrate: bool,
 }
 
 impl Config {
     /// Every kind of fabric, and no model.
     pub fn new(data_dir: &Path) -> Self {
         let sysfs = "/sys".into();
-        Self { data_dir: data_dir.into(), sysfs, fabric: None, threads: None, isa: None, models: Vec::new() }
+        Self {
+            data_dir: data_dir.into(),
+            sysfs,
+            fabric: None,
+            threads: None,
+            isa: None,
+            models: Vec::new(),
+            recalibrate: false,
+        }
     }
 
     /// Whether this kind is worth looking for.

@@ -16,7 +16,9 @@ use crate::fleet::{Entry, Fleet};
 use crate::jobs::{DecodeJob, Dispatch, Finished, ServedModel, Task, TensorJob};
 use crate::state::State;
 use crate::tensors::Store;
-use crate::{BenchResult, Benchmark, Config, Error, FabricReport, JobError, Request, Response, Status, StoredTensor};
+use crate::{
+    BenchResult, Benchmark, Config, Error, FabricReport, JobError, Kind, Request, Response, Status, StoredTensor,
+};
 
 /// Runs jobs. Dropping it waits for its threads.
 pub struct Engine {
@@ -85,9 +87,12 @@ impl Engine {
     /// Succeeds once the fabrics have been tested, one is admitted, and the models are loaded.
     pub fn check_ready(&self) -> Result<(), JobError> {
         let entries = self.fleet.entries();
+        let is_usable = |entry: &Entry| {
+            entry.admitted().is_some() && (entry.kind != Kind::Reference || self.fleet.default_pin().is_some())
+        };
         let cause = match entries.iter().find(|entry| entry.status == Status::Starting) {
             Some(entry) => format!("{} is still being tested", entry.id),
-            None if entries.iter().all(|entry| entry.admitted().is_none()) => "no fabric is admitted".into(),
+            None if !entries.iter().any(is_usable) => "no fabric but the reference is admitted".into(),
             None if !self.models_placed.load(Ordering::SeqCst) => "the models are still being loaded".into(),
             None => return Ok(()),
         };

@@ -10,9 +10,6 @@ use crate::output_to_npy;
 use crate::transcript::Transcript;
 
 const PREDICATE_TYPE: &str = "urn:joulemux:receipt:v1";
-/// The fields of a response that its receipt repeats.
-const SIGNED_FIELDS: [&str; 9] =
-    ["id", "status", "fabric", "route", "energy", "timing", "steps", "reroutes", "cached_tokens"];
 
 /// A receipt that passed every check.
 pub struct CheckedReceipt {
@@ -73,14 +70,15 @@ pub fn verify_receipt(
 /// Returns whether the response held the output.
 fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> Result<bool, VerificationError> {
     let fault = |detail: String| VerificationError::Content("response", detail);
-    let response: Value = serde_json::from_slice(file).map_err(|error| fault(error.to_string()))?;
+    let response = joulemux_receipts::parse_unambiguous(file).map_err(|error| fault(error.to_string()))?;
     let expect = |pointer: &str, signed: &Value| match response.pointer(pointer) {
         Some(given) if given != signed => {
             Err(fault(format!("its {} is not what was signed", pointer[1..].replace('/', "."))))
         }
         _ => Ok(()),
     };
-    SIGNED_FIELDS.iter().try_for_each(|field| expect(&format!("/{field}"), &receipt.predicate[field]))?;
+    let signed_fields = receipt.predicate.as_object().into_iter().flatten().filter(|(field, _)| *field != "output");
+    signed_fields.into_iter().try_for_each(|(field, signed)| expect(&format!("/{field}"), signed))?;
 
     if let Some(text) = &parts.transcript {
         check_subject("the transcript", text.as_bytes(), receipt)?;
@@ -98,7 +96,8 @@ fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> 
     for (field, signed_field) in [("dtype", "dtype"), ("shape", "shape"), ("digest", "digest"), ("ref", "digest")] {
         expect(&format!("/output/{field}"), &signed[signed_field])?;
     }
-    if ["data", "base64"].iter().all(|form| response["output"].get(form).is_none()) {
+    let mut fields = response["output"].as_object().into_iter().flat_map(|output| output.keys());
+    if fields.all(|field| ["dtype", "shape", "digest", "ref"].contains(&&**field)) && response["output"].is_object() {
         return Ok(false);
     }
     let npy = output_to_npy(output.get()).map_err(|error| VerificationError::Content("output", error.detail))?;

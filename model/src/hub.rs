@@ -49,8 +49,9 @@ pub(crate) fn snapshot(name: &str, folders: &Folders, progress: &dyn Fn(Progress
     require("model.safetensors")?;
     for file in OPTIONAL_FILES {
         match repository.fetch(&commit, file) {
-            // Another tool may have filled the cache without noting which files do not exist.
-            Ok(_) | Err(Error::NotFound(_) | Error::Download { .. }) => {}
+            // Offline, the cache is all there is. Online, a failed download must not pass for a missing
+            // file, because the model would then answer differently.
+            Ok(_) | Err(Error::NotFound(_)) => {}
             Err(error) => return Err(error),
         }
     }
@@ -130,7 +131,9 @@ impl Repository<'_> {
             let failed = |detail: String| Error::Download { url: url.clone(), detail };
             // The headers that name the blob are on the redirect to the storage host, so it is not followed.
             let request = self.agent.head(&url).config().max_redirects(0).build();
-            let response = request.call().map_err(|error| failed(error.to_string()))?;
+            let response = request.call();
+            let response =
+                response.map_err(|error| failed(format!("{error}; to use only the cache, set HF_HUB_OFFLINE=1")))?;
             let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
             let etag =
                 header("x-linked-etag").or(header("etag")).map(|etag| etag.trim_start_matches("W/").trim_matches('"'));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 /// Parses JSON, and refuses an object that repeats a key.
-pub(crate) fn parse(json: &[u8]) -> serde_json::Result<Value> {
+pub fn parse(json: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(json).map(|Unambiguous(value)| value)
 }
 

@@ -40,6 +40,7 @@ mod trust;
 mod verify;
 
 pub use error::{Error, Step, VerifyError};
+pub use json::parse as parse_unambiguous;
 pub use log::Log;
 pub use public_keys::PublicKeys;
 pub use statement::Statement;

@@ -82,6 +82,7 @@ fn describe_conformance(report: &ConformanceReport) -> String {
 pub(super) fn calibrate(mut settings: Settings) -> Result<()> {
     // Decode steps are calibrated only for an engine that has a model. Which one does not matter.
     settings.engine.models = vec!["synthetic:tiny".into()];
+    settings.engine.recalibrate = true;
     let engine = Engine::start(settings.engine)?;
     eprintln!("calibrating; this takes up to a minute for each fabric with a counter, so leave the machine idle");
     let faults = engine.measure_power();

@@ -43,7 +43,7 @@ enum Command {
     Conform,
     /// Time one kernel on each fabric, and compare the digests
     Bench(bench::Args),
-    /// Measure each fabric's power from the counters now; a running service does it when idle
+    /// Time each fabric and measure its power afresh; leave the machine idle meanwhile
     Calibrate,
     /// Work with the keys that sign receipts
     #[command(subcommand)]
@@ -86,9 +86,13 @@ impl fmt::Display for UsageError {
 
 impl std::error::Error for UsageError {}
 
-/// Prints a line of the result. Unlike `println!`, it does not panic on a closed pipe.
+/// Prints a line of the result. A reader that has seen enough, such as `head`, is not a fault, and
+/// must not end the command before it has reached its verdict.
 fn print(result: impl fmt::Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{result}")?)
+    match writeln!(io::stdout(), "{result}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot print the result"),
+        _ => Ok(()),
+    }
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {

@@ -128,6 +128,7 @@ pub(super) fn run(mut settings: Settings, job: Job) -> Result<()> {
     };
     json!(common).as_object().into_iter().flatten().for_each(|(option, value)| body[option] = value.clone());
     (body["op"], body["fabric"]) = (json!(op), json!(settings.engine.fabric));
+    ensure!(common.output.is_none() || common.output != common.receipt, "-o and --receipt name the same file");
     common.output.iter().chain(&common.receipt).try_for_each(|path| check_writable(path))?;
 
     let text = Backend::reach(&settings.engine)?.run(&body)?;

@@ -47,6 +47,17 @@ fn a_response_verifies_offline_and_no_edit_of_it_does() {
         assert!(verify(1, &edited).1.contains("check failed"), "{pointer}");
     }
 
+    for forged in [json!({"nonce": "forged"}), json!({"op": "softmax"}), json!({"output": {"text": "forged"}})] {
+        assert!(verify(1, &with(&product, forged)).1.contains("check failed"));
+    }
+    let repeated = product.to_string().replacen('{', r#"{"energy": {"above_idle_uj": 1},"#, 1);
+    fs::write(machine.path("job.json"), repeated).unwrap();
+    assert!(machine.expect(1, "verify job.json --trust trust").1.contains("response check failed"));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut unread = machine.command("verify job.json --trust trust --json");
+    assert_eq!(unread.stdout(writer).output().unwrap().status.code(), Some(1), "a closed pipe hides no failure");
+
     machine.expect(0, "fabrics");
     machine.expect(0, "keys export stranger");
     fs::write(machine.path("job.json"), product.to_string()).unwrap();

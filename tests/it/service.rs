@@ -115,4 +115,8 @@ fn keys_receipts_and_costs_outlive_the_service() {
     assert_eq!(service.get_json("/v1/keys"), keys);
     assert_eq!(service.get_json(&format!("/v1/receipts/{}", response["id"].as_str().unwrap())), response["receipt"]);
     assert_eq!(service.job(&job)["route"], response["route"], "a second timing would differ");
+
+    drop(service);
+    machine.expect(0, "calibrate");
+    assert_ne!(machine.serve("").job(&job)["route"], response["route"]);
 }

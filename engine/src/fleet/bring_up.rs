@@ -28,10 +28,12 @@ impl Entry {
 /// Finds the devices of one kind, and gives each a thread.
 pub(super) fn kind(fleet: &Arc<Fleet>, kind: Kind) {
     let name = kind.to_string();
-    // Drivers compile on the host's cores, which would spoil the timing of the cpu fabric.
-    if matches!(kind, Kind::Cuda | Kind::Webgpu) {
-        fleet.entries_when_settled(Entry::is_host);
-    }
+    // Every fabric starts on the host's cores, which would spoil the timing of those before it.
+    fleet.entries_when_settled(|entry| match kind {
+        Kind::Cpu => false,
+        Kind::Reference => entry.kind == Kind::Cpu,
+        Kind::Cuda | Kind::Webgpu => entry.is_host(),
+    });
     match guarded(|| fleet.config.devices(kind)) {
         Err(unavailable) => fleet.replace(&name, |entry| entry.unavailable(unavailable)),
         Ok(devices) => {

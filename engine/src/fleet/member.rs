@@ -61,7 +61,9 @@ impl Member {
             info,
             meter,
             rated_device_draw,
-            costs: Mutex::new(fleet.state.get("costs", &costs_key).unwrap_or_default()),
+            costs: Mutex::new(
+                fleet.state.get("costs", &costs_key).filter(|_| !fleet.config.recalibrate).unwrap_or_default(),
+            ),
             resident: Mutex::default(),
             costs_key,
             tasks,

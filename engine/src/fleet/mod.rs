@@ -120,7 +120,7 @@ impl Fleet {
         let host = meters.host();
         let kinds = Kind::ALL.into_iter().filter(|&kind| kind == Kind::Reference || config.wants(kind));
         let fleet = Arc::new(Self {
-            host_draw: Mutex::new(state.get("host power", &power::host_key(&host))),
+            host_draw: Mutex::new(state.get("host power", &power::host_key(&host)).filter(|_| !config.recalibrate)),
             entries: Mutex::new(kinds.map(|kind| Entry::starting(kind, kind.to_string())).collect()),
             config,
             state,
@@ -180,6 +180,11 @@ impl Fleet {
         let old = entries.remove(index);
         entries.splice(index..index, with(old));
         self.changed.notify_all();
+    }
+
+    /// A job that names no fabric gets the reference only if nothing else was to be opened.
+    pub(crate) fn default_pin(&self) -> Option<String> {
+        self.config.fabric.clone().filter(|_| self.config.wants(Kind::Reference))
     }
 
     /// Gives the fabric no more work.

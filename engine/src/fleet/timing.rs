@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use joulemux_fabrics::{Fabric, FabricError, Kind, RunError};
+use joulemux_fabrics::{Fabric, FabricError, Kind, RunError, Silicon};
 use joulemux_scheduler::{Costs, Operation, Point, Time};
 
 use super::worker::Stopwatch;
@@ -15,8 +15,12 @@ const LONGEST_RUN_NS: u64 = 100_000_000;
 /// The reference is never chosen, so a rough figure will do.
 const LONGEST_REFERENCE_RUN_NS: u64 = 10_000_000;
 const MOST_RUNS: usize = 7;
-/// Runs of one size stop after this long in all.
+/// Runs of one size stop after this long in all, and at least two runs.
 const ENOUGH_NS: u64 = 30_000_000;
+/// While other processes hold the cores, up to this many runs wait for a quiet moment.
+const MOST_RUNS_UNDER_LOAD: usize = 25;
+/// Waking a fabric's threads may take this long on a quiet machine.
+const WAKE_NS: u64 = 200_000;
 /// A live job finds the fabric's threads asleep, so a timed run should too.
 const PAUSE: Duration = Duration::from_micros(300);
 
@@ -49,17 +53,24 @@ fn time_sizes(fabric: &dyn Fabric, operation: Operation, longest_run_ns: u64) ->
     Ok(curve)
 }
 
-/// The median run. The first is not counted, because it may compile or fault pages in.
+/// The quickest run, since other load only ever adds time. A first run is not counted, because it
+/// may compile or fault pages in.
 pub(super) fn time_sample(fabric: &dyn Fabric, sample: Sample) -> Result<Time, RunError> {
     let mut run = sample.prepare(fabric)?;
     run()?;
-    let mut times: Vec<Time> = Vec::new();
-    while times.len() < MOST_RUNS && times.iter().map(|time| time.busy_ns).sum::<u64>() < ENOUGH_NS {
+    let (mut quickest, mut total_ns) = (Time { busy_ns: u64::MAX, cpu_ns: 0 }, 0);
+    for runs in 1..=MOST_RUNS_UNDER_LOAD {
         std::thread::sleep(PAUSE);
         let stopwatch = Stopwatch::start(fabric);
         run()?;
-        times.push(stopwatch.read(fabric));
+        let time = stopwatch.read(fabric);
+        quickest = std::cmp::min_by_key(quickest, time, |time| time.busy_ns);
+        total_ns += time.busy_ns;
+        // Work on the host that took far longer than its CPU time was waiting for a core.
+        let was_starved = fabric.info().silicon == Silicon::Host && quickest.busy_ns > 2 * quickest.cpu_ns + WAKE_NS;
+        if !was_starved && (runs >= MOST_RUNS || (runs >= 2 && total_ns >= ENOUGH_NS)) {
+            break;
+        }
     }
-    times.sort_by_key(|time| time.busy_ns);
-    Ok(times[(times.len() - 1) / 2])
+    Ok(quickest)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::MAX_STEP_ROWS;
-use joulemux_scheduler::{Decision, Policy};
+use joulemux_scheduler::{Candidate, Decision, Policy};
 use serde::Serialize;
 use serde_json::json;
 
@@ -13,8 +13,8 @@ use super::request::DecodeTask;
 use super::response::{Finished, Generated, Output};
 use super::served::{Cache, ServedModel};
 use crate::JobError;
-use crate::fleet::Member;
 use crate::fleet::workload::{load_work, move_work, step_work};
+use crate::fleet::{Member, Station};
 use crate::generation::{Generation, SharedGeneration};
 
 /// The most steps between two routing decisions.
@@ -90,12 +90,52 @@ impl DecodeJob {
         (generation.len(), generation.steps_done(), generation.steps_left())
     }
 
-    /// Where the job would start. Every entry of a schedule is checked first.
+    /// Where the job would start.
     pub(crate) fn route(&self, dispatch: &Dispatch<'_>) -> Result<(Decision, Arc<Member>), JobError> {
-        for pin in &self.schedule {
-            self.decide(dispatch, Policy { pin: Some(pin.clone()), deadline_ms: None, ..dispatch.policy.clone() })?;
+        if self.schedule.is_empty() {
+            self.decide(dispatch, dispatch.policy.clone())
+        } else {
+            self.route_schedule(dispatch)
         }
-        self.decide(dispatch, Policy { pin: self.pin(dispatch, 0), ..dispatch.policy.clone() })
+    }
+
+    /// Checks every entry of the schedule, and prices the whole of it under its first.
+    fn route_schedule(&self, dispatch: &Dispatch<'_>) -> Result<(Decision, Arc<Member>), JobError> {
+        let pinned = |pin: &String| Policy { pin: Some(pin.clone()), ..dispatch.policy.clone() };
+        let resolve = |pin| Ok(self.decide(dispatch, Policy { deadline_ms: None, ..pinned(pin) })?.1);
+        let stops = self.schedule.iter().map(resolve).collect::<Result<Vec<_>, JobError>>()?;
+        let ((len, _, steps), shape) = (self.progress(), self.served.shape());
+        let mut held = BTreeMap::from([(&stops[0].id, len)]);
+        let mut later = Vec::new();
+        for (step, pair) in (1..steps).zip(stops.iter().cycle().zip(stops.iter().cycle().skip(1))) {
+            let (source, member) = pair;
+            let mut add =
+                |member: &Arc<Member>, work| later.push(Item { elsewhere: Some(Arc::clone(member)), work, count: 1 });
+            let held = held.insert(&member.id, len + step);
+            if held.is_none() && !self.served.is_resident(member) {
+                add(member, load_work(self.served.model.plan()));
+            }
+            if source.id != member.id {
+                [source, member]
+                    .into_iter()
+                    .for_each(|end| add(end, move_work(shape, len + step - 1 - held.unwrap_or(0))));
+            }
+            add(member, step_work(shape, len + step - 1, 1));
+        }
+        let items = |member: &Member| [self.items(dispatch, member, 1), later.clone()].concat();
+        let (mut decision, first) = dispatch.decide(&pinned(&stops[0].id), items)?;
+        for other in
+            decision.candidates.iter_mut().filter(|other| other.fabric != first.id && other.prediction.is_some())
+        {
+            let is_stop = stops.iter().any(|stop| stop.id == other.fabric);
+            let reason = if is_stop {
+                format!("its steps are priced under {}", first.id)
+            } else {
+                "it is not in fabric_schedule".into()
+            };
+            *other = Candidate::unusable(&other.fabric, reason);
+        }
+        Ok((decision, first))
     }
 
     fn pin(&self, dispatch: &Dispatch<'_>, step: u32) -> Option<String> {
@@ -104,26 +144,30 @@ impl DecodeJob {
 
     /// Prices all that is left on each fabric, which spreads the cost of moving there over it.
     fn decide(&self, dispatch: &Dispatch<'_>, policy: Policy) -> Result<(Decision, Arc<Member>), JobError> {
-        let ((len, _, steps_left), shape) = (self.progress(), self.served.shape());
-        dispatch.decide(&policy, |member| {
-            let (source, cached) = self.source_for(dispatch, member).unzip();
-            let (cached, later_steps) = (cached.unwrap_or(self.held(member)), steps_left - 1);
-            let missing = cached - self.held(member);
-            let moving = || Item::times(move_work(shape, missing), (missing > 0).into());
-            let (whole_chunks, last_rows) = ((len - cached - 1) / CHUNK_ROWS, (len - cached - 1) % CHUNK_ROWS + 1);
-            let middle_chunk = step_work(shape, (cached + len - last_rows).saturating_sub(CHUNK_ROWS) / 2, CHUNK_ROWS);
-            // A step of a few rows still reads every weight once.
-            let last_chunk = [1, last_rows].map(|rows| step_work(shape, len - rows, rows)).into_iter();
-            let last_chunk = last_chunk.max_by_key(|&work| member.expected_time(work).map(|time| time.busy_ns));
-            vec![
-                Item::times(load_work(self.served.model.plan()), (!self.served.is_resident(member)).into()),
-                Item { elsewhere: source.map(|cache| Arc::clone(&cache.member)), ..moving() },
-                moving(),
-                Item::times(middle_chunk, whole_chunks.into()),
-                Item::times(last_chunk.expect("one of two"), 1),
-                Item::times(step_work(shape, len + later_steps / 2, 1), later_steps.into()),
-            ]
-        })
+        let (_, _, steps_left) = self.progress();
+        dispatch.decide(&policy, |member| self.items(dispatch, member, steps_left))
+    }
+
+    /// What `member` must do to make the next `steps_left` tokens.
+    fn items(&self, dispatch: &Dispatch<'_>, member: &Member, steps_left: u32) -> Vec<Item> {
+        let ((len, ..), shape) = (self.progress(), self.served.shape());
+        let (source, cached) = self.source_for(dispatch, member).unzip();
+        let (cached, later_steps) = (cached.unwrap_or(self.held(member)), steps_left - 1);
+        let missing = cached - self.held(member);
+        let moving = || Item::times(move_work(shape, missing), (missing > 0).into());
+        let (whole_chunks, last_rows) = ((len - cached - 1) / CHUNK_ROWS, (len - cached - 1) % CHUNK_ROWS + 1);
+        let middle_chunk = step_work(shape, (cached + len - last_rows).saturating_sub(CHUNK_ROWS) / 2, CHUNK_ROWS);
+        // A step of a few rows still reads every weight once.
+        let last_chunk = [1, last_rows].map(|rows| step_work(shape, len - rows, rows)).into_iter();
+        let last_chunk = last_chunk.max_by_key(|&work| member.expected_time(work).map(|time| time.busy_ns));
+        vec![
+            Item::times(load_work(self.served.model.plan()), (!self.served.is_resident(member)).into()),
+            Item { elsewhere: source.map(|cache| Arc::clone(&cache.member)), ..moving() },
+            moving(),
+            Item::times(middle_chunk, whole_chunks.into()),
+            Item::times(last_chunk.expect("one of two"), 1),
+            Item::times(step_work(shape, len + later_steps / 2, 1), later_steps.into()),
+        ]
     }
 
     fn held(&self, member: &Member) -> u32 {
@@ -186,9 +230,7 @@ impl DecodeJob {
             let (first, slot, name) = (self.held(member), self.generation.lock().slot, self.served.name.clone());
             let end = cached.min(first + MOST_POSITIONS_PER_MOVE);
             let (work, from) = (move_work(self.served.shape(), end - first), Arc::clone(&source));
-            let read = move |station: &mut crate::fleet::Station| {
-                station.sequences(&from.model_name).read_kv(from.slot, first..end)
-            };
+            let read = move |station: &mut Station| station.sequences(&from.model_name).read_kv(from.slot, first..end);
             if let Some(rows) = dispatch.run(&source.member, work, read)?
                 && dispatch.run(member, work, move |station| station.sequences(&name).write_kv(slot, &rows))?.is_some()
             {

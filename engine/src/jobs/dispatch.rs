@@ -9,6 +9,7 @@ use crate::JobError;
 use crate::fleet::{Done, Entry, Fleet, Member, Station};
 
 /// Some work, and how many times it is needed.
+#[derive(Clone)]
 pub(super) struct Item {
     /// Where it happens, if not on the fabric that is being priced.
     pub(super) elsewhere: Option<Arc<Member>>,
@@ -34,7 +35,8 @@ pub(crate) struct Dispatch<'a> {
 }
 
 impl<'a> Dispatch<'a> {
-    pub(crate) fn new(fleet: &'a Fleet, policy: Policy) -> Self {
+    pub(crate) fn new(fleet: &'a Fleet, mut policy: Policy) -> Self {
+        policy.pin = policy.pin.or_else(|| fleet.default_pin());
         Self { fleet, policy, failures: Vec::new(), used: Vec::new(), bill: Bill::default(), queue_ns: 0, run_ns: 0 }
     }
 

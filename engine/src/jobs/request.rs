@@ -1,8 +1,13 @@
 //! The body of `POST /v1/jobs`, and every check that needs no tensor or model.
 
+use std::fmt;
+use std::marker::PhantomData;
+
 use joulemux_model::{Sampler, StopStrings};
 use joulemux_scheduler::{Objective, Policy};
-use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::tensors::{OutputForm, TensorJson};
 use crate::{JobError, is_fabric_name};
@@ -83,12 +88,12 @@ enum Op {
 
 /// Every field of every operation. Each is taken by what uses it, so what is left does not belong.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object with an `op`")]
+#[serde(deny_unknown_fields)]
 struct Body {
     op: Op,
-    a: Option<TensorJson>,
-    b: Option<TensorJson>,
-    x: Option<TensorJson>,
+    a: Option<Object<TensorJson>>,
+    b: Option<Object<TensorJson>>,
+    x: Option<Object<TensorJson>>,
     output: Option<OutputForm>,
 
     model: Option<String>,
@@ -114,6 +119,39 @@ struct Body {
     nonce: Option<String>,
 }
 
+/// A struct that must be written as an object. Serde would also take its fields as a list.
+struct Object<T>(T);
+
+trait Form {
+    const FORM: &str;
+}
+
+impl Form for Body {
+    const FORM: &str = "a JSON object with an `op`";
+}
+
+impl Form for TensorJson {
+    const FORM: &str = TensorJson::FORMS;
+}
+
+impl<'de, T: Form + Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Fields<T>(PhantomData<T>);
+        impl<'de, T: Form + Deserialize<'de>> Visitor<'de> for Fields<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(T::FORM)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<T, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(fields))
+            }
+        }
+        deserializer.deserialize_map(Fields(PhantomData)).map(Self)
+    }
+}
+
 impl Request {
     /// Reads a job from JSON.
     pub fn parse(json: &[u8]) -> Result<Self, JobError> {
@@ -129,11 +167,11 @@ impl Request {
         let policy = body.policy()?;
         let task = match body.op {
             Op::Gemm => {
-                let operands = Operands::Gemm(Box::new([required("a", &mut body.a)?, required("b", &mut body.b)?]));
+                let operands = Operands::Gemm(Box::new([required("a", &mut body.a)?.0, required("b", &mut body.b)?.0]));
                 Task::Tensor(TensorTask { operands, output: body.output.take() })
             }
             Op::Softmax => {
-                let operands = Operands::Softmax(Box::new(required("x", &mut body.x)?));
+                let operands = Operands::Softmax(Box::new(required("x", &mut body.x)?.0));
                 Task::Tensor(TensorTask { operands, output: body.output.take() })
             }
             Op::Decode => Task::Decode(body.decode_task()?),
@@ -160,7 +198,8 @@ impl Body {
             let hint = if has_bare_float { "; JSON has no Infinity or NaN, so write a mask as \"-inf\"" } else { "" };
             JobError::new("malformed", format!("the body is not JSON: {error}{hint}"))
         })?;
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)).map_err(|error| {
+        let body = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json));
+        body.map(|Object(body)| body).map_err(|error| {
             let code = if error.inner().to_string().starts_with("invalid unicode") { "malformed" } else { "invalid" };
             JobError::new(code, error.to_string())
         })

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 
 use joulemux_kernels::decode::{Shape, Slot};
 use joulemux_model::Model;
-use joulemux_scheduler::Policy;
 
 use super::dispatch::{Dispatch, Item};
 use crate::JobError;
@@ -61,7 +60,7 @@ impl ServedModel {
     pub(crate) fn preload(&self, dispatch: &mut Dispatch<'_>) -> Result<(), JobError> {
         loop {
             let steps = |_: &Member| vec![Item::times(step_work(self.shape(), 0, 1), 256)];
-            let (_, member) = dispatch.decide(&Policy::default(), steps)?;
+            let (_, member) = dispatch.decide(&dispatch.policy, steps)?;
             if self.load(dispatch, &member)? {
                 return Ok(());
             }

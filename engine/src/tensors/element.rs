@@ -98,7 +98,11 @@ impl Element {
             }
             let round =
                 |&number: &f64| if self.size_bytes == 2 { half::f16::from_f64(number).to_f32() } else { number as f32 };
-            return Ok(Tensor::new(shape, Values::Float32(numbers.iter().map(round).collect()))?);
+            let rounded: Vec<f32> = numbers.iter().map(round).collect();
+            if numbers.iter().zip(&rounded).any(|(number, rounded)| number.is_finite() && rounded.is_infinite()) {
+                warnings.push("values that are too large to hold became infinite".into());
+            }
+            return Ok(Tensor::new(shape, Values::Float32(rounded))?);
         }
         let integers = Tensor::new(shape, Values::Int32(numbers.iter().map(|&number| number as i32).collect()))?;
         let span = (1u128 << (8 * self.size_bytes)) as f64;

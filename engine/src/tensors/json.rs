@@ -21,7 +21,7 @@ const MAX_DATA_VALUES: usize = 1 << 22;
 
 /// A tensor as a caller wrote it. The numbers stay text until they are read into one flat list.
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a tensor: {dtype, shape, data}, {dtype, shape, base64} or {ref}")]
+#[serde(deny_unknown_fields)]
 pub(crate) struct TensorJson {
     dtype: Option<String>,
     shape: Option<Vec<usize>>,
@@ -33,6 +33,8 @@ pub(crate) struct TensorJson {
 }
 
 impl TensorJson {
+    pub(crate) const FORMS: &str = "{dtype, shape, data}, {dtype, shape, base64} or {ref}";
+
     /// The tensor, from the request itself or from the store.
     pub(crate) fn resolve(&self, store: &Store, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
         let (Some(name), None, None) = (&self.r#ref, &self.data, &self.base64) else { return self.inline(warnings) };
@@ -50,7 +52,7 @@ impl TensorJson {
     }
 
     fn inline(&self, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
-        let incomplete = || JobError::invalid("a tensor is {dtype, shape, data}, {dtype, shape, base64} or {ref}");
+        let incomplete = || JobError::invalid(format!("a tensor is {}", Self::FORMS));
         let (Some(dtype), Some(shape), None) = (&self.dtype, &self.shape, &self.r#ref) else {
             return Err(incomplete());
         };

@@ -52,6 +52,8 @@ fn an_output_in_any_form_is_the_next_jobs_input() {
     let response = rig.run(large).unwrap();
     assert_eq!(response["output"]["ref"], response["output"]["digest"]);
     assert_eq!(response["warnings"], json!(["x: float64 was rounded to float32"]));
+    let overflowing = rig.run(json!({"op": "softmax", "x": tensor("float16", &[2], json!([0, -1e5]))})).unwrap();
+    assert_eq!(overflowing["warnings"], json!(["x: values that are too large to hold became infinite"]));
 }
 
 #[test]
@@ -84,6 +86,7 @@ fn bad_input_gets_its_code_and_names_its_cause() {
         (softmax(json!([0, "NaN"])), "non_finite", "x[1] is NaN"),
         (softmax(json!([0, "inf"])), "non_finite", "x[1] is inf"),
         (softmax(json!([0, 1e39])), "non_finite", "x[1] is inf"),
+        (json!({"op": "softmax", "x": [1, 2]}), "invalid", "expected {dtype, shape, data}"),
         (json!({"op": "gemm"}), "invalid", "a is missing"),
         (json!({"op": "conv"}), "invalid", "unknown variant `conv`"),
         (with(good(), json!({"colour": 1})), "invalid", "unknown field `colour`"),

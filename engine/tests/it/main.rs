@@ -1,5 +1,6 @@
 //! Requests and tensors through an engine on the reference fabric. The binary's tests cover the rest.
 
+mod batching;
 mod jobs;
 mod npy;
 
@@ -23,8 +24,7 @@ impl Rig {
         Self { engine, folder }
     }
 
-    fn run(&self, mut job: Value) -> Result<Value, JobError> {
-        job["fabric"] = "reference".into();
+    fn run(&self, job: Value) -> Result<Value, JobError> {
         let response = self.engine.run(Request::parse(job.to_string().as_bytes())?)?;
         Ok(serde_json::from_str(&serde_json::to_string(&response).unwrap()).unwrap())
     }

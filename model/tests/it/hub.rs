@@ -23,6 +23,7 @@ fn serve(folder: PathBuf, spoil: fn(&mut Vec<u8>)) -> String {
             let path = head[0].split(' ').nth(1).unwrap();
             let name = path.rsplit('/').next().unwrap();
             let (status, body) = match fs::read(folder.join(name)) {
+                Ok(file) if file == b"down" => ("503 Unavailable\r\nContent-Length: 0".into(), Vec::new()),
                 Ok(file) if path.starts_with("/owner/name/") => {
                     let names =
                         format!("X-Repo-Commit: {COMMIT}\r\nX-Linked-Etag: \"{}\"", hex::encode(Sha256::digest(file)));
@@ -74,6 +75,14 @@ fn a_damaged_or_cut_download_leaves_nothing_behind() {
         assert_eq!(blobs.count(), 2, "only the config and the tokenizer");
         assert!(load(&checkpoint, "owner/name", Some(serve(checkpoint.write(), |_| ()))).is_ok());
     }
+}
+
+#[test]
+fn a_failed_download_of_an_optional_file_is_not_taken_for_its_absence() {
+    let checkpoint = Checkpoint::new();
+    fs::write(checkpoint.write().join("tokenizer_config.json"), "down").unwrap();
+    let error = load(&checkpoint, "owner/name", Some(serve(checkpoint.write(), |_| ()))).err().unwrap();
+    assert!(error.contains("tokenizer_config.json") && error.contains("503"), "{error}");
 }
 
 #[test]
