@@ -31,6 +31,8 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
         reason: format!("cannot start {threads} threads: {error}"),
         fix: "ask for fewer with --threads".into(),
     })?;
+    #[cfg(target_os = "linux")]
+    pool.broadcast(|context| keep_to_own_core(context.index(), threads));
     let mut clocks = pool.broadcast(|_| ThreadClock::current());
     clocks.push(ThreadClock::current());
     let info = FabricInfo {
@@ -42,6 +44,25 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
     let mut cpu = Cpu { info, isa: isas[0], isas, pool: Rc::new(pool), clocks };
     cpu.select_variant(0);
     Ok(Box::new(cpu))
+}
+
+/// Linux may wake two of a pool's threads on one core and leave them there for seconds, at half the
+/// speed. A pool with a thread for every core that it may use gives each thread its own.
+#[cfg(target_os = "linux")]
+fn keep_to_own_core(index: usize, threads: usize) {
+    let size_bytes = size_of::<libc::cpu_set_t>();
+    // SAFETY: all zeros is an empty set, the calls are given its true size, and every core number is
+    // below `CPU_SETSIZE`. If a call fails, the thread just stays free to move.
+    unsafe {
+        let (mut allowed, mut own) = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_bytes, &mut allowed);
+        let cores: Vec<usize> =
+            (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &allowed)).collect();
+        if cores.len() == threads {
+            libc::CPU_SET(cores[index], &mut own);
+            libc::sched_setaffinity(0, size_bytes, &own);
+        }
+    }
 }
 
 impl Cpu {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use joulemux_engine::{ConformanceReport, Engine, FabricReport, Status, check_conformance};
+use joulemux_engine::{ConformanceReport, Engine, FabricReport, Kind, Status, check_conformance};
 use serde_json::json;
 
 use super::backend::Backend;
@@ -86,7 +86,10 @@ pub(super) fn calibrate(mut settings: Settings) -> Result<()> {
     let engine = Engine::start(settings.engine)?;
     eprintln!("calibrating; this takes up to a minute for each fabric with a counter, so leave the machine idle");
     let faults = engine.measure_power();
-    show(&engine.fabrics(), settings.json)?;
+    let fabrics = engine.fabrics();
+    show(&fabrics, settings.json)?;
+    let is_usable = |fabric: &FabricReport| fabric.status == Status::Admitted && fabric.kind != Kind::Reference;
+    ensure!(fabrics.iter().any(is_usable), "there is no admitted fabric to calibrate");
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
 }

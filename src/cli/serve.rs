@@ -80,6 +80,12 @@ fn start_up(engine: &Engine, url: &str, config: &Config) -> Result<()> {
     eprintln!("\n{}\n", fabrics::describe(&engine.fabrics()));
     engine.place_models()?;
     engine.check_ready()?;
+    // Conversion, shader compilers and calibration leave tens of megabytes free inside the heap.
+    // SAFETY: `malloc_trim` takes no pointer, and may be called at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
     engine.measure_power_when_idle();
     let job = match config.models.first() {
         Some(name) => format!(

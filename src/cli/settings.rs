@@ -27,7 +27,7 @@ pub(super) struct Flags {
     /// Threads of the cpu fabric [default: one per core]
     #[arg(long, global = true, env = "JOULEMUX_THREADS", value_name = "N")]
     threads: Option<NonZeroU16>,
-    /// The instruction set of the cpu fabric: avx512, avx2 or portable [default: the best here]
+    /// The instruction set of the cpu fabric: avx512-vnni, avx512, avx2, neon-dotprod, neon or portable
     #[arg(long, global = true, env = "JOULEMUX_ISA", value_name = "NAME")]
     isa: Option<String>,
     /// Print the result as JSON

@@ -55,6 +55,7 @@ fn a_failure_exits_with_1_and_wrong_usage_with_2() {
         (1, "serve --listen 127.0.0.1:0 --model synthetic:huge", "cannot load the model"),
         (1, "serve --listen 127.0.0.1:0 --fabric cuda", "no fabric but the reference"),
         (1, "run softmax a.npy -o same --receipt same", "the same file"),
+        (1, "calibrate --fabric cuda", "no admitted fabric"),
         (1, "bench gemm 0 1 1", "zero dimension"),
         (1, "conform --fabric cuda", "cuda did not pass"),
         (2, "run gemm a.npy", "required"),

@@ -19,7 +19,7 @@ fn admitted(service: &Service) -> Vec<Value> {
 #[track_caller]
 fn assert_hopping_changes_nothing(service: &Service, job: &Value, ids: &[Value]) {
     let staying = service.job(&with(job, json!({"fabric": "cpu"})));
-    let hopping = service.job(&with(job, json!({"fabric_schedule": ids})));
+    let hopping = service.job(&with(job, json!({"fabric_schedule": ids, "prefix_cache": false})));
     assert_eq!(hopping["output"], staying["output"]);
     let steps = ids.iter().cycle().take(staying["output"]["tokens"].as_array().unwrap().len());
     assert_eq!(hopping["steps"], steps.map(|id| json!({"fabric": id, "count": 1})).collect::<Value>());

@@ -104,6 +104,18 @@ fn jobs_at_once_get_the_digests_that_they_get_alone() {
 }
 
 #[test]
+fn a_prefix_is_reused_only_under_the_same_credentials() {
+    let machine = Machine::without_drivers();
+    let service = machine.serve("--model synthetic:tiny");
+    let job = with(&decode(2), json!({"prompt": "x".repeat(50)})).to_string();
+    let cached_tokens = ["Bearer a", "Bearer b", "Bearer a"].map(|credentials| {
+let request = service.agent.post(format!("{}/v1/jobs", service.url)).header("Authorization", credentials);
+serde_json::from_slice::<Value>(&request.send(&job).unwrap().body_mut().read_to_vec().unwrap()).unwrap()["cached_tokens"].take()
+});
+    assert_eq!(cached_tokens, [0, 0, 49]);
+}
+
+#[test]
 fn keys_receipts_and_costs_outlive_the_service() {
     let (machine, job) = (Machine::without_drivers(), gemm("int8", 40, 40, 40));
     let mut service = machine.serve("");

@@ -3,7 +3,7 @@
 use super::kv_cache::{HeadCache, PAGE_POSITIONS};
 use super::pair_dot::{TILE_ROWS, multiply};
 use super::simd::{Int16Pairs, LANES, Simd};
-use super::stages::round_shift_32;
+use super::stages::{LOOKUP_RUN, between, look_up, round_shift_32};
 use crate::fixed::{WEIGHT_BITS, bit_length, reciprocal, round_shift};
 use crate::tables::tables;
 
@@ -108,13 +108,17 @@ fn dots_to_weights(dots: &mut [i32], query_exponent: i32, cache: &HeadCache) -> 
         value_top = value_top.max((*dot >> 16).wrapping_add(value_exponent.into()));
     }
 
-    let (tables, mut denominator, mut weight_sum) = (tables(), 0u64, 0u64);
-    for (score, &value_exponent) in dots.iter_mut().zip(&cache.value_exponents) {
-        let (mantissa, whole) = tables.exp2_parts(*score);
-        let weight = |gap: i32| round_shift_32(mantissa << (WEIGHT_BITS - 23), gap.min(30));
-        *score = weight(value_top.wrapping_sub(whole).wrapping_sub(value_exponent.into()));
-        weight_sum = weight_sum.wrapping_add(u64::from(*score as u32));
-        denominator = denominator.wrapping_add(u64::from(weight(top.wrapping_sub(whole)) as u32));
+    let (table, mut denominator, mut weight_sum) = (&tables().exp2, 0u64, 0u64);
+    let mut ends = [[0; 2]; LOOKUP_RUN];
+    for (scores, value_exponents) in dots.chunks_mut(LOOKUP_RUN).zip(cache.value_exponents.chunks(LOOKUP_RUN)) {
+        look_up(table, scores.iter().map(|&score| score as u32 >> 6), &mut ends);
+        for ((score, &value_exponent), &ends) in scores.iter_mut().zip(value_exponents).zip(&ends) {
+            let (mantissa, whole) = (between(ends, *score as u32, 6), *score >> 16);
+            let weight = |gap: i32| round_shift_32(mantissa << (WEIGHT_BITS - 23), gap.min(30));
+            *score = weight(value_top.wrapping_sub(whole).wrapping_sub(value_exponent.into()));
+            weight_sum = weight_sum.wrapping_add(u64::from(*score as u32));
+            denominator = denominator.wrapping_add(u64::from(weight(top.wrapping_sub(whole)) as u32));
+        }
     }
     Totals { top, value_top, denominator, weight_sum }
 }

@@ -2,12 +2,18 @@
 
 use rayon::prelude::*;
 
+use super::simd::LANES;
+
 /// A block's share of the packed operand stays within this, to be reread from the L2 cache.
 const PACKED_BYTES: usize = 256 << 10;
 /// Fewer multiply-adds than this are not worth another thread's attention.
 const MIN_BLOCK_WORK: usize = 1 << 16;
 /// Several blocks per thread even out threads that run at different speeds.
-const BLOCKS_PER_THREAD: usize = 4;
+const BLOCKS_PER_THREAD: usize = 6;
+/// Up to this many rows, a product only streams its operand, which one long block per thread does best.
+const MAX_STREAMING_ROWS: usize = 12;
+/// Fewer rows would not repay fetching a block's share of the packed operand.
+const MIN_WIDE_BLOCK_ROWS: usize = 96;
 /// Blocks are whole tiles of every kernel.
 const COLS_MULTIPLE: usize = 64;
 const ROWS_MULTIPLE: usize = 12;
@@ -22,11 +28,26 @@ pub(super) struct BlockSize {
 impl BlockSize {
     /// For `[rows, depth] × [depth, cols]`, where a block rereads `col_bytes` for each of its columns.
     pub(super) fn new(rows: usize, depth: usize, cols: usize, col_bytes: usize) -> Self {
-        let wanted = (rows * depth * cols / MIN_BLOCK_WORK).clamp(1, BLOCKS_PER_THREAD * rayon::current_num_threads());
+        let (threads, most_blocks) = (rayon::current_num_threads(), (rows * depth * cols / MIN_BLOCK_WORK).max(1));
         let cached_cols = (PACKED_BYTES / col_bytes / COLS_MULTIPLE).max(1) * COLS_MULTIPLE;
+        if rows <= MAX_STREAMING_ROWS {
+            let blocks = cols.div_ceil(2 * cached_cols).next_multiple_of(threads).min(most_blocks);
+            return Self { rows, cols: cols.div_ceil(blocks).next_multiple_of(LANES) };
+        }
+        let wanted = most_blocks.min(BLOCKS_PER_THREAD * threads);
         let block_cols = cols.div_ceil(wanted).next_multiple_of(COLS_MULTIPLE).min(cached_cols);
         let row_blocks = wanted.div_ceil(cols.div_ceil(block_cols));
         Self { rows: rows.div_ceil(row_blocks).next_multiple_of(ROWS_MULTIPLE), cols: block_cols }
+    }
+
+    /// As [`BlockSize::new`], for a kernel that copies its rows for each block: rows are divided first.
+    pub(super) fn wide(rows: usize, depth: usize, cols: usize, col_bytes: usize) -> Self {
+        let block_cols = (PACKED_BYTES / col_bytes).next_multiple_of(COLS_MULTIPLE);
+        let row_blocks = (BLOCKS_PER_THREAD * rayon::current_num_threads()).div_ceil(cols.div_ceil(block_cols));
+        match rows.div_ceil(row_blocks) {
+            ..MIN_WIDE_BLOCK_ROWS => Self::new(rows, depth, cols, col_bytes),
+            block_rows => Self { rows: block_rows.next_multiple_of(ROWS_MULTIPLE), cols: block_cols },
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::attention::{MAX_HEADS, Queries, attend};
-use super::gemm_i8::PackedI8;
+use super::gemm_i8::PackedLinears;
 use super::kv_cache::HeadCache;
 use super::simd::{Isa, with_simd};
 use super::stages;
@@ -23,7 +23,7 @@ const MIN_ROWS_PER_TASK: usize = 4;
 pub struct Decoder {
     isa: Isa,
     plan: Arc<Plan>,
-    weights: Vec<PackedI8>,
+    weights: PackedLinears,
     /// Indexed `[layer * kv_heads + kv head]`.
     slots: HashMap<Slot, Vec<HeadCache>>,
     registers: Registers,
@@ -55,8 +55,7 @@ fn sized<T: Clone + Default>(register: &mut Vec<T>, len: usize) -> &mut [T] {
 impl Decoder {
     /// Reads and packs the plan's weights.
     pub fn new(isa: Isa, plan: Arc<Plan>) -> io::Result<Self> {
-        let weights =
-            plan.linears().iter().map(|linear| PackedI8::from_linear(isa, linear)).collect::<io::Result<_>>()?;
+        let weights = PackedLinears::new(isa, plan.linears())?;
         Ok(Self { isa, plan, weights, slots: HashMap::new(), registers: Registers::default() })
     }
 
@@ -73,7 +72,7 @@ impl Decoder {
                     for (row, residual) in rows.iter().zip(sized(&mut r.residual, count * hidden).chunks_mut(hidden)) {
                         let token = row.token as usize;
                         let (weights, scale) =
-                            (self.weights[linear].column(token), plan.linears()[linear].scales[token]);
+                            (self.weights.get(linear).column(token), plan.linears()[linear].scales[token]);
                         with_simd!(isa, stages::embed(weights, scale, residual));
                     }
                 }
@@ -120,7 +119,7 @@ impl Decoder {
 
     fn linear(&mut self, index: usize, epilogue: Epilogue, count: usize, logits: &mut [i32]) {
         let (isa, r, tables) = (self.isa, &mut self.registers, tables());
-        let (linear, weights) = (&self.plan.linears()[index], &self.weights[index]);
+        let (linear, weights) = (&self.plan.linears()[index], self.weights.get(index));
         let (input, exponents) = (r.activation[..count * linear.inputs].as_chunks().0, &r.activation_exponents);
         let (scales, len) = (&linear.scales, count * linear.outputs());
         match epilogue {

@@ -1,8 +1,10 @@
 //! The f32 GEMM. Its blocks along K are the chunks of the definition, so order costs nothing.
 
+use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::blocks::{Block, BlockSize, for_each_block};
+use super::buffer::Buffer;
 use super::simd::{Isa, LANES, Simd, with_simd};
 use crate::Matrix;
 use crate::reference::F32_CHUNK;
@@ -12,14 +14,14 @@ const MAX_TILE_ROWS: usize = 12;
 /// One chunk of a row of A. The padding keeps a tile's rows from sharing cache sets.
 type RowChunk = [f32; F32_CHUNK + LANES];
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct Step([f32; LANES]);
 
 /// An f32 matrix as, for each chunk of K, panels of 16 columns.
 pub struct PackedF32 {
     isa: Isa,
-    chunks: Vec<Vec<Step>>,
+    panels: Buffer<Step>,
     depth: usize,
     cols: usize,
 }
@@ -27,23 +29,25 @@ pub struct PackedF32 {
 impl PackedF32 {
     /// Packs the right operand of a GEMM.
     pub fn new(isa: Isa, b: Matrix<'_, f32>) -> Self {
-        let pack_chunk = |rows: &[f32]| {
-            let mut panels = Vec::with_capacity(b.cols().div_ceil(LANES) * rows.len() / b.cols());
-            for first_col in (0..b.cols()).step_by(LANES) {
-                panels.extend(rows.chunks_exact(b.cols()).map(|row| match row[first_col..].first_chunk() {
-                    Some(&whole) => Step(whole),
-                    None => Step(std::array::from_fn(|lane| row.get(first_col + lane).copied().unwrap_or(0.0))),
-                }));
+        let panel_count = b.cols().div_ceil(LANES);
+        let mut panels = Buffer::<Step>::zeroed(panel_count * b.rows());
+        let chunks = panels.par_chunks_mut(F32_CHUNK * panel_count).zip(b.values().par_chunks(F32_CHUNK * b.cols()));
+        chunks.for_each(|(panels, rows)| {
+            for (panel, first_col) in panels.chunks_exact_mut(rows.len() / b.cols()).zip((0..).step_by(LANES)) {
+                for (step, row) in panel.iter_mut().zip(rows.chunks_exact(b.cols())) {
+                    match row[first_col..].first_chunk() {
+                        Some(&whole) => step.0 = whole,
+                        None => step.0[..b.cols() - first_col].copy_from_slice(&row[first_col..]),
+                    }
+                }
             }
-            panels
-        };
-        let chunks = b.values().par_chunks(F32_CHUNK * b.cols()).map(pack_chunk).collect();
-        Self { isa, chunks, depth: b.rows(), cols: b.cols() }
+        });
+        Self { isa, panels, depth: b.rows(), cols: b.cols() }
     }
 
     /// `out = a × self`, for whole rows of `a`.
     pub fn gemm(&self, a: &[f32], out: &mut [f32]) {
-        let size = BlockSize::new(a.len() / self.depth, self.depth, self.cols, 4 * F32_CHUNK);
+        let size = BlockSize::wide(a.len() / self.depth, self.depth, self.cols, 4 * F32_CHUNK);
         for_each_block(out, self.cols, size, |block| with_simd!(self.isa, |simd| self.block(simd, a, block)));
     }
 
@@ -51,7 +55,8 @@ impl PackedF32 {
     fn block<S: Simd>(&self, simd: S, a: &[f32], Block { first_row, first_col, mut rows }: Block<'_, f32>) {
         let panel_count = rows[0].len().div_ceil(LANES);
         let mut tile_of_a: [RowChunk; MAX_TILE_ROWS] = [[0.0; _]; _];
-        for (first_k, panels) in (0..).step_by(F32_CHUNK).zip(&self.chunks) {
+        for (first_k, panels) in (0..).step_by(F32_CHUNK).zip(self.panels.chunks(F32_CHUNK * self.cols.div_ceil(LANES)))
+        {
             let depth = F32_CHUNK.min(self.depth - first_k);
             let panels = &panels[first_col / LANES * depth..][..panel_count * depth];
             let mut row = 0;
@@ -65,7 +70,9 @@ impl PackedF32 {
                 for (i, copy) in tile_of_a[..count].iter_mut().enumerate() {
                     copy[..depth].copy_from_slice(&a[(first_row + row + i) * self.depth + first_k..][..depth]);
                 }
-                let chunk = Chunk { a: &tile_of_a, panels, depth, is_first: first_k == 0 };
+                let next_a = a.as_ptr().wrapping_add((first_row + row + count) * self.depth + first_k);
+                let chunk =
+                    Chunk { a: &tile_of_a, next_a, a_stride: self.depth, panels, depth, is_first: first_k == 0 };
                 let out = &mut rows[row..row + count];
                 match count {
                     12 => chunk.add_rows::<S, 12>(simd, out),
@@ -83,6 +90,9 @@ impl PackedF32 {
 /// One chunk of K, for a few rows and a block's panels.
 struct Chunk<'a> {
     a: &'a [RowChunk; MAX_TILE_ROWS],
+    /// Where the next tile's rows start. It is only ever prefetched.
+    next_a: *const f32,
+    a_stride: usize,
     panels: &'a [Step],
     depth: usize,
     is_first: bool,
@@ -121,6 +131,12 @@ impl Chunk<'_> {
                 simd.prefetch(row.as_ptr().wrapping_add((first_panel + p) * LANES).cast());
             }
         }
+        // Each panel fetches one row of the next tile of A, so the fetches are spread over this tile.
+        for row in first_panel..(first_panel + PANELS).min(ROWS) {
+            for k in (0..depth).step_by(LANES) {
+                simd.prefetch(self.next_a.wrapping_add(row * self.a_stride + k).cast());
+            }
+        }
         let zero = simd.splat_float(0.0);
         let mut tile = [[zero; PANELS]; ROWS];
         for k in 0..depth {
@@ -138,17 +154,17 @@ impl Chunk<'_> {
                 }
             }
         }
-        let mut sums = [[[0.0; LANES]; PANELS]; ROWS];
+        // The first chunk is added to +0, not stored, which turns -0 into +0. `sum * 1` is exact.
+        let one = simd.splat_float(1.0);
         for r in 0..ROWS {
             for p in 0..PANELS {
-                sums[r][p] = simd.floats(tile[r][p]);
-            }
-        }
-        for (sums, row) in sums.iter().zip(out) {
-            for (sums, totals) in sums.iter().zip(row[first_panel * LANES..].chunks_mut(LANES)) {
+                let totals = &mut out[r][(first_panel + p) * LANES..];
                 match totals.first_chunk_mut::<LANES>() {
-                    Some(whole) => add_to_totals(sums, whole, self.is_first),
-                    None => add_to_totals(sums, totals, self.is_first),
+                    Some(totals) => {
+                        let before = if self.is_first { zero } else { simd.load_floats(totals) };
+                        *totals = simd.floats(simd.fma(tile[r][p], one, before));
+                    }
+                    None => add_to_ragged_end(simd.floats(tile[r][p]), totals, self.is_first),
                 }
             }
         }
@@ -156,9 +172,8 @@ impl Chunk<'_> {
     }
 }
 
-/// The first chunk is added to +0, not stored, which turns -0 into +0.
-#[inline(always)]
-fn add_to_totals(sums: &[f32; LANES], totals: &mut [f32], is_first: bool) {
+#[cold]
+fn add_to_ragged_end(sums: [f32; LANES], totals: &mut [f32], is_first: bool) {
     for (total, sum) in totals.iter_mut().zip(sums) {
         *total = if is_first { 0.0 } else { *total } + sum;
     }

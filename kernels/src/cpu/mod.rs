@@ -5,6 +5,7 @@
 
 mod attention;
 mod blocks;
+mod buffer;
 mod decoder;
 mod gemm_f32;
 mod gemm_i8;

@@ -7,6 +7,8 @@ use crate::reference::softmax::{CUTOFF, EXP_POLYNOMIAL, LOG2_E, MINUS_LN_2, ROUN
 
 /// The halves of this many terms can be summed in 32 bits.
 const SUM_RUN: usize = 256;
+/// Fetching further ahead would push this row out of the cache.
+const MAX_PREFETCH_VALUES: usize = 2048;
 const MIN_VALUES_PER_TASK: usize = 1 << 14;
 
 /// Softmax of each row of `cols` values.
@@ -22,10 +24,10 @@ pub fn softmax(isa: Isa, x: &[f32], cols: usize, out: &mut [f32]) {
 #[inline(always)]
 fn softmax_row(simd: impl Simd, x: &[f32], out: &mut [f32]) {
     let max = row_max(x);
-    let mut sum_q44 = 0i64;
+    let (mut sum_q44, ahead) = (0i64, x.len().min(MAX_PREFETCH_VALUES));
     for (run, out) in x.chunks(SUM_RUN).zip(out.chunks_mut(SUM_RUN)) {
-        // Memory is idle while exponentials are computed, so fetch the next row meanwhile.
-        for offset in (x.len()..x.len() + run.len()).step_by(LANES) {
+        // Memory is idle while exponentials are computed, so fetch what comes next meanwhile.
+        for offset in (ahead..ahead + run.len()).step_by(LANES) {
             simd.prefetch(run.as_ptr().wrapping_add(offset).cast());
             simd.prefetch(out.as_ptr().wrapping_add(offset).cast());
         }

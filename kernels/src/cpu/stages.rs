@@ -3,7 +3,7 @@
 
 use crate::decode::{Norm, Scale};
 use crate::fixed::{ACTIVATION_BITS, RESIDUAL_MAX, ROTATION, bit_length, reciprocal, round_shift, saturate};
-use crate::tables::Tables;
+use crate::tables::{Table, Tables};
 
 /// `round_shift` for `|x| <= 2^30` and a shift in `0..=30`.
 #[inline(always)]
@@ -14,6 +14,22 @@ pub(super) fn round_shift_32(x: i32, shift: i32) -> i32 {
 #[inline(always)]
 fn widening_mul(a: i32, b: i32) -> i64 {
     i64::from(a).wrapping_mul(b.into())
+}
+
+pub(super) const LOOKUP_RUN: usize = 128;
+
+/// Fetches both ends of a table's intervals. In a loop of its own, it lets the loops around it vectorise.
+#[inline(always)]
+pub(super) fn look_up(table: &Table, indices: impl Iterator<Item = u32>, ends: &mut [[i32; 2]; LOOKUP_RUN]) {
+    for (ends, index) in ends.iter_mut().zip(indices) {
+        ends.copy_from_slice(&table[index as usize & 1023..][..2]);
+    }
+}
+
+/// Interpolates by the low bits of `x`.
+#[inline(always)]
+pub(super) fn between([low, high]: [i32; 2], x: u32, low_bits: u32) -> i32 {
+    low.wrapping_add(high.wrapping_sub(low).wrapping_mul((x & ((1 << low_bits) - 1)) as i32) >> low_bits)
 }
 
 /// Packs to 24 bits and returns the shift. OR has the same bit length as the maximum, and is cheaper.
@@ -122,12 +138,17 @@ pub(super) fn add_to_residual(sums: &[i32], scales: &[Scale], exponent: i32, res
 
 #[inline(always)]
 pub(super) fn swiglu(tables: &Tables, sums: &[i32], scales: &[Scale], exponent: i32, wide: &mut [i64]) {
-    const RUN: usize = 128;
-    let mut outputs = [0; RUN];
-    for ((sums, scales), wide) in sums.chunks(RUN).zip(scales.chunks(RUN)).zip(wide.chunks_mut(RUN / 2)) {
-        store_q16(sums, scales, exponent, &mut outputs);
-        for (wide, &[gate, up]) in wide.iter_mut().zip(outputs.as_chunks().0) {
-            *wide = widening_mul(round_shift(widening_mul(gate, tables.sigmoid(gate)), 22) as i32, up);
+    let (mut outputs, mut ends) = ([[0; 2]; LOOKUP_RUN], [[0; 2]; LOOKUP_RUN]);
+    let magnitude = |gate: i32| gate.unsigned_abs().min((1 << 21) - 1);
+    for ((sums, scales), wide) in
+        sums.chunks(2 * LOOKUP_RUN).zip(scales.chunks(2 * LOOKUP_RUN)).zip(wide.chunks_mut(LOOKUP_RUN))
+    {
+        store_q16(sums, scales, exponent, outputs.as_flattened_mut());
+        look_up(&tables.sigmoid, outputs[..wide.len()].iter().map(|&[gate, _]| magnitude(gate) >> 11), &mut ends);
+        for ((wide, &[gate, up]), &ends) in wide.iter_mut().zip(&outputs).zip(&ends) {
+            let of_magnitude = between(ends, magnitude(gate), 11);
+            let sigmoid = if gate < 0 { (1i32 << 22).wrapping_sub(of_magnitude) } else { of_magnitude };
+            *wide = widening_mul(round_shift(widening_mul(gate, sigmoid), 22) as i32, up);
         }
     }
 }

@@ -16,11 +16,13 @@ mod portable;
 use std::fmt;
 use std::str::FromStr;
 
+use bytemuck::{Pod, Zeroable};
+
 /// Every instruction set works on this many 32-bit lanes at once, so all share one packed layout.
 pub(super) const LANES: usize = 16;
 
 /// For each lane, two int8 values that are neighbours along the summed axis.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(32))]
 pub(super) struct Int8Pairs(pub(super) [[i8; 2]; LANES]);
 
