@@ -5,6 +5,7 @@ use super::simd::{Int8Pairs, Int16Pairs, LANES, Simd};
 /// The most rows that one call multiplies.
 pub(super) const TILE_ROWS: usize = 6;
 const PREFETCH_BYTES: usize = 512;
+const CACHE_LINE_BYTES: usize = 64;
 
 /// One step along a panel.
 pub(super) trait Pairs: Sized {
@@ -81,23 +82,24 @@ fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
     sums_stride: usize,
 ) -> usize {
     assert!(rows.len() >= ROWS * depth && panels.len() >= PANELS * depth);
-    let zero = simd.splat_pair([0; 2]);
-    let mut tile = [[zero; PANELS]; ROWS];
-    for k in 0..depth {
-        let mut columns = [zero; PANELS];
+    let mut tile = [[simd.splat_pair([0; 2]); PANELS]; ROWS];
+    // Two steps per pass halve the instructions that do no arithmetic.
+    for first in (0..depth - 1).step_by(2) {
         for p in 0..PANELS {
-            // SAFETY: p < PANELS and k < depth, so the assertion above covers the index.
-            let step = unsafe { panels.get_unchecked(p.wrapping_mul(depth).wrapping_add(k)) };
-            simd.prefetch(std::ptr::from_ref(step).cast::<u8>().wrapping_add(PREFETCH_BYTES));
-            columns[p] = step.load(simd);
-        }
-        for r in 0..ROWS {
-            // SAFETY: r < ROWS and k < depth, so the assertion above covers the index.
-            let pair = simd.splat_pair(unsafe { *rows.get_unchecked(r.wrapping_mul(depth).wrapping_add(k)) });
-            for p in 0..PANELS {
-                tile[r][p] = simd.dot_pairs(pair, columns[p], tile[r][p]);
+            let step = panels.as_ptr().wrapping_add(p.wrapping_mul(depth).wrapping_add(first)).cast::<u8>();
+            for line in (0..2 * size_of::<P>()).step_by(CACHE_LINE_BYTES) {
+                simd.prefetch(step.wrapping_add(PREFETCH_BYTES + line));
             }
         }
+        // SAFETY: both steps are below `depth`, and the lengths are asserted above.
+        unsafe {
+            add_step(simd, rows, panels, depth, first, &mut tile);
+            add_step(simd, rows, panels, depth, first.wrapping_add(1), &mut tile);
+        }
+    }
+    if depth % 2 == 1 {
+        // SAFETY: as above.
+        unsafe { add_step(simd, rows, panels, depth, depth - 1, &mut tile) };
     }
     for r in 0..ROWS {
         for p in 0..PANELS {
@@ -105,4 +107,30 @@ fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
         }
     }
     PANELS
+}
+
+/// # Safety
+/// `k` must be below `depth`, with `ROWS * depth` pairs in `rows` and `PANELS * depth` steps in `panels`.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
+unsafe fn add_step<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    rows: &[[i16; 2]],
+    panels: &[P],
+    depth: usize,
+    k: usize,
+    tile: &mut [[S::Ints; PANELS]; ROWS],
+) {
+    let mut columns = tile[0];
+    for p in 0..PANELS {
+        // SAFETY: the caller vouches for the index.
+        columns[p] = unsafe { panels.get_unchecked(p.wrapping_mul(depth).wrapping_add(k)) }.load(simd);
+    }
+    for r in 0..ROWS {
+        // SAFETY: the caller vouches for the index.
+        let pair = simd.splat_pair(unsafe { *rows.get_unchecked(r.wrapping_mul(depth).wrapping_add(k)) });
+        for p in 0..PANELS {
+            tile[r][p] = simd.dot_pairs(pair, columns[p], tile[r][p]);
+        }
+    }
 }
