@@ -76,7 +76,7 @@ impl Writer {
     pub(crate) fn finish(mut self, source_sha256: [u8; 32]) -> Result<(), Error> {
         self.write(&source_sha256)?;
         self.write(self.checksum.finalize().as_bytes())?;
-        let persist = || Ok(drop(self.file.into_inner()?.persist(&self.path)?));
-        persist().map_err(Error::file(&self.path))
+        let persist = || Ok(self.file.into_inner()?.persist(&self.path)?);
+        persist().map(drop).map_err(Error::file(&self.path))
     }
 }

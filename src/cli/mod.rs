@@ -36,7 +36,7 @@ enum Command {
     Serve(serve::Args),
     /// Run one job, and show its route and energy
     #[command(subcommand)]
-    Run(run::Job),
+    Run(Box<run::Job>),
     /// List the fabrics and their meters, with the reason and fix for whatever is missing
     Fabrics,
     /// Run the conformance cases on every fabric
@@ -63,7 +63,7 @@ impl Cli {
         let settings = Settings::resolve(self.flags)?;
         match self.command {
             Command::Serve(args) => serve::serve(settings, args),
-            Command::Run(job) => run::run(settings, job),
+            Command::Run(job) => run::run(settings, *job),
             Command::Fabrics => fabrics::list(settings),
             Command::Conform => fabrics::conform(&settings),
             Command::Bench(args) => bench::bench(settings, args),

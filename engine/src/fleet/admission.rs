@@ -48,8 +48,7 @@ pub(crate) fn admit(fabric: &mut dyn Fabric, state: Option<&State>, afresh: bool
 
 /// The variants in the fabric's own order of preference, unless a short race clearly disagrees.
 fn variants_by_speed(fabric: &mut dyn Fabric, state: Option<&State>) -> Vec<usize> {
-    let (mut order, key) =
-        ((0..fabric.variants()).collect::<Vec<_>>(), format!("{} | {}", key(fabric.info()), fabric.variants()));
+    let (mut order, key) = ((0..fabric.variants()).collect::<Vec<_>>(), race_key(fabric));
     if let Some(stored) = state.and_then(|state| state.get("variants", &key)) {
         return stored;
     }
@@ -62,6 +61,10 @@ fn variants_by_speed(fabric: &mut dyn Fabric, state: Option<&State>) -> Vec<usiz
     });
     state.inspect(|state| state.put("variants", &key, &order));
     order
+}
+
+fn race_key(fabric: &dyn Fabric) -> String {
+    format!("{} | {} variants", key(fabric.info()), fabric.variants())
 }
 
 impl Verdict {
@@ -85,4 +88,83 @@ impl Verdict {
 pub(super) fn key(FabricInfo { device, driver, kernel_digest, silicon }: &FabricInfo) -> String {
     let (version, corpus) = (env!("CARGO_PKG_VERSION"), conform::corpus_digest());
     format!("{device} | {silicon:?} | {driver} | kernels {kernel_digest} | corpus {corpus} | joulemux {version}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use joulemux_fabrics::{Decoder, Kernel, Kind, Options, Usage, discover};
+    use joulemux_kernels::Matrix;
+    use joulemux_kernels::decode::Plan;
+
+    use super::*;
+
+    /// The reference, with a fault in each variant that is named for one.
+    struct Variants {
+        reference: Box<dyn Fabric>,
+        names: &'static [&'static str],
+        info: FabricInfo,
+    }
+
+    impl Variants {
+        fn dawdle_if_slow(&self) {
+            if self.info.driver == "slow" {
+                std::thread::sleep(Duration::from_secs(1));
+            }
+        }
+    }
+
+    impl Fabric for Variants {
+        fn info(&self) -> &FabricInfo {
+            &self.info
+        }
+        fn usage(&self) -> Usage {
+            self.reference.usage()
+        }
+        fn variants(&self) -> usize {
+            self.names.len()
+        }
+        fn select_variant(&mut self, variant: usize) {
+            self.info.driver = self.names[variant].into();
+        }
+        fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
+            self.dawdle_if_slow();
+            self.reference.gemm_i8(b)
+        }
+        fn gemm_f32(&self, b: Matrix<'_, f32>) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+            self.reference.gemm_f32(b)
+        }
+        fn softmax(&self, cols: usize) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+            self.reference.softmax(if self.info.driver == "wrong" { 1 } else { cols })
+        }
+        fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
+            self.reference.decoder(plan)
+        }
+    }
+
+    fn admit_among(names: &'static [&'static str], order: Option<[usize; 2]>) -> (String, Admission) {
+        let reference = discover(Kind::Reference, &Options::default()).unwrap().remove(0)().unwrap();
+        let silicon = joulemux_fabrics::Silicon::Gpu { integrated: false, uuid: None, pci_address: None };
+        let mut fabric = Variants { info: FabricInfo { silicon, ..reference.info().clone() }, reference, names };
+        let folder = tempfile::tempdir().unwrap();
+        let state = State::open(folder.path()).unwrap();
+        order.inspect(|order| state.put("variants", &race_key(&fabric), order));
+        let admission = admit(&mut fabric, Some(&state), false).unwrap();
+        (fabric.info.driver, admission)
+    }
+
+    #[test]
+    fn a_variant_that_fails_a_case_is_never_used() {
+        let (chosen, admission) = admit_among(&["wrong", "sound"], Some([0, 1]));
+        assert_eq!((&*chosen, admission.verdict.refusal()), ("sound", None));
+        assert!(admission.passed_over.unwrap().starts_with("with wrong, it failed the conformance case \"softmax"));
+        assert!(admit_among(&["wrong", "wrong"], Some([0, 1])).1.verdict.refusal().is_some());
+    }
+
+    #[test]
+    fn a_far_slower_first_choice_loses_the_race() {
+        assert_eq!(admit_among(&["slow", "sound"], None).0, "sound");
+    }
 }

@@ -10,7 +10,6 @@ use crate::Matrix;
 use crate::reference::F32_CHUNK;
 
 const MAX_TILE_ROWS: usize = 12;
-const PREFETCH_STEPS: usize = 8;
 
 /// One chunk of a row of A. The padding keeps a tile's rows from sharing cache sets.
 type RowChunk = [f32; F32_CHUNK + LANES];
@@ -140,17 +139,20 @@ impl Chunk<'_> {
         }
         let zero = simd.splat_float(0.0);
         let mut tile = [[zero; PANELS]; ROWS];
-        // Two steps per pass halve the loop's own instructions.
-        for first in (0..depth - 1).step_by(2) {
-            // SAFETY: both steps are below `depth`, and `panels` was cut to `PANELS * depth` above.
-            unsafe {
-                add_step(simd, self.a, panels, depth, first, &mut tile);
-                add_step(simd, self.a, panels, depth, first.wrapping_add(1), &mut tile);
+        for k in 0..depth {
+            let mut columns = [zero; PANELS];
+            for p in 0..PANELS {
+                // SAFETY: p < PANELS and k < depth, and `panels` has PANELS * depth steps.
+                let step = unsafe { panels.get_unchecked(p.wrapping_mul(depth).wrapping_add(k)) };
+                simd.prefetch(std::ptr::from_ref(step).wrapping_add(8).cast());
+                columns[p] = simd.load_floats(&step.0);
             }
-        }
-        if depth % 2 == 1 {
-            // SAFETY: as above.
-            unsafe { add_step(simd, self.a, panels, depth, depth - 1, &mut tile) };
+            for r in 0..ROWS {
+                let a = simd.splat_float(self.a[r][k]);
+                for p in 0..PANELS {
+                    tile[r][p] = simd.fma(a, columns[p], tile[r][p]);
+                }
+            }
         }
         // The first chunk is added to +0, not stored, which turns -0 into +0. `sum * 1` is exact.
         let one = simd.splat_float(1.0);
@@ -167,34 +169,6 @@ impl Chunk<'_> {
             }
         }
         PANELS
-    }
-}
-
-/// # Safety
-/// `k` must be below `depth`, which is at most a chunk, with `PANELS * depth` steps in `panels`.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
-unsafe fn add_step<S: Simd, const ROWS: usize, const PANELS: usize>(
-    simd: S,
-    a: &[RowChunk; MAX_TILE_ROWS],
-    panels: &[Step],
-    depth: usize,
-    k: usize,
-    tile: &mut [[S::Floats; PANELS]; ROWS],
-) {
-    let mut columns = tile[0];
-    for p in 0..PANELS {
-        // SAFETY: the caller vouches for the index.
-        let step = unsafe { panels.get_unchecked(p.wrapping_mul(depth).wrapping_add(k)) };
-        simd.prefetch(std::ptr::from_ref(step).wrapping_add(PREFETCH_STEPS).cast());
-        columns[p] = simd.load_floats(&step.0);
-    }
-    for r in 0..ROWS {
-        // SAFETY: the caller vouches that `k` lies within a chunk.
-        let a = simd.splat_float(unsafe { *a[r].get_unchecked(k) });
-        for p in 0..PANELS {
-            tile[r][p] = simd.fma(a, columns[p], tile[r][p]);
-        }
     }
 }
 

@@ -72,7 +72,6 @@ fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
 
 /// Returns how many panels it multiplied.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
 fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
     simd: S,
     rows: &[[i16; 2]],

@@ -61,7 +61,7 @@ impl Checkpoint {
         let encode = |value: &f32| match (self.dtype, value.to_bits()) {
             (Dtype::BF16, bits) => ((bits >> 16) as u16).to_le_bytes().to_vec(),
             (Dtype::F16, bits) => {
-                ((bits >> 16 & 0x8000 | ((bits & 0x7FFF_FFFF) >> 13) - (112 << 10)) as u16).to_le_bytes().to_vec()
+                ((((bits >> 16) & 0x8000) | (((bits & 0x7FFF_FFFF) >> 13) - (112 << 10))) as u16).to_le_bytes().to_vec()
             }
             (_, bits) => bits.to_le_bytes().to_vec(),
         };
