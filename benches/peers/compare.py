@@ -43,17 +43,18 @@ class Table:
 
 
 def compare_kernels(table: Table, command: list[str]) -> None:
-    def gemm(dtype: str, peer: Callable[[int, int, int], Trial], m: int, k: int, n: int) -> Callable[[], list[Trial]]:
-        return lambda: [ours.kernel(command, f"gemm {m} {k} {n} --dtype {dtype}", 2 * m * k * n), peer(m, k, n)]
+    def gemm(flags: str, peer: Callable[[int, int, int], Trial], m: int, k: int, n: int) -> Callable[[], list[Trial]]:
+        return lambda: [ours.kernel(command, f"gemm {m} {k} {n} {flags}", 2 * m * k * n), peer(m, k, n)]
 
     def softmax(rows: int, cols: int) -> Callable[[], list[Trial]]:
         return lambda: [ours.kernel(command, f"softmax {rows} {cols}", rows * cols), theirs.softmax(rows, cols)]
 
     for m, k, n in [(1024, 1024, 1024), (2048, 2048, 2048), (16, 4096, 4096), (1, 4096, 4096)]:
-        trials = gemm("int8", theirs.int8_gemm, m, k, n)
+        trials = gemm("--dtype int8", theirs.int8_gemm, m, k, n)
         table.compare(f"int8 GEMM {m} × {k} × {n}", "ONNX Runtime", "GOP/s", 1.2 if m > 1 else 1.0, trials)
     for side in (1024, 2048):
-        trials = gemm("float32", theirs.f32_gemm, side, side, side)
+        # OpenBLAS packs its operands in every call, so we do too.
+        trials = gemm("--dtype float32 --repack", theirs.f32_gemm, side, side, side)
         table.compare(f"f32 GEMM {side} × {side} × {side}", "OpenBLAS", "GFLOP/s", 0.85, trials)
     for rows, cols in [(4096, 1024), (8, 131_072)]:
         table.compare(f"softmax {rows} × {cols}", "ONNX Runtime", "G values/s", 0.7, softmax(rows, cols))

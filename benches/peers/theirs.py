@@ -123,7 +123,7 @@ def llama(model: str, context_tokens: int, batch_tokens: int, batches: int) -> T
                 feed(batch_tokens)
             return batch_tokens * batches / (time.perf_counter() - start)
 
-        feed(max(context_tokens, 1))
+        feed(context_tokens or batch_tokens)
         return trial
 
     # Flash attention helps some work on a CPU and hurts other work, so the peer gets the better setting.

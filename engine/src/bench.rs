@@ -26,6 +26,15 @@ pub enum Benchmark {
     Softmax([usize; 2]),
 }
 
+/// How a [`Benchmark`] is run.
+#[derive(Clone, Copy, Debug)]
+pub struct BenchOptions {
+    /// About how long to repeat it on each fabric.
+    pub duration: Duration,
+    /// Whether each run packs and uploads the weight again, as a job does.
+    pub repack: bool,
+}
+
 /// How one fabric did.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
@@ -70,13 +79,13 @@ impl Benchmark {
         })
     }
 
-    /// Runs for about `duration` on each admitted fabric in turn; on the reference only if it is alone.
-    pub(crate) fn run(self, fleet: &Fleet, duration: Duration) -> Result<Vec<BenchResult>, JobError> {
+    /// Runs on each admitted fabric in turn; on the reference only if it is alone.
+    pub(crate) fn run(self, fleet: &Fleet, options: BenchOptions) -> Result<Vec<BenchResult>, JobError> {
         let (plan, entries) = (Arc::new(self.plan()?), fleet.entries_when_settled(|_| true));
         let wanted = entries.iter().filter(|entry| entry.kind != Kind::Reference || entries.len() == 1);
         let time = |member: &Arc<crate::fleet::Member>| {
             let plan = Arc::clone(&plan);
-            let timed = member.run(0, move |station| time_plan(&*station.fabric, &plan, duration)).result;
+            let timed = member.run(0, move |station| time_plan(&*station.fabric, &plan, options)).result;
             let Timed { mut times_ns, device_ns, output } =
                 timed.map_err(|error| JobError::new("fabric_unavailable", format!("{}: {error}", member.id)))?;
             times_ns.sort_unstable();
@@ -101,30 +110,34 @@ struct Timed {
     output: Tensor,
 }
 
-fn time_plan(fabric: &dyn Fabric, plan: &TensorPlan<'_>, duration: Duration) -> Result<Timed, RunError> {
+fn time_plan(fabric: &dyn Fabric, plan: &TensorPlan<'_>, options: BenchOptions) -> Result<Timed, RunError> {
     match plan.work() {
         TensorWork::GemmI8 { a, b, shape } => {
-            repeat(fabric.gemm_i8(Matrix::new(b, shape.n))?, a, plan, duration, Values::Int32)
+            repeat(|| fabric.gemm_i8(Matrix::new(b, shape.n)), a, plan, options, Values::Int32)
         }
         TensorWork::GemmF32 { a, b, shape } => {
-            repeat(fabric.gemm_f32(Matrix::new(b, shape.n))?, a, plan, duration, Values::Float32)
+            repeat(|| fabric.gemm_f32(Matrix::new(b, shape.n)), a, plan, options, Values::Float32)
         }
-        TensorWork::Softmax { x, cols } => repeat(fabric.softmax(cols)?, x, plan, duration, Values::Float32),
+        TensorWork::Softmax { x, cols } => repeat(|| fabric.softmax(cols), x, plan, options, Values::Float32),
     }
 }
 
 fn repeat<Input, Output: Clone + Default>(
-    mut kernel: Box<dyn Kernel<Input, Output>>,
+    pack: impl Fn() -> Result<Box<dyn Kernel<Input, Output>>, FabricError>,
     rows: &[Input],
     plan: &TensorPlan<'_>,
-    duration: Duration,
+    BenchOptions { duration, repack }: BenchOptions,
     values: fn(Vec<Output>) -> Values,
 ) -> Result<Timed, RunError> {
-    let mut out = vec![Output::default(); plan.output_len()];
+    let (mut kernel, mut out) = (pack()?, vec![Output::default(); plan.output_len()]);
     kernel.run(rows, &mut out)?;
     let (first_started, mut times_ns) = (Instant::now(), Vec::new());
     while times_ns.len() < MIN_RUNS || first_started.elapsed() < duration {
         let started = Instant::now();
+        if repack {
+            drop(kernel);
+            kernel = pack()?;
+        }
         kernel.run(rows, &mut out)?;
         times_ns.push(started.elapsed().as_nanos() as u64);
     }

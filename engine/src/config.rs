@@ -22,6 +22,8 @@ pub struct Config {
     pub isa: Option<Isa>,
     /// The only models that jobs may name.
     pub models: Vec<String>,
+    /// How much KV memory each model may keep from finished jobs. The default follows its size.
+    pub prefix_cache_bytes: Option<u64>,
     /// Whether to replace the stored times and powers of the fabrics that are opened.
     pub recalibrate: bool,
 }
@@ -37,6 +39,7 @@ impl Config {
             threads: None,
             isa: None,
             models: Vec::new(),
+            prefix_cache_bytes: None,
             recalibrate: false,
         }
     }

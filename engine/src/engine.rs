@@ -6,7 +6,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use joulemux_model::{Folders, Model, Progress};
 use joulemux_receipts::{Log, PublicKeys};
@@ -17,7 +16,8 @@ use crate::jobs::{DecodeJob, Dispatch, Finished, ServedModel, Task, TensorJob};
 use crate::state::State;
 use crate::tensors::Store;
 use crate::{
-    BenchResult, Benchmark, Config, Error, FabricReport, JobError, Kind, Request, Response, Status, StoredTensor,
+    BenchOptions, BenchResult, Benchmark, Config, Error, FabricReport, JobError, Kind, Request, Response, Status,
+    StoredTensor,
 };
 
 /// Runs jobs. Dropping it waits for its threads.
@@ -27,6 +27,7 @@ pub struct Engine {
     store: Store,
     models: BTreeMap<String, OnceLock<Arc<ServedModel>>>,
     models_placed: AtomicBool,
+    prefix_cache_bytes: Option<u64>,
     /// Declared last, so that it is released after everything else is closed.
     _lock: File,
 }
@@ -40,6 +41,7 @@ impl Engine {
             store: Store::open(&config.data_dir)?,
             models: config.models.iter().map(|name| (name.clone(), OnceLock::new())).collect(),
             models_placed: AtomicBool::new(config.models.is_empty()),
+            prefix_cache_bytes: config.prefix_cache_bytes,
             fleet: State::open(&config.data_dir).map(|state| Fleet::start(config, state))?,
             _lock: lock,
         })
@@ -53,7 +55,7 @@ impl Engine {
         for (name, place) in self.models.iter().filter(|(_, place)| place.get().is_none()) {
             let model =
                 Model::load(name, &folders, progress).map_err(|error| Error::Model { name: name.clone(), error })?;
-            place.get_or_init(|| Arc::new(ServedModel::new(name, model)));
+            place.get_or_init(|| Arc::new(ServedModel::new(name, model, self.prefix_cache_bytes)));
         }
         Ok(())
     }
@@ -123,10 +125,10 @@ impl Engine {
         Ok(decision)
     }
 
-    /// Times a kernel for about `duration` on each admitted fabric. It leaves no receipt.
-    pub fn bench(&self, benchmark: Benchmark, duration: Duration) -> Result<Vec<BenchResult>, JobError> {
+    /// Times a kernel on each admitted fabric. It leaves no receipt.
+    pub fn bench(&self, benchmark: Benchmark, options: BenchOptions) -> Result<Vec<BenchResult>, JobError> {
         let _busy = self.fleet.activity();
-        benchmark.run(&self.fleet, duration)
+        benchmark.run(&self.fleet, options)
     }
 
     /// Converts and stores a `.npy` file.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use joulemux_fabrics::Sequences;
 
-use joulemux_kernels::decode::{Row, Slot};
+use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
 use joulemux_model::{Model, Sampler, StopStrings};
 use sha2::{Digest, Sha256};
 
@@ -100,12 +100,12 @@ impl Generation {
         &self.tokens[..self.tokens.len() - 1]
     }
 
-    /// Up to `most` rows for the tokens that `sequences` lacks.
-    pub(crate) fn next_rows(&self, sequences: &Sequences, most: usize) -> Vec<Row> {
+    /// Up to one step's rows for the tokens that `sequences` lacks.
+    pub(crate) fn next_rows(&self, sequences: &Sequences) -> Vec<Row> {
         let first = sequences.held(self.slot);
         let row =
             |(position, &token)| Row { slot: self.slot, position, token, wants_logits: position + 1 == self.len() };
-        (first..).zip(&self.tokens[first as usize..]).take(most).map(row).collect()
+        (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS).map(row).collect()
     }
 
     /// Draws the next token from the newest one's logits.

@@ -27,7 +27,7 @@ mod tensors;
 mod transcript;
 mod verification;
 
-pub use bench::{BenchResult, Benchmark};
+pub use bench::{BenchOptions, BenchResult, Benchmark};
 pub use config::{Config, is_fabric_name};
 pub use conformance::{ConformanceReport, check_conformance};
 pub use engine::Engine;

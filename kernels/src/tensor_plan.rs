@@ -11,6 +11,9 @@ pub const MAX_SOFTMAX_COLS: usize = 1 << 19;
 /// The largest operand or result, so that kernels can index with 32 bits.
 pub const MAX_TENSOR_BYTES: usize = 1 << 30;
 
+/// Kernels pad the right operand to this many columns, so a thin one takes far more than its own size.
+const PACKED_COLS: usize = 16;
+
 /// `batch` products of `[m, k] × [k, n]`, each with a right operand of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the usual letters")]
@@ -50,6 +53,9 @@ impl<'a> TensorPlan<'a> {
         let (shape, output_shape) = gemm_shape(a.shape(), b.shape())?;
         check_size("a", a.bytes().len(), a.shape())?;
         check_size("b", b.bytes().len(), b.shape())?;
+        let value_bytes = if b.dtype() == Dtype::Int8 { 1 } else { 4 };
+        let packed_bytes = shape.k * shape.n.next_multiple_of(PACKED_COLS) * value_bytes;
+        check_size("b, with its columns padded to a multiple of 16,", packed_bytes, b.shape())?;
         check_size("the result", (shape.batch * shape.m).saturating_mul(shape.n * 4), &output_shape)?;
         match (a.dtype(), b.dtype()) {
             (Dtype::Int8, Dtype::Int8) if shape.k > MAX_GEMM_I8_DEPTH => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use joulemux_engine::{BenchResult, Benchmark, Engine};
+use joulemux_engine::{BenchOptions, BenchResult, Benchmark, Engine};
 use serde_json::json;
 
 use super::settings::Settings;
@@ -16,6 +16,9 @@ pub(super) struct Args {
     /// How long to repeat the kernel on each fabric
     #[arg(long, global = true, value_name = "MS", default_value_t = 1000)]
     duration_ms: u32,
+    /// Pack the right operand again in every run, as a job does
+    #[arg(long, global = true)]
+    repack: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -42,7 +45,8 @@ pub(super) fn bench(settings: Settings, args: Args) -> Result<()> {
         Kernel::Gemm { m, k, n, .. } => (Benchmark::GemmF32([m, k, n]), product(&[2, m, k, n]), "GFLOP/s"),
         Kernel::Softmax { rows, cols } => (Benchmark::Softmax([rows, cols]), product(&[rows, cols]), "G values/s"),
     };
-    let results = Engine::start(settings.engine)?.bench(benchmark, Duration::from_millis(args.duration_ms.into()))?;
+    let options = BenchOptions { duration: Duration::from_millis(args.duration_ms.into()), repack: args.repack };
+    let results = Engine::start(settings.engine)?.bench(benchmark, options)?;
     ensure!(!results.is_empty(), "no such fabric is admitted; `joulemux fabrics` says why");
     let digests_agree = results.iter().all(|result| result.digest == results[0].digest);
     if settings.json {

@@ -26,6 +26,9 @@ pub(super) struct Args {
     /// Serve this Hugging Face id, folder or synthetic model; may be repeated
     #[arg(long = "model", env = "JOULEMUX_MODEL", value_name = "NAME", value_delimiter = ',')]
     models: Vec<String>,
+    /// KV memory that each model may keep for later prompts [default: 32, or an eighth of its weights]
+    #[arg(long, env = "JOULEMUX_PREFIX_CACHE_MIB", value_name = "MIB")]
+    prefix_cache_mib: Option<u32>,
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -39,6 +42,7 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
         return Err(UsageError(format!("{cause}; listen on 127.0.0.1, behind a proxy that has")).into());
     }
     let mut config = settings.engine;
+    config.prefix_cache_bytes = args.prefix_cache_mib.or(settings.prefix_cache_mib).map(|mib| u64::from(mib) << 20);
     config.models = if args.models.is_empty() { settings.served_models } else { args.models };
 
     let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("jmx-http").enable_all().build()?;

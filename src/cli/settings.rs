@@ -44,6 +44,7 @@ struct File {
     threads: Option<NonZeroU16>,
     isa: Option<String>,
     listen: Option<SocketAddr>,
+    prefix_cache_mib: Option<u32>,
     #[serde(default)]
     models: Vec<String>,
 }
@@ -53,6 +54,7 @@ pub(super) struct Settings {
     pub(super) engine: Config,
     pub(super) json: bool,
     pub(super) listen: Option<SocketAddr>,
+    pub(super) prefix_cache_mib: Option<u32>,
     pub(super) served_models: Vec<String>,
 }
 
@@ -71,7 +73,13 @@ impl Settings {
                 "`{name}` is no fabric; use reference, cpu, cuda, webgpu, or an id such as cuda:0"
             )));
         }
-        Ok(Self { engine, json: flags.json, listen: file.listen, served_models: file.models })
+        Ok(Self {
+            engine,
+            json: flags.json,
+            listen: file.listen,
+            prefix_cache_mib: file.prefix_cache_mib,
+            served_models: file.models,
+        })
     }
 }
 

@@ -1,10 +1,11 @@
 //! A fabric earns its work by passing the conformance cases. The verdict is kept.
 
 use joulemux_fabrics::conform::{self, Outcome};
-use joulemux_fabrics::{Fabric, FabricError, FabricInfo};
+use joulemux_fabrics::{Fabric, FabricError, FabricInfo, RunError};
 use serde::{Deserialize, Serialize};
 
 use super::timing::time_sample;
+use super::worker::guarded;
 use super::workload::Sample;
 use crate::state::State;
 
@@ -26,24 +27,23 @@ pub(crate) struct Admission {
     pub(crate) passed_over: Option<String>,
 }
 
-/// Leaves the fabric in its quickest variant that passes the cases, or if none does, in its quickest.
-/// Stored verdicts are believed unless `afresh`. A fault of the device is no verdict, because it may pass.
-pub(crate) fn admit(fabric: &mut dyn Fabric, state: Option<&State>, afresh: bool) -> Result<Admission, FabricError> {
-    let mut first_refused: Option<(usize, String, Verdict)> = None;
+/// Leaves the fabric in its first variant that passes the cases, or if none does, in its first.
+/// Stored verdicts are believed unless `afresh`. A fault is no verdict, because it may pass.
+pub(crate) fn admit(fabric: &mut dyn Fabric, state: Option<&State>, afresh: bool) -> Result<Admission, RunError> {
+    let (mut first_failure, mut passed_over) = (None, None);
     for variant in variants_by_speed(fabric, state) {
         fabric.select_variant(variant);
         let stored = state.filter(|_| !afresh).and_then(|state| state.get("verdict", &key(fabric.info())));
-        let verdict = stored.map_or_else(|| Verdict::earn(fabric, state), Ok)?;
-        if verdict.refusal().is_none() {
-            let passed_over =
-                first_refused.and_then(|(_, name, verdict)| Some(format!("with {name}, {}", verdict.refusal()?)));
-            return Ok(Admission { verdict, passed_over });
-        }
-        first_refused.get_or_insert((variant, fabric.info().driver.clone(), verdict));
+        let verdict = stored.map_or_else(|| guarded(|| Ok(Verdict::earn(fabric, state)?)), Ok);
+        let Some(cause) = verdict.as_ref().map_or_else(|error| Some(error.to_string()), Verdict::refusal) else {
+            return verdict.map(|verdict| Admission { verdict, passed_over });
+        };
+        passed_over.get_or_insert(format!("with {}, {cause}", fabric.info().driver));
+        first_failure.get_or_insert((variant, verdict));
     }
-    let (variant, _, verdict) = first_refused.expect("a fabric has a variant");
+    let (variant, verdict) = first_failure.expect("a fabric has a variant");
     fabric.select_variant(variant);
-    Ok(Admission { verdict, passed_over: None })
+    verdict.map(|verdict| Admission { verdict, passed_over: None })
 }
 
 /// The variants in the fabric's own order of preference, unless a short race clearly disagrees.
@@ -55,7 +55,8 @@ fn variants_by_speed(fabric: &mut dyn Fabric, state: Option<&State>) -> Vec<usiz
     let mut handicap = 1.0;
     order.sort_by_cached_key(|&variant| {
         fabric.select_variant(variant);
-        let times = Sample::RACE.map(|sample| time_sample(fabric, sample).map_or(f64::MAX, |time| time.busy_ns as f64));
+        let times = Sample::RACE
+            .map(|sample| guarded(|| time_sample(fabric, sample)).map_or(f64::MAX, |time| time.busy_ns as f64));
         handicap *= VARIANT_HANDICAP;
         ((times[0] * times[1]).sqrt() * handicap) as u64
     });
@@ -137,6 +138,7 @@ mod tests {
             self.reference.gemm_f32(b)
         }
         fn softmax(&self, cols: usize) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
+            assert_ne!(self.info.driver, "panicking");
             self.reference.softmax(if self.info.driver == "wrong" { 1 } else { cols })
         }
         fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
@@ -160,6 +162,7 @@ mod tests {
         let (chosen, admission) = admit_among(&["wrong", "sound"], Some([0, 1]));
         assert_eq!((&*chosen, admission.verdict.refusal()), ("sound", None));
         assert!(admission.passed_over.unwrap().starts_with("with wrong, it failed the conformance case \"softmax"));
+        assert_eq!(admit_among(&["panicking", "sound"], Some([0, 1])).0, "sound");
         assert!(admit_among(&["wrong", "wrong"], Some([0, 1])).1.verdict.refusal().is_some());
     }
 

@@ -46,21 +46,21 @@ pub(super) struct Batch {
 pub(super) struct Step(Vec<(Rider, Vec<Row>)>);
 
 impl Batch {
-    /// Takes one row from each generation that is decoding, and fills the step with prefill. A long
-    /// prompt therefore slows the others down but never stops them. Prompts go in order of arrival.
+    /// Gives each generation an equal share of the step's rows, and what one cannot use to the rest.
+    /// A long prompt therefore slows the others down but never stops them. If there are more
+    /// generations than rows, they take turns.
     pub(super) fn next_step(&mut self) -> Step {
-        let (mut step, mut room) = (Vec::new(), MAX_STEP_ROWS);
-        for decoding_only in [true, false] {
-            for _ in 0..self.riders.len() {
-                let rider = self.riders.pop_front().expect("counted above");
-                let rows = rider.generation.lock().next_rows(&self.sequences, if decoding_only { 2 } else { room });
-                if room == 0 || (decoding_only && rows.len() > 1) {
-                    self.riders.push_back(rider);
-                } else {
-                    room -= rows.len();
-                    step.push((rider, rows));
-                }
-            }
+        let riders = self.riders.drain(..self.riders.len().min(MAX_STEP_ROWS));
+        let with_rows = |rider: Rider| {
+            let rows = rider.generation.lock().next_rows(&self.sequences);
+            (rider, rows)
+        };
+        let mut step: Vec<(Rider, Vec<Row>)> = riders.map(with_rows).collect();
+        step.sort_by_key(|(_, rows)| rows.len());
+        let mut room = MAX_STEP_ROWS;
+        for (sharing, (_, rows)) in (1..=step.len()).rev().zip(&mut step) {
+            rows.truncate(room / sharing);
+            room -= rows.len();
         }
         Step(step)
     }
@@ -86,10 +86,10 @@ impl Batch {
             let generation = rider.generation.lock();
             let is_over = generation.steps_left() == 0 || generation.steps_done() == rider.last_step;
             drop(generation);
-            match rows.last() {
-                _ if is_over || result.is_err() => rider.leave(result.clone()),
-                Some(row) if !row.wants_logits => self.riders.push_front(rider),
-                _ => self.riders.push_back(rider),
+            if is_over || result.is_err() {
+                rider.leave(result.clone());
+            } else {
+                self.riders.push_back(rider);
             }
         }
     }

@@ -198,7 +198,7 @@ impl DecodeJob {
                 self.itinerary.prefill_ns = dispatch.run_ns;
             }
             if steps_left == 0 {
-                return self.finish(route, &member);
+                return self.finish(route);
             }
 
             let mut policy = dispatch.next_policy(failures_before);
@@ -252,10 +252,13 @@ impl DecodeJob {
         Ok(())
     }
 
-    fn finish(mut self, route: Decision, last: &Member) -> Result<Finished, JobError> {
+    fn finish(mut self, route: Decision) -> Result<Finished, JobError> {
         let generation = self.generation.lock();
         let transcript = generation.transcript()?;
-        if let (Some(caller), Some((cache, 1..))) = (self.caller, self.caches.remove(&last.id)) {
+        // A cache that came from another fabric is not kept, for the reason given at `source_for`.
+        if self.caches.len() == 1
+            && let (Some(caller), Some((_, (cache, 1..)))) = (self.caller, self.caches.pop_first())
+        {
             self.served.keep_prefix(caller, generation.cached_tokens().into(), cache);
         }
         let mut claims = json!(self.itinerary);

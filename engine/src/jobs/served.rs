@@ -13,7 +13,7 @@ use crate::fleet::workload::{load_work, step_work};
 
 /// A shorter match saves less than copying it costs.
 const MIN_SHARED_TOKENS: usize = 16;
-/// Kept rows may take an eighth of the weights' size, or this if that is more.
+/// By default, kept rows may take an eighth of the weights' size, or this if that is more.
 const MIN_PREFIX_BUDGET_BYTES: u64 = 32 << 20;
 /// A fabric allocates KV in pages of about this many positions.
 const PAGE_POSITIONS: u64 = 64;
@@ -21,7 +21,8 @@ const PAGE_POSITIONS: u64 = 64;
 pub(crate) struct ServedModel {
     pub(super) name: String,
     pub(super) model: Arc<Model>,
-    /// The least recently used first.
+    prefix_budget_bytes: u64,
+    /// The oldest first. A chat's next turn replaces its last, and so becomes the newest.
     prefixes: Mutex<VecDeque<Prefix>>,
 }
 
@@ -48,8 +49,10 @@ struct Prefix {
 }
 
 impl ServedModel {
-    pub(crate) fn new(name: &str, model: Model) -> Self {
-        Self { name: name.into(), model: Arc::new(model), prefixes: Mutex::default() }
+    pub(crate) fn new(name: &str, model: Model, prefix_budget_bytes: Option<u64>) -> Self {
+        let prefix_budget_bytes =
+            prefix_budget_bytes.unwrap_or((model.plan().weight_bytes() / 8).max(MIN_PREFIX_BUDGET_BYTES));
+        Self { name: name.into(), model: Arc::new(model), prefix_budget_bytes, prefixes: Mutex::default() }
     }
 
     pub(super) fn shape(&self) -> &Shape {
@@ -101,9 +104,9 @@ impl ServedModel {
             old.caller != caller || old.cache.member.id != cache.member.id || !tokens.starts_with(&old.tokens)
         });
         prefixes.push_back(Prefix { caller, tokens, cache });
-        let budget_bytes = (self.model.plan().weight_bytes() / 8).max(MIN_PREFIX_BUDGET_BYTES);
+
         let positions = |prefix: &Prefix| (prefix.tokens.len() as u64).next_multiple_of(PAGE_POSITIONS);
-        let most_positions = budget_bytes / self.shape().kv_bytes_per_position();
+        let most_positions = self.prefix_budget_bytes / self.shape().kv_bytes_per_position();
         while prefixes.len() > 1 && prefixes.iter().map(positions).sum::<u64>() > most_positions {
             prefixes.pop_front();
         }

@@ -6,8 +6,16 @@ use tempfile::TempDir;
 
 fn start(folder: &TempDir) -> Engine {
     let (fabric, models) = (Some("cpu".into()), vec!["synthetic:tiny".into()]);
-    let engine =
-        Engine::start(Config { fabric, models, sysfs: folder.path().into(), ..Config::new(folder.path()) }).unwrap();
+    // Room for two prompts of 300 tokens, but not for three.
+    let prefix_cache_bytes = Some(900 * 520);
+    let engine = Engine::start(Config {
+        fabric,
+        models,
+        prefix_cache_bytes,
+        sysfs: folder.path().into(),
+        ..Config::new(folder.path())
+    })
+    .unwrap();
     engine.load_models(&|_| ()).unwrap();
     engine.place_models().unwrap();
     engine
@@ -78,6 +86,23 @@ fn a_callers_next_turn_computes_only_its_new_tokens() {
         assert_eq!((&fresh["cached_tokens"], &reusing["cached_tokens"]), (&json!(0), &json!(cached_tokens)));
         assert_eq!(fresh["output"], reusing["output"]);
     }
+}
+
+#[test]
+fn rows_that_came_from_another_fabric_are_not_reused() {
+    let folder = TempDir::new().unwrap();
+    let engine = start(&folder);
+    run(&engine, "", &prompt(1, 40), json!({"max_tokens": 2, "fabric_schedule": ["reference", "cpu"]}));
+    assert_eq!(run(&engine, "", &prompt(1, 40), json!({"fabric": "cpu"}))["cached_tokens"], 0);
+}
+
+#[test]
+fn the_oldest_prefix_makes_room_for_the_newest() {
+    let folder = TempDir::new().unwrap();
+    let engine = start(&folder);
+    let cached_tokens =
+        [1, 2, 1, 3, 1, 2].map(|seed| run(&engine, "", &prompt(seed, 300), json!({}))["cached_tokens"].take());
+    assert_eq!(cached_tokens, [0, 0, 299, 0, 299, 0]);
 }
 
 #[test]

@@ -10,6 +10,8 @@ use crate::Matrix;
 use crate::reference::F32_CHUNK;
 
 const MAX_TILE_ROWS: usize = 12;
+/// Packing reads this many rows side by side, which the hardware can prefetch.
+const ROWS_PER_PACK: usize = 8;
 
 /// One chunk of a row of A. The padding keeps a tile's rows from sharing cache sets.
 type RowChunk = [f32; F32_CHUNK + LANES];
@@ -33,11 +35,14 @@ impl PackedF32 {
         let mut panels = Buffer::<Step>::zeroed(panel_count * b.rows());
         let chunks = panels.par_chunks_mut(F32_CHUNK * panel_count).zip(b.values().par_chunks(F32_CHUNK * b.cols()));
         chunks.for_each(|(panels, rows)| {
-            for (panel, first_col) in panels.chunks_exact_mut(rows.len() / b.cols()).zip((0..).step_by(LANES)) {
-                for (step, row) in panel.iter_mut().zip(rows.chunks_exact(b.cols())) {
-                    match row[first_col..].first_chunk() {
-                        Some(&whole) => step.0 = whole,
-                        None => step.0[..b.cols() - first_col].copy_from_slice(&row[first_col..]),
+            let depth = rows.len() / b.cols();
+            for (first_k, rows) in (0..).step_by(ROWS_PER_PACK).zip(rows.chunks(ROWS_PER_PACK * b.cols())) {
+                for (panel, first_col) in panels.chunks_exact_mut(depth).zip((0..).step_by(LANES)) {
+                    for (step, row) in panel[first_k..].iter_mut().zip(rows.chunks(b.cols())) {
+                        match row[first_col..].first_chunk() {
+                            Some(&whole) => step.0 = whole,
+                            None => step.0[..b.cols() - first_col].copy_from_slice(&row[first_col..]),
+                        }
                     }
                 }
             }

@@ -59,4 +59,8 @@ fn a_non_finite_value_is_named_by_its_index() {
 fn a_huge_result_is_refused_before_it_is_allocated() {
     let tensor = |shape: [usize; 2]| Tensor::new(shape.into(), Values::Int8(vec![1; 100_000])).unwrap();
     assert_eq!(TensorPlan::gemm(tensor([100_000, 1]), tensor([1, 100_000])).unwrap_err().code(), "too_large");
+
+    let depth = (1 << 24) + 1;
+    let thin = |shape: [usize; 2]| Tensor::new(shape.into(), Values::Float32(vec![0.0; depth])).unwrap();
+    assert_eq!(TensorPlan::gemm(thin([1, depth]), thin([depth, 1])).unwrap_err().code(), "too_large");
 }
