@@ -1,7 +1,7 @@
 //! Calibration and routing against simulated counters, whose true watts are known.
 
 use std::fs;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use serde_json::{Value, json};
 
@@ -43,13 +43,17 @@ fn jobs_are_charged_and_routed_by_the_power_that_the_counters_saw() {
     // These watts are absurd, so that the slow simulator is truly the cheaper fabric for a large job.
     let machine = Machine::new().without_vulkan().with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", "0.5");
     let _counters = FakeRapl::start(&machine, "1500");
-    machine.expect(0, "run decode --model synthetic:tiny hi --max-tokens 1");
+    // The portable kernels widen the margin, so that noise in the timing cannot close it.
+    let machine = machine.with("JOULEMUX_ISA", "portable");
+    machine.expect(0, "fabrics");
     // With its kernels stretched, the card is active for nearly all of its busy time, on a loaded host too.
-    let mut calibrating = machine.command("calibrate");
-    let mut calibrating = calibrating.env("CUDASIM_MIN_KERNEL_US", "100000").stdout(Stdio::null()).spawn().unwrap();
-    fs::write(machine.path("pid"), calibrating.id().to_string()).unwrap();
-    assert!(calibrating.wait().unwrap().success());
+    let machine = machine.with("CUDASIM_MIN_KERNEL_US", "100000");
+    let measuring = machine.serve("");
+    fs::write(machine.path("pid"), measuring.child.id().to_string()).unwrap();
+    eventually("calibration", || (measuring.fabric("cuda")["power_measured"] == true).then_some(()));
+    drop(measuring);
 
+    let machine = machine.with("CUDASIM_MIN_KERNEL_US", "0");
     let service = machine.serve("");
     assert!(service.fabric("cpu")["power_measured"] == true && service.fabric("cuda")["power_measured"] == true);
     let large = with(&gemm("float32", 400, 400, 400), json!({"max_slowdown": 0}));
@@ -63,7 +67,8 @@ fn jobs_are_charged_and_routed_by_the_power_that_the_counters_saw() {
     assert_calibrated_at(&on_gpu["energy"]["parts"][0], 500);
     assert_calibrated_at(&on_gpu["energy"]["parts"][1], 1_500_000);
 
-    let on_cpu = service.job(&with(&large, json!({"objective": "latency"})));
+    let on_cpu = service.job(&with(&large, json!({"exclude": ["cuda"]})));
+    assert_eq!(on_cpu["route"]["reason"], "constrained");
     assert_eq!((&on_cpu["fabric"], &on_cpu["energy"]["method"]), (&json!("cpu"), &json!("calibrated")));
     assert_calibrated_at(&on_cpu["energy"]["parts"][0], 1_500_000);
     assert_eq!(on_cpu["output"], on_gpu["output"]);
