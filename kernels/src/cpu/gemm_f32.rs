@@ -159,17 +159,24 @@ impl Chunk<'_> {
                 }
             }
         }
-        // The first chunk is added to +0, not stored, which turns -0 into +0. `sum * 1` is exact.
-        let one = simd.splat_float(1.0);
+        // The loop below is not unrolled. If it indexed `tile`, the sums would be kept in memory.
+        let mut sums = [[[0.0; LANES]; PANELS]; ROWS];
         for r in 0..ROWS {
             for p in 0..PANELS {
-                let totals = &mut out[r][(first_panel + p) * LANES..];
+                sums[r][p] = simd.floats(tile[r][p]);
+            }
+        }
+        // The first chunk is added to +0, not stored, which turns -0 into +0. `sum * 1` is exact.
+        let one = simd.splat_float(1.0);
+        for (sums, row) in sums.iter().zip(out) {
+            for (panel, sums) in (first_panel..).zip(sums) {
+                let totals = &mut row[panel * LANES..];
                 match totals.first_chunk_mut::<LANES>() {
                     Some(totals) => {
                         let before = if self.is_first { zero } else { simd.load_floats(totals) };
-                        *totals = simd.floats(simd.fma(tile[r][p], one, before));
+                        *totals = simd.floats(simd.fma(simd.load_floats(sums), one, before));
                     }
-                    None => add_to_ragged_end(simd.floats(tile[r][p]), totals, self.is_first),
+                    None => add_to_ragged_end(*sums, totals, self.is_first),
                 }
             }
         }
