@@ -14,6 +14,8 @@ const BLOCKS_PER_THREAD: usize = 6;
 const MAX_STREAMING_ROWS: usize = 12;
 /// Fewer rows would not repay fetching a block's share of the packed operand.
 const MIN_WIDE_BLOCK_ROWS: usize = 96;
+/// More rows would push a block's output out of the L2 cache between its passes.
+const MAX_WIDE_BLOCK_ROWS: usize = 264;
 /// Blocks are whole tiles of every kernel.
 const COLS_MULTIPLE: usize = 64;
 const ROWS_MULTIPLE: usize = 12;
@@ -46,7 +48,9 @@ impl BlockSize {
         let row_blocks = (BLOCKS_PER_THREAD * rayon::current_num_threads()).div_ceil(cols.div_ceil(block_cols));
         match rows.div_ceil(row_blocks) {
             ..MIN_WIDE_BLOCK_ROWS => Self::new(rows, depth, cols, col_bytes),
-            block_rows => Self { rows: block_rows.next_multiple_of(ROWS_MULTIPLE), cols: block_cols },
+            block_rows => {
+                Self { rows: block_rows.min(MAX_WIDE_BLOCK_ROWS).next_multiple_of(ROWS_MULTIPLE), cols: block_cols }
+            }
         }
     }
 }
