@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 fn start(folder: &TempDir) -> Engine {
+    start_with(folder, None)
+}
+
+fn start_with(folder: &TempDir, prefix_cache_bytes: Option<u64>) -> Engine {
     let (fabric, models) = (Some("cpu".into()), vec!["synthetic:tiny".into()]);
-    // Room for two prompts of 300 tokens, but not for three.
-    let prefix_cache_bytes = Some(900 * 520);
+
     let engine = Engine::start(Config {
         fabric,
         models,
@@ -99,7 +102,8 @@ fn rows_that_came_from_another_fabric_are_not_reused() {
 #[test]
 fn the_oldest_prefix_makes_room_for_the_newest() {
     let folder = TempDir::new().unwrap();
-    let engine = start(&folder);
+    // Room for two prompts of 300 tokens, but not for three.
+    let engine = start_with(&folder, Some(900 * 520));
     let cached_tokens =
         [1, 2, 1, 3, 1, 2].map(|seed| run(&engine, "", &prompt(seed, 300), json!({}))["cached_tokens"].take());
     assert_eq!(cached_tokens, [0, 0, 299, 0, 299, 0]);
