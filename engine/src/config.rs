@@ -7,6 +7,8 @@ use joulemux_fabrics::{Kind, Opener, Options, Unavailable, discover};
 use joulemux_kernels::cpu::Isa;
 use joulemux_scheduler::names;
 
+use crate::Limits;
+
 /// The settings of an [`crate::Engine`]. Start from [`Config::new`].
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -26,6 +28,12 @@ pub struct Config {
     pub prefix_cache_bytes: Option<u64>,
     /// Whether to replace the stored times and powers of the fabrics that are opened.
     pub recalibrate: bool,
+    /// The share of jobs, in millionths, that is computed again on a second fabric in the background.
+    pub cross_check_ppm: u32,
+    /// How much memory each fabric may use to keep uploaded weights packed.
+    pub resident_weight_bytes: u64,
+    /// What a job or a caller may ask for.
+    pub limits: Limits,
 }
 
 impl Config {
@@ -41,6 +49,9 @@ impl Config {
             models: Vec::new(),
             prefix_cache_bytes: None,
             recalibrate: false,
+            cross_check_ppm: 2000,
+            resident_weight_bytes: 256 << 20,
+            limits: Limits::default(),
         }
     }
 

@@ -17,14 +17,13 @@ use crate::state::State;
 use crate::tensors::Store;
 use crate::{
     BenchOptions, BenchResult, Benchmark, Config, Error, FabricReport, JobError, Kind, Request, Response, Status,
-    StoredTensor,
 };
 
 /// Runs jobs. Dropping it waits for its threads.
 pub struct Engine {
-    fleet: Arc<Fleet>,
+    pub(crate) fleet: Arc<Fleet>,
     log: Log,
-    store: Store,
+    pub(crate) store: Store,
     models: BTreeMap<String, OnceLock<Arc<ServedModel>>>,
     models_placed: AtomicBool,
     prefix_cache_bytes: Option<u64>,
@@ -38,7 +37,7 @@ impl Engine {
         let lock = lock(&config.data_dir)?;
         Ok(Self {
             log: Log::open(&config.data_dir)?,
-            store: Store::open(&config.data_dir)?,
+            store: Store::open(&config)?,
             models: config.models.iter().map(|name| (name.clone(), OnceLock::new())).collect(),
             models_placed: AtomicBool::new(config.models.is_empty()),
             prefix_cache_bytes: config.prefix_cache_bytes,
@@ -102,22 +101,22 @@ impl Engine {
     }
 
     /// Runs a job on the fabric that the router picks, and logs its receipt.
-    pub fn run(&self, Request { task, policy, nonce, caller }: Request) -> Result<Response, JobError> {
+    pub fn run(&self, Request { id, task, policy, nonce, caller, .. }: Request) -> Result<Response, JobError> {
         let (_busy, mut dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, policy));
         let finished: Finished = match task {
-            Task::Tensor(task) => TensorJob::new(task, &self.store)?.run(&mut dispatch, &self.store)?,
+            Task::Tensor(task) => TensorJob::new(task, &self.store, &caller)?.run(&mut dispatch, &self.store)?,
             Task::Decode(task) => {
                 self.model(&task.model).and_then(|model| DecodeJob::new(task, model, caller))?.run(&mut dispatch)?
             }
         };
-        finished.sign(&dispatch, nonce, &self.log)
+        finished.sign(id, &dispatch, nonce, &self.log)
     }
 
     /// Where a job would run now.
     pub fn route(&self, Request { task, policy, caller, .. }: Request) -> Result<Decision, JobError> {
         let (_busy, dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, policy));
         let (decision, _) = match task {
-            Task::Tensor(task) => TensorJob::new(task, &self.store)?.route(&dispatch)?,
+            Task::Tensor(task) => TensorJob::new(task, &self.store, &caller)?.route(&dispatch)?,
             Task::Decode(task) => {
                 self.model(&task.model).and_then(|model| DecodeJob::new(task, model, caller))?.route(&dispatch)?
             }
@@ -131,16 +130,9 @@ impl Engine {
         benchmark.run(&self.fleet, options)
     }
 
-    /// Converts and stores a `.npy` file.
-    pub fn upload_tensor(&self, file: &[u8]) -> Result<StoredTensor, JobError> {
-        let _busy = self.fleet.activity();
-        self.store.upload(file)
-    }
-
-    /// The canonical `.npy` file of a stored tensor.
-    pub fn tensor(&self, reference: &str) -> Result<Vec<u8>, JobError> {
-        let _busy = self.fleet.activity();
-        self.store.file(reference.parse().map_err(|error| JobError { code: "not_found", ..error })?)
+    /// The log of receipts and other signed entries.
+    pub fn log(&self) -> &Log {
+        &self.log
     }
 
     /// The bundle of a job, as JSON.
@@ -158,7 +150,7 @@ impl Engine {
         self.fleet.reports()
     }
 
-    fn model(&self, name: &str) -> Result<Arc<ServedModel>, JobError> {
+    pub(crate) fn model(&self, name: &str) -> Result<Arc<ServedModel>, JobError> {
         let Some(place) = self.models.get(name) else {
             let served: Vec<&str> = self.models.keys().map(String::as_str).collect();
             let detail =

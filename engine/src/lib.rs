@@ -15,27 +15,36 @@
 //! ```
 
 mod bench;
+mod cancel;
 mod config;
 mod conformance;
+mod desk;
 mod engine;
 mod error;
 mod fleet;
 mod generation;
 mod jobs;
+mod limits;
+mod replay;
 mod state;
 mod tensors;
 mod transcript;
 mod verification;
 
 pub use bench::{BenchOptions, BenchResult, Benchmark};
+pub use cancel::Cancel;
 pub use config::{Config, is_fabric_name};
 pub use conformance::{ConformanceReport, check_conformance};
+pub use desk::*;
 pub use engine::Engine;
 pub use error::{Error, JobError};
 pub use fleet::{FabricReport, Status};
-pub use jobs::{Request, Response};
+pub use generation::*;
+pub use jobs::*;
 pub use joulemux_fabrics::Kind;
 pub use joulemux_kernels::cpu::Isa;
 pub use joulemux_model::Progress;
-pub use tensors::{StoredTensor, npy_to_operand, output_to_npy};
+pub use limits::Limits;
+pub use replay::*;
+pub use tensors::*;
 pub use verification::{CheckedReceipt, VerificationError, verify_receipt};

@@ -39,4 +39,6 @@ pub(crate) enum FinishReason {
     Stop,
     /// `max_tokens`.
     Length,
+    /// The caller stopped it, or left.
+    Cancelled,
 }

@@ -18,7 +18,28 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub(super) enum Backend {
     Local(Box<Engine>),
-    Service { url: String, agent: Agent },
+    Service(Service),
+}
+
+/// The service that holds the data folder, reached with an operator's rights.
+pub(super) struct Service {
+    url: String,
+    agent: Agent,
+}
+
+impl Service {
+    pub(super) fn get(&self, path: &str) -> Result<String> {
+        text(accepted(self.agent.get(format!("{}{path}", self.url)).call())?)
+    }
+
+    pub(super) fn post(&self, path: &str, json: &str) -> Result<String> {
+        text(self.post_for_stream(path, json)?)
+    }
+
+    /// Returns as soon as the answer begins.
+    pub(super) fn post_for_stream(&self, path: &str, json: &str) -> Result<ureq::Body> {
+        accepted(self.agent.post(format!("{}{path}", self.url)).content_type("application/json").send(json))
+    }
 }
 
 /// Where a service leaves its address for commands that find the folder locked.
@@ -51,17 +72,15 @@ impl Backend {
         let url = fs::read_to_string(address_file(data_dir)).ok()?;
         let agent: Agent = Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
         let request = agent.get(format!("{url}/v1/keys")).config().timeout_global(Some(Duration::from_secs(5))).build();
-        let keys: PublicKeys = serde_json::from_str(&body(request.call()).ok()?).ok()?;
-        (keys.origin() == PublicKeys::load(data_dir).ok()?.origin()).then_some(Self::Service { url, agent })
+        let keys: PublicKeys = serde_json::from_str(&text(accepted(request.call()).ok()?).ok()?).ok()?;
+        (keys.origin() == PublicKeys::load(data_dir).ok()?.origin()).then_some(Self::Service(Service { url, agent }))
     }
 
     /// Runs a job, and returns the response's JSON.
     pub(super) fn run(&self, job: &Value) -> Result<String> {
         let job = job.to_string();
         match self {
-            Self::Service { url, agent } => {
-                body(agent.post(format!("{url}/v1/jobs")).content_type("application/json").send(job))
-            }
+            Self::Service(service) => service.post("/v1/jobs", &job),
             Self::Local(engine) => {
                 let request = Request::parse(job.as_bytes()).map_err(|error| refusal(error.code, &error.detail))?;
                 progress::load_models(engine)?;
@@ -82,9 +101,7 @@ impl Backend {
         for poll in 0u32.. {
             let reports = match self {
                 Self::Local(engine) => engine.fabrics(),
-                Self::Service { url, agent } => {
-                    serde_json::from_str::<List>(&body(agent.get(format!("{url}/v1/fabrics")).call())?)?.fabrics
-                }
+                Self::Service(service) => serde_json::from_str::<List>(&service.get("/v1/fabrics")?)?.fabrics,
             };
             match reports.iter().find(|report| report.status == Status::Starting) {
                 None => return Ok(reports),
@@ -99,22 +116,25 @@ impl Backend {
     }
 }
 
-fn refusal(code: &str, detail: &str) -> anyhow::Error {
+pub(super) fn refusal(code: &str, detail: &str) -> anyhow::Error {
     anyhow!("{detail} ({code})")
 }
 
-fn body(response: Result<Response<ureq::Body>, ureq::Error>) -> Result<String> {
+fn text(mut body: ureq::Body) -> Result<String> {
+    Ok(body.with_config().limit(u64::MAX).read_to_string()?)
+}
+
+fn accepted(response: Result<Response<ureq::Body>, ureq::Error>) -> Result<ureq::Body> {
     #[derive(Deserialize)]
     struct Problem {
         code: String,
         detail: String,
     }
-    let mut response = response.context("cannot reach the service that holds the data folder")?;
-    let text = response.body_mut().with_config().limit(u64::MAX).read_to_string()?;
-    if response.status().is_success() {
-        return Ok(text);
+    let (head, body) = response.context("cannot reach the service that holds the data folder")?.into_parts();
+    if head.status.is_success() {
+        return Ok(body);
     }
     let Problem { code, detail } =
-        serde_json::from_str(&text).with_context(|| format!("the service answered {}", response.status()))?;
+        serde_json::from_str(&text(body)?).with_context(|| format!("the service answered {}", head.status))?;
     Err(refusal(&code, &detail))
 }

@@ -1,17 +1,17 @@
 //! The commands. Results go to stdout; progress and logs go to stderr.
 
+mod auditing;
 mod backend;
-mod bench;
-mod fabrics;
+mod devices;
+mod jobs;
 mod progress;
-mod receipts;
 mod report;
-mod run;
+
 mod serve;
 mod settings;
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fmt, fs};
 
 use anyhow::{Context, Result};
@@ -34,28 +34,12 @@ pub(crate) struct Cli {
 enum Command {
     /// Serve the HTTP API
     Serve(serve::Args),
-    /// Run one job, and show its route and energy
-    #[command(subcommand)]
-    Run(Box<run::Job>),
-    /// List the fabrics and their meters, with the reason and fix for whatever is missing
-    Fabrics,
-    /// Run the conformance cases on every fabric
-    Conform,
-    /// Time one kernel on each fabric, and compare the digests
-    Bench(bench::Args),
-    /// Time each fabric and measure its power afresh; leave the machine idle meanwhile
-    Calibrate,
-    /// Work with the keys that sign receipts
-    #[command(subcommand)]
-    Keys(Keys),
-    /// Check a receipt, or a job response that holds one, offline
-    Verify(receipts::VerifyArgs),
-}
-
-#[derive(Subcommand)]
-enum Keys {
-    /// Write the public keys that an auditor needs into DIR
-    Export { dir: PathBuf },
+    #[command(flatten)]
+    Jobs(jobs::Command),
+    #[command(flatten)]
+    Devices(devices::Command),
+    #[command(flatten)]
+    Auditing(auditing::Command),
 }
 
 impl Cli {
@@ -63,13 +47,9 @@ impl Cli {
         let settings = Settings::resolve(self.flags)?;
         match self.command {
             Command::Serve(args) => serve::serve(settings, args),
-            Command::Run(job) => run::run(settings, *job),
-            Command::Fabrics => fabrics::list(settings),
-            Command::Conform => fabrics::conform(&settings),
-            Command::Bench(args) => bench::bench(settings, args),
-            Command::Calibrate => fabrics::calibrate(settings),
-            Command::Keys(Keys::Export { dir }) => receipts::export_keys(&settings, &dir),
-            Command::Verify(args) => receipts::verify(&settings, &args),
+            Command::Jobs(command) => command.run(settings),
+            Command::Devices(command) => command.run(settings),
+            Command::Auditing(command) => command.run(settings),
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::backend::address_file;
 use super::settings::Settings;
-use super::{UsageError, fabrics, progress};
+use super::{UsageError, devices, progress};
 use crate::http;
 
 const DEFAULT_PORT: u16 = 7878;
@@ -81,7 +81,7 @@ async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String
 fn start_up(engine: &Engine, url: &str, config: &Config) -> Result<()> {
     progress::load_models(engine)?;
     engine.wait_for_fabrics();
-    eprintln!("\n{}\n", fabrics::describe(&engine.fabrics()));
+    eprintln!("\n{}\n", devices::describe(&engine.fabrics()));
     engine.place_models()?;
     engine.check_ready()?;
     // Conversion, shader compilers and calibration leave tens of megabytes free inside the heap.

@@ -69,9 +69,12 @@ impl Batch {
     pub(super) fn run(&mut self, Step(step): &Step) -> Result<(), RunError> {
         let rows: Vec<Row> = step.iter().flat_map(|(_, rows)| rows).copied().collect();
         let logits = self.sequences.step(&rows)?;
-        let drawing: Vec<_> = step.iter().filter(|(_, rows)| rows.iter().any(|row| row.wants_logits)).collect();
-        for ((rider, _), logits) in drawing.iter().zip(logits.chunks((logits.len() / drawing.len().max(1)).max(1))) {
-            rider.generation.lock().push(logits);
+        let wanting = |rows: &[Row]| rows.iter().filter(|row| row.wants_logits).count();
+        let (vocabulary, mut rest) = (logits.len() / wanting(&rows).max(1), &logits[..]);
+        for (rider, rows) in step {
+            let own =
+                rest.split_off(..wanting(rows) * vocabulary).expect("a row of logits for each row that wants one");
+            rider.generation.lock().take(rows, own);
         }
         Ok(())
     }

@@ -71,7 +71,7 @@ impl DecodeJob {
         let mut warnings = Vec::new();
         let generation = Generation::new(&task, Arc::clone(&served.model), &mut warnings)?;
         let caller = task.prefix_cache.then_some(caller);
-        let prefixes = caller.as_ref().map(|caller| served.matching_prefixes(caller, generation.cached_tokens()));
+        let prefixes = caller.as_ref().map(|caller| served.matching_prefixes(caller, generation.reusable_tokens()));
         Ok(Self {
             served,
             generation: SharedGeneration::new(generation),

@@ -2,7 +2,6 @@
 
 mod decode;
 mod dispatch;
-
 mod request;
 mod response;
 mod served;
@@ -10,8 +9,8 @@ mod tensor;
 
 pub(crate) use decode::DecodeJob;
 pub(crate) use dispatch::Dispatch;
-pub use request::Request;
-pub(crate) use request::{DecodeTask, Prompt, Task};
+pub use request::*;
+
 pub(crate) use response::Finished;
 pub use response::Response;
 pub(crate) use served::ServedModel;

@@ -9,8 +9,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::tensors::{OutputForm, TensorJson};
-use crate::{JobError, is_fabric_name};
+use crate::tensors::{Operands, OutputForm, TensorJson, TensorTask};
+use crate::{Cancel, JobError, is_fabric_name};
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 const MAX_NONCE_BYTES: usize = 1024;
@@ -20,28 +20,20 @@ const MAX_STOP_STRINGS: usize = 16;
 /// A job that is well formed.
 #[derive(Debug)]
 pub struct Request {
+    pub(crate) id: String,
     pub(crate) task: Task,
     pub(crate) policy: Policy,
     pub(crate) nonce: Option<String>,
     pub(crate) caller: String,
+    pub(crate) cancel: Cancel,
+    pub(crate) cross_check: bool,
+    pub(crate) measure: bool,
 }
 
 #[derive(Debug)]
 pub(crate) enum Task {
     Tensor(TensorTask),
     Decode(DecodeTask),
-}
-
-#[derive(Debug)]
-pub(crate) struct TensorTask {
-    pub(super) operands: Operands,
-    pub(super) output: Option<OutputForm>,
-}
-
-#[derive(Debug)]
-pub(super) enum Operands {
-    Gemm(Box<[TensorJson; 2]>),
-    Softmax(Box<TensorJson>),
 }
 
 #[derive(Debug)]
@@ -55,6 +47,7 @@ pub(crate) struct DecodeTask {
     pub(crate) ignore_eos: bool,
     pub(crate) prefix_cache: bool,
     pub(crate) schedule: Vec<String>,
+    pub(crate) cancel: Cancel,
 }
 
 #[derive(Debug, Deserialize)]
@@ -156,11 +149,7 @@ impl Request {
     /// Reads a job from JSON.
     pub fn parse(json: &[u8]) -> Result<Self, JobError> {
         let mut body = Body::parse(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
-        for (name, asked) in [("cross_check", body.cross_check), ("measure", body.measure)] {
-            if asked == Some(true) {
-                return Err(JobError::invalid(format!("{name} is not supported by this version; leave it out")));
-            }
-        }
+        let cancel = Cancel::default();
         if let Some(nonce) = body.nonce.as_ref().filter(|nonce| nonce.len() > MAX_NONCE_BYTES) {
             return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_NONCE_BYTES}", nonce.len())));
         }
@@ -174,12 +163,36 @@ impl Request {
                 let operands = Operands::Softmax(Box::new(required("x", &mut body.x)?.0));
                 Task::Tensor(TensorTask { operands, output: body.output.take() })
             }
-            Op::Decode => Task::Decode(body.decode_task()?),
+            Op::Decode => Task::Decode(body.decode_task(cancel.clone())?),
         };
         match body.leftover_field() {
             Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
-            None => Ok(Self { task, policy, nonce: body.nonce, caller: String::new() }),
+            None => Ok(Self {
+                id: hex::encode(super::random_bytes::<16>()?),
+                task,
+                policy,
+                nonce: body.nonce,
+                caller: String::new(),
+                cancel,
+                cross_check: body.cross_check.unwrap_or(false),
+                measure: body.measure.unwrap_or(false),
+            }),
         }
+    }
+
+    /// The id that the job and its receipt will have.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Stops the job from any thread.
+    pub fn cancel_handle(&self) -> Cancel {
+        self.cancel.clone()
+    }
+
+    /// Whether the job would hold up every other one, which only an operator may ask for.
+    pub fn needs_operator(&self) -> bool {
+        self.measure
     }
 
     /// Says who sent the job. Only jobs of the same caller share the KV rows of their prompts.
@@ -226,7 +239,7 @@ impl Body {
         Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent, ..Policy::default() })
     }
 
-    fn decode_task(&mut self) -> Result<DecodeTask, JobError> {
+    fn decode_task(&mut self, cancel: Cancel) -> Result<DecodeTask, JobError> {
         let seed = match self.seed.take() {
             None => u64::from_le_bytes(super::random_bytes()?),
             Some(Seed::Number(seed)) => seed,
@@ -236,6 +249,7 @@ impl Body {
         };
         let (temperature, top_p) = (self.temperature.take().unwrap_or(0.0), self.top_p.take().unwrap_or(1.0));
         let task = DecodeTask {
+            cancel,
             model: required("model", &mut self.model)?,
             prompt: required("prompt", &mut self.prompt)?,
             chat: self.chat.take().unwrap_or(false),

@@ -25,6 +25,13 @@ pub struct Response {
     receipt: Box<RawValue>,
 }
 
+impl Response {
+    /// `succeeded`, or `cancelled` if the job was stopped before its end.
+    pub fn status(&self) -> &'static str {
+        self.signed.status
+    }
+}
+
 /// The fields that the response and the receipt's predicate share.
 #[derive(Debug, Serialize)]
 struct Signed {
@@ -84,7 +91,13 @@ pub(crate) struct Finished {
 
 impl Finished {
     /// Returns once the receipt is durable.
-    pub(crate) fn sign(self, dispatch: &Dispatch<'_>, nonce: Option<String>, log: &Log) -> Result<Response, JobError> {
+    pub(crate) fn sign(
+        self,
+        id: String,
+        dispatch: &Dispatch<'_>,
+        nonce: Option<String>,
+        log: &Log,
+    ) -> Result<Response, JobError> {
         let Self { fabric, route, output, claims, mut warnings } = self;
         warnings
             .extend(dispatch.failures.iter().map(|(id, failure)| format!("{id} failed, so the job moved: {failure}")));
@@ -97,7 +110,7 @@ impl Finished {
         let microseconds = |ns: u64| ns.div_ceil(1000);
         let (queue_us, run_us) = (microseconds(dispatch.queue_ns), microseconds(dispatch.run_ns));
         let signed = Signed {
-            id: hex::encode(super::random_bytes::<16>()?),
+            id,
             status: "succeeded",
             fabric,
             route,

@@ -20,7 +20,7 @@ const PAGE_POSITIONS: u64 = 64;
 
 pub(crate) struct ServedModel {
     pub(super) name: String,
-    pub(super) model: Arc<Model>,
+    pub(crate) model: Arc<Model>,
     prefix_budget_bytes: u64,
     /// The oldest first. A chat's next turn replaces its last, and so becomes the newest.
     prefixes: Mutex<VecDeque<Prefix>>,

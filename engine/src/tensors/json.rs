@@ -35,6 +35,10 @@ pub(crate) struct TensorJson {
 impl TensorJson {
     pub(crate) const FORMS: &str = "{dtype, shape, data}, {dtype, shape, base64} or {ref}";
 
+    pub(super) fn stored_name(&self) -> Option<Ref> {
+        self.r#ref.as_ref()?.parse().ok()
+    }
+
     /// The tensor, from the request itself or from the store.
     pub(crate) fn resolve(&self, store: &Store, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
         let (Some(name), None, None) = (&self.r#ref, &self.data, &self.base64) else { return self.inline(warnings) };

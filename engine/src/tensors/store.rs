@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use joulemux_kernels::{Dtype, Tensor};
 use serde::Serialize;
@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use super::npy::{self, Ref};
-use crate::{Error, JobError};
+use crate::{Config, Error, JobError};
 
 /// The answer to an upload.
 #[derive(Debug, Serialize)]
@@ -26,8 +26,8 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn open(data_dir: &Path) -> Result<Self, Error> {
-        let folder = data_dir.join("tensors");
+    pub(crate) fn open(config: &Config) -> Result<Self, Error> {
+        let folder = config.data_dir.join("tensors");
         fs::create_dir_all(&folder).map_err(Error::file(&folder))?;
         Ok(Self { folder })
     }

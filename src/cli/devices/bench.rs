@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use joulemux_engine::{BenchOptions, BenchResult, Benchmark, Engine};
 use serde_json::json;
 
-use super::settings::Settings;
-use super::{print, report};
+use crate::cli::settings::Settings;
+use crate::cli::{print, report};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -9,9 +9,9 @@ use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
 use joulemux_model::{Model, Sampler, StopStrings};
 use sha2::{Digest, Sha256};
 
-use crate::JobError;
 use crate::jobs::{DecodeTask, Prompt};
 use crate::transcript::{DecodeOutput, FinishReason, Sampling, Transcript};
+use crate::{Cancel, JobError};
 
 /// No tokenizer makes one token of more text than this, so a longer prompt is refused unread.
 const MOST_BYTES_PER_TOKEN: usize = 256;
@@ -42,6 +42,7 @@ pub(crate) struct Generation {
     ignore_eos: bool,
     digest: Sha256,
     finish_reason: Option<FinishReason>,
+    cancel: Cancel,
 }
 
 impl Generation {
@@ -78,6 +79,7 @@ impl Generation {
             ignore_eos: task.ignore_eos,
             digest,
             finish_reason: None,
+            cancel: task.cancel.clone(),
         })
     }
 
@@ -108,8 +110,27 @@ impl Generation {
         (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS).map(row).collect()
     }
 
+    /// Takes the logits of those of `rows` that wanted them. `rows` is a start of [`Self::next_rows`].
+    pub(crate) fn take(&mut self, rows: &[Row], logits: &[i32]) {
+        if rows.iter().any(|row| row.wants_logits) {
+            self.push(logits);
+        }
+        if self.cancel.is_cancelled() {
+            self.finish_reason.get_or_insert(FinishReason::Cancelled);
+        }
+    }
+
+    pub(crate) fn was_cancelled(&self) -> bool {
+        matches!(self.finish_reason, Some(FinishReason::Cancelled))
+    }
+
+    /// The start of the prompt whose KV rows may come from an earlier job.
+    pub(crate) fn reusable_tokens(&self) -> &[u32] {
+        &self.tokens[..self.prompt_len - 1]
+    }
+
     /// Draws the next token from the newest one's logits.
-    pub(crate) fn push(&mut self, logits: &[i32]) {
+    fn push(&mut self, logits: &[i32]) {
         let token = self.sampler.sample(logits, self.len());
         // BLAKE3 is several times quicker than SHA-256 on the vocabulary-sized logits of each step.
         self.digest.update(blake3::hash(bytemuck::cast_slice(logits)).as_bytes());

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::backend::Backend;
-use super::settings::Settings;
-use super::{print, read, report};
+use crate::cli::backend::Backend;
+use crate::cli::settings::Settings;
+use crate::cli::{print, read, report};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Job {

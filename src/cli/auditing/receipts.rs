@@ -7,8 +7,8 @@ use joulemux_engine::{CheckedReceipt, verify_receipt};
 use joulemux_receipts::{PublicKeys, Trust};
 use serde_json::json;
 
-use super::settings::Settings;
-use super::{print, read, report};
+use crate::cli::settings::Settings;
+use crate::cli::{print, read, report};
 
 const LIMITS: &str = "A receipt shows that the holder of the key made and logged this claim. It does not show that the
 joules, the clock, the device or the route are as claimed, or that every job was logged.";

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use joulemux_engine::{ConformanceReport, Engine, FabricReport, Kind, Status, check_conformance};
 use serde_json::json;
 
-use super::backend::Backend;
-use super::settings::Settings;
-use super::{print, report};
+use crate::cli::backend::Backend;
+use crate::cli::settings::Settings;
+use crate::cli::{print, report};
 
 pub(super) fn list(settings: Settings) -> Result<()> {
     show(&Backend::reach(&settings.engine)?.fabrics()?, settings.json)
@@ -19,7 +19,7 @@ fn show(fabrics: &[FabricReport], json: bool) -> Result<()> {
 }
 
 /// A table of the fabrics, then the reason and the fix for each fabric or counter that is missing.
-pub(super) fn describe(fabrics: &[FabricReport]) -> String {
+pub(crate) fn describe(fabrics: &[FabricReport]) -> String {
     let mut rows = vec![["FABRIC", "STATUS", "METER", "DEVICE"].map(String::from).into()];
     let (mut notes, mut meters) = (Vec::new(), BTreeMap::new());
     let note = |subject: String, reason: &Option<String>, fix: &Option<String>| {

@@ -1,0 +1,1 @@
+//! Computes a receipted job again, and says what differs.

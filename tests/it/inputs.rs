@@ -1,0 +1,1 @@
+//! The many ways to write one tensor or job.

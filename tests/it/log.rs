@@ -1,0 +1,1 @@
+//! The served and exported log, keys, and crashes.

@@ -1,0 +1,1 @@
+//! Tokens, TLS, limits, logs and metrics.
