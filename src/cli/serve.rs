@@ -66,7 +66,7 @@ async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String
     let (mut first, mut second) = (Signals::new()?, Signals::new()?);
     eprintln!("listening on {url}");
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let server = axum::serve(listener, http::router(Arc::clone(&engine))).with_graceful_shutdown(async move {
+    let server = axum::serve(listener, http::router(http::Service::new(Arc::clone(&engine)))).with_graceful_shutdown(async move {
         first.next().await;
         eprintln!("stopping after the requests in flight; signal again to stop now");
     });
