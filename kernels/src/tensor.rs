@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
@@ -42,11 +43,18 @@ pub enum Values {
     Float32(Vec<f32>),
 }
 
-/// A tensor with at least one element.
+/// A tensor with at least one element. Its clones share its values.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     shape: Vec<usize>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct Shared {
     values: Values,
+    /// Remembered, so that a weight that many jobs use is scanned once.
+    is_finite: OnceLock<bool>,
 }
 
 impl Tensor {
@@ -62,7 +70,7 @@ impl Tensor {
             let detail = format!("shape {shape:?} needs {needed} values, but {given} were given");
             return Err(Refusal::ShapeMismatch(detail));
         }
-        Ok(Self { shape, values })
+        Ok(Self { shape, shared: Arc::new(Shared { values, is_finite: OnceLock::new() }) })
     }
 
     /// How many values a tensor of this shape holds, if there can be one.
@@ -85,12 +93,21 @@ impl Tensor {
 
     /// The elements, row-major.
     pub fn values(&self) -> &Values {
-        &self.values
+        &self.shared.values
+    }
+
+    /// Whether no element is a NaN or an infinity.
+    pub(crate) fn is_finite(&self) -> bool {
+        *self.shared.is_finite.get_or_init(|| match self.values() {
+            // A scan with no early exit is vectorised.
+            Values::Float32(values) => values.iter().fold(true, |all, value| all & value.is_finite()),
+            Values::Int8(_) | Values::Int32(_) => true,
+        })
     }
 
     /// The element type.
     pub fn dtype(&self) -> Dtype {
-        match self.values {
+        match self.values() {
             Values::Int8(_) => Dtype::Int8,
             Values::Int32(_) => Dtype::Int32,
             Values::Float32(_) => Dtype::Float32,
@@ -100,7 +117,7 @@ impl Tensor {
     /// The elements as little-endian bytes: what "the same bits" refers to.
     pub fn bytes(&self) -> &[u8] {
         const { assert!(cfg!(target_endian = "little")) };
-        match &self.values {
+        match self.values() {
             Values::Int8(values) => bytemuck::cast_slice(values),
             Values::Int32(values) => bytemuck::cast_slice(values),
             Values::Float32(values) => bytemuck::cast_slice(values),

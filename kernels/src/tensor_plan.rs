@@ -24,6 +24,14 @@ pub struct GemmShape {
     pub n: usize,
 }
 
+impl GemmShape {
+    /// The product of operands with these shapes, if they have one.
+    pub fn of(a: &[usize], b: &[usize]) -> Result<Self, Refusal> {
+        Tensor::element_count(a).and(Tensor::element_count(b))?;
+        Ok(gemm_shape(a, b)?.0)
+    }
+}
+
 /// What a [`TensorPlan`] computes.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the operands carry the names they have in a job")]
@@ -66,7 +74,7 @@ impl<'a> TensorPlan<'a> {
             }
             (Dtype::Int8, Dtype::Int8) => {}
             (Dtype::Float32, Dtype::Float32) => {
-                for (name, operand) in [("a", &a), ("b", &b)] {
+                for (name, operand) in [("a", &a), ("b", &b)].into_iter().filter(|(_, operand)| !operand.is_finite()) {
                     check_floats(name, operand, f32::is_finite, "a GEMM takes finite values only")?;
                 }
             }
