@@ -1,9 +1,10 @@
 //! The record of a generation, which is the subject of its receipt. Only the caller gets it, and
 //! its salt keeps the receipt from confirming a guessed prompt.
 
+use joulemux_model::{Logprob, Sampler};
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Transcript {
     pub(crate) salt: String,
     pub(crate) prompt: Vec<u32>,
@@ -11,10 +12,12 @@ pub(crate) struct Transcript {
     pub(crate) max_tokens: u32,
     pub(crate) stop: Vec<String>,
     pub(crate) ignore_eos: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) scoring: Option<Scoring>,
     pub(crate) output: DecodeOutput,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Sampling {
     pub(crate) temperature_q16: u32,
     pub(crate) top_k: u32,
@@ -23,16 +26,39 @@ pub(crate) struct Sampling {
     pub(crate) seed: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+impl Sampling {
+    pub(crate) fn of(Sampler { temperature_q16, top_k, top_p_q16, seed }: Sampler) -> Self {
+        Self { temperature_q16, top_k, top_p_q16, seed: seed.to_string() }
+    }
+
+    /// `None` if no sampler has these settings.
+    pub(crate) fn sampler(&self) -> Option<Sampler> {
+        let real = |q16: u32| f64::from(q16) / 65536.0;
+        Sampler::new(real(self.temperature_q16), self.top_k, real(self.top_p_q16), self.seed.parse().ok()?).ok()
+    }
+}
+
+/// Which log-probabilities a generation reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Scoring {
+    /// How many of the likeliest tokens are listed at each position.
+    pub(crate) top: u8,
+    /// Whether they start at the prompt's second token, and not at the first generated one.
+    pub(crate) prompt: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct DecodeOutput {
     pub(crate) text: String,
     pub(crate) tokens: Vec<u32>,
     pub(crate) finish_reason: FinishReason,
     /// Of the prompt, the tokens and every step's logits, and of nothing about where they ran.
     pub(crate) digest: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) logprobs: Vec<Logprob>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum FinishReason {
     /// An end token or a stop string.

@@ -18,13 +18,16 @@ mod config;
 mod error;
 mod hub;
 mod llama;
+mod logprobs;
 mod model;
 mod quantize;
 mod sampler;
 mod synthetic;
 mod text;
 
+pub use chat::Message;
 pub use error::Error;
+pub use logprobs::Logprob;
 pub use model::{Digests, Folders, Model, Progress};
 pub use sampler::Sampler;
-pub use text::StopStrings;
+pub use text::Speller;

@@ -113,22 +113,6 @@ impl Model {
     pub fn is_end_token(&self, token: u32) -> bool {
         self.end_tokens.contains(&token)
     }
-
-    /// The ids of a plain text, with whatever start token the tokenizer adds.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.tokenizer.encode(text, true)
-    }
-
-    /// The ids of a user's message in the chat template, or `None` if the model has no template.
-    pub fn encode_chat(&self, message: &str) -> Result<Option<Vec<u32>>, Error> {
-        let Some(template) = &self.chat_template else { return Ok(None) };
-        self.tokenizer.encode(&template.render(message)?, false).map(Some)
-    }
-
-    /// The text of some ids, without special tokens.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String, Error> {
-        self.tokenizer.decode(tokens)
-    }
 }
 
 pub(crate) fn sha256_hex(bytes: &[u8]) -> String {

@@ -1,20 +1,26 @@
 //! The state of one generation. Its tokens are the truth, and any fabric's KV is only a cache.
 
+mod follow;
+mod prompt;
+mod stream;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use joulemux_fabrics::Sequences;
-
 use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
-use joulemux_model::{Model, Sampler, StopStrings};
+pub use joulemux_model::Logprob;
+use joulemux_model::{Model, Sampler, Speller};
 use sha2::{Digest, Sha256};
 
-use crate::jobs::{DecodeTask, Prompt};
-use crate::transcript::{DecodeOutput, FinishReason, Sampling, Transcript};
+use self::follow::Claim;
+pub(crate) use self::follow::Divergence;
+pub(crate) use self::prompt::{MessageJson, Prompt, PromptJson};
+pub(crate) use self::stream::Listener;
+pub use self::stream::Piece;
+use crate::jobs::DecodeTask;
+use crate::transcript::{DecodeOutput, FinishReason, Sampling, Scoring, Transcript};
 use crate::{Cancel, JobError};
-
-/// No tokenizer makes one token of more text than this, so a longer prompt is refused unread.
-const MOST_BYTES_PER_TOKEN: usize = 256;
 
 /// A generation as its job and the fabric that is stepping it both hold it. They take turns.
 #[derive(Clone)]
@@ -30,57 +36,88 @@ impl SharedGeneration {
     }
 }
 
+/// A step is a pass over every token that has no KV row yet. The prefill is step 0.
 pub(crate) struct Generation {
     pub(crate) slot: Slot,
     model: Arc<Model>,
+    max_tokens: u32,
+    sampler: Sampler,
+    scoring: Option<Scoring>,
+    stop: Vec<String>,
+    ignore_eos: bool,
+
     /// The prompt, then what has been generated.
     tokens: Vec<u32>,
     prompt_len: usize,
-    max_tokens: u32,
-    sampler: Sampler,
-    stop: StopStrings,
-    ignore_eos: bool,
+    /// The index of the next token whose preceding logits are needed.
+    judged: usize,
+    /// How many positions the last fabric holds.
+    computed: usize,
+    steps_done: u32,
     digest: Sha256,
-    finish_reason: Option<FinishReason>,
+    speller: Speller,
+    logprobs: Vec<Logprob>,
+    /// Why the generation ends by itself, and at what length.
+    ending: Option<(FinishReason, usize)>,
+    was_cancelled: bool,
+
     cancel: Cancel,
+    listener: Option<Listener>,
+    fabric: Arc<str>,
+    /// Present if the tokens are known, and are only being checked.
+    claim: Option<Claim>,
 }
 
 impl Generation {
     /// Tokenizes and checks the prompt.
     pub(crate) fn new(task: &DecodeTask, model: Arc<Model>, warnings: &mut Vec<String>) -> Result<Self, JobError> {
+        let (tokens, context) = (task.prompt.tokens(&model, warnings)?, model.plan().shape().context);
+        let room = context.saturating_sub(tokens.len()).max(1) as u32;
+        let max_tokens = if task.fit_context { task.max_tokens.min(room) } else { task.max_tokens };
+        if tokens.len() + max_tokens as usize > context {
+            return Err(prompt::too_long(&format!("{} tokens and max_tokens is {max_tokens}", tokens.len()), context));
+        }
+        let mut generation = Self::start(model, tokens, max_tokens, task.sampler, task.scoring);
+        generation.set_endings(&task.stop, task.ignore_eos);
+        Ok(Self { cancel: task.cancel.clone(), listener: task.listener.clone(), ..generation })
+    }
+
+    fn start(model: Arc<Model>, prompt: Vec<u32>, max_tokens: u32, sampler: Sampler, scoring: Option<Scoring>) -> Self {
         static SLOTS: AtomicU64 = AtomicU64::new(0);
-        let tokens = prompt_tokens(task, &model, warnings)?;
-        let shape = model.plan().shape();
-        if tokens.is_empty() {
-            return Err(JobError::invalid("prompt is empty; give at least one token"));
-        }
-        if let Some((index, id)) = tokens.iter().enumerate().find(|&(_, &id)| id as usize >= shape.vocabulary) {
-            return Err(JobError::invalid(format!(
-                "prompt[{index}] is {id}; the model's ids are below {}",
-                shape.vocabulary
-            )));
-        }
-        if tokens.len() + task.max_tokens as usize > shape.context {
-            return Err(too_long(
-                &format!("{} tokens and max_tokens is {}", tokens.len(), task.max_tokens),
-                shape.context,
-            ));
-        }
-        let digest =
-            Sha256::new_with_prefix((tokens.len() as u32).to_le_bytes()).chain_update(bytemuck::cast_slice(&tokens));
-        Ok(Self {
+        let prompt_len = prompt.len();
+        Self {
             slot: Slot(SLOTS.fetch_add(1, Ordering::Relaxed)),
             model,
-            prompt_len: tokens.len(),
-            tokens,
-            max_tokens: task.max_tokens,
-            sampler: task.sampler,
-            stop: task.stop.clone(),
-            ignore_eos: task.ignore_eos,
-            digest,
-            finish_reason: None,
-            cancel: task.cancel.clone(),
-        })
+            max_tokens,
+            sampler,
+            scoring,
+            stop: Vec::new(),
+            ignore_eos: false,
+            digest: Sha256::new_with_prefix((prompt_len as u32).to_le_bytes())
+                .chain_update(bytemuck::cast_slice(&prompt)),
+            tokens: prompt,
+            prompt_len,
+            judged: if scoring.is_some_and(|scoring| scoring.prompt) { 1 } else { prompt_len },
+            computed: 0,
+            steps_done: 0,
+            speller: Speller::default(),
+            logprobs: Vec::new(),
+            ending: None,
+            was_cancelled: false,
+            cancel: Cancel::default(),
+            listener: None,
+            fabric: "".into(),
+            claim: None,
+        }
+    }
+
+    fn set_endings(&mut self, stop: &[String], ignore_eos: bool) {
+        (self.stop, self.speller, self.ignore_eos) = (stop.into(), Speller::new(stop.into()), ignore_eos);
+    }
+
+    /// Says where the next steps run, which the listener is told with each token.
+    pub(crate) fn set_fabric(&mut self, id: &str) {
+        self.fabric = id.into();
     }
 
     /// Tokens so far, the prompt's included.
@@ -89,113 +126,121 @@ impl Generation {
     }
 
     pub(crate) fn steps_done(&self) -> u32 {
-        (self.tokens.len() - self.prompt_len) as u32
+        self.steps_done
     }
 
     /// The most steps that may still follow.
     pub(crate) fn steps_left(&self) -> u32 {
-        if self.finish_reason.is_some() { 0 } else { self.max_tokens - self.steps_done() }
+        if self.was_cancelled || (self.ending.is_some() && self.claim.is_none()) {
+            return 0;
+        }
+        if self.draws_tokens() { self.max_tokens - self.steps_done } else { 1 - self.steps_done }
     }
 
-    /// The tokens that a cache can hold: all but the newest, whose logits are still needed.
+    fn draws_tokens(&self) -> bool {
+        self.max_tokens > 0 && self.claim.is_none()
+    }
+
+    /// The tokens that the last fabric's cache holds. Never the newest, whose row must still run.
     pub(crate) fn cached_tokens(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1]
+        &self.tokens[..self.computed.min(self.tokens.len() - 1)]
+    }
+
+    /// The start of the prompt whose KV rows may come from an earlier job.
+    pub(crate) fn reusable_tokens(&self) -> &[u32] {
+        let is_all_needed = self.claim.is_some() || self.scoring.is_some_and(|scoring| scoring.prompt);
+        &self.tokens[..if is_all_needed { 0 } else { self.prompt_len - 1 }]
+    }
+
+    pub(crate) fn was_cancelled(&self) -> bool {
+        self.was_cancelled
     }
 
     /// Up to one step's rows for the tokens that `sequences` lacks.
     pub(crate) fn next_rows(&self, sequences: &Sequences) -> Vec<Row> {
-        let first = sequences.held(self.slot);
-        let row =
-            |(position, &token)| Row { slot: self.slot, position, token, wants_logits: position + 1 == self.len() };
+        let first = sequences.held(self.slot).min(self.judged as u32 - 1);
+        let judging = self.judged..self.tokens.len() + usize::from(self.draws_tokens());
+        let row = |(position, &token)| {
+            let wants_logits = judging.contains(&(position as usize + 1));
+            Row { slot: self.slot, position, token, wants_logits }
+        };
         (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS).map(row).collect()
     }
 
     /// Takes the logits of those of `rows` that wanted them. `rows` is a start of [`Self::next_rows`].
     pub(crate) fn take(&mut self, rows: &[Row], logits: &[i32]) {
-        if rows.iter().any(|row| row.wants_logits) {
-            self.push(logits);
+        self.computed = rows.last().map_or(self.computed, |row| row.position as usize + 1);
+        let ends_step = self.computed == self.tokens.len();
+        logits.chunks_exact(self.model.plan().shape().vocabulary).for_each(|logits| self.judge(logits));
+        if ends_step {
+            self.steps_done += 1;
+            if self.max_tokens == 0 && self.tokens.len() >= self.prompt_len {
+                self.ending = Some((FinishReason::Length, self.prompt_len));
+            }
         }
-        if self.cancel.is_cancelled() {
-            self.finish_reason.get_or_insert(FinishReason::Cancelled);
+        self.was_cancelled |= self.steps_left() > 0 && self.cancel.is_cancelled();
+    }
+
+    /// Scores, draws or checks the token that these logits precede.
+    fn judge(&mut self, logits: &[i32]) {
+        let (index, is_generated) = (self.judged, self.judged >= self.prompt_len);
+        if is_generated {
+            let drawn = self.sampler.sample(logits, index as u32);
+            match &mut self.claim {
+                None => self.tokens.push(drawn),
+                Some(_) if drawn == self.tokens[index] => {}
+                Some(claim) => _ = claim.first_difference.get_or_insert(index - self.prompt_len),
+            }
         }
-    }
-
-    pub(crate) fn was_cancelled(&self) -> bool {
-        matches!(self.finish_reason, Some(FinishReason::Cancelled))
-    }
-
-    /// The start of the prompt whose KV rows may come from an earlier job.
-    pub(crate) fn reusable_tokens(&self) -> &[u32] {
-        &self.tokens[..self.prompt_len - 1]
-    }
-
-    /// Draws the next token from the newest one's logits.
-    fn push(&mut self, logits: &[i32]) {
-        let token = self.sampler.sample(logits, self.len());
+        let token = self.tokens[index];
         // BLAKE3 is several times quicker than SHA-256 on the vocabulary-sized logits of each step.
         self.digest.update(blake3::hash(bytemuck::cast_slice(logits)).as_bytes());
         self.digest.update(token.to_le_bytes());
-        self.tokens.push(token);
-        // Tokens without a text end this generation alone, and its transcript reports the error.
-        if self.ends_with_end_token() || self.stop.reached(&self.model, &self.tokens[self.prompt_len..]).unwrap_or(true)
-        {
-            self.finish_reason = Some(FinishReason::Stop);
-        } else if self.steps_done() == self.max_tokens {
-            self.finish_reason = Some(FinishReason::Length);
+        self.logprobs.extend(self.scoring.map(|scoring| Logprob::new(logits, token, scoring.top.into())));
+        self.judged += 1;
+        if is_generated && self.ending.is_none() {
+            self.spell(token);
         }
     }
 
-    fn ends_with_end_token(&self) -> bool {
-        !self.ignore_eos && self.tokens.last().is_some_and(|&token| self.model.is_end_token(token))
+    /// Adds a generated token to the text, and sees whether it is the last.
+    fn spell(&mut self, token: u32) {
+        let is_end = !self.ignore_eos && self.model.is_end_token(token);
+        let is_full = self.judged - self.prompt_len >= self.max_tokens as usize;
+        let bytes = if is_end { Vec::new() } else { self.model.spelling(token) };
+        let text = self.speller.push(&bytes, is_end || is_full);
+        if let Some(Listener(hear)) = &self.listener {
+            let (fabric, logprob) = (Arc::clone(&self.fabric), self.logprobs.last().cloned());
+            hear(Piece { token, text: text.into(), fabric, logprob });
+        }
+        if is_end || self.speller.has_stopped() {
+            self.ending = Some((FinishReason::Stop, self.judged));
+        } else if is_full {
+            self.ending = Some((FinishReason::Length, self.judged));
+        }
     }
 
-    /// The record of a finished generation, under a fresh salt.
+    fn output(&self) -> DecodeOutput {
+        DecodeOutput {
+            text: self.speller.clone().finish(),
+            tokens: self.tokens.get(self.prompt_len..).unwrap_or_default().into(),
+            finish_reason: self.ending.map_or(FinishReason::Cancelled, |(reason, _)| reason),
+            digest: format!("sha256:{}", hex::encode(self.digest.clone().finalize())),
+            logprobs: self.logprobs.clone(),
+        }
+    }
+
+    /// The record so far, under a fresh salt. A generation that has not ended counts as cancelled.
     pub(crate) fn transcript(&self) -> Result<Transcript, JobError> {
-        let (prompt, tokens) = self.tokens.split_at(self.prompt_len);
-        let spoken = &tokens[..tokens.len() - usize::from(self.ends_with_end_token())];
-        let Sampler { temperature_q16, top_k, top_p_q16, seed } = self.sampler;
         Ok(Transcript {
             salt: hex::encode(crate::jobs::random_bytes::<32>()?),
-            prompt: prompt.into(),
-            sampling: Sampling { temperature_q16, top_k, top_p_q16, seed: seed.to_string() },
+            prompt: self.tokens.iter().copied().take(self.prompt_len).collect(),
+            sampling: Sampling::of(self.sampler),
             max_tokens: self.max_tokens,
-            stop: self.stop.0.clone(),
+            stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
-            output: DecodeOutput {
-                text: self.stop.cut(self.model.decode(spoken)?),
-                tokens: tokens.into(),
-                finish_reason: self.finish_reason.expect("the generation has finished"),
-                digest: format!("sha256:{}", hex::encode(self.digest.clone().finalize())),
-            },
+            scoring: self.scoring,
+            output: self.output(),
         })
     }
-}
-
-fn prompt_tokens(task: &DecodeTask, model: &Model, warnings: &mut Vec<String>) -> Result<Vec<u32>, JobError> {
-    let context = model.plan().shape().context;
-    match &task.prompt {
-        Prompt::Tokens(_) if task.chat => {
-            Err(JobError::invalid("chat is true, so prompt must be a text, not token ids"))
-        }
-        Prompt::Tokens(tokens) => Ok(tokens.clone()),
-        Prompt::Text(text) if text.len() > context * MOST_BYTES_PER_TOKEN => {
-            Err(too_long(&format!("{} bytes", text.len()), context))
-        }
-        Prompt::Text(text) => {
-            if task.chat {
-                match model.encode_chat(text)? {
-                    Some(tokens) => return Ok(tokens),
-                    None => {
-                        warnings.push(format!("{} has no chat template, so the prompt was used as it is", task.model))
-                    }
-                }
-            }
-            Ok(model.encode(text)?)
-        }
-    }
-}
-
-fn too_long(size: &str, context: usize) -> JobError {
-    let detail = format!("prompt has {size}, but the model's context holds {context} tokens in all; ask for less");
-    JobError::new("context_length_exceeded", detail)
 }

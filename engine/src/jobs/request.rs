@@ -3,19 +3,23 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use joulemux_model::{Sampler, StopStrings};
+use joulemux_model::Sampler;
 use joulemux_scheduler::{Objective, Policy};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
 
+use crate::generation::{Listener, MessageJson, Piece, Prompt, PromptJson};
 use crate::tensors::{Operands, OutputForm, TensorJson, TensorTask};
+use crate::transcript::Scoring;
 use crate::{Cancel, JobError, is_fabric_name};
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
-const MAX_NONCE_BYTES: usize = 1024;
 const MAX_LIST_ENTRIES: usize = 1024;
 const MAX_STOP_STRINGS: usize = 16;
+const MAX_STRING_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: u32 = 20;
 
 /// A job that is well formed.
 #[derive(Debug)]
@@ -36,25 +40,28 @@ pub(crate) enum Task {
     Decode(DecodeTask),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct DecodeTask {
     pub(crate) model: String,
     pub(crate) prompt: Prompt,
-    pub(crate) chat: bool,
     pub(crate) max_tokens: u32,
+    /// Whether `max_tokens` shrinks to what the context has room for.
+    pub(crate) fit_context: bool,
     pub(crate) sampler: Sampler,
-    pub(crate) stop: StopStrings,
+    pub(crate) stop: Vec<String>,
+    pub(crate) scoring: Option<Scoring>,
     pub(crate) ignore_eos: bool,
     pub(crate) prefix_cache: bool,
     pub(crate) schedule: Vec<String>,
     pub(crate) cancel: Cancel,
+    pub(crate) listener: Option<Listener>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(untagged, expecting = "expected a text, or a list of token ids")]
-pub(crate) enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
+impl DecodeTask {
+    /// The same generation, for running it again unheard.
+    pub(crate) fn without_listener(&self) -> Self {
+        Self { listener: None, ..self.clone() }
+    }
 }
 
 #[derive(Deserialize)]
@@ -90,9 +97,14 @@ struct Body {
     output: Option<OutputForm>,
 
     model: Option<String>,
-    prompt: Option<Prompt>,
+    prompt: Option<PromptJson>,
+    messages: Option<Vec<Object<MessageJson>>>,
     chat: Option<bool>,
+    chat_template_kwargs: Option<Map<String, Value>>,
+    logprobs: Option<u32>,
+    score_prompt: Option<bool>,
     max_tokens: Option<u32>,
+    fit_context: Option<bool>,
     temperature: Option<f64>,
     top_k: Option<u32>,
     top_p: Option<f64>,
@@ -123,6 +135,10 @@ impl Form for Body {
     const FORM: &str = "a JSON object with an `op`";
 }
 
+impl Form for MessageJson {
+    const FORM: &str = "a JSON object with a `role` and its `content`";
+}
+
 impl Form for TensorJson {
     const FORM: &str = TensorJson::FORMS;
 }
@@ -148,10 +164,15 @@ impl<'de, T: Form + Deserialize<'de>> Deserialize<'de> for Object<T> {
 impl Request {
     /// Reads a job from JSON.
     pub fn parse(json: &[u8]) -> Result<Self, JobError> {
+        Self::parse_seeded(json, u64::from_le_bytes(super::random_bytes()?))
+    }
+
+    /// The same, for a job whose seed, if it names none, has already been drawn.
+    pub(crate) fn parse_seeded(json: &[u8], seed_if_absent: u64) -> Result<Self, JobError> {
         let mut body = Body::parse(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
         let cancel = Cancel::default();
-        if let Some(nonce) = body.nonce.as_ref().filter(|nonce| nonce.len() > MAX_NONCE_BYTES) {
-            return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_NONCE_BYTES}", nonce.len())));
+        if let Some(nonce) = body.nonce.as_ref().filter(|nonce| nonce.len() > MAX_STRING_BYTES) {
+            return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_STRING_BYTES}", nonce.len())));
         }
         let policy = body.policy()?;
         let task = match body.op {
@@ -163,7 +184,7 @@ impl Request {
                 let operands = Operands::Softmax(Box::new(required("x", &mut body.x)?.0));
                 Task::Tensor(TensorTask { operands, output: body.output.take() })
             }
-            Op::Decode => Task::Decode(body.decode_task(cancel.clone())?),
+            Op::Decode => Task::Decode(body.decode_task(cancel.clone(), seed_if_absent)?),
         };
         match body.leftover_field() {
             Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
@@ -199,6 +220,31 @@ impl Request {
     #[must_use]
     pub fn with_caller(self, caller: String) -> Self {
         Self { caller, ..self }
+    }
+
+    /// Gives the job an id that it already has elsewhere.
+    #[must_use]
+    pub fn with_id(self, id: String) -> Self {
+        Self { id, ..self }
+    }
+
+    /// Makes `cancel` the handle that stops the job.
+    #[must_use]
+    pub fn with_cancel(mut self, cancel: Cancel) -> Self {
+        if let Task::Decode(task) = &mut self.task {
+            task.cancel = cancel.clone();
+        }
+        Self { cancel, ..self }
+    }
+
+    /// Tells `listener` of each token as it is made. It is called on a fabric's thread, so it must
+    /// not block. A job with `cross_check` is not heard, since its answer may yet be replaced.
+    #[must_use]
+    pub fn with_listener(mut self, listener: impl Fn(Piece) + Send + Sync + 'static) -> Self {
+        if let (Task::Decode(task), false) = (&mut self.task, self.cross_check) {
+            task.listener = Some(Listener::new(listener));
+        }
+        self
     }
 }
 
@@ -239,23 +285,26 @@ impl Body {
         Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent, ..Policy::default() })
     }
 
-    fn decode_task(&mut self, cancel: Cancel) -> Result<DecodeTask, JobError> {
+    fn decode_task(&mut self, cancel: Cancel, seed_if_absent: u64) -> Result<DecodeTask, JobError> {
         let seed = match self.seed.take() {
-            None => u64::from_le_bytes(super::random_bytes()?),
+            None => seed_if_absent,
             Some(Seed::Number(seed)) => seed,
             Some(Seed::Text(text)) => {
                 text.parse().map_err(|_| JobError::invalid(format!("seed is {text:?}; use 0 to 2^64 - 1")))?
             }
         };
         let (temperature, top_p) = (self.temperature.take().unwrap_or(0.0), self.top_p.take().unwrap_or(1.0));
-        let task = DecodeTask {
+        let max_tokens = self.max_tokens.take().unwrap_or(DEFAULT_MAX_TOKENS);
+        Ok(DecodeTask {
             cancel,
+            listener: None,
             model: required("model", &mut self.model)?,
-            prompt: required("prompt", &mut self.prompt)?,
-            chat: self.chat.take().unwrap_or(false),
-            max_tokens: self.max_tokens.take().unwrap_or(DEFAULT_MAX_TOKENS),
+            prompt: self.prompt()?,
+            max_tokens,
+            fit_context: self.fit_context.take().unwrap_or(false),
+            scoring: self.scoring(max_tokens)?,
             sampler: Sampler::new(temperature, self.top_k.take().unwrap_or(0), top_p, seed)?,
-            stop: StopStrings(strings("stop", self.stop.take(), MAX_STOP_STRINGS)?),
+            stop: strings("stop", self.stop.take(), MAX_STOP_STRINGS)?,
             ignore_eos: self.ignore_eos.take().unwrap_or(false),
             prefix_cache: self.prefix_cache.take().unwrap_or(true),
             schedule: match self.fabric_schedule.take() {
@@ -264,11 +313,25 @@ impl Body {
                 }
                 ids => strings("fabric_schedule", ids.map(Strings::Many), MAX_LIST_ENTRIES)?,
             },
-        };
-        if task.max_tokens == 0 {
-            return Err(JobError::invalid("max_tokens is 0; use 1 or more"));
+        })
+    }
+
+    fn prompt(&mut self) -> Result<Prompt, JobError> {
+        let messages = self.messages.take().map(|list| list.into_iter().map(|Object(message)| message).collect());
+        Prompt::new(self.prompt.take(), messages, self.chat.take(), self.chat_template_kwargs.take())
+    }
+
+    fn scoring(&mut self, max_tokens: u32) -> Result<Option<Scoring>, JobError> {
+        let prompt = self.score_prompt.take().unwrap_or(false);
+        if max_tokens == 0 && !prompt {
+            return Err(JobError::invalid("max_tokens is 0; use 1 or more, or set score_prompt to generate nothing"));
         }
-        Ok(task)
+        match self.logprobs.take().or(prompt.then_some(0)) {
+            Some(top) if top > MAX_TOP_LOGPROBS => {
+                Err(JobError::invalid(format!("logprobs is {top}; use 0 to {MAX_TOP_LOGPROBS}")))
+            }
+            top => Ok(top.map(|top| Scoring { top: top as u8, prompt })),
+        }
     }
 
     fn leftover_field(&self) -> Option<&'static str> {
@@ -282,8 +345,13 @@ impl Body {
             output,
             model,
             prompt,
+            messages,
             chat,
+            chat_template_kwargs,
+            logprobs,
+            score_prompt,
             max_tokens,
+            fit_context,
             temperature,
             top_k,
             top_p,
@@ -311,6 +379,10 @@ fn strings(name: &str, field: Option<Strings>, most: usize) -> Result<Vec<String
     }
     if list.iter().any(String::is_empty) {
         return Err(JobError::invalid(format!("{name} holds an empty string; leave it out")));
+    }
+    if let Some(long) = list.iter().find(|text| text.len() > MAX_STRING_BYTES) {
+        let detail = format!("{name} holds a string of {} bytes; use at most {MAX_STRING_BYTES}", long.len());
+        return Err(JobError::invalid(detail));
     }
     Ok(list)
 }

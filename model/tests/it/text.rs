@@ -1,7 +1,7 @@
 use std::fs;
 
 use joulemux_kernels::random::random64;
-use joulemux_model::{Folders, Model, Sampler, StopStrings};
+use joulemux_model::{Message, Model, Sampler};
 
 use crate::checkpoint::Checkpoint;
 
@@ -41,22 +41,12 @@ fn ties_go_to_the_lowest_id() {
 }
 
 #[test]
-fn a_stop_string_may_span_tokens_and_never_leaks() {
-    let model = Model::load("synthetic:tiny", &Folders::from_env(), &|_| ()).unwrap();
-    let (stop, text) = (StopStrings(vec!["END😀".into()]), "a long way in, END or END😀 and on");
-    let tokens = model.encode(text).unwrap();
-    let reached = (1..=tokens.len()).find(|&count| stop.reached(&model, &tokens[..count]).unwrap());
-    assert_eq!(reached, text.find(" and on"));
-    assert_eq!(stop.cut(text.into()), "a long way in, END or ");
-}
-
-#[test]
 fn a_models_own_files_give_its_template_and_end_tokens() {
     let checkpoint = Checkpoint::new();
     let folder = checkpoint.write();
     let plain = checkpoint.load_from(&folder).unwrap();
     assert_eq!(plain.encode("w5 w6 w7").unwrap(), [5, 6, 7], "the tokenizer's own truncation is ignored");
-    assert_eq!(plain.encode_chat("w5").unwrap(), None);
+    assert_eq!(chat(&plain, "w5"), None);
     assert_eq!([0, 2, 7].map(|id| plain.is_end_token(id)), [false, true, false]);
 
     let template = "{{ bos_token }} {% for m in messages %}{{ m.content.lower() }}{% endfor %}{% if add_generation_prompt %} w9{% endif %}";
@@ -64,6 +54,10 @@ fn a_models_own_files_give_its_template_and_end_tokens() {
     fs::write(folder.join("tokenizer_config.json"), r#"{"bos_token": {"content": "w1"}}"#).unwrap();
     fs::write(folder.join("generation_config.json"), r#"{"eos_token_id": [0, 7]}"#).unwrap();
     let chatty = checkpoint.load_from(&folder).unwrap();
-    assert_eq!(chatty.encode_chat("W5").unwrap().unwrap(), [1, 5, 9]);
+    assert_eq!(chat(&chatty, "W5").unwrap(), [1, 5, 9]);
     assert_eq!([0, 2, 7].map(|id| chatty.is_end_token(id)), [true, false, true]);
+}
+
+fn chat(model: &Model, content: &str) -> Option<Vec<u32>> {
+    model.encode_chat(&[Message { role: "user", content: content.into() }], &Default::default()).unwrap()
 }

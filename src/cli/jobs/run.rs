@@ -14,7 +14,7 @@ use crate::cli::settings::Settings;
 use crate::cli::{print, read, report};
 
 #[derive(clap::Subcommand)]
-pub(super) enum Job {
+pub(in crate::cli) enum Job {
     /// Multiply two .npy matrices: int8 gives int32, and float32 gives float32
     Gemm {
         a: PathBuf,
@@ -39,7 +39,7 @@ pub(super) enum Job {
 
 /// Serializes as the job's options.
 #[derive(clap::Args, Serialize)]
-pub(super) struct Common {
+pub(in crate::cli) struct Common {
     /// Write the result here: a .npy file, or a generation's transcript
     #[arg(short, long, value_name = "FILE")]
     #[serde(skip)]
@@ -67,7 +67,7 @@ pub(super) struct Common {
 
 /// Serializes as the job's own fields.
 #[derive(clap::Args, Serialize)]
-pub(super) struct Generation {
+pub(in crate::cli) struct Generation {
     /// A Hugging Face id, a folder, or synthetic:tiny, synthetic:135m, synthetic:1b, synthetic:8b
     #[arg(long, value_name = "NAME")]
     model: String,
