@@ -2,12 +2,24 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::sensor::{Discovery, Sensor};
-use crate::{MeterError, Rating, Window};
+use crate::clock::{SECOND_US, now_us};
+use crate::gauge::Gauge;
+use crate::rating::Rated;
+use crate::sampler::Sampler;
+use crate::sensor::{Discovery, Shortfall};
+use crate::{Baseline, Busy, Hold, MeterError, Rating, Share, Span, Statement, Window};
+
+/// Hardware overshoots its power limit, and a short kernel the average that a counter shows, by less than this factor.
+const OVERSHOOT: u64 = 2;
+/// How often a thread that waits for a baseline asks whether to give up.
+const PATIENCE: Duration = Duration::from_millis(20);
+/// It waits out a fault for this many shortest windows.
+const FAULTY_WINDOWS: u64 = 2;
 
 /// Where a domain's energy figures come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,6 +31,10 @@ pub enum Source {
     NvmlEnergy,
     /// An NVIDIA board's power readings, integrated over time.
     NvmlPower,
+    /// An Intel card's energy counter, through Linux hwmon.
+    HwmonEnergy,
+    /// An AMD card's power readings through Linux hwmon, integrated over time.
+    HwmonPower,
     /// No sensor: only the domain's [`Rating`].
     Estimate,
 }
@@ -29,6 +45,8 @@ impl fmt::Display for Source {
             Self::Rapl => "rapl",
             Self::NvmlEnergy => "nvml_energy",
             Self::NvmlPower => "nvml_power",
+            Self::HwmonEnergy => "hwmon_energy",
+            Self::HwmonPower => "hwmon_power",
             Self::Estimate => "estimate",
         })
     }
@@ -50,21 +68,33 @@ pub struct MeterInfo {
 }
 
 /// Hardware that is metered as a whole: the host, or one GPU board.
+///
+/// Without a counter, every call is still allowed, and does nothing or gives [`MeterError::NoCounter`].
 pub struct Domain {
     info: MeterInfo,
     rating: Rating,
-    sensor: Option<Arc<Sensor>>,
+    /// The power limit, or a generous rating.
+    ceiling_mw: u64,
+    gauge: Option<Arc<Gauge>>,
 }
 
 impl Domain {
-    pub(crate) fn new(id: String, discovery: Discovery, rating: Rating, estimate_scope: &str) -> Self {
-        let Discovery { sensor, shortfall } = discovery;
-        let (source, scope) = match &sensor {
-            Some(sensor) => (sensor.source, sensor.scope.clone()),
-            None => (Source::Estimate, estimate_scope.to_owned()),
-        };
+    pub(crate) fn new(id: String, discovery: Discovery, rated: Rated, sampler: &mut Sampler) -> Self {
+        let Discovery { sensor, mut shortfall, limit_mw } = discovery;
+        let (mut source, mut scope, mut gauge) = (Source::Estimate, rated.scope.to_owned(), None);
+        if let Some(sensor) = sensor {
+            let found = (sensor.source, sensor.scope.clone());
+            match sampler.watch(sensor, rated.rating.active_mw) {
+                Ok(watched) => ((source, scope), gauge) = (found, Some(watched)),
+                Err(error) => {
+                    let reason = format!("cannot start the thread that reads the counter: {error}");
+                    shortfall = Some(Shortfall { reason, fix: "raise the limit on threads, then restart".to_owned() });
+                }
+            }
+        }
         let (reason, fix) = shortfall.map(|shortfall| (shortfall.reason, shortfall.fix)).unzip();
-        Self { info: MeterInfo { domain: id, source, scope, reason, fix }, rating, sensor: sensor.map(Arc::new) }
+        let ceiling_mw = limit_mw.unwrap_or(0).max(rated.full_load_mw);
+        Self { info: MeterInfo { domain: id, source, scope, reason, fix }, rating: rated.rating, ceiling_mw, gauge }
     }
 
     /// What the meter is and what it counts.
@@ -77,23 +107,117 @@ impl Domain {
         &self.rating
     }
 
-    /// Whether discovery found a sensor, so that windows can be measured.
+    /// Whether discovery found a sensor, so that spans can be settled.
     pub fn has_counter(&self) -> bool {
-        self.sensor.is_some()
+        self.gauge.is_some()
     }
 
-    /// How long a window must stay open: at least 20 of the sensor's ticks, and at least a second.
+    /// How far an owner's spans must reach to be settled: at least 20 of the sensor's ticks, and at least a second.
     pub fn shortest_window(&self) -> Duration {
-        self.sensor.as_ref().map_or(Duration::from_secs(1), |sensor| sensor.shortest_window())
+        Duration::from_micros(self.gauge.as_ref().map_or(SECOND_US, |gauge| gauge.spec.shortest_window_us()))
+    }
+
+    /// Keeps the domain finely sampled, and out of the baseline. Take one for any work that draws on it.
+    pub fn hold(&self) -> Hold {
+        Hold::new(self.gauge.as_ref())
+    }
+
+    /// Says that a task starts now. Drop the guard once its spans are recorded. It is also a [`hold`](Self::hold).
+    pub fn begin(&self) -> Busy {
+        Busy::new(self.hold())
+    }
+
+    /// Notes finished work. Record all of it, or it is billed to whoever settles.
+    pub fn record(&self, span: Span) {
+        if let Some(gauge) = &self.gauge {
+            gauge.touch();
+            gauge.books().record(span);
+        }
+    }
+
+    /// Says that an owner will not settle. Its spans still count in the windows of others.
+    pub fn forget(&self, owner: u64) {
+        if let Some(gauge) = &self.gauge {
+            gauge.books().forget(owner);
+        }
+    }
+
+    /// Waits for the counter's next tick, and gives an owner its share of the window around its spans. The owner is
+    /// forgotten whatever the result. Spans that are too short are refused without a wait.
+    pub fn settle(&self, owner: u64) -> Result<Share, MeterError> {
+        let gauge = self.gauge()?;
+        let claim = gauge.books().claim(owner)?;
+        gauge.books_past(claim.end_us())?.settle(&claim)
+    }
+
+    /// Waits for the counter's next tick. The window of a span that starts afterwards holds no earlier work.
+    pub fn wait_for_tick(&self) -> Result<(), MeterError> {
+        let books = self.gauge()?.books_past(now_us())?;
+        books.timeline.fault().map_or(Ok(()), Err)
+    }
+
+    /// The idle power that shares are measured from.
+    pub fn baseline(&self) -> Option<Baseline> {
+        self.gauge.as_ref()?.books().idle.baseline().cloned()
+    }
+
+    /// Supplies a baseline from an earlier process, which serves until this one has learned its own.
+    pub fn set_baseline(&self, baseline: Baseline) {
+        if let Some(gauge) = &self.gauge {
+            gauge.books().idle.stored = Some(baseline);
+        }
+    }
+
+    /// Waits until this process has learned a baseline, which takes a shortest window in which nobody holds the
+    /// domain. It ends early if `give_up` says so, or if the counter keeps failing.
+    pub fn wait_for_baseline(&self, give_up: impl Fn() -> bool) -> Result<Baseline, MeterError> {
+        let gauge = self.gauge()?;
+        let lenient_until_us = now_us() + FAULTY_WINDOWS * gauge.spec.shortest_window_us();
+        loop {
+            let books = gauge.wait(PATIENCE, |books| books.idle.learned.is_some());
+            if let Some(baseline) = &books.idle.learned {
+                return Ok(baseline.clone());
+            }
+            if let Some(mark) = books.timeline.last().filter(|mark| mark.at_us > lenient_until_us) {
+                mark.energy_uj.clone()?;
+            }
+            drop(books);
+            gauge.check_running()?;
+            if give_up() {
+                return Err(MeterError::Interrupted);
+            }
+        }
+    }
+
+    /// The running totals, up to the counter's next tick. They cover every share that has been settled.
+    pub fn statement(&self) -> Option<Statement> {
+        let gauge = self.gauge.as_ref()?;
+        gauge.books_past(now_us()).unwrap_or_else(|_| gauge.books()).statement(&self.info)
+    }
+
+    /// The most that the domain can plausibly draw. It is never below what the counter has shown.
+    pub fn most_mw(&self) -> u64 {
+        let shown_mw = self.gauge.as_ref().map_or(0, |gauge| gauge.highest_mw.load(Relaxed));
+        OVERSHOOT * self.ceiling_mw.max(shown_mw)
+    }
+
+    /// The whole domain's power over the last whole second or so. There is none during a fault.
+    pub fn recent_mw(&self) -> Option<u64> {
+        let gauge = self.gauge.as_ref().filter(|gauge| gauge.check_running().is_ok())?;
+        gauge.books().totals.recent_mw
     }
 
     /// Starts to measure. It blocks until the counter's next tick, so start the work after it returns.
     pub fn start_window(&self) -> Result<Window, MeterError> {
-        let sensor = self.sensor.clone().ok_or_else(|| MeterError::NoCounter {
+        self.wait_for_tick()?;
+        Ok(Window { gauge: Arc::clone(self.gauge()?), start_us: now_us(), _hold: self.hold() })
+    }
+
+    fn gauge(&self) -> Result<&Arc<Gauge>, MeterError> {
+        self.gauge.as_ref().ok_or_else(|| MeterError::NoCounter {
             domain: self.info.domain.clone(),
             reason: self.info.reason.clone().unwrap_or_default(),
-        })?;
-        Window::start(sensor)
+        })
     }
 }
 

@@ -14,12 +14,12 @@ pub enum MeterError {
         /// Why it has none.
         reason: String,
     },
-    /// The window was finished before [`Domain::shortest_window`](crate::Domain::shortest_window).
-    #[error("a window of {actual:.1?} is too short for this counter; keep it open for at least {shortest:?}")]
+    /// The owner's spans reach less far than [`Domain::shortest_window`](crate::Domain::shortest_window).
+    #[error("a window of {actual:.1?} is too short for this counter; it must last at least {shortest:?}")]
     TooShort {
-        /// How long it was open.
+        /// How far they reach.
         actual: Duration,
-        /// How long it must be open.
+        /// How far they must reach.
         shortest: Duration,
     },
     /// A read failed: the counter vanished, access was withdrawn or the device was lost.
@@ -41,7 +41,7 @@ pub enum MeterError {
     Frozen {
         /// The file or NVML query.
         counter: String,
-        /// How long it had stood still when the window gave up.
+        /// How long it had stood still when that was noticed.
         duration: Duration,
     },
     /// A value was outside what the hardware can produce.
@@ -60,7 +60,22 @@ pub enum MeterError {
         /// The longest time between readings.
         duration: Duration,
     },
-    /// The system refused another thread.
-    #[error("cannot start the thread that polls the counter: {0}")]
-    NoThread(String),
+    /// The owner has recorded nothing, or has been forgotten.
+    #[error("no work was recorded on this domain")]
+    NoSpans,
+    /// The work began before the counter's first tick, or more than a day ago.
+    #[error("the work began before the counter's oldest reading; measure again")]
+    Unrecorded,
+    /// The domain has not yet been idle for a whole window.
+    #[error("the idle power is not known yet; leave the machine without jobs for a few seconds")]
+    NoBaseline,
+    /// The counter does not show the work apart from idle power and other load.
+    #[error("the counter cannot tell this work from idle power and other load; measure when the machine is quiet")]
+    Unresolved,
+    /// The caller gave up waiting.
+    #[error("the wait for an idle window was interrupted")]
+    Interrupted,
+    /// The [`Meters`](crate::Meters) have been dropped.
+    #[error("the counters are no longer being read")]
+    Stopped,
 }

@@ -11,7 +11,7 @@ pub struct GpuIdentity {
     pub uuid: Option<[u8; 16]>,
     /// Such as `0000:01:00.0`, with any padding or case.
     pub pci_address: Option<String>,
-    /// Only picks the rated watts. An integrated GPU's real energy is inside the host's counter.
+    /// An integrated GPU gets only rated watts, since its real energy is inside the host's counter.
     pub integrated: bool,
 }
 

@@ -4,35 +4,71 @@
 //! nothing about what runs there. A counter that misbehaves gives a [`MeterError`] and never a number, because a
 //! missing reading taken as zero would make the broken device look the cheapest.
 //!
+//! Workers say what they did as [`Span`]s, one thread samples the counters, and a pure core divides each window so
+//! that shares, idle and unexplained energy add up to the counter's change.
+//!
 //! ```no_run
+//! use joulemux_meter::{Meters, Span, now_us};
+//!
 //! # fn main() -> Result<(), joulemux_meter::MeterError> {
-//! let host = joulemux_meter::Meters::discover("/sys".as_ref()).host();
-//! if host.has_counter() {
-//!     let window = host.start_window()?;
-//!     std::thread::sleep(host.shortest_window());
-//!     println!("measured {} µJ", window.finish()?.energy_uj);
-//! } else {
-//!     println!("estimated {} mW per busy core: {}", host.rating().active_mw, host.rating().basis);
-//! }
+//! # fn work_for_a_second() -> u64 { 0 }
+//! let meters = Meters::discover("/sys".as_ref());
+//! let host = meters.host();
+//! host.wait_for_baseline(|| false)?;
+//!
+//! let (busy, start_us) = (host.begin(), now_us());
+//! let cpu_ns = work_for_a_second();
+//! let expected_uj = cpu_ns * host.rating().active_mw / 1_000_000;
+//! let (owner, end_us, expected_uncertainty_uj) = (1, now_us(), expected_uj);
+//! host.record(Span { owner, start_us, end_us, cpu_ns, expected_uj, expected_uncertainty_uj, calibrated: false });
+//! drop(busy);
+//!
+//! let share = host.settle(owner)?;
+//! println!("{} ± {} µJ above idle", share.above_idle_uj, share.uncertainty_uj);
 //! # Ok(())
 //! # }
 //! ```
 
+// The hardware.
 mod cpu_time;
-mod domain;
-mod error;
+mod hwmon;
 mod identity;
-mod meters;
 mod nvml;
 mod rapl;
 mod rating;
 mod sensor;
+
+// The pure core, from samples to shares.
+mod attribute;
+mod baseline;
+mod books;
+mod explain;
+mod neighbours;
+mod poller;
+mod share;
+mod statement;
 mod tally;
+mod timeline;
+mod work;
+
+// The clock, the thread and the interface.
+mod clock;
+mod domain;
+mod error;
+mod gauge;
+mod meters;
+mod sampler;
 mod window;
 
+pub use baseline::{Baseline, IdleWindow};
+pub use clock::now_us;
 pub use domain::{Domain, MeterInfo, Source};
 pub use error::MeterError;
+pub use gauge::{Busy, Hold};
 pub use identity::{GpuIdentity, host_cores, host_cpu_name};
 pub use meters::Meters;
 pub use rating::Rating;
+pub use share::{Attribution, Division, Readings, Share};
+pub use statement::{CounterValue, Statement};
 pub use window::{Reading, Window};
+pub use work::Span;

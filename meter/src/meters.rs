@@ -1,32 +1,38 @@
 //! The machine's power domains, each made once.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::identity::HostCpu;
 use crate::nvml::Board;
+use crate::sampler::Sampler;
 use crate::sensor::Discovery;
-use crate::{Domain, GpuIdentity, rapl, rating};
+use crate::{Domain, GpuIdentity, hwmon, rapl, rating};
 
-const HOST_ESTIMATE: &str = "CPU time at published watts per core";
-const GPU_ESTIMATE: &str = "busy time at the board's rated watts";
-
-/// The machine's power domains.
+/// The machine's power domains. One thread reads all their counters until this is dropped.
 #[derive(Debug)]
 pub struct Meters {
+    sysfs_root: PathBuf,
     host: Arc<Domain>,
+    gpus: Mutex<Gpus>,
+}
+
+#[derive(Debug)]
+struct Gpus {
     /// Each card under every UUID and address that it has been called by.
-    gpus: Mutex<HashMap<String, Arc<Domain>>>,
+    by_name: HashMap<String, Arc<Domain>>,
+    sampler: Sampler,
 }
 
 impl Meters {
     /// Looks for the host's counters under `sysfs_root`, which is normally `/sys`. What is missing becomes an
     /// estimate with a reason. NVML can be slow to start, so it is left alone until a GPU is asked for.
     pub fn discover(sysfs_root: &Path) -> Self {
-        let rating = rating::for_host(&HostCpu::identify());
-        let host = Domain::new("host".to_owned(), rapl::discover(sysfs_root), rating, HOST_ESTIMATE);
-        Self { host: Arc::new(host), gpus: Mutex::default() }
+        let (cpu, mut sampler) = (HostCpu::identify(), Sampler::default());
+        let discovery = rapl::discover(sysfs_root, cpu.logical_cores);
+        let host = Arc::new(Domain::new("host".to_owned(), discovery, rating::Rated::host(&cpu), &mut sampler));
+        Self { sysfs_root: sysfs_root.to_owned(), host, gpus: Mutex::new(Gpus { by_name: HashMap::new(), sampler }) }
     }
 
     /// The CPU packages and their memory, with any integrated or software GPU.
@@ -46,15 +52,21 @@ impl Meters {
             names.push(gpu.canonical_name());
         }
 
-        let mut gpus = self.gpus.lock().unwrap_or_else(PoisonError::into_inner);
-        let domain = names.iter().find_map(|name| gpus.get(name)).cloned().unwrap_or_else(|| {
-            let rating = rating::for_gpu(gpu, board.as_ref().ok().and_then(Board::power_limit_mw));
-            let discovery = board.map_or_else(Discovery::nothing, Board::discover);
-            Arc::new(Domain::new(format!("gpu-{}", names[0]), discovery, rating, GPU_ESTIMATE))
+        let Gpus { by_name, sampler } = &mut *self.gpus.lock().unwrap_or_else(PoisonError::into_inner);
+        let domain = names.iter().find_map(|name| by_name.get(name)).cloned().unwrap_or_else(|| {
+            let discovery =
+                board.map_or_else(|missing| self.hwmon(gpu).unwrap_or(Discovery::nothing(missing)), Board::discover);
+            let rated = rating::Rated::gpu(gpu, discovery.limit_mw);
+            Arc::new(Domain::new(format!("gpu-{}", names[0]), discovery, rated, sampler))
         });
         for name in names {
-            gpus.entry(name).or_insert_with(|| Arc::clone(&domain));
+            by_name.entry(name).or_insert_with(|| Arc::clone(&domain));
         }
         domain
+    }
+
+    /// An integrated GPU is left out, because its sensor includes the CPU, which the host already counts.
+    fn hwmon(&self, gpu: &GpuIdentity) -> Option<Discovery> {
+        hwmon::discover(&self.sysfs_root, &gpu.canonical_pci_address().filter(|_| !gpu.integrated)?)
     }
 }

@@ -1,7 +1,6 @@
 //! NVIDIA boards through NVML: the energy counter if it answers, or else power readings.
 
-use std::sync::OnceLock;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
@@ -9,13 +8,18 @@ use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_POWER_INSTANT;
 use nvml_wrapper::{Device, Nvml};
 
-use crate::sensor::{Channel, Discovery, IMPOSSIBLE_MW, Quantity, Sensor, Shortfall};
+use crate::clock::{MILLISECOND_US, SECOND_US, now_us};
+use crate::sensor::{Channel, Discovery, Hardware, IMPOSSIBLE_MW, Load, Quantity, Sensor, Shortfall, Spec};
 use crate::{GpuIdentity, Source};
 
 /// Boards update every 20 to 100 ms, and NVML does not say which.
-const TICK: Duration = Duration::from_millis(100);
+const TICK_US: u64 = 100 * MILLISECOND_US;
 /// The plain power query is an average over this long on most boards since Ampere.
-const AVERAGING: Duration = Duration::from_secs(1);
+const AVERAGING_US: u64 = SECOND_US;
+/// The list of processes takes milliseconds and a lock in the driver, so it is not asked for at every tick.
+const CENSUS_US: u64 = 200 * MILLISECOND_US;
+
+const OTHER_VENDORS: &str = "an AMD or Intel card needs its hwmon folder under /sys/bus/pci/devices";
 
 type Query = fn(&Device<'_>) -> Result<u64, NvmlError>;
 
@@ -47,7 +51,7 @@ impl Board {
         });
         board.map_err(|error| Shortfall {
             reason: format!("NVML cannot find this GPU: {error}"),
-            fix: "only NVIDIA GPUs are metered; if this is one, check that `nvidia-smi` lists it".to_owned(),
+            fix: format!("{OTHER_VENDORS}; for an NVIDIA GPU, check that `nvidia-smi` lists it"),
         })
     }
 
@@ -55,31 +59,30 @@ impl Board {
         &self.uuid
     }
 
-    pub(crate) fn power_limit_mw(&self) -> Option<u64> {
+    fn power_limit_mw(&self) -> Option<u64> {
         let limit_mw = self.device.enforced_power_limit().or_else(|_| self.device.power_management_limit());
         limit_mw.ok().map(u64::from).filter(|limit_mw| (1_000..IMPOSSIBLE_MW).contains(limit_mw))
     }
 
     /// Steps down on any error, since drivers do not agree on how to say "not supported".
     pub(crate) fn discover(self) -> Discovery {
+        let limit_mw = self.power_limit_mw();
         let Err(no_energy) = self.probe(energy_uj, u64::MAX) else {
             let sensor = self.into_sensor(energy_uj, Quantity::Energy { range_uj: None });
-            return Discovery { sensor: Some(sensor), shortfall: None };
+            return Discovery { sensor: Some(sensor), shortfall: None, limit_mw };
         };
-        let instant = self.probe(instant_power_mw, IMPOSSIBLE_MW).map(|query| (query, TICK));
-        let power = instant.or_else(|_| self.probe(average_power_mw, IMPOSSIBLE_MW).map(|query| (query, AVERAGING)));
+        // A reading describes up to one tick, and then stands for another.
+        let instant = self.probe(instant_power_mw, IMPOSSIBLE_MW).map(|query| (query, 2 * TICK_US));
+        let power = instant.or_else(|_| self.probe(average_power_mw, IMPOSSIBLE_MW).map(|query| (query, AVERAGING_US)));
+        let (sensor, reason) = match power {
+            Ok((query, lag_us)) => (
+                Some(self.into_sensor(query, Quantity::Power { lag_us })),
+                format!("NVML has no energy counter for this GPU ({no_energy}), so power is integrated"),
+            ),
+            Err(no_power) => (None, format!("NVML reports neither energy nor power for this GPU ({no_power})")),
+        };
         let fix = "use a Volta or newer GPU, on bare metal or passed through whole".to_owned();
-        match power {
-            Ok((query, lag)) => {
-                let reason = format!("NVML has no energy counter for this GPU ({no_energy}), so power is integrated");
-                let sensor = self.into_sensor(query, Quantity::Power { lag });
-                Discovery { sensor: Some(sensor), shortfall: Some(Shortfall { reason, fix }) }
-            }
-            Err(no_power) => {
-                let reason = format!("NVML reports neither energy nor power for this GPU ({no_power})");
-                Discovery::nothing(Shortfall { reason, fix })
-            }
-        }
+        Discovery { sensor, shortfall: Some(Shortfall { reason, fix }), limit_mw }
     }
 
     fn probe(&self, query: Query, impossible: u64) -> Result<Query, String> {
@@ -91,26 +94,67 @@ impl Board {
     }
 
     fn into_sensor(self, query: Query, quantity: Quantity) -> Sensor {
-        let (source, what, poll_interval, accuracy_percent) = match quantity {
-            Quantity::Energy { .. } => (Source::NvmlEnergy, "energy counter", TICK, 6),
+        let (source, what, accuracy_percent) = match quantity {
+            Quantity::Energy { .. } => (Source::NvmlEnergy, "energy counter", 6),
             // Some boards sample their power for only part of each tick.
-            Quantity::Power { .. } => (Source::NvmlPower, "power reading", TICK / 2, 10),
+            Quantity::Power { .. } => (Source::NvmlPower, "power reading", 10),
         };
-        let name = format!("the {what} of GPU-{}", self.uuid);
-        let read = Box::new(move || query(&self.device).map_err(|error| error.to_string()));
-        let channels = vec![Channel { name, quantity, read }];
-        Sensor { source, scope: "whole board".to_owned(), channels, tick: TICK, poll_interval, accuracy_percent }
+        let channels = vec![Channel { name: format!("the {what} of GPU-{}", self.uuid), quantity }];
+        let device = Arc::new(self.device);
+        let mut census = Census {
+            device: Arc::clone(&device),
+            load: Load::default(),
+            counted_us: now_us(),
+            asked_us: 0,
+            shared_percent: None,
+        };
+        Sensor {
+            source,
+            scope: "whole board".to_owned(),
+            spec: Spec { channels, tick_us: TICK_US, accuracy_percent, hardware: Hardware::Gpu },
+            readers: vec![Box::new(move || query(&device).map_err(|error| error.to_string()))],
+            load: Box::new(move || Ok(census.load())),
+        }
     }
 }
 
-/// NVML stays loaded until the process ends, so that a window's thread can outlive whatever started it.
+/// Watches for other processes that compute on a board. A desktop's graphics are left to the baseline.
+struct Census {
+    device: Arc<Device<'static>>,
+    load: Load,
+    counted_us: u64,
+    asked_us: u64,
+    /// The board's utilisation, if it was shared when last asked.
+    shared_percent: Option<u64>,
+}
+
+impl Census {
+    fn load(&mut self) -> Load {
+        let now_us = now_us();
+        if now_us - self.asked_us >= CENSUS_US {
+            // This process is one of them, though in a container NVML knows it by another id.
+            let is_shared = self.device.running_compute_processes().is_ok_and(|processes| processes.len() > 1);
+            let utilisation = || self.device.utilization_rates().map_or(100, |rates| rates.gpu.min(100).into());
+            (self.asked_us, self.shared_percent) = (now_us, is_shared.then(utilisation));
+        }
+        let elapsed_ns = (now_us - std::mem::replace(&mut self.counted_us, now_us)) * 1_000;
+        if let Some(percent) = self.shared_percent {
+            self.load.shared_ns += elapsed_ns;
+            self.load.everyone_ns += elapsed_ns * percent / 100;
+        }
+        self.load
+    }
+}
+
+/// NVML stays loaded until the process ends, because every device borrows from it.
 fn library() -> Result<&'static Nvml, Shortfall> {
     static LIBRARY: OnceLock<Result<Nvml, NvmlError>> = OnceLock::new();
     LIBRARY.get_or_init(Nvml::init).as_ref().map_err(|error| Shortfall {
         reason: format!("NVML did not start: {error}"),
-        fix: "only NVIDIA GPUs are metered; if this is one, install the driver's libnvidia-ml.so.1 \
-              (in a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES)"
-            .to_owned(),
+        fix: format!(
+            "{OTHER_VENDORS}; for an NVIDIA GPU, install the driver's libnvidia-ml.so.1 \
+             (in a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES)"
+        ),
     })
 }
 

@@ -4,17 +4,17 @@
 //! three are its child directories. `psys` overlaps the packages, and `intel-rapl-mmio` repeats them.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{fs, io};
 
-use crate::Source;
-use crate::sensor::{Channel, Discovery, IMPOSSIBLE_MW, Quantity, Sensor, Shortfall};
+use crate::clock::MILLISECOND_US;
+use crate::sensor::{
+    Channel, Discovery, Hardware, Quantity, Reader, Sensor, Shortfall, Spec, read_limit_mw, read_number,
+};
+use crate::{Source, cpu_time};
 
 /// In order of preference. AMD's counters are under `intel-rapl` too.
 const CONTROL_TYPES: [&str; 2] = ["intel-rapl", "intel-rapl-mmio"];
-const TICK: Duration = Duration::from_millis(1);
-const FASTEST_POLL: Duration = Duration::from_millis(5);
-const SLOWEST_POLL: Duration = Duration::from_millis(50);
+const TICK_US: u64 = MILLISECOND_US;
 const ACCURACY_PERCENT: u64 = 5;
 /// Copies of one counter agree this closely. Separate counters are kilojoules apart.
 const MIRROR_SLACK_UJ: u64 = 20_000_000;
@@ -32,9 +32,10 @@ struct Counter {
     name: String,
     file: PathBuf,
     range_uj: u64,
+    limit_mw: Option<u64>,
 }
 
-pub(crate) fn discover(sysfs_root: &Path) -> Discovery {
+pub(crate) fn discover(sysfs_root: &Path, cores: u64) -> Discovery {
     let folder = sysfs_root.join("class/powercap");
     let zones = match list_zones(&folder) {
         Ok(zones) => zones,
@@ -51,7 +52,7 @@ pub(crate) fn discover(sysfs_root: &Path) -> Discovery {
         .map(|&control_type| zones.iter().filter(|zone| zone.is_package_of(control_type)).collect::<Vec<_>>())
         .find(|packages| !packages.is_empty());
     match packages {
-        Some(packages) => choose_counters(&packages, &zones).unwrap_or_else(Discovery::nothing),
+        Some(packages) => choose_counters(&packages, &zones, cores).unwrap_or_else(Discovery::nothing),
         None => Discovery::nothing(absent(&folder)),
     }
 }
@@ -66,7 +67,7 @@ fn list_zones(folder: &Path) -> io::Result<Vec<Zone>> {
     Ok(zones)
 }
 
-fn choose_counters(packages: &[&Zone], zones: &[Zone]) -> Result<Discovery, Shortfall> {
+fn choose_counters(packages: &[&Zone], zones: &[Zone], cores: u64) -> Result<Discovery, Shortfall> {
     let mut counters: Vec<Counter> = Vec::new();
     let mut shortfall = None;
     'packages: for package in packages {
@@ -86,15 +87,13 @@ fn choose_counters(packages: &[&Zone], zones: &[Zone]) -> Result<Discovery, Shor
             }
         }
     }
-    let sensor = Sensor {
-        source: Source::Rapl,
-        scope: counters.iter().map(|counter| counter.name.as_str()).collect::<Vec<_>>().join(" + "),
-        tick: TICK,
-        poll_interval: counters.iter().map(Counter::fastest_wrap).fold(SLOWEST_POLL, Duration::min).max(FASTEST_POLL),
-        accuracy_percent: ACCURACY_PERCENT,
-        channels: counters.into_iter().map(Counter::into_channel).collect(),
-    };
-    Ok(Discovery { sensor: Some(sensor), shortfall })
+    let scope = counters.iter().map(|counter| counter.name.as_str()).collect::<Vec<_>>().join(" + ");
+    let limit_mw = counters.iter().filter_map(|counter| counter.limit_mw).reduce(|sum, limit_mw| sum + limit_mw);
+    let (channels, readers) = counters.into_iter().map(Counter::into_channel).unzip();
+    let spec =
+        Spec { channels, tick_us: TICK_US, accuracy_percent: ACCURACY_PERCENT, hardware: Hardware::Host { cores } };
+    let sensor = Sensor { source: Source::Rapl, scope, spec, readers, load: Box::new(cpu_time::load) };
+    Ok(Discovery { sensor: Some(sensor), shortfall, limit_mw })
 }
 
 impl Zone {
@@ -126,9 +125,12 @@ impl Counter {
     fn open(zone: &Zone) -> Result<Self, Shortfall> {
         let (file, range_file) = (zone.path.join("energy_uj"), zone.path.join("max_energy_range_uj"));
         read_number(&file).map_err(|error| unreadable(&file, &error))?;
+        // The long-term and the short-term limit.
+        let limit_mw =
+            (0..2).filter_map(|n| read_limit_mw(&zone.path.join(format!("constraint_{n}_power_limit_uw")))).max();
         match read_number(&range_file) {
             Ok(0) => Err(unreadable(&range_file, &io::Error::other("the range is zero"))),
-            Ok(range_uj) => Ok(Self { name: zone.name().to_owned(), file, range_uj }),
+            Ok(range_uj) => Ok(Self { name: zone.name().to_owned(), file, range_uj, limit_mw }),
             Err(error) => Err(unreadable(&range_file, &error)),
         }
     }
@@ -153,21 +155,11 @@ impl Counter {
         self.name.split_once("-die-").map_or(&self.name, |(socket, _)| socket)
     }
 
-    fn fastest_wrap(&self) -> Duration {
-        Duration::from_millis(self.range_uj / IMPOSSIBLE_MW)
+    fn into_channel(self) -> (Channel, Reader) {
+        let quantity = Quantity::Energy { range_uj: Some(self.range_uj) };
+        let channel = Channel { name: self.file.display().to_string(), quantity };
+        (channel, Box::new(move || read_number(&self.file).map_err(|error| error.to_string())))
     }
-
-    fn into_channel(self) -> Channel {
-        Channel {
-            name: self.file.display().to_string(),
-            quantity: Quantity::Energy { range_uj: Some(self.range_uj) },
-            read: Box::new(move || read_number(&self.file).map_err(|error| error.to_string())),
-        }
-    }
-}
-
-fn read_number(file: &Path) -> io::Result<u64> {
-    fs::read_to_string(file)?.trim().parse().map_err(|_| io::Error::other("it does not hold a number"))
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Shortfall {

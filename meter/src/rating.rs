@@ -60,8 +60,37 @@ const GPUS: [Published; 4] = [
 const GPU_IDLE_PERMILLE: u64 = 115;
 const DEFAULT_DISCRETE_GPU_MW: u64 = 200_000;
 const DEFAULT_INTEGRATED_GPU_MW: u64 = 15_000;
+/// A desktop core at its highest clock draws about this much, which is several times the servers' figures above.
+const HOTTEST_CORE_MW: u64 = 25_000;
 
-pub(crate) fn for_host(cpu: &HostCpu) -> Rating {
+/// What a domain falls back on where its hardware says nothing.
+pub(crate) struct Rated {
+    pub(crate) rating: Rating,
+    /// What an estimate counts.
+    pub(crate) scope: &'static str,
+    /// A generous figure for the whole domain at full load.
+    pub(crate) full_load_mw: u64,
+}
+
+impl Rated {
+    pub(crate) fn host(cpu: &HostCpu) -> Self {
+        let rating = for_host(cpu);
+        let full_load_mw = rating.idle_mw + cpu.logical_cores * HOTTEST_CORE_MW;
+        Self { rating, scope: "CPU time at published watts per core", full_load_mw }
+    }
+
+    pub(crate) fn gpu(gpu: &GpuIdentity, power_limit_mw: Option<u64>) -> Self {
+        let rating = for_gpu(gpu, power_limit_mw);
+        let generous_mw = (rating.idle_mw + rating.active_mw) * u64::from(100 + rating.uncertainty_percent) / 100;
+        Self {
+            rating,
+            scope: "busy time at the board's rated watts",
+            full_load_mw: power_limit_mw.unwrap_or(generous_mw),
+        }
+    }
+}
+
+fn for_host(cpu: &HostCpu) -> Rating {
     let (figure, uncertainty_percent) = match cpu_family(&cpu.name) {
         Some(figure) => (figure, KNOWN_CHIP_PERCENT),
         None => (AVERAGE_CPU, UNKNOWN_CHIP_PERCENT),
@@ -74,14 +103,14 @@ pub(crate) fn for_host(cpu: &HostCpu) -> Rating {
     }
 }
 
-pub(crate) fn for_gpu(gpu: &GpuIdentity, power_limit_mw: Option<u64>) -> Rating {
+fn for_gpu(gpu: &GpuIdentity, power_limit_mw: Option<u64>) -> Rating {
     let rated = |full_load_mw: u64, uncertainty_percent, basis| {
         let idle_mw = full_load_mw * GPU_IDLE_PERMILLE / 1_000;
         Rating { active_mw: full_load_mw - idle_mw, idle_mw, uncertainty_percent, basis }
     };
     let name = &gpu.name;
     if let Some(limit_mw) = power_limit_mw {
-        let basis = format!("the {} W power limit that NVML reports for {name}", limit_mw / 1_000);
+        let basis = format!("the {} W power limit that the driver reports for {name}", limit_mw / 1_000);
         return rated(limit_mw, KNOWN_CHIP_PERCENT, basis);
     }
     // Whole words only: an RTX A1000 is not an A100. Virtual GPUs add letters, as in "GRID V100D-8Q".

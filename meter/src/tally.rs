@@ -1,161 +1,180 @@
-//! Turns one channel's samples into energy, or says why they cannot be trusted. It reads no clock and no device.
+//! Follows one channel from sample to sample, and says when a step cannot be trusted. It reads no clock and no device.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::MeterError;
-use crate::sensor::{IMPOSSIBLE_MW, Quantity, Sample};
+use crate::clock::{MILLISECOND_US, SECOND_US, energy_uj, power_mw};
+use crate::sensor::{Channel, IMPOSSIBLE_MW, Quantity, Sample};
 
-/// A counter is frozen once it stands still for this many ticks, and for at least [`SHORTEST_FREEZE`].
-const FREEZE_TICKS: u32 = 5;
-const SHORTEST_FREEZE: Duration = Duration::from_millis(250);
-/// A drop is a wrap only if the power that implies is at most this many times the highest seen without a drop.
-const WRAP_POWER_MARGIN: u64 = 4;
+/// A counter is frozen once it stands still for this long, which is five ticks of the slowest.
+const FREEZE_US: u64 = 500 * MILLISECOND_US;
+/// A step is believed if its power is at most this many times the recent peak.
+const PEAK_MARGIN: u64 = 4;
+/// What a drop may imply beyond that margin and still be a wrap, since work can start at any moment.
+const WRAP_ALLOWANCE_MW: u64 = 20_000;
+/// A counter may move in bursts, so a step is spread over at least this long before it is judged.
+const SHORTEST_STEP_US: u64 = 25 * MILLISECOND_US;
+/// The peak is the highest average over this long.
+const PEAK_WINDOW_US: u64 = 100 * MILLISECOND_US;
+/// The recent peak fades with this time constant.
+const PEAK_MEMORY_US: u64 = 60 * SECOND_US;
 /// Power is not interpolated across a longer gap.
-const LONGEST_POWER_GAP: Duration = Duration::from_secs(1);
+const LONGEST_POWER_GAP_US: u64 = SECOND_US;
+
+/// Where a counter stands. A power channel's value is its running integral in µJ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Position {
+    pub(crate) value: u64,
+    pub(crate) wraps: u64,
+}
+
+impl Position {
+    /// It holds only if no fault came between the two.
+    pub(crate) fn energy_since_uj(self, earlier: Self, range_uj: Option<u64>) -> u64 {
+        let wrapped_uj = i128::from(self.wraps - earlier.wraps) * i128::from(range_uj.unwrap_or(0));
+        (wrapped_uj + i128::from(self.value) - i128::from(earlier.value)) as u64
+    }
+}
 
 pub(crate) struct Tally {
-    name: String,
-    quantity: Quantity,
-    tick: Duration,
-    last: Sample,
-    /// The counter took its present value after this instant. It is unknown until the counter first moves.
-    moved_after: Option<Instant>,
-    /// The counter has had its present value since this instant, if not longer.
-    still_since: Instant,
-    sums: Sums,
-}
-
-/// What has been gathered since the window began.
-#[derive(Default)]
-struct Sums {
-    energy_uj: u64,
-    peak_mw: u64,
-    peak_across_drop_mw: u64,
-    longest_step: Duration,
-    staleness_at_start: Duration,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Total {
-    pub(crate) energy_uj: u64,
-    /// How much energy may belong on the other side of either end of the window.
-    pub(crate) alignment_uj: u64,
+    channel: Channel,
+    last: Option<Sample>,
+    position: Position,
+    /// The position became true after this time. It is unknown at first and after a fault, until the counter moves.
+    true_after_us: Option<u64>,
+    /// When the present value was first seen.
+    seen_us: u64,
+    /// Energy and time gathered toward the next update of the peaks.
+    gathered: (u64, u64),
+    recent_peak_mw: u64,
+    highest_mw: u64,
 }
 
 impl Tally {
-    pub(crate) fn new(name: &str, quantity: Quantity, tick: Duration, first: Sample) -> Self {
-        let (name, sums) = (name.to_owned(), Sums::default());
-        Self { name, quantity, tick, last: first, moved_after: None, still_since: first.latest, sums }
-    }
-
-    /// Whether the last sample includes all that happened before `instant`. Steady power gives no sign of an
-    /// update to wait for, so its lag goes into the uncertainty instead.
-    pub(crate) fn covers(&self, instant: Instant) -> bool {
-        matches!(self.quantity, Quantity::Power { .. }) || self.moved_after.is_some_and(|moved| moved >= instant)
-    }
-
-    /// Begins the window at the last sample.
-    pub(crate) fn begin(&mut self) {
-        self.sums = Sums { staleness_at_start: self.staleness(), ..Sums::default() };
-    }
-
-    pub(crate) fn add(&mut self, sample: Sample) -> Result<(), MeterError> {
-        match self.quantity {
-            Quantity::Energy { range_uj } => self.add_energy(sample, range_uj)?,
-            Quantity::Power { .. } => self.add_power(sample)?,
-        }
-        self.last = sample;
-        Ok(())
-    }
-
-    pub(crate) fn total(&self) -> Result<Total, MeterError> {
-        let sums = &self.sums;
-        if sums.peak_across_drop_mw > WRAP_POWER_MARGIN * sums.peak_mw {
-            return Err(MeterError::Reset { counter: self.name.clone() });
-        }
-        if let Quantity::Energy { range_uj: Some(range_uj) } = self.quantity
-            && energy_uj(sums.peak_mw.max(sums.peak_across_drop_mw), sums.longest_step) >= range_uj
-        {
-            return Err(MeterError::Gap { counter: self.name.clone(), duration: sums.longest_step });
-        }
-        // A stale start adds energy and a stale end loses some, so the larger of the two bounds their sum.
-        let alignment_uj = energy_uj(sums.peak_mw, sums.staleness_at_start.max(self.staleness()));
-        Ok(Total { energy_uj: sums.energy_uj, alignment_uj })
-    }
-
-    /// How old the last sample's value could have been when it was read.
-    fn staleness(&self) -> Duration {
-        match self.quantity {
-            Quantity::Energy { .. } => self.moved_after.map_or(self.tick, |moved| self.last.latest - moved),
-            Quantity::Power { lag } => lag,
+    pub(crate) fn new(channel: Channel) -> Self {
+        Self {
+            channel,
+            last: None,
+            position: Position::default(),
+            true_after_us: None,
+            seen_us: 0,
+            gathered: (0, 0),
+            recent_peak_mw: 0,
+            highest_mw: 0,
         }
     }
 
-    fn add_energy(&mut self, sample: Sample, range_uj: Option<u64>) -> Result<(), MeterError> {
-        if let Some(range_uj) = range_uj.filter(|&range_uj| sample.value.max(self.last.value) > range_uj) {
+    pub(crate) fn position(&self) -> Position {
+        self.position
+    }
+
+    pub(crate) fn range_uj(&self) -> Option<u64> {
+        self.channel.quantity.range_uj()
+    }
+
+    pub(crate) fn true_after_us(&self) -> Option<u64> {
+        self.true_after_us
+    }
+
+    pub(crate) fn recent_peak_mw(&self) -> u64 {
+        self.recent_peak_mw
+    }
+
+    pub(crate) fn highest_mw(&self) -> u64 {
+        self.highest_mw
+    }
+
+    /// Returns whether the position moved. After an error, the next move is only a new starting point, since it may
+    /// be a frozen counter catching up.
+    pub(crate) fn add(&mut self, sample: Result<Sample, MeterError>) -> Result<bool, MeterError> {
+        let last = self.last.take();
+        let moved = sample.and_then(|sample| match self.channel.quantity {
+            Quantity::Energy { range_uj } => self.add_energy(last, sample, range_uj),
+            Quantity::Power { lag_us } => self.add_power(last, sample, lag_us),
+        });
+        moved.inspect_err(|_| self.true_after_us = None)
+    }
+
+    fn add_energy(&mut self, last: Option<Sample>, sample: Sample, range_uj: Option<u64>) -> Result<bool, MeterError> {
+        if let Some(range_uj) = range_uj.filter(|&range_uj| sample.value > range_uj) {
             return Err(self.absurd(format!("more than its range of {range_uj} µJ")));
         }
-        if sample.value == self.last.value {
-            let duration = sample.earliest - self.still_since;
-            if duration > SHORTEST_FREEZE.max(FREEZE_TICKS * self.tick) {
-                return Err(MeterError::Frozen { counter: self.name.clone(), duration });
+        self.last = Some(sample);
+        self.position.value = sample.value;
+        if last.is_some_and(|last| last.value == sample.value) {
+            let still_us = sample.earliest_us - self.seen_us;
+            if still_us > FREEZE_US {
+                let duration = Duration::from_micros(still_us);
+                return Err(MeterError::Frozen { counter: self.channel.name.clone(), duration });
             }
-            return Ok(());
+            return Ok(false);
         }
-        // The first move is only a starting point. It may be a frozen counter catching up.
-        if let Some(moved_after) = self.moved_after {
-            self.add_step(sample.value, range_uj, sample.latest - moved_after)?;
+        let elapsed_us = sample.latest_us - std::mem::replace(&mut self.seen_us, sample.latest_us);
+        let Some(last) = last else { return Ok(false) };
+        if let Some(true_after_us) = self.true_after_us {
+            let step_uj = self.judge_step(last.value, sample.value, sample.latest_us - true_after_us)?;
+            self.position.wraps += u64::from(sample.value < last.value);
+            self.gather(step_uj, elapsed_us);
         }
-        self.moved_after = Some(self.last.earliest);
-        self.still_since = sample.latest;
-        Ok(())
+        self.true_after_us = Some(last.earliest_us);
+        Ok(true)
     }
 
-    /// Adds the move to `value_uj`, which took no longer than `span`.
-    fn add_step(&mut self, value_uj: u64, range_uj: Option<u64>, span: Duration) -> Result<(), MeterError> {
-        let reset = || MeterError::Reset { counter: self.name.clone() };
-        let dropped = value_uj < self.last.value;
-        let step_uj = match range_uj {
-            _ if !dropped => value_uj - self.last.value,
-            Some(range_uj) => range_uj - self.last.value + value_uj,
-            None => return Err(reset()),
-        };
-        let power_mw = power_mw(step_uj, span.max(self.tick));
-        if power_mw >= IMPOSSIBLE_MW {
-            return Err(if dropped { reset() } else { self.absurd(format!("{step_uj} µJ in {span:.1?}")) });
+    /// The energy of a move that took no longer than `longest_us`.
+    fn judge_step(&self, from_uj: u64, to_uj: u64, longest_us: u64) -> Result<u64, MeterError> {
+        let counter = || self.channel.name.clone();
+        let duration = Duration::from_micros(longest_us);
+        if self.range_uj().is_some_and(|range_uj| energy_uj(self.recent_peak_mw, longest_us) >= range_uj) {
+            return Err(MeterError::Gap { counter: counter(), duration });
         }
-        let peak_mw = if dropped { &mut self.sums.peak_across_drop_mw } else { &mut self.sums.peak_mw };
-        *peak_mw = power_mw.max(*peak_mw);
-        self.sums.longest_step = span.max(self.sums.longest_step);
-        self.sums.energy_uj += step_uj;
-        Ok(())
+        let exceeds = |step_uj, limit_mw| power_mw(step_uj, longest_us.max(SHORTEST_STEP_US)) > limit_mw;
+        let believable_mw = PEAK_MARGIN * self.recent_peak_mw;
+        if let Some(step_uj) = to_uj.checked_sub(from_uj) {
+            if exceeds(step_uj, believable_mw.max(IMPOSSIBLE_MW)) {
+                return Err(self.absurd(format!("{step_uj} µJ in {duration:.1?}")));
+            }
+            return Ok(step_uj);
+        }
+        let wrap_limit_mw = if self.highest_mw == 0 { IMPOSSIBLE_MW } else { believable_mw + WRAP_ALLOWANCE_MW };
+        let wrap_uj = self.range_uj().map(|range_uj| range_uj - from_uj + to_uj);
+        wrap_uj
+            .filter(|&step_uj| !exceeds(step_uj, wrap_limit_mw))
+            .ok_or_else(|| MeterError::Reset { counter: counter() })
     }
 
-    fn add_power(&mut self, sample: Sample) -> Result<(), MeterError> {
-        let ends_mw = [self.last.value, sample.value];
-        if let Some(power_mw) = ends_mw.iter().find(|power_mw| !(1..IMPOSSIBLE_MW).contains(power_mw)) {
-            return Err(self.absurd(format!("{power_mw} mW")));
+    fn add_power(&mut self, last: Option<Sample>, sample: Sample, lag_us: u64) -> Result<bool, MeterError> {
+        if !(1..IMPOSSIBLE_MW).contains(&sample.value) {
+            return Err(self.absurd(format!("{} mW", sample.value)));
         }
-        let duration = sample.latest - self.last.latest;
-        if duration > LONGEST_POWER_GAP {
-            return Err(MeterError::Gap { counter: self.name.clone(), duration });
+        self.last = Some(sample);
+        if let Some(last) = last {
+            let elapsed_us = sample.latest_us - last.latest_us;
+            if elapsed_us > LONGEST_POWER_GAP_US {
+                let duration = Duration::from_micros(elapsed_us);
+                return Err(MeterError::Gap { counter: self.channel.name.clone(), duration });
+            }
+            let step_uj = energy_uj(last.value + sample.value, elapsed_us) / 2;
+            self.position.value += step_uj;
+            self.gather(step_uj, elapsed_us);
         }
-        self.sums.energy_uj += energy_uj(self.last.value + sample.value, duration) / 2;
-        self.sums.peak_mw = ends_mw.into_iter().fold(self.sums.peak_mw, u64::max);
-        Ok(())
+        self.true_after_us = Some(sample.earliest_us.saturating_sub(lag_us));
+        Ok(true)
+    }
+
+    fn gather(&mut self, step_uj: u64, elapsed_us: u64) {
+        let (gathered_uj, gathered_us) = (self.gathered.0 + step_uj, self.gathered.1 + elapsed_us);
+        self.gathered = (gathered_uj, gathered_us);
+        if gathered_us >= PEAK_WINDOW_US {
+            let faded_mw = self.recent_peak_mw * PEAK_MEMORY_US / (PEAK_MEMORY_US + gathered_us);
+            self.recent_peak_mw = power_mw(gathered_uj, gathered_us).max(faded_mw);
+            self.highest_mw = self.highest_mw.max(self.recent_peak_mw);
+            self.gathered = (0, 0);
+        }
     }
 
     fn absurd(&self, what: String) -> MeterError {
-        MeterError::Absurd { counter: self.name.clone(), what }
+        MeterError::Absurd { counter: self.channel.name.clone(), what }
     }
-}
-
-fn energy_uj(power_mw: u64, duration: Duration) -> u64 {
-    u64::try_from(u128::from(power_mw) * duration.as_nanos() / 1_000_000).unwrap_or(u64::MAX)
-}
-
-fn power_mw(energy_uj: u64, duration: Duration) -> u64 {
-    u64::try_from(u128::from(energy_uj) * 1_000_000 / duration.as_nanos().max(1)).unwrap_or(u64::MAX)
 }
 
 #[cfg(test)]
@@ -166,26 +185,23 @@ mod tests {
     const RAPL: Quantity = Quantity::Energy { range_uj: Some(262_143 * JOULE) };
     const SMALL: Quantity = Quantity::Energy { range_uj: Some(100 * JOULE) };
     const NVML: Quantity = Quantity::Energy { range_uj: None };
-    const POWER: Quantity = Quantity::Power { lag: Duration::from_millis(100) };
+    const POWER: Quantity = Quantity::Power { lag_us: 100_000 };
 
-    /// Tallies `(millisecond, value)` pairs. The window begins at the second, as a real one does on its first tick.
-    fn tally(quantity: Quantity, samples: impl IntoIterator<Item = (u64, u64)>) -> Result<Total, MeterError> {
-        let origin = Instant::now();
-        let mut samples = samples.into_iter().map(|(ms, value)| {
-            let at = origin + Duration::from_millis(ms);
-            Sample { value, earliest: at, latest: at }
-        });
-        let mut tally = Tally::new("counter", quantity, Duration::from_millis(1), samples.next().unwrap());
-        tally.add(samples.next().unwrap())?;
-        tally.begin();
-        samples.try_for_each(|sample| tally.add(sample))?;
-        tally.total()
+    /// The energy in `(millisecond, value)` pairs from the second on, as a window begins on a tick.
+    fn tally(quantity: Quantity, samples: impl IntoIterator<Item = (u64, u64)>) -> Result<u64, MeterError> {
+        let mut tally = Tally::new(Channel { name: "counter".to_owned(), quantity });
+        let mut positions = Vec::new();
+        for (ms, value) in samples {
+            tally.add(Ok(Sample { value, earliest_us: ms * 1_000, latest_us: ms * 1_000 }))?;
+            positions.push(tally.position());
+        }
+        Ok(tally.position().energy_since_uj(positions[1], quantity.range_uj()))
     }
 
     /// Tallies whole joules, read every 100 ms.
     fn joules(quantity: Quantity, values: &[u64]) -> Result<u64, MeterError> {
         let samples = (0..).step_by(100).zip(values.iter().map(|value| value * JOULE));
-        tally(quantity, samples).map(|total| total.energy_uj / JOULE)
+        tally(quantity, samples).map(|energy_uj| energy_uj / JOULE)
     }
 
     #[test]
@@ -210,7 +226,7 @@ mod tests {
     #[test]
     fn a_pause_is_a_freeze_only_when_it_is_long() {
         assert_eq!(joules(RAPL, &[0, 10, 20, 20, 20, 50]), Ok(40));
-        assert!(matches!(joules(RAPL, &[0, 10, 20, 20, 20, 20, 60]), Err(MeterError::Frozen { .. })));
+        assert!(matches!(joules(RAPL, &[0, 10, 20, 20, 20, 20, 20, 20, 20, 90]), Err(MeterError::Frozen { .. })));
     }
 
     #[test]
@@ -224,9 +240,9 @@ mod tests {
             joules(RAPL, &[0, 10, 20, 9_000, 9_010]),
             joules(SMALL, &[0, 10, 101]),
             joules(SMALL, &[101, 10, 20]),
-            tally(NVML, [(0, 1), (100, 2), (200, u64::MAX)]).map(|total| total.energy_uj),
-            tally(POWER, [(0, 9), (50, 9), (100, u32::MAX.into())]).map(|total| total.energy_uj),
-            tally(POWER, [(0, 9), (50, 9), (100, 0)]).map(|total| total.energy_uj),
+            tally(NVML, [(0, 1), (100, 2), (200, u64::MAX)]),
+            tally(POWER, [(0, 9), (50, 9), (100, u32::MAX.into())]),
+            tally(POWER, [(0, 9), (50, 9), (100, 0)]),
         ] {
             assert!(matches!(result, Err(MeterError::Absurd { .. })), "{result:?}");
         }
@@ -235,14 +251,13 @@ mod tests {
     #[test]
     fn a_gap_matters_only_if_it_could_hide_something() {
         let samples = [(0, 0), (100, 10), (200, 20), (3_200, 30)].map(|(ms, joules)| (ms, joules * JOULE));
-        assert_eq!(tally(RAPL, samples).unwrap().energy_uj, 20 * JOULE);
+        assert_eq!(tally(RAPL, samples), Ok(20 * JOULE));
         assert!(matches!(tally(SMALL, samples), Err(MeterError::Gap { .. })));
         assert!(matches!(tally(POWER, [(0, 9), (50, 9), (1_100, 9)]), Err(MeterError::Gap { .. })));
     }
 
     #[test]
-    fn power_is_integrated_and_its_lag_is_uncertain() {
-        let total = tally(POWER, [(0, 50_000), (0, 50_000), (100, 150_000), (400, 150_000)]);
-        assert_eq!(total, Ok(Total { energy_uj: 55 * JOULE, alignment_uj: 15 * JOULE }));
+    fn power_is_integrated() {
+        assert_eq!(tally(POWER, [(0, 50_000), (0, 50_000), (100, 150_000), (400, 150_000)]), Ok(55 * JOULE));
     }
 }

@@ -1,0 +1,84 @@
+//! A domain's running totals, against which an auditor can hold the sum of all shares.
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::{SECOND_US, power_mw};
+use crate::poller::Mark;
+use crate::sensor::Channel;
+use crate::{MeterInfo, Source};
+
+/// All that a domain's counter has shown to this process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Statement {
+    /// The domain's id.
+    pub domain: String,
+    /// What was read.
+    pub source: Source,
+    /// The first reading.
+    pub since_us: u64,
+    /// The latest reading. `covered_us + uncovered_us` lies between the two.
+    pub at_us: u64,
+    /// The energy in the covered time, idle power and other processes included.
+    pub energy_uj: u64,
+    /// The time for which the counter worked.
+    pub covered_us: u64,
+    /// The time for which it did not. Its energy is unknown, and no share was taken from it.
+    pub uncovered_us: u64,
+    /// One for each channel.
+    pub counters: Vec<CounterValue>,
+}
+
+/// Where a channel stood at a statement's `at_us`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CounterValue {
+    /// The file or NVML query.
+    pub channel: String,
+    /// In µJ, as a decimal string. It is missing during a fault.
+    pub value: Option<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Totals {
+    energy_uj: u64,
+    covered_us: u64,
+    uncovered_us: u64,
+    /// `energy_uj` and `covered_us` when the present second began.
+    second_began: (u64, u64),
+    /// It changes once a second, as a sliding average would give finer readings away.
+    pub(crate) recent_mw: Option<u64>,
+}
+
+impl Totals {
+    pub(crate) fn add_mark(&mut self, earlier: &Mark, mark: &Mark) {
+        let length_us = mark.at_us - earlier.at_us;
+        let Ok(energy_uj) = mark.energy_uj else {
+            self.uncovered_us += length_us;
+            (self.second_began, self.recent_mw) = ((self.energy_uj, self.covered_us), None);
+            return;
+        };
+        self.energy_uj += energy_uj;
+        self.covered_us += length_us;
+        let (began_uj, began_us) = self.second_began;
+        if self.covered_us - began_us >= SECOND_US {
+            self.recent_mw = Some(power_mw(self.energy_uj - began_uj, self.covered_us - began_us));
+            self.second_began = (self.energy_uj, self.covered_us);
+        }
+    }
+
+    pub(crate) fn statement(&self, info: &MeterInfo, channels: &[Channel], last: &Mark) -> Statement {
+        let counter = |(index, channel): (usize, &Channel)| CounterValue {
+            channel: channel.name.clone(),
+            value: last.positions.get(index).map(|position| position.value.to_string()),
+        };
+        Statement {
+            domain: info.domain.clone(),
+            source: info.source,
+            since_us: last.at_us - self.covered_us - self.uncovered_us,
+            at_us: last.at_us,
+            energy_uj: self.energy_uj,
+            covered_us: self.covered_us,
+            uncovered_us: self.uncovered_us,
+            counters: channels.iter().enumerate().map(counter).collect(),
+        }
+    }
+}
