@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
-use joulemux_engine::{Config, Engine};
+use joulemux_engine::{Config, Desk, Engine};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -66,7 +66,8 @@ async fn answer_requests(listener: TcpListener, engine: Arc<Engine>, url: String
     let (mut first, mut second) = (Signals::new()?, Signals::new()?);
     eprintln!("listening on {url}");
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let server = axum::serve(listener, http::router(http::Service::new(Arc::clone(&engine)))).with_graceful_shutdown(async move {
+    let desk = Arc::new(Desk::open(Arc::clone(&engine))?);
+    let server = axum::serve(listener, http::router(http::Service::new(desk))).with_graceful_shutdown(async move {
         first.next().await;
         eprintln!("stopping after the requests in flight; signal again to stop now");
     });

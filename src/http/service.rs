@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joulemux_engine::Engine;
+use joulemux_engine::{Desk, Engine};
 use tokio::sync::Semaphore;
 
 use super::Problem;
@@ -12,12 +12,13 @@ const MAX_REQUESTS_IN_FLIGHT: usize = 256;
 #[derive(Clone)]
 pub(crate) struct Service {
     pub(super) engine: Arc<Engine>,
+    pub(super) desk: Arc<Desk>,
     in_flight: Arc<Semaphore>,
 }
 
 impl Service {
-    pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self { engine, in_flight: Arc::new(Semaphore::new(MAX_REQUESTS_IN_FLIGHT)) }
+    pub(crate) fn new(desk: Arc<Desk>) -> Self {
+        Self { engine: Arc::clone(desk.engine()), desk, in_flight: Arc::new(Semaphore::new(MAX_REQUESTS_IN_FLIGHT)) }
     }
 
     /// Runs `work` on a thread that may block, and waits for it.

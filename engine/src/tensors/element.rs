@@ -1,6 +1,6 @@
 //! The element types that callers may send, and their conversion to those that kernels take.
 
-use joulemux_kernels::{Refusal, Tensor, Values};
+use joulemux_kernels::{MAX_TENSOR_BYTES, Refusal, Tensor, Values};
 
 use crate::JobError;
 
@@ -45,6 +45,12 @@ impl Element {
         self.code.starts_with('f')
     }
 
+    /// Refuses a shape that would be over the limit even in the narrowest type that this one can become.
+    pub(super) fn check_size(self, shape: &[usize], limit_bytes: u64) -> Result<(), JobError> {
+        let value_bytes: u64 = if self.is_float() || self.name == "int32" { 4 } else { 1 };
+        check_size(shape, shape.iter().fold(value_bytes, |bytes, &size| bytes.saturating_mul(size as u64)), limit_bytes)
+    }
+
     /// Refuses data of another length than the shape needs, before anything is allocated for it.
     pub(super) fn check_length(self, shape: &[usize], given_bytes: usize) -> Result<(), Refusal> {
         let needed_bytes = Tensor::element_count(shape)?.saturating_mul(self.size_bytes);
@@ -63,25 +69,24 @@ impl Element {
         bytes: &[u8],
         warnings: &mut Vec<String>,
     ) -> Result<Tensor, JobError> {
-        fn each<const N: usize>(bytes: &[u8], read: impl Fn([u8; N]) -> f64) -> Vec<f64> {
-            bytes.as_chunks().0.iter().map(|&value| read(value)).collect()
+        fn each<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = [u8; N]> + Clone {
+            bytes.as_chunks().0.iter().copied()
         }
         self.check_length(&shape, bytes.len())?;
-        // An integer that float64 rounds is far too large to be accepted anyway.
-        let numbers = match self.code {
-            "i1" => return Ok(Tensor::new(shape, Values::Int8(bytemuck::pod_collect_to_vec(bytes)))?),
-            "i4" => return Ok(Tensor::new(shape, Values::Int32(bytemuck::pod_collect_to_vec(bytes)))?),
-            "f4" => return Ok(Tensor::new(shape, Values::Float32(bytemuck::pod_collect_to_vec(bytes)))?),
-            "i2" => each(bytes, |value| i16::from_le_bytes(value).into()),
-            "i8" => each(bytes, |value| i64::from_le_bytes(value) as f64),
-            "u1" => each(bytes, |[value]| value.into()),
-            "u2" => each(bytes, |value| u16::from_le_bytes(value).into()),
-            "u4" => each(bytes, |value| u32::from_le_bytes(value).into()),
-            "u8" => each(bytes, |value| u64::from_le_bytes(value) as f64),
-            "f2" => each(bytes, |value| half::f16::from_le_bytes(value).to_f64()),
-            _ => each(bytes, f64::from_le_bytes),
-        };
-        self.convert(shape, &numbers, warnings)
+        match self.code {
+            "i1" => Ok(Tensor::new(shape, Values::Int8(bytemuck::pod_collect_to_vec(bytes)))?),
+            "i4" => Ok(Tensor::new(shape, Values::Int32(bytemuck::pod_collect_to_vec(bytes)))?),
+            "f4" => Ok(Tensor::new(shape, Values::Float32(bytemuck::pod_collect_to_vec(bytes)))?),
+            "i2" => self.convert(shape, each(bytes).map(i16::from_le_bytes).map(f64::from), warnings),
+            "u1" => self.convert(shape, each(bytes).map(u8::from_le_bytes).map(f64::from), warnings),
+            "u2" => self.convert(shape, each(bytes).map(u16::from_le_bytes).map(f64::from), warnings),
+            "u4" => self.convert(shape, each(bytes).map(u32::from_le_bytes).map(f64::from), warnings),
+            // An integer that float64 rounds is far too large to be accepted anyway.
+            "i8" => self.convert(shape, each(bytes).map(|value| i64::from_le_bytes(value) as f64), warnings),
+            "u8" => self.convert(shape, each(bytes).map(|value| u64::from_le_bytes(value) as f64), warnings),
+            "f2" => self.convert(shape, each(bytes).map(half::f16::from_le_bytes).map(f64::from), warnings),
+            _ => self.convert(shape, each(bytes).map(f64::from_le_bytes), warnings),
+        }
     }
 
     /// A tensor from numbers that claim to be of this type. Floats become float32. int32 stays as it
@@ -89,7 +94,7 @@ impl Element {
     pub(super) fn convert(
         self,
         shape: Vec<usize>,
-        numbers: &[f64],
+        numbers: impl Iterator<Item = f64> + Clone,
         warnings: &mut Vec<String>,
     ) -> Result<Tensor, JobError> {
         if self.is_float() {
@@ -97,43 +102,52 @@ impl Element {
                 warnings.push("float64 was rounded to float32".into());
             }
             let round =
-                |&number: &f64| if self.size_bytes == 2 { half::f16::from_f64(number).to_f32() } else { number as f32 };
-            let rounded: Vec<f32> = numbers.iter().map(round).collect();
-            if numbers.iter().zip(&rounded).any(|(number, rounded)| number.is_finite() && rounded.is_infinite()) {
+                |number| if self.size_bytes == 2 { half::f16::from_f64(number).to_f32() } else { number as f32 };
+            let rounded: Vec<f32> = numbers.clone().map(round).collect();
+            if numbers.zip(&rounded).any(|(number, rounded)| number.is_finite() && rounded.is_infinite()) {
                 warnings.push("values that are too large to hold became infinite".into());
             }
             return Ok(Tensor::new(shape, Values::Float32(rounded))?);
         }
-        let integers = Tensor::new(shape, Values::Int32(numbers.iter().map(|&number| number as i32).collect()))?;
+        let narrow = Tensor::new(shape, Values::Int8(numbers.clone().map(|number| number as i8).collect()))?;
         let span = (1u128 << (8 * self.size_bytes)) as f64;
         let range = if self.code.starts_with('u') { 0.0..span } else { -span / 2.0..span / 2.0 };
-        for (offset, &number) in numbers.iter().enumerate() {
-            let at = || format!("the value at {:?} is {number}", integers.index_of(offset));
+        let mut is_narrow = self.name != "int32";
+        for (offset, number) in numbers.clone().enumerate() {
+            let at = || format!("the value at {:?} is {number}", narrow.index_of(offset));
             if number.fract() != 0.0 || !range.contains(&number) {
-                return Err(JobError::invalid(format!(
-                    "{}, which {} cannot hold; fix it, or the dtype",
-                    at(),
-                    self.name
-                )));
+                let detail = format!("{}, which {} cannot hold; fix it, or the dtype", at(), self.name);
+                return Err(JobError::invalid(detail));
             }
             if f64::from(number as i32) != number {
                 return Err(too_wide(&at()));
             }
+            is_narrow &= f64::from(number as i8) == number;
         }
-        Ok(if self.name == "int32" { integers } else { as_int8(&integers).unwrap_or(integers) })
+        if is_narrow {
+            return Ok(narrow);
+        }
+        check_size(narrow.shape(), narrow.bytes().len() as u64 * 4, MAX_TENSOR_BYTES as u64)?;
+        Ok(Tensor::new(narrow.shape().into(), Values::Int32(numbers.map(|number| number as i32).collect()))?)
     }
+}
+
+/// No setting raises the limit beyond what the kernels take.
+pub(super) fn check_size(shape: &[usize], size_bytes: u64, limit_bytes: u64) -> Result<(), JobError> {
+    let limit_bytes = limit_bytes.min(MAX_TENSOR_BYTES as u64);
+    if size_bytes > limit_bytes {
+        let cause = format!("shape {shape:?} takes at least {size_bytes} bytes");
+        return Err(JobError::new("too_large", format!("{cause}; tensor_bytes is {limit_bytes}, so split the job")));
+    }
+    Ok(())
 }
 
 pub(super) fn unsupported(name: &str) -> JobError {
     JobError::new("unsupported_dtype", format!("the dtype is {name}; use an integer type, float16, float32 or float64"))
 }
 
-/// A GEMM's operand: int32 is narrowed if every value fits, and the rest is left as it is.
-pub(crate) fn narrow_to_int8(tensor: Tensor) -> Result<Tensor, JobError> {
-    if matches!(tensor.values(), Values::Int32(_)) { as_int8(&tensor) } else { Ok(tensor) }
-}
-
-fn as_int8(tensor: &Tensor) -> Result<Tensor, JobError> {
+/// An int32 tensor as int8, if every value fits.
+pub(super) fn narrow_to_int8(tensor: &Tensor) -> Result<Tensor, JobError> {
     let values: &[i32] = bytemuck::cast_slice(tensor.bytes());
     if let Some(offset) = values.iter().position(|&value| i8::try_from(value).is_err()) {
         return Err(too_wide(&format!("the value at {:?} is {}", tensor.index_of(offset), values[offset])));

@@ -1,30 +1,28 @@
-//! Tensors inside a job and its response.
+//! A tensor inside a job.
 
 use std::fmt;
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use joulemux_kernels::{Dtype, Tensor, Values};
+use joulemux_kernels::{MAX_TENSOR_BYTES, Tensor};
+use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, SeqAccess, Visitor};
-use serde::ser::SerializeMap;
-use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 
+use super::cache::Operand;
 use super::element::Element;
 use super::npy::{self, Ref};
-use super::store::Store;
 use crate::JobError;
 
-/// By default, a larger result is stored and named instead of being spelled out.
-const DEFAULT_DATA_VALUES: usize = 4096;
-/// A value can take 25 bytes as JSON.
-const MAX_DATA_VALUES: usize = 1 << 22;
+/// Far more than a tensor may have. Reading stops here, so that a long list takes no memory.
+const MAX_LISTED_AXES: usize = 64;
 
 /// A tensor as a caller wrote it. The numbers stay text until they are read into one flat list.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TensorJson {
     dtype: Option<String>,
-    shape: Option<Vec<usize>>,
+    shape: Option<Shape>,
     data: Option<Box<RawValue>>,
     base64: Option<String>,
     r#ref: Option<String>,
@@ -35,81 +33,142 @@ pub(crate) struct TensorJson {
 impl TensorJson {
     pub(crate) const FORMS: &str = "{dtype, shape, data}, {dtype, shape, base64} or {ref}";
 
-    pub(super) fn stored_name(&self) -> Option<Ref> {
-        self.r#ref.as_ref()?.parse().ok()
+    pub(super) fn stored_name(&self) -> Result<Option<Ref>, JobError> {
+        self.r#ref
+            .as_ref()
+            .filter(|_| self.data.is_none() && self.base64.is_none())
+            .map(|name| name.parse())
+            .transpose()
     }
 
-    /// The tensor, from the request itself or from the store.
-    pub(crate) fn resolve(&self, store: &Store, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
-        let (Some(name), None, None) = (&self.r#ref, &self.data, &self.base64) else { return self.inline(warnings) };
-        let tensor = store.get(name.parse()?)?;
-        if self.shape.as_ref().is_some_and(|shape| shape != tensor.shape()) {
-            return Err(JobError::new(
-                "shape_mismatch",
-                format!("{name} has shape {:?}; leave out the shape", tensor.shape()),
-            ));
-        }
-        if self.dtype.as_ref().is_some_and(|dtype| *dtype != tensor.dtype().to_string()) {
-            return Err(JobError::invalid(format!("{name} is {}; leave out the dtype", tensor.dtype())));
-        }
-        self.check_digest(tensor)
+    /// The shape that the values claim to have, if a tensor may be that large.
+    pub(super) fn inline_shape(&self, limit_bytes: u64) -> Result<Vec<usize>, JobError> {
+        Ok(self.inline_type(limit_bytes)?.1.into())
     }
 
-    fn inline(&self, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
-        let incomplete = || JobError::invalid(format!("a tensor is {}", Self::FORMS));
-        let (Some(dtype), Some(shape), None) = (&self.dtype, &self.shape, &self.r#ref) else {
+    fn inline_type(&self, limit_bytes: u64) -> Result<(Element, &[usize]), JobError> {
+        let (Some(dtype), Some(Shape(shape)), None) = (&self.dtype, &self.shape, &self.r#ref) else {
             return Err(incomplete());
         };
         let element = Element::named(dtype)?;
-        self.check_digest(match (&self.data, &self.base64) {
-            (Some(data), None) => element.convert(shape.clone(), &flatten(data, shape)?, warnings)?,
-            (None, Some(text)) => {
-                let bytes = BASE64_STANDARD.decode(text);
-                let bytes = bytes
-                    .map_err(|error| JobError::invalid(format!("base64 is not padded standard base64: {error}")))?;
-                element.decode(shape.clone(), &bytes, warnings)?
-            }
-            _ => return Err(incomplete()),
-        })
+        element.check_size(shape, limit_bytes)?;
+        Ok((element, shape))
     }
 
-    fn check_digest(&self, tensor: Tensor) -> Result<Tensor, JobError> {
-        match self.digest.as_ref().map(|claimed| (claimed, Ref::of(&tensor).to_string())) {
+    /// The tensor, from the request itself or from `find`.
+    pub(super) fn resolve(
+        &self,
+        find: &dyn Fn(Ref) -> Result<Arc<Operand>, JobError>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Arc<Operand>, JobError> {
+        let Some(name) = self.stored_name()? else { return self.inline(warnings) };
+        let operand = find(name)?;
+        let (dtype, shape) = (operand.tensor.dtype(), operand.tensor.shape());
+        if self.shape.as_ref().is_some_and(|Shape(claimed)| claimed != shape) {
+            return Err(JobError::new("shape_mismatch", format!("{name} has shape {shape:?}; leave out the shape")));
+        }
+        if self.dtype.as_ref().is_some_and(|claimed| *claimed != dtype.to_string()) {
+            return Err(JobError::invalid(format!("{name} is {dtype}; leave out the dtype")));
+        }
+        self.check_digest(operand)
+    }
+
+    fn inline(&self, warnings: &mut Vec<String>) -> Result<Arc<Operand>, JobError> {
+        let (element, shape) = self.inline_type(MAX_TENSOR_BYTES as u64)?;
+        let tensor = match (&self.data, &self.base64) {
+            (Some(data), None) => element.convert(shape.into(), flatten(data, shape)?.iter().copied(), warnings)?,
+            (None, Some(text)) => element.decode(shape.into(), &decode_base64(text)?, warnings)?,
+            _ => return Err(incomplete()),
+        };
+        self.check_digest(Operand::new(tensor, None))
+    }
+
+    fn check_digest(&self, operand: Arc<Operand>) -> Result<Arc<Operand>, JobError> {
+        match self.digest.as_ref().map(|claimed| (claimed, operand.digest().to_string())) {
             Some((claimed, actual)) if *claimed != actual => {
                 Err(JobError::invalid(format!("the digest is {claimed}, but the values give {actual}")))
             }
-            _ => Ok(tensor),
+            _ => Ok(operand),
         }
+    }
+}
+
+fn incomplete() -> JobError {
+    JobError::invalid(format!("a tensor is {}", TensorJson::FORMS))
+}
+
+/// The `base64` command and Python's `encodebytes` break their lines.
+fn decode_base64(text: &str) -> Result<Vec<u8>, JobError> {
+    let bytes = BASE64_STANDARD.decode(text).or_else(|_| BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")));
+    bytes.map_err(|error| JobError::invalid(format!("base64 is not padded standard base64: {error}")))
+}
+
+#[derive(Debug)]
+struct Shape(Vec<usize>);
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Shape {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of sizes")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(size) = list.next_element()? {
+            if self.0.len() == MAX_LISTED_AXES {
+                return Err(de::Error::custom(format_args!("the shape has over {MAX_LISTED_AXES} axes")));
+            }
+            self.0.push(size);
+        }
+        Ok(self)
     }
 }
 
 /// Reads flat or nested numbers. Nested lists must follow the shape.
 fn flatten(data: &RawValue, shape: &[usize]) -> Result<Vec<f64>, JobError> {
-    Tensor::element_count(shape)?;
     let is_flat = data.get().strip_prefix('[').is_some_and(|rest| !rest.trim_start().starts_with('['));
-    let (mut numbers, mut code) = (Vec::new(), "invalid");
-    // A flat list of the wrong length is reported later, with both lengths.
+    let mut flat = Flat { numbers: Vec::new(), needed: Tensor::element_count(shape)?, given: 0, code: "invalid" };
+    // A flat list of the wrong length is reported below, with both lengths.
     let sizes = if is_flat { vec![None] } else { shape.iter().copied().map(Some).collect() };
-    let read = Level { sizes: &sizes, numbers: &mut numbers, code: &mut code }.deserialize(data);
+    let read = Level { sizes: &sizes, flat: &mut flat }.deserialize(data);
+    let Flat { numbers, needed, given, code } = flat;
     read.map_err(|error| {
         let error = error.to_string();
         let cause = error.split(" at line ").next().unwrap_or_default();
         let code = if cause == "number out of range" { "non_finite" } else { code };
-        JobError::new(code, format!("data of shape {shape:?}, after {} values: {cause}", numbers.len()))
+        JobError::new(code, format!("data of shape {shape:?}, after {given} values: {cause}"))
     })?;
+    if given != needed {
+        let detail = format!("shape {shape:?} needs {needed} values, but {given} were given");
+        return Err(JobError::new("shape_mismatch", detail));
+    }
     Ok(numbers)
+}
+
+struct Flat {
+    /// Those beyond what the shape needs are only counted.
+    numbers: Vec<f64>,
+    needed: usize,
+    given: usize,
+    /// The code of the error, if reading fails.
+    code: &'static str,
 }
 
 /// Expects lists of these sizes around each number.
 struct Level<'a> {
     sizes: &'a [Option<usize>],
-    numbers: &'a mut Vec<f64>,
-    code: &'a mut &'static str,
+    flat: &'a mut Flat,
 }
 
 impl Level<'_> {
     fn misshapen<E: de::Error>(self, cause: impl fmt::Display) -> Result<(), E> {
-        *self.code = "shape_mismatch";
+        self.flat.code = "shape_mismatch";
         Err(E::custom(cause))
     }
 }
@@ -133,7 +192,10 @@ impl<'de> Visitor<'de> for Level<'_> {
         if !self.sizes.is_empty() {
             return self.misshapen("a number stands where the shape needs a list");
         }
-        self.numbers.push(number);
+        if self.flat.given < self.flat.needed {
+            self.flat.numbers.push(number);
+        }
+        self.flat.given += 1;
         Ok(())
     }
 
@@ -157,74 +219,13 @@ impl<'de> Visitor<'de> for Level<'_> {
             return self.misshapen("a list stands where the shape needs a number");
         };
         let mut length = 0;
-        while list.next_element_seed(Level { sizes, numbers: self.numbers, code: self.code })?.is_some() {
+        while list.next_element_seed(Level { sizes, flat: self.flat })?.is_some() {
             length += 1;
         }
         match size {
             Some(size) if size != length => self.misshapen(format_args!("a list has {length} entries, not {size}")),
             _ => Ok(()),
         }
-    }
-}
-
-/// How a response carries a tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum OutputForm {
-    Data,
-    Base64,
-    Ref,
-}
-
-impl OutputForm {
-    /// The form for a result of this many values.
-    pub(crate) fn choose(asked: Option<Self>, values: usize) -> Result<Self, JobError> {
-        match asked {
-            Some(Self::Data) if values > MAX_DATA_VALUES => Err(JobError::new(
-                "too_large",
-                format!("output is data, which holds up to {MAX_DATA_VALUES} values, not {values}; use base64 or ref"),
-            )),
-            Some(form) => Ok(form),
-            None => Ok(if values <= DEFAULT_DATA_VALUES { Self::Data } else { Self::Ref }),
-        }
-    }
-}
-
-/// The `output` of a GEMM or a softmax.
-#[derive(Debug)]
-pub(crate) struct TensorOutput {
-    pub(crate) tensor: Tensor,
-    pub(crate) digest: Ref,
-    form: OutputForm,
-}
-
-impl TensorOutput {
-    pub(crate) fn new(tensor: Tensor, form: OutputForm, store: &Store) -> Result<Self, JobError> {
-        let digest = Ref::of(&tensor);
-        if form == OutputForm::Ref {
-            store.put(digest, &tensor)?;
-        }
-        Ok(Self { tensor, digest, form })
-    }
-}
-
-impl Serialize for TensorOutput {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry::<_, Dtype>("dtype", &self.tensor.dtype())?;
-        map.serialize_entry("shape", self.tensor.shape())?;
-        match (self.form, self.tensor.values()) {
-            (OutputForm::Data, Values::Int8(values)) => map.serialize_entry("data", values)?,
-            (OutputForm::Data, Values::Int32(values)) => map.serialize_entry("data", values)?,
-            // Readers parse float64 first, and rounding a shorter spelling twice can change a bit.
-            (OutputForm::Data, Values::Float32(values)) => {
-                map.serialize_entry("data", &values.iter().copied().map(f64::from).collect::<Vec<_>>())?;
-            }
-            (OutputForm::Base64, _) => map.serialize_entry("base64", &BASE64_STANDARD.encode(self.tensor.bytes()))?,
-            (OutputForm::Ref, _) => map.serialize_entry("ref", &self.digest)?,
-        }
-        map.serialize_entry("digest", &self.digest)?;
-        map.end()
     }
 }
 
@@ -239,6 +240,6 @@ pub fn npy_to_operand(file: &[u8]) -> Result<serde_json::Value, JobError> {
 /// The canonical `.npy` file of a response's `output`, which must hold its values and match its digest.
 pub fn output_to_npy(output_json: &str) -> Result<Vec<u8>, JobError> {
     let output: TensorJson = serde_json::from_str(output_json).map_err(|error| JobError::invalid(error.to_string()))?;
-    let tensor = output.inline(&mut Vec::new())?;
-    Ok([&npy::canonical_header(&tensor), tensor.bytes()].concat())
+    let tensor = &output.inline(&mut Vec::new())?.tensor;
+    Ok([&npy::canonical_header(tensor), tensor.bytes()].concat())
 }

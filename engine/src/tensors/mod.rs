@@ -1,30 +1,56 @@
 //! Tensors as callers send and receive them: JSON, base64, `.npy` files and stored references.
 
+mod cache;
 mod element;
 mod json;
+mod memory;
+mod needs;
 mod npy;
 mod operands;
+mod output;
+mod shelf;
 mod store;
 
-pub(crate) use json::{OutputForm, TensorJson, TensorOutput};
+pub(crate) use json::TensorJson;
 pub use json::{npy_to_operand, output_to_npy};
+pub(crate) use memory::Hold;
+pub use memory::Outgoing;
+pub(crate) use needs::Needs;
 pub(crate) use npy::Ref;
 pub(crate) use operands::{CheckedTask, Operands, TensorTask};
+pub(crate) use output::{OutputForm, TensorOutput};
+pub(crate) use shelf::Lease;
+pub use shelf::{StoredTensor, TensorPage};
 pub(crate) use store::Store;
-pub use store::StoredTensor;
+pub use store::Upload;
 
 use crate::{Engine, JobError};
 
 impl Engine {
-    /// Converts and stores a `.npy` file.
-    pub fn upload_tensor(&self, file: &[u8]) -> Result<StoredTensor, JobError> {
+    /// Converts a `.npy` file, and stores it for `caller` alone.
+    pub fn upload_tensor(&self, caller: &str, file: &[u8]) -> Result<Upload, JobError> {
         let _busy = self.fleet.activity();
-        self.store.upload(file)
+        self.store.upload(caller, file)
     }
 
     /// The canonical `.npy` file of a stored tensor.
-    pub fn tensor(&self, reference: &str) -> Result<Vec<u8>, JobError> {
+    pub fn tensor(&self, caller: &str, reference: &str) -> Result<Outgoing, JobError> {
         let _busy = self.fleet.activity();
-        self.store.file(reference.parse().map_err(|error| JobError { code: "not_found", ..error })?)
+        self.store.download(caller, stored_name(reference)?)
     }
+
+    /// Up to `limit` of the caller's tensors, in the order of their refs, from a page's `next` on.
+    pub fn tensors(&self, caller: &str, cursor: Option<&str>, limit: usize) -> Result<TensorPage, JobError> {
+        let after = cursor.map(str::parse::<Ref>).transpose().map_err(|error| error.in_field("cursor"))?;
+        Ok(self.store.list(caller, after, limit))
+    }
+
+    /// Deletes a stored tensor, unless an unfinished job needs it.
+    pub fn delete_tensor(&self, caller: &str, reference: &str) -> Result<(), JobError> {
+        self.store.delete(caller, stored_name(reference)?)
+    }
+}
+
+fn stored_name(reference: &str) -> Result<Ref, JobError> {
+    reference.parse().map_err(|error: JobError| JobError::new("not_found", error.detail))
 }

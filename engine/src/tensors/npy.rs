@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
-use joulemux_kernels::{Dtype, Tensor};
+use joulemux_kernels::{Dtype, MAX_TENSOR_BYTES, Tensor};
 use py_literal::Value;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
 use super::element::{Element, unsupported};
@@ -17,6 +17,8 @@ const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: usize = 10_000;
 /// A plain header has two. The parser recurses, so many more would be a hazard.
 const MAX_HEADER_BRACKETS: usize = 6;
+/// Enough for the most axes that a tensor has.
+pub(super) const MAX_CANONICAL_HEADER_BYTES: u64 = 256;
 
 /// An array as it was saved, but little-endian and row-major.
 pub(super) struct Array<'a> {
@@ -25,7 +27,39 @@ pub(super) struct Array<'a> {
     pub(super) bytes: Cow<'a, [u8]>,
 }
 
+impl Array<'_> {
+    pub(super) fn into_tensor(self, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
+        self.element.decode(self.shape, &self.bytes, warnings)
+    }
+}
+
+struct Layout {
+    element: Element,
+    shape: Vec<usize>,
+    is_fortran_order: bool,
+    is_big_endian: bool,
+}
+
 pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
+    let (Layout { element, shape, is_fortran_order, is_big_endian }, data) = read_layout(file)?;
+    element.check_length(&shape, data.len())?;
+    let mut bytes =
+        if is_fortran_order { Cow::Owned(to_row_major(data, &shape, element.size_bytes)) } else { data.into() };
+    if is_big_endian {
+        bytes.to_mut().chunks_exact_mut(element.size_bytes).for_each(<[u8]>::reverse);
+    }
+    Ok(Array { element, shape, bytes })
+}
+
+/// The dtype and shape of a stored tensor, from the start of its file.
+pub(super) fn read_canonical_header(start: &[u8]) -> Option<(Dtype, Vec<usize>)> {
+    let (Layout { element, shape, .. }, _) = read_layout(start).ok()?;
+    let dtype = [Dtype::Int8, Dtype::Int32, Dtype::Float32].into_iter().find(|dtype| dtype.to_string() == element.name);
+    Some((dtype?, shape))
+}
+
+/// Also returns what follows the header.
+fn read_layout(file: &[u8]) -> Result<(Layout, &[u8]), JobError> {
     let (header, data) = split(file)?;
     let field = |name: &str| {
         let found = header.iter().find(|(key, _)| key.as_string().is_some_and(|key| key == name));
@@ -42,16 +76,11 @@ pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
     let size = |value: &Value| usize::try_from(value.as_integer()?).ok();
     let shape = field("shape")?.as_tuple().and_then(|sizes| sizes.iter().map(size).collect::<Option<Vec<_>>>());
     let shape = shape.ok_or_else(|| malformed("its shape is not a tuple of sizes"))?;
-    let fortran_order =
+    let is_fortran_order =
         field("fortran_order")?.as_boolean().ok_or_else(|| malformed("its fortran_order is not a bool"))?;
-    element.check_length(&shape, data.len())?;
-
-    let mut bytes =
-        if fortran_order { Cow::Owned(to_row_major(data, &shape, element.size_bytes)) } else { data.into() };
-    if descr.starts_with('>') {
-        bytes.to_mut().chunks_exact_mut(element.size_bytes).for_each(<[u8]>::reverse);
-    }
-    Ok(Array { element, shape, bytes })
+    element.check_size(&shape, MAX_TENSOR_BYTES as u64)?;
+    Tensor::element_count(&shape)?;
+    Ok((Layout { element, shape, is_fortran_order, is_big_endian: descr.starts_with('>') }, data))
 }
 
 type Header = Vec<(Value, Value)>;
@@ -110,7 +139,7 @@ pub(super) fn canonical_header(tensor: &Tensor) -> Vec<u8> {
 }
 
 /// The SHA-256 of a tensor's canonical `.npy`, written `sha256:<hex>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Ref(pub(crate) [u8; 32]);
 
 impl Ref {
@@ -128,6 +157,12 @@ impl fmt::Display for Ref {
 impl Serialize for Ref {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Ref {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use joulemux_kernels::{Tensor, TensorPlan};
 use serde_json::{Map, Value, json};
 
-use super::element::narrow_to_int8;
-use super::{OutputForm, Ref, Store, TensorJson, TensorOutput};
+use super::cache::Operand;
+use super::{Needs, OutputForm, Ref, Store, TensorJson, TensorOutput, npy};
 use crate::JobError;
 
 #[derive(Debug)]
@@ -21,48 +21,80 @@ pub(crate) enum Operands {
     Softmax(Box<TensorJson>),
 }
 
+impl Operands {
+    pub(crate) fn op(&self) -> &'static str {
+        match self {
+            Self::Gemm(_) => "gemm",
+            Self::Softmax(_) => "softmax",
+        }
+    }
+}
+
 /// A task that any fabric can run.
 pub(crate) struct CheckedTask {
     pub(crate) op: &'static str,
     pub(crate) plan: Arc<TensorPlan<'static>>,
-    /// The name of a right operand that was sent by `ref`, and so is worth keeping packed.
+    /// A key for a right operand that was sent by `ref`, and so is worth keeping packed. It differs
+    /// between callers, so that a weight's being resident tells nothing of another's tensors.
     pub(crate) stored_weight: Option<Ref>,
     pub(crate) warnings: Vec<String>,
+    inputs: Vec<(&'static str, Arc<Operand>)>,
     form: OutputForm,
+    caller: String,
 }
 
 impl CheckedTask {
-    pub(crate) fn new(task: TensorTask, store: &Store, _caller: &str) -> Result<Self, JobError> {
-        let mut warnings = Vec::new();
-        let mut read = |name: &str, json: &TensorJson| {
+    pub(crate) fn new(task: TensorTask, store: &Store, caller: &str) -> Result<Self, JobError> {
+        let form = Needs::of(&task, store, caller)?.form;
+        let weight = if let Operands::Gemm(operands) = &task.operands { operands[1].stored_name()? } else { None };
+        let stored_weight = weight.map(|name| Store::private_key(caller, name));
+        let checked = Self::read(&task.operands, &|name| store.operand(caller, name))?;
+        Ok(Self { stored_weight, form, caller: caller.into(), ..checked })
+    }
+
+    /// A task whose refs name some of these `.npy` files. Only the kernels' own limits apply.
+    pub(crate) fn offline(task: TensorTask, npy_files: &[Vec<u8>]) -> Result<Self, JobError> {
+        let read = |file: &Vec<u8>| Ok(Operand::new(npy::parse(file)?.into_tensor(&mut Vec::new())?, None));
+        let given = npy_files.iter().map(read).collect::<Result<Vec<_>, JobError>>()?;
+        Self::read(&task.operands, &|name| {
+            let found = given.iter().find(|operand| operand.digest() == name).cloned();
+            found
+                .ok_or_else(|| JobError::new("not_found", format!("no file holds the tensor {name}; add --input FILE")))
+        })
+    }
+
+    fn read(operands: &Operands, find: &dyn Fn(Ref) -> Result<Arc<Operand>, JobError>) -> Result<Self, JobError> {
+        let (mut warnings, mut inputs) = (Vec::new(), Vec::new());
+        let mut read = |field: &'static str, json: &TensorJson| -> Result<Tensor, JobError> {
             let mut own = Vec::new();
-            let tensor = json.resolve(store, &mut own).map_err(|error| error.in_field(name));
-            warnings.extend(own.into_iter().map(|warning| format!("{name}: {warning}")));
-            tensor
+            let operand = json.resolve(find, &mut own);
+            let operand = if let Operands::Gemm(_) = operands { operand.and_then(Operand::for_gemm) } else { operand };
+            let operand = operand.map_err(|error| error.in_field(field))?;
+            warnings.extend(own.into_iter().map(|warning| format!("{field}: {warning}")));
+            inputs.push((field, Arc::clone(&operand)));
+            Ok(operand.tensor.clone())
         };
-        let (op, plan, stored_weight) = match task.operands {
-            Operands::Softmax(x) => ("softmax", TensorPlan::softmax(read("x", &x)?)?, None),
-            Operands::Gemm(operands) => {
-                let mut operand = |name, json| narrow_to_int8(read(name, json)?).map_err(|error| error.in_field(name));
-                let plan = TensorPlan::gemm(operand("a", &operands[0])?, operand("b", &operands[1])?)?;
-                ("gemm", plan, operands[1].stored_name())
-            }
-        };
-        let form = OutputForm::choose(task.output, plan.output_len())?;
-        Ok(Self { op, plan: Arc::new(plan), stored_weight, form, warnings })
+        let plan = Arc::new(match operands {
+            Operands::Softmax(x) => TensorPlan::softmax(read("x", x)?)?,
+            Operands::Gemm(operands) => TensorPlan::gemm(read("a", &operands[0])?, read("b", &operands[1])?)?,
+        });
+        let (op, form) = (operands.op(), OutputForm::Base64);
+        Ok(Self { op, plan, stored_weight: None, warnings, inputs, form, caller: String::new() })
     }
 
     /// What a receipt says of the operands.
     pub(crate) fn describe_inputs(&self) -> Map<String, Value> {
-        let operands = self.plan.operands().into_iter();
-        operands.map(|(name, tensor)| (name.into(), describe(tensor, Ref::of(tensor)))).collect()
+        self.inputs.iter().map(|(field, input)| ((*field).into(), describe(&input.tensor, input.digest()))).collect()
     }
 
     /// The result in the form that was asked for, and what a receipt says of it.
     pub(crate) fn output(&self, tensor: Tensor, store: &Store) -> Result<(TensorOutput, Value), JobError> {
-        let output = TensorOutput::new(tensor, self.form, store)?;
-        let described = describe(&output.tensor, output.digest);
-        Ok((output, described))
+        let digest = Ref::of(&tensor);
+        if self.form == OutputForm::Ref {
+            store.keep_result(&self.caller, digest, &tensor)?;
+        }
+        let described = describe(&tensor, digest);
+        Ok((TensorOutput { tensor, digest, form: self.form }, described))
     }
 }
 

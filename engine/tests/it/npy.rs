@@ -14,7 +14,7 @@ fn npy(version: u8, descr: &str, fortran_order: &str, shape: &str, data: &[u8]) 
 }
 
 fn upload(rig: &Rig, file: &[u8]) -> Value {
-    json!(rig.engine.upload_tensor(file).unwrap())
+    json!(rig.engine.upload_tensor("", file).unwrap())
 }
 
 #[test]
@@ -22,7 +22,7 @@ fn a_ref_is_the_digest_of_what_numpy_saves() {
     let rig = Rig::new();
     let stored = upload(&rig, &npy(1, "'<i4'", "False", "(2, 2)", &[19, 22, 43, 50].map(i32::to_le_bytes).concat()));
     assert_eq!(stored["ref"], "sha256:f155d0b726dcce07b4b2e03c0848789884110b67cfef125f9ca4e2e8d5ef3508");
-    assert_eq!(rig.engine.tensor(stored["ref"].as_str().unwrap()).unwrap().len(), 144);
+    assert_eq!(rig.engine.tensor("", stored["ref"].as_str().unwrap()).unwrap().as_ref().len(), 144);
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         (plain("'<f4'", &"(".repeat(5000), &[]), "malformed", "header"),
         (plain("'<i8'", "(1,)", &(1i64 << 40).to_le_bytes()), "unsupported_dtype", "[0] is 1099511627776"),
     ] {
-        let error = rig.engine.upload_tensor(&file).unwrap_err();
+        let error = rig.engine.upload_tensor("", &file).unwrap_err();
         assert!(error.code == code && error.detail.contains(cause), "{error:?}");
     }
     assert_eq!(fs::read_dir(rig.folder.path().join("tensors")).unwrap().count(), 0);

@@ -1,0 +1,250 @@
+//! What a caller gets when it asks about its jobs.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+use super::ledger::Record;
+use super::record::{Ending, Head};
+use super::roster::Sighting;
+use super::{Desk, JobStatus, JobSummary, Shared};
+use crate::JobError;
+use crate::tensors::{Hold, Outgoing, OutputForm, Ref, TensorOutput};
+
+/// The fields of a response that its receipt repeats.
+const RECEIPTED_FIELDS: [&str; 7] = ["id", "status", "fabric", "route", "energy", "timing", "output"];
+
+/// A job as the API's JSON.
+#[derive(Debug)]
+pub struct Answer {
+    json: Outgoing,
+    is_repeat: bool,
+    is_final: bool,
+}
+
+impl Answer {
+    /// Whether an earlier request with the same key made this answer.
+    pub fn is_repeat(&self) -> bool {
+        self.is_repeat
+    }
+
+    /// Whether the job has ended.
+    pub fn is_final(&self) -> bool {
+        self.is_final
+    }
+
+    pub(super) fn of(value: &impl Serialize, memory: Hold) -> Self {
+        Self::new(serde_json::to_vec(value).expect("an answer is plain data"), memory)
+    }
+
+    fn new(mut json: Vec<u8>, memory: Hold) -> Self {
+        json.push(b'\n');
+        Self { json: Outgoing::new(json, memory), is_repeat: false, is_final: true }
+    }
+
+    pub(super) fn repeated(self) -> Self {
+        Self { is_repeat: true, ..self }
+    }
+}
+
+impl AsRef<[u8]> for Answer {
+    fn as_ref(&self) -> &[u8] {
+        self.json.as_ref()
+    }
+}
+
+/// Some of a caller's jobs, the newest first.
+#[derive(Debug, Serialize)]
+pub struct JobPage {
+    jobs: Vec<JobSummary>,
+    next: Option<String>,
+}
+
+pub(super) enum Found {
+    Unfinished(Sighting),
+    Ended(Record),
+}
+
+impl Found {
+    pub(super) fn head(&self) -> &Head {
+        match self {
+            Self::Unfinished(job) => &job.head,
+            Self::Ended(record) => &record.head,
+        }
+    }
+}
+
+impl Desk {
+    /// A job's response once it has one, and until then its status. Another caller's job is not found.
+    pub fn job(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
+        let desk = &self.shared;
+        let found = desk.find_id(caller, id)?;
+        let Found::Ended(Record { head, .. }) = &found else {
+            return Ok(Answer { is_final: false, ..Answer::of(&desk.summary(&found), Hold::default()) });
+        };
+        let fields = match desk.ending(head)? {
+            Ending::Answered { json, form, .. } => return desk.complete(head, &json, form),
+            Ending::Receipted(_) => desk.receipted_fields(head)?,
+            Ending::Failed(error) => {
+                let mut fields = json!(desk.summary(&found));
+                fields["error"] = json!({"code": error.code, "detail": error.detail});
+                fields
+            }
+        };
+        desk.complete(head, &fields.to_string(), None)
+    }
+
+    /// Up to `limit` of the caller's jobs, from a page's `next` on.
+    pub fn jobs(
+        &self,
+        caller: &str,
+        status: Option<JobStatus>,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<JobPage, JobError> {
+        let not_a_cursor = |text| JobError::invalid(format!("cursor: it is {text:?}; use the `next` of a page"));
+        let before_us = cursor.map_or(Ok(i64::MAX), |text| text.parse().map_err(|_| not_a_cursor(text)))?;
+        // In this order, a job that ends meanwhile is seen twice and never missed.
+        let unfinished = self.shared.roster.list(caller).into_iter();
+        let ended = self.shared.ledger.list(caller, status, before_us, limit + 1)?;
+        let is_wanted =
+            |job: &Sighting| job.head.created_us < before_us && status.is_none_or(|only| only == job.status);
+        let found = unfinished.filter(is_wanted).map(Found::Unfinished).chain(ended.into_iter().map(Found::Ended));
+        let by_age: BTreeMap<_, _> = found.map(|found| (found.head().created_us, found)).collect();
+
+        let page: Vec<_> = by_age.values().rev().take(limit).collect();
+        let next = page.last().filter(|_| by_age.len() > limit).map(|last| last.head().created_us.to_string());
+        Ok(JobPage { jobs: page.into_iter().map(|found| self.shared.summary(found)).collect(), next })
+    }
+
+    /// The bytes that a generation's receipt has as its subject.
+    pub fn transcript(&self, caller: &str, id: &str) -> Result<String, JobError> {
+        #[derive(Deserialize)]
+        struct Fields {
+            transcript: String,
+        }
+        let none = |cause: &str| JobError::new("not_found", format!("the job {id} has no transcript: {cause}"));
+        match self.shared.find_id(caller, id)? {
+            found if !found.head().has_transcript() => Err(none(&format!("it is a {}", found.head().op))),
+            Found::Unfinished(_) => {
+                Err(JobError::new("conflict", format!("the job {id} has not ended; poll it first")))
+            }
+            Found::Ended(record) => match self.shared.ending(&record.head)? {
+                Ending::Answered { json, .. } => Ok(read::<Fields>(json.as_bytes())?.transcript),
+                Ending::Failed(_) | Ending::Receipted(_) => Err(none("it ended without a result")),
+            },
+        }
+    }
+}
+
+impl Shared {
+    /// The roster is asked first, because a job enters the ledger before it leaves the roster.
+    pub(super) fn find(
+        &self,
+        unfinished: Option<Sighting>,
+        look_up: impl FnOnce() -> Result<Option<Record>, JobError>,
+    ) -> Result<Option<Found>, JobError> {
+        if let Some(job) = unfinished {
+            return Ok(Some(Found::Unfinished(job)));
+        }
+        Ok(match look_up()? {
+            // It waits for the next start.
+            Some(Record { head, ended_us: None, .. }) if !self.has_receipt(&head.id)? => {
+                Some(Found::Unfinished(Sighting { head: head.into(), status: JobStatus::Queued, is_accepted: true }))
+            }
+            record => record.map(Found::Ended),
+        })
+    }
+
+    pub(super) fn find_id(&self, caller: &str, id: &str) -> Result<Found, JobError> {
+        let found = self.find(self.roster.find(caller, |head| head.id == id), || self.ledger.find(caller, id))?;
+        found.ok_or_else(|| self.not_found(id))
+    }
+
+    pub(super) fn summary(&self, found: &Found) -> JobSummary {
+        match found {
+            Found::Unfinished(job) => job.head.summary(job.status, None),
+            Found::Ended(job) => job.head.summary(job.status, job.ended_us.map(|us| us + self.lifetime_us())),
+        }
+    }
+
+    /// What a kept job's request is answered with, the first time and every time.
+    pub(super) fn kept_answer(&self, head: &Head) -> Result<Answer, JobError> {
+        match self.ending(head)? {
+            Ending::Answered { json, form, .. } => self.complete(head, &json, form),
+            Ending::Failed(error) => Err(error),
+            Ending::Receipted(_) => Err(JobError::new("internal", format!("the job {} has no stored answer", head.id))),
+        }
+    }
+
+    fn ending(&self, head: &Head) -> Result<Ending, JobError> {
+        self.ledger.ending(head)?.ok_or_else(|| self.not_found(&head.id))
+    }
+
+    /// Puts the receipt, and a result that was stored, into a JSON object. The rest keeps its bytes.
+    fn complete(&self, head: &Head, fields: &str, form: Option<OutputForm>) -> Result<Answer, JobError> {
+        let (mut json, mut memory) = (Vec::new(), Hold::default());
+        let mut rest = fields.strip_suffix('}').ok_or_else(|| unreadable("it is cut short"))?;
+        if let Some(form) = form {
+            let (stored, digest) = stored_output(fields)?;
+            match TensorOutput::load(&self.engine.store, &head.caller, digest, form) {
+                Ok((output, hold)) => {
+                    let (before, after) = rest.split_once(stored).expect("the output was read from this text");
+                    json.extend_from_slice(before.as_bytes());
+                    serde_json::to_writer(&mut json, &output).expect("a tensor is plain data");
+                    (rest, memory) = (after, hold);
+                }
+                // The caller deleted the result, and still gets the rest.
+                Err(error) if error.code == "not_found" => {}
+                Err(error) => return Err(error),
+            }
+        }
+        json.extend_from_slice(rest.as_bytes());
+        if let Some(bundle) = self.engine.log().bundle(&head.id)? {
+            json.extend_from_slice(format!(",\"receipt\":{bundle}").as_bytes());
+        }
+        json.push(b'}');
+        Ok(Answer::new(json, memory))
+    }
+
+    fn receipted_fields(&self, head: &Head) -> Result<Value, JobError> {
+        let bundle = self.engine.log().bundle(&head.id)?.ok_or_else(|| self.not_found(&head.id))?;
+        let bundle: Value = read(bundle.as_bytes())?;
+        let payload = BASE64_STANDARD.decode(bundle["dsseEnvelope"]["payload"].as_str().unwrap_or_default());
+        let mut statement: Value = read(&payload.map_err(unreadable)?)?;
+        let fields = RECEIPTED_FIELDS.map(|name| (name.to_owned(), statement["predicate"][name].take()));
+        Ok(Map::from_iter(fields).into())
+    }
+
+    fn not_found(&self, id: &str) -> JobError {
+        let lifetime_s = self.engine.store.limits.job_lifetime_s;
+        let hint = format!("a job is kept for {lifetime_s} s after its end, and its receipt for ever");
+        JobError::new("not_found", format!("you have no job {id:?}; {hint}"))
+    }
+}
+
+/// The text of an answer's `output`, and the tensor that it names.
+fn stored_output(fields: &str) -> Result<(&str, Ref), JobError> {
+    #[derive(Deserialize)]
+    struct Fields<'a> {
+        #[serde(borrow)]
+        output: &'a RawValue,
+    }
+    #[derive(Deserialize)]
+    struct Output {
+        digest: Ref,
+    }
+    let output = read::<Fields<'_>>(fields.as_bytes())?.output.get();
+    Ok((output, read::<Output>(output.as_bytes())?.digest))
+}
+
+fn read<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, JobError> {
+    serde_json::from_slice(json).map_err(unreadable)
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> JobError {
+    JobError::new("internal", format!("a stored answer cannot be read: {cause}"))
+}

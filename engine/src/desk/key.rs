@@ -1,0 +1,50 @@
+//! The `Idempotency-Key` header.
+
+use sha2::{Digest, Sha256};
+
+use crate::JobError;
+
+const MAX_KEY_BYTES: usize = 255;
+
+/// A caller's name for one request, which makes it safe to send that request again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdempotencyKey {
+    pub(super) name: [u8; 32],
+    /// Of the request, so that a key used for another one is noticed.
+    pub(super) fingerprint: [u8; 32],
+}
+
+impl IdempotencyKey {
+    /// Reads the header's value, bare or as an RFC 8941 string, for a request with this route and body.
+    pub fn new(header_value: &[u8], route: &str, body: &[u8]) -> Result<Self, JobError> {
+        let is_fit = |key: &Vec<u8>| {
+            (1..=MAX_KEY_BYTES).contains(&key.len()) && key.iter().all(|byte| (b' '..=b'~').contains(byte))
+        };
+        let key = unquote(header_value.trim_ascii()).filter(is_fit).ok_or_else(|| {
+            let fix = format!("use 1 to {MAX_KEY_BYTES} printable ASCII characters, bare or in double quotes");
+            JobError::new("malformed", format!("Idempotency-Key is `{}`; {fix}", header_value.escape_ascii()))
+        })?;
+        let fingerprint = Sha256::new_with_prefix(Sha256::digest(route)).chain_update(body).finalize().into();
+        Ok(Self { name: Sha256::digest(key).into(), fingerprint })
+    }
+
+    /// Refuses a key that `first` took for another request.
+    pub(super) fn check_repeats(&self, first: Option<Self>) -> Result<(), JobError> {
+        if first != Some(*self) {
+            return Err(JobError::invalid("this Idempotency-Key was used for a different request; use a new key"));
+        }
+        Ok(())
+    }
+}
+
+fn unquote(value: &[u8]) -> Option<Vec<u8>> {
+    let Some(quoted) = value.strip_prefix(b"\"") else { return Some(value.into()) };
+    let (mut key, mut bytes) = (Vec::new(), quoted.iter().copied());
+    loop {
+        match bytes.next()? {
+            b'"' => return bytes.next().is_none().then_some(key),
+            b'\\' => key.push(bytes.next().filter(|escaped| b"\"\\".contains(escaped))?),
+            byte => key.push(byte),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Asynchronous jobs: accepting them, running them in turn, and taking them up after a restart.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use super::answers::{Answer, Found};
+use super::ledger::{Record, Survive, Unfinished};
+use super::record::{Ending, Head, Order};
+use super::roster::{Place, Turn};
+use super::run::{Admission, still_running, store_large_result};
+use super::{CANCEL_WAIT, Desk, IdempotencyKey, JobStatus, JobSummary, Shared, cancelled, warn_of};
+use crate::jobs::{Task, random_bytes};
+use crate::{JobError, Request};
+
+/// A job that was running at this many crashes may be their cause, and is not started again.
+const MOST_STARTS: u32 = 10;
+/// How often a job looks whether its model, or memory, is there.
+const RETRY_PERIOD: Duration = Duration::from_millis(50);
+
+impl Desk {
+    /// Checks a job, which was parsed from `json`, and returns once it is durably queued. With a
+    /// key, a repeat gets the first job.
+    pub fn enqueue(&self, request: Request, json: &[u8], key: Option<IdempotencyKey>) -> Result<JobSummary, JobError> {
+        let (desk, store, request_bytes) = (&self.shared, &self.shared.engine.store, json.len() as u64);
+        let place =
+            match desk.admit(&request, key, || desk.roster.reserve(&request, key, request_bytes, &store.limits))? {
+                Admission::New(place) => place,
+                Admission::Repeat(Found::Unfinished(job)) if !job.is_accepted => return Err(still_running(&job.head)),
+                Admission::Repeat(found) => return Ok(desk.summary(&found)),
+            };
+        let mut needs = desk.needs(&request)?;
+        needs.store_if_large();
+        let lease = store.lease(&request.caller, &needs)?;
+        // Routing makes every check that running would.
+        self.route(request)?;
+
+        let order = Order { seed: u64::from_le_bytes(random_bytes()?), request_bytes, needs };
+        desk.spool.put(&place.head.id, json)?;
+        if let Err(error) = desk.ledger.accept(&place.head, &order) {
+            warn_of("remove a request", desk.spool.remove(&place.head.id));
+            return Err(error);
+        }
+        let summary = place.head.summary(JobStatus::Queued, None);
+        place.queue(order, lease);
+        desk.start_queued();
+        Ok(summary)
+    }
+
+    /// Stops a job, and returns it as [`Desk::job`] would. One that has ended stays as it is.
+    pub fn cancel(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
+        let desk = &self.shared;
+        if let Found::Unfinished(job) = desk.find_id(caller, id)? {
+            desk.ledger.withdraw(&job.head)?;
+            desk.roster.withdraw(&job.head);
+            desk.start_queued();
+            desk.roster.wait_for_end(&job.head, CANCEL_WAIT);
+        }
+        self.job(caller, id)
+    }
+}
+
+impl Shared {
+    pub(super) fn recover(&self) -> Result<(), JobError> {
+        let mut queued = Vec::new();
+        for Unfinished { record: Record { head, status, .. }, order, starts } in self.ledger.unfinished()? {
+            let end = |error| self.ledger.end(&head, &Ending::Failed(error), Survive::PowerCut);
+            match order {
+                _ if self.has_receipt(&head.id)? => self.ledger.confirm(&head)?,
+                // Its caller has had no answer, and sends it again.
+                None => self.ledger.forget(&head)?,
+                Some(_) if status == JobStatus::Cancelled => end(cancelled())?,
+                Some(_) if starts >= MOST_STARTS => {
+                    end(JobError::new(
+                        "internal",
+                        format!("the service crashed {starts} times while it ran this job"),
+                    ))?;
+                }
+                Some(order) => {
+                    if status != JobStatus::Queued {
+                        self.ledger.requeue(&head)?;
+                    }
+                    let lease = self.engine.store.restore_lease(&head.caller, &order.needs)?;
+                    queued.push(head.id.clone());
+                    self.roster.restore(head, order, lease);
+                }
+            }
+        }
+        if !queued.is_empty() {
+            tracing::info!(jobs = queued.len(), "taking up the queue of the last process");
+        }
+        self.spool.keep_only(&queued)
+    }
+
+    /// Gives a thread to each job whose turn has come.
+    pub(super) fn start_queued(self: &Arc<Self>) {
+        let mut runners = self.runners.lock().unwrap();
+        runners.retain(|runner| !runner.is_finished());
+        while let Some(turn) = self.roster.next_turn(self.engine.store.limits.running_jobs) {
+            let desk = Arc::clone(self);
+            let run = move || {
+                desk.take_turn(turn);
+                desk.start_queued();
+            };
+            match thread::Builder::new().name("queued-job".into()).spawn(run) {
+                Ok(runner) => runners.push(runner),
+                Err(error) => return tracing::error!(%error, "no thread for a job, so it waits for the next start"),
+            }
+        }
+    }
+
+    fn take_turn(&self, turn: Turn) {
+        let (place, head) = (&turn.place, &*turn.place.head);
+        let _span = tracing::info_span!("job", job_id = head.id).entered();
+        let result = catch_unwind(AssertUnwindSafe(|| self.run_order(place, &turn.order)));
+        let bug = || Err(JobError::new("internal", "the job hit a bug; the service's log has the details"));
+        let ended = match result.unwrap_or_else(|_| bug()) {
+            Ok(()) => Ok(()),
+            Err(_) if place.is_interrupted() => return,
+            Err(error) => {
+                tracing::info!(code = error.code, "a queued job ended without running");
+                self.ledger.end(head, &Ending::Failed(error), Survive::PowerCut)
+            }
+        };
+        warn_of("record a job's end", ended.and_then(|()| self.spool.remove(&head.id)));
+    }
+
+    fn run_order(&self, place: &Place, order: &Order) -> Result<(), JobError> {
+        let head: &Head = &place.head;
+        let request = Request::parse_seeded(&self.spool.read(&head.id)?, order.seed)?;
+        let mut request =
+            request.with_id(head.id.clone()).with_caller(head.caller.clone()).with_cancel(place.cancel.clone());
+        if let Task::Decode(task) = &request.task {
+            retry_while("unavailable", place, || self.engine.model(&task.model))?;
+        }
+        let mut needs = self.needs(&request)?;
+        let form = store_large_result(&mut request, &mut needs);
+        let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(needs.memory_bytes()))?;
+
+        self.ledger.add_starts(head, 1)?;
+        self.run_kept(place, request, form).inspect_err(|_| warn_of("note a stop", self.ledger.add_starts(head, -1)))
+    }
+}
+
+fn retry_while<T>(code: &str, place: &Place, attempt: impl Fn() -> Result<T, JobError>) -> Result<T, JobError> {
+    while !place.cancel.is_cancelled() {
+        match attempt() {
+            Err(error) if error.code == code => thread::sleep(RETRY_PERIOD),
+            result => return result,
+        }
+    }
+    Err(cancelled())
+}

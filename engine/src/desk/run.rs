@@ -1,0 +1,138 @@
+//! Running one job, and recording how it ended.
+
+use super::answers::{Answer, Found};
+use super::ledger::Survive;
+use super::record::{Ending, Head};
+use super::roster::Place;
+use super::{Desk, IdempotencyKey, JobStatus, Shared, stopping, warn_of};
+use crate::jobs::Task;
+use crate::tensors::{Needs, OutputForm};
+use crate::{JobError, Request, Response};
+
+pub(super) enum Admission {
+    New(Place),
+    /// The job that has the request's key.
+    Repeat(Found),
+}
+
+impl Desk {
+    /// Runs a job on this thread. With a key, a repeat gets the first answer, and nothing runs.
+    pub fn run(&self, mut request: Request, key: Option<IdempotencyKey>) -> Result<Answer, JobError> {
+        let (desk, store) = (&*self.shared, &self.shared.engine.store);
+        let place = match desk.admit(&request, key, || desk.roster.attend(&request, key))? {
+            Admission::New(place) => place,
+            Admission::Repeat(Found::Ended(record)) => return Ok(desk.kept_answer(&record.head)?.repeated()),
+            Admission::Repeat(Found::Unfinished(job)) => return Err(still_running(&job.head)),
+        };
+        let mut needs = desk.needs(&request)?;
+        let form = key.and_then(|_| store_large_result(&mut request, &mut needs));
+        let _lease = store.lease(&request.caller, &needs)?;
+        let memory = store.hold_memory(needs.memory_bytes())?;
+        if key.is_none() {
+            return Ok(Answer::of(&desk.run_unkept(&place.head, request)?, memory));
+        }
+        if let Err(error) = desk.run_kept(&place, request, form) {
+            warn_of("free an idempotency key", desk.ledger.forget(&place.head));
+            return Err(error);
+        }
+        drop(memory);
+        desk.kept_answer(&place.head)
+    }
+}
+
+impl Shared {
+    /// Calls `enter`, unless the key names an earlier job.
+    pub(super) fn admit(
+        &self,
+        request: &Request,
+        key: Option<IdempotencyKey>,
+        enter: impl FnOnce() -> Result<Place, JobError>,
+    ) -> Result<Admission, JobError> {
+        let Some(key) = key else { return enter().map(Admission::New) };
+        let _turn = self.key_turn.lock().unwrap();
+        let has_key = |head: &Head| head.key.is_some_and(|taken| taken.name == key.name);
+        match self.find(self.roster.find(&request.caller, has_key), || self.ledger.find_key(&request.caller, &key))? {
+            Some(found) => key.check_repeats(found.head().key).map(|()| Admission::Repeat(found)),
+            None => enter().map(Admission::New),
+        }
+    }
+
+    /// The caller is waiting and will not retry, so the record follows the receipt and costs no fsync.
+    fn run_unkept(&self, head: &Head, request: Request) -> Result<Response, JobError> {
+        let mut noted = None;
+        let result = self.engine.run_with(request, &mut |outcome| {
+            noted = Some(match outcome {
+                Ok(response) if !head.has_transcript() => Ending::Receipted(status_of(response)),
+                outcome => ending_of(outcome, None),
+            });
+            Ok(())
+        });
+        match noted {
+            Some(_) if result.is_err() && !self.has_receipt(&head.id)? => {}
+            Some(Ending::Receipted(status)) => self.ledger.end_later(head, status),
+            Some(ending) => warn_of("record a job", self.ledger.end(head, &ending, Survive::Crash)),
+            None => {}
+        }
+        result
+    }
+
+    /// Succeeds if the job now has a receipt, however it ended. The ledger then has that ending.
+    pub(super) fn run_kept(&self, place: &Place, request: Request, form: Option<OutputForm>) -> Result<(), JobError> {
+        let result = self.engine.run_with(request, &mut |outcome| {
+            let ending = ending_of(outcome, form);
+            if ending.status() == JobStatus::Cancelled && place.is_interrupted() {
+                return Err(stopping());
+            }
+            self.ledger.draft(&place.head, &ending)
+        });
+        if let Err(error) = result
+            && !self.has_receipt(&place.head.id)?
+        {
+            return Err(if place.is_interrupted() { stopping() } else { error });
+        }
+        warn_of("confirm a job's end", self.ledger.confirm(&place.head));
+        Ok(())
+    }
+}
+
+/// A kept job's large result goes to the tensor store, under the caller's quota, and is spelled out
+/// again when it is fetched. Returns the form for that.
+pub(super) fn store_large_result(request: &mut Request, needs: &mut Needs) -> Option<OutputForm> {
+    let (Task::Tensor(task), form) = (&mut request.task, needs.store_if_large()?) else { return None };
+    task.output = Some(OutputForm::Ref);
+    Some(form)
+}
+
+pub(super) fn still_running(head: &Head) -> JobError {
+    let detail = format!("the job {} has this Idempotency-Key, and is still running; try again shortly", head.id);
+    JobError::new("conflict", detail)
+}
+
+fn ending_of(outcome: Result<&Response, &JobError>, form: Option<OutputForm>) -> Ending {
+    match outcome {
+        Ok(response) => {
+            let json = serde_json::to_string(response).expect("a response is plain data");
+            Ending::Answered { status: status_of(response), json, form }
+        }
+        Err(error) => Ending::Failed(error.clone()),
+    }
+}
+
+fn status_of(response: &Response) -> JobStatus {
+    if response.status() == "cancelled" { JobStatus::Cancelled } else { JobStatus::Succeeded }
+}
+
+type BeforeReceipt<'a> = &'a mut dyn FnMut(Result<&Response, &JobError>) -> Result<(), JobError>;
+
+/// Stands in until the engine has its own `run_with`, which calls back before the receipt and not after.
+#[allow(dead_code)]
+trait RunWith {
+    fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError>;
+}
+
+impl RunWith for crate::Engine {
+    fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError> {
+        let response = self.run(request)?;
+        before_receipt(Ok(&response)).map(|()| response)
+    }
+}
