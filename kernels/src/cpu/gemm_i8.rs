@@ -6,8 +6,10 @@ use rayon::prelude::*;
 
 use super::blocks::{Block, BlockSize, for_each_block};
 use super::buffer::Buffer;
-use super::pair_dot::{TILE_ROWS, multiply};
+use super::pair_dot::{BATCH_ROWS, TILE_ROWS, multiply_batch};
 use super::simd::{Int8Pairs, Isa, LANES, with_simd};
+#[cfg(target_arch = "x86_64")]
+use super::{quad_dot, simd::Detected};
 use crate::Matrix;
 use crate::decode::Linear;
 
@@ -61,6 +63,14 @@ impl PackedI8 {
 
     /// `out = a × self`, for whole rows of `a`.
     pub fn gemm(&self, a: &[i8], out: &mut [i32]) {
+        #[cfg(target_arch = "x86_64")]
+        if quad_dot::suits(a.len() / self.depth, self.depth, self.cols) {
+            match self.isa.0 {
+                Detected::Avx512(simd) => return quad_dot::gemm(simd, a, &self.panels, self.depth, self.cols, out),
+                Detected::Avx2(simd) => return quad_dot::gemm(simd, a, &self.panels, self.depth, self.cols, out),
+                Detected::Avx512Vnni(_) | Detected::Portable(_) => {}
+            }
+        }
         let steps = self.depth.div_ceil(2);
         let mut widened = vec![[0; 2]; a.len() / self.depth * steps];
         let rows = widened.par_chunks_mut(steps).zip(a.par_chunks(self.depth));
@@ -120,8 +130,11 @@ impl Panels<'_> {
             let (first_col, cols) = (first_col * sums_per_value, out[0].len() * sums_per_value);
             let panel_count = cols.div_ceil(LANES);
             let panels = &self.panels[first_col / LANES * steps..][..panel_count * steps];
-            // Even tiles, because a last one of one or two rows would widen every weight for little.
-            let tile_rows = out.len().div_ceil(out.len().div_ceil(TILE_ROWS));
+            let tile_rows = match out.len() {
+                count @ ..=BATCH_ROWS => count,
+                // Even tiles, because a last one of one or two rows would widen every weight for little.
+                count => count.div_ceil(count.div_ceil(TILE_ROWS)),
+            };
             let mut sums = vec![[0; LANES]; tile_rows * panel_count];
             for (tile_row, out) in (first_row..).step_by(tile_rows).zip(out.chunks_mut(tile_rows)) {
                 multiply_tile(self.isa, &rows[tile_row * steps..][..out.len() * steps], panels, steps, &mut sums);
@@ -139,7 +152,7 @@ fn multiply_tile(isa: Isa, rows: &[[i16; 2]], panels: &[Int8Pairs], steps: usize
     if isa.dotprod().is_some_and(|dotprod| dotprod.try_multiply(rows, panels, steps, sums)) {
         return;
     }
-    with_simd!(isa, |simd| multiply(simd, rows, panels, steps, sums));
+    with_simd!(isa, |simd| multiply_batch(simd, rows, panels, steps, sums));
 }
 
 #[inline(always)]

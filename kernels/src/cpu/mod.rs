@@ -11,6 +11,8 @@ mod gemm_f32;
 mod gemm_i8;
 mod kv_cache;
 mod pair_dot;
+#[cfg(target_arch = "x86_64")]
+mod quad_dot;
 mod simd;
 mod softmax;
 mod stages;

@@ -2,8 +2,10 @@
 
 use super::simd::{Int8Pairs, Int16Pairs, LANES, Simd};
 
-/// The most rows that one call multiplies.
+/// The most rows that one call of [`multiply`] takes.
 pub(super) const TILE_ROWS: usize = 6;
+/// The most that [`multiply_batch`] takes.
+pub(super) const BATCH_ROWS: usize = 8;
 const PREFETCH_BYTES: usize = 512;
 const CACHE_LINE_BYTES: usize = 64;
 
@@ -47,6 +49,30 @@ pub(super) fn multiply<S: Simd, P: Pairs>(
     }
 }
 
+/// As [`multiply`], for up to [`BATCH_ROWS`]. Two passes of fewer rows would wait for memory in the first, and leave
+/// it idle in the second, so it makes one where the registers allow.
+#[inline(always)]
+pub(super) fn multiply_batch<S: Simd>(
+    simd: S,
+    rows: &[[i16; 2]],
+    panels: &[Int8Pairs],
+    depth: usize,
+    sums: &mut [[i32; LANES]],
+) {
+    let fits = const { 2 * BATCH_ROWS <= S::ACCUMULATORS };
+    match rows.len() / depth {
+        7 if fits => multiply_rows::<S, _, 7>(simd, rows, panels, depth, sums),
+        8 if fits => multiply_rows::<S, _, 8>(simd, rows, panels, depth, sums),
+        count => {
+            let pass_rows = if count > TILE_ROWS { BATCH_ROWS / 2 } else { count };
+            for (rows, sums) in rows.chunks(pass_rows * depth).zip(sums.chunks_mut(pass_rows * (panels.len() / depth)))
+            {
+                multiply(simd, rows, panels, depth, sums);
+            }
+        }
+    }
+}
+
 /// Takes as many panels at a time as the registers hold sums for.
 #[inline(always)]
 fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
@@ -82,12 +108,14 @@ fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
 ) -> usize {
     assert!(rows.len() >= ROWS * depth && panels.len() >= PANELS * depth);
     let mut tile = [[simd.splat_pair([0; 2]); PANELS]; ROWS];
+    // A batch is the only pass over its panels, and slow enough to fetch all of the next tile's meanwhile.
+    let ahead_bytes = if ROWS > TILE_ROWS { PANELS * depth * size_of::<P>() } else { PREFETCH_BYTES };
     // Two steps per pass halve the instructions that do no arithmetic.
     for first in (0..depth - 1).step_by(2) {
         for p in 0..PANELS {
             let step = panels.as_ptr().wrapping_add(p.wrapping_mul(depth).wrapping_add(first)).cast::<u8>();
             for line in (0..2 * size_of::<P>()).step_by(CACHE_LINE_BYTES) {
-                simd.prefetch(step.wrapping_add(PREFETCH_BYTES + line));
+                simd.prefetch(step.wrapping_add(ahead_bytes).wrapping_add(line));
             }
         }
         // SAFETY: both steps are below `depth`, and the lengths are asserted above.

@@ -1,12 +1,10 @@
 //! AVX2 and FMA: sixteen lanes are two registers.
-//!
-//! Integers are multiplied as int16 with `vpmaddwd`, because `vpmaddubsw` saturates.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Int8Pairs, Int16Pairs, LANES, Simd};
+use super::{Int8Pairs, Int16Pairs, LANES, QuadSimd, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Avx2(());
@@ -92,5 +90,31 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn floats(self, vector: Self::Floats) -> [f32; LANES] {
         cast(vector)
+    }
+}
+
+impl QuadSimd for Avx2 {
+    #[inline(always)]
+    fn load_quads(self, steps: &[Int8Pairs; 2]) -> Self::Ints {
+        let [first, second]: [__m256i; 2] = cast(*steps);
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_epi16(first, second), _mm256_unpackhi_epi16(first, second));
+            [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
+        }
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves AVX2.
+        unsafe { [_mm256_xor_si256(a[0], b[0]), _mm256_xor_si256(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn dot_quads(self, magnitudes: Self::Ints, quads: Self::Ints, signs: Self::Ints, sums: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves AVX2.
+        let pairs =
+            unsafe { [_mm256_maddubs_epi16(magnitudes[0], quads[0]), _mm256_maddubs_epi16(magnitudes[1], quads[1])] };
+        self.dot_pairs(pairs, signs, sums)
     }
 }

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Int8Pairs, Int16Pairs, LANES, Simd};
+use super::{Int8Pairs, Int16Pairs, LANES, QuadSimd, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Avx512<const VNNI: bool>(());
@@ -94,6 +94,27 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn floats(self, vector: Self::Floats) -> [f32; LANES] {
         cast(vector)
+    }
+}
+
+impl QuadSimd for Avx512<false> {
+    #[inline(always)]
+    fn load_quads(self, steps: &[Int8Pairs; 2]) -> Self::Ints {
+        let order: [[u16; 2]; LANES] = std::array::from_fn(|lane| [lane as u16, (LANES + lane) as u16]);
+        // SAFETY: `self` proves AVX-512BW.
+        unsafe { _mm512_permutexvar_epi16(cast(order), cast(*steps)) }
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves AVX-512F.
+        unsafe { _mm512_xor_si512(a, b) }
+    }
+
+    #[inline(always)]
+    fn dot_quads(self, magnitudes: Self::Ints, quads: Self::Ints, signs: Self::Ints, sums: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves AVX-512BW.
+        self.dot_pairs(unsafe { _mm512_maddubs_epi16(magnitudes, quads) }, signs, sums)
     }
 }
 

@@ -57,6 +57,17 @@ pub(super) trait Simd: Copy {
     fn floats(self, vector: Self::Floats) -> [f32; LANES];
 }
 
+/// What [`quad_dot`](super::quad_dot) needs besides. Here a lane of `Ints` may also be four bytes.
+#[cfg(target_arch = "x86_64")]
+pub(super) trait QuadSimd: Simd + Sync {
+    /// Joins each lane's pair from the first step with its pair from the second.
+    fn load_quads(self, steps: &[Int8Pairs; 2]) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Adds to each lane's sum the dot products of its two pairs of bytes, each times its int16 of `signs`, wrapping.
+    /// `magnitudes` are unsigned, and must be at most 128.
+    fn dot_quads(self, magnitudes: Self::Ints, quads: Self::Ints, signs: Self::Ints, sums: Self::Ints) -> Self::Ints;
+}
+
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(super) Detected);
