@@ -144,8 +144,11 @@ impl Guess {
         let surprise_uj = evidence.above_idle_uj - self.predicted_uj;
         let gain = 1.0 + gain_variance * self.predicted_uj * surprise_uj / variance;
         let gain_deviation = (gain_variance * (load_variance + idle_variance) / variance).sqrt();
-        // The baseline's error stays with the spans, so that a job that ran alone gets the counter's own figure.
-        let idle_error_uj = idle_variance * surprise_uj / variance;
+        // On a quiet machine the baseline's error stays with the spans, so that they get the counter's own figure.
+        // On a busy one it comes from the load.
+        let load_uj = evidence.own_uj.abs() + evidence.others_uj.abs() + evidence.others_in_idle_uj;
+        let quietness = evidence.expected_uj / (evidence.expected_uj + load_uj);
+        let idle_error_uj = quietness * idle_variance * surprise_uj / variance;
         let density = (-surprise_uj.powi(2) / (2.0 * variance)).exp() / (std::f64::consts::TAU * variance).sqrt();
         (gain > 0.0).then(|| Fit {
             likelihood: (1.0 - STALE_CHANCE) * density,

@@ -60,6 +60,9 @@ mod meters;
 mod sampler;
 mod window;
 
+#[cfg(test)]
+mod simulation;
+
 pub use baseline::{Baseline, IdleWindow};
 pub use clock::now_us;
 pub use domain::{Domain, MeterInfo, Source};

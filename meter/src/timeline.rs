@@ -93,32 +93,26 @@ impl Timeline {
                 taken_uj += interval.take(scale(wanted_uj, work.weight_uj, whole_uj).min(wanted_uj - taken_uj));
             });
         }
-        let intervals = &mut self.intervals[window.intervals.clone()];
-        let mut left_uj: u64 = intervals.iter().map(|interval| interval.unclaimed_uj).sum();
-        for interval in intervals {
-            let part_uj = scale(wanted_uj - taken_uj, interval.unclaimed_uj, left_uj);
-            left_uj -= interval.unclaimed_uj;
-            taken_uj += interval.take(part_uj);
-        }
-        taken_uj
+        taken_uj + take_evenly(&mut self.intervals[window.intervals.clone()], wanted_uj - taken_uj, Interval::take)
     }
 
-    /// Takes up to `wanted_uj` of a window's idle energy. It never takes more than `idle_mw` from an interval for all
-    /// owners together, so it leaves what they may claim above idle.
+    /// Takes up to `wanted_uj` of a window's idle energy. All owners together get no more of it than `idle_mw` gives,
+    /// so what they may claim above idle is left.
     pub(crate) fn claim_idle(&mut self, window: &Bracket, idle_mw: u64, wanted_uj: u64) -> u64 {
         let intervals = &mut self.intervals[window.intervals.clone()];
-        let idle_until_uj = |at_us| energy_uj(idle_mw, at_us - window.first.at_us);
+        let length_us = window.last.at_us - window.first.at_us;
+        let claimed_uj = intervals.iter().map(|interval| interval.idle_claimed_uj).sum();
+        let wanted_uj = wanted_uj.min(energy_uj(idle_mw, length_us).saturating_sub(claimed_uj));
         let (mut start_us, mut taken_uj) = (window.first.at_us, 0);
-        for interval in intervals {
-            let idle_uj = idle_until_uj(interval.mark.at_us) - idle_until_uj(start_us);
-            // What an interval lacks is asked of the next, as a counter's energy does not come evenly.
-            let due_uj = scale(wanted_uj, idle_until_uj(interval.mark.at_us), idle_until_uj(window.last.at_us));
-            let part_uj = interval.take((due_uj - taken_uj).min(idle_uj.saturating_sub(interval.idle_claimed_uj)));
-            interval.idle_claimed_uj += part_uj;
-            taken_uj += part_uj;
-            start_us = interval.mark.at_us;
+        for interval in intervals.iter_mut() {
+            let end_us = interval.mark.at_us;
+            let due_uj = scale(wanted_uj, end_us - window.first.at_us, length_us) - taken_uj;
+            let free_uj = energy_uj(idle_mw, end_us - start_us).saturating_sub(interval.idle_claimed_uj);
+            taken_uj += interval.take_idle(due_uj.min(free_uj));
+            start_us = end_us;
         }
-        taken_uj
+        // A counter's energy does not come evenly, so some intervals have run dry while others have more.
+        taken_uj + take_evenly(intervals, wanted_uj - taken_uj, Interval::take_idle)
     }
 
     fn place_work(&mut self) {
@@ -164,10 +158,27 @@ fn spread(intervals: &mut [Interval], piece: &mut Piece, mut hand: impl FnMut(&m
     }
 }
 
+/// Takes the same fraction of what is left in each interval.
+fn take_evenly(intervals: &mut [Interval], wanted_uj: u64, take: fn(&mut Interval, u64) -> u64) -> u64 {
+    let (mut left_uj, mut taken_uj) = (intervals.iter().map(|interval| interval.unclaimed_uj).sum(), 0);
+    for interval in intervals {
+        let part_uj = scale(wanted_uj - taken_uj, interval.unclaimed_uj, left_uj);
+        left_uj -= interval.unclaimed_uj;
+        taken_uj += take(interval, part_uj);
+    }
+    taken_uj
+}
+
 impl Interval {
     fn take(&mut self, wanted_uj: u64) -> u64 {
         let taken_uj = wanted_uj.min(self.unclaimed_uj);
         self.unclaimed_uj -= taken_uj;
+        taken_uj
+    }
+
+    fn take_idle(&mut self, wanted_uj: u64) -> u64 {
+        let taken_uj = self.take(wanted_uj);
+        self.idle_claimed_uj += taken_uj;
         taken_uj
     }
 

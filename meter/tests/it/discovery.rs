@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use joulemux_meter::{Domain, GpuIdentity, MeterError, MeterInfo, Meters, Source, Window, host_cpu_name};
+use joulemux_meter::{Busy, Domain, GpuIdentity, Hold, MeterError, MeterInfo, Meters, Source, Span, host_cpu_name};
 use tempfile::TempDir;
 
 const KILOJOULE: u64 = 1_000_000_000;
@@ -62,7 +62,20 @@ fn unreadable_dangling_and_empty_each_have_their_own_reason_and_fix() {
         assert_eq!((host.info().source, host.has_counter()), (Source::Estimate, false));
         assert!(host.info().reason.as_ref().unwrap().contains(reason), "{host:?}");
         assert!(fixes.insert(host.info().fix.clone().unwrap()), "{host:?}");
-        let error = host.start_window().unwrap_err();
+        let (_hold, _busy) = (host.hold(), host.begin());
+        let (owner, cpu_ns, expected_uj, expected_uncertainty_uj) = (1, 1, 1, 1);
+        host.record(Span {
+            owner,
+            start_us: 0,
+            end_us: 1,
+            cpu_ns,
+            expected_uj,
+            expected_uncertainty_uj,
+            calibrated: false,
+        });
+        assert!(host.baseline().is_none() && host.statement().is_none() && host.recent_mw().is_none());
+        assert!(host.most_mw() > host.rating().idle_mw + host.rating().active_mw);
+        let error = host.settle(owner).unwrap_err();
         assert!(matches!(error, MeterError::NoCounter { .. }) && error.to_string().contains(reason), "{error}");
     }
 }
@@ -124,8 +137,22 @@ fn dies_are_added_unless_they_show_one_counter() {
 }
 
 #[test]
-fn a_counter_that_never_moves_never_opens_a_window() {
-    assert!(matches!(Sysfs::desktop().host().start_window(), Err(MeterError::Frozen { .. })));
+fn a_counter_that_never_moves_gives_no_baseline_and_covers_no_time() {
+    let sysfs = Sysfs::desktop();
+    let meters = Meters::discover(sysfs.0.path());
+    let host = meters.host();
+    assert_eq!(host.wait_for_baseline(|| true), Err(MeterError::Interrupted));
+    assert!(matches!(host.wait_for_baseline(|| false), Err(MeterError::Frozen { .. })));
+    let statement = host.statement().unwrap();
+    assert!(statement.covered_us == 0 && statement.uncovered_us > 0 && statement.counters[0].value.is_none());
+}
+
+#[test]
+fn the_power_limits_bound_what_the_host_can_draw() {
+    let sysfs = Sysfs::desktop();
+    fs::write(sysfs.path("intel-rapl:0/constraint_0_power_limit_uw"), "65000000\n").unwrap();
+    fs::write(sysfs.path("intel-rapl:0/constraint_1_power_limit_uw"), "4095000000\n").unwrap();
+    assert!(sysfs.host().most_mw() >= 2 * 4_095_000);
 }
 
 #[test]
@@ -149,5 +176,6 @@ const _: () = {
     const fn sent<T: Send + 'static>() {}
     shared::<Meters>();
     shared::<Domain>();
-    sent::<Window>();
+    sent::<Hold>();
+    sent::<Busy>();
 };

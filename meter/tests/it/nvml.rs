@@ -1,39 +1,35 @@
 //! GPU domains on the NVML of `tools/cuda-sim`, against the exact joules of each simulated kernel.
 
-use std::process::Command;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, io};
 
 use cudarc::driver::{CudaContext, DriverError, result};
-use joulemux_meter::{Domain, GpuIdentity, MeterError, Meters, Reading, Source};
+use joulemux_meter::{Attribution, Domain, GpuIdentity, MeterError, Meters, Share, Source, Span, now_us};
 use tempfile::TempDir;
 
-const CHILD_MARK: &str = "JOULEMUX_METER_TEST_CHILD";
-const IDLE_W: f64 = 50.0;
+use crate::{Starved, assert_true, persist, settle_repeats};
 
-/// Runs `scenario` in a new process, because the simulator reads its options once. `test` is the caller's name.
-fn simulate(test: &str, options: &[(&str, &str)], scenario: fn(&Meters)) {
+/// Runs `scenario` in a new process, because the simulator reads its options once.
+fn simulate(options: &[(&str, &str)], scenario: fn(&Meters)) {
     if env::var_os("CUDASIM_PTXAS").is_none() {
         return crate::skip("cuda", "the NVML tests need the simulator in tools/cuda-sim");
     }
     let folder = TempDir::new().unwrap();
-    if env::var_os(CHILD_MARK).is_some() {
-        return scenario(&Meters::discover(folder.path()));
+    let is_isolated = crate::isolate(|child| {
+        for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CUDASIM_")) {
+            child.env_remove(name);
+        }
+        child
+            .envs([("CUDASIM_PTXAS", ""), ("CUDASIM_MIN_KERNEL_US", "300000")])
+            .env("CUDASIM_TRUTH_FILE", folder.path().join("truth.jsonl"))
+            .env("CUDASIM_STATE_FILE", folder.path().join("state"))
+            .envs(options.iter().map(|(name, value)| (format!("CUDASIM_{name}"), value)));
+    });
+    if is_isolated {
+        scenario(&Meters::discover(folder.path()));
     }
-    let mut child = Command::new(env::current_exe().unwrap());
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CUDASIM_")) {
-        child.env_remove(name);
-    }
-    let output = child
-        .args(["--exact", &format!("nvml::{test}")])
-        .envs([(CHILD_MARK, "1"), ("CUDASIM_PTXAS", ""), ("CUDASIM_MIN_KERNEL_US", "1500000")])
-        .env("CUDASIM_TRUTH_FILE", folder.path().join("truth.jsonl"))
-        .envs(options.iter().map(|(name, value)| (format!("CUDASIM_{name}"), value)))
-        .output()
-        .unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success() && stdout.contains("1 passed"), "{stdout}{stderr}");
 }
 
 fn by_uuid(ordinal: usize) -> GpuIdentity {
@@ -47,10 +43,9 @@ fn by_address(ordinal: usize) -> GpuIdentity {
     GpuIdentity { pci_address: Some(address.to_owned()), ..GpuIdentity::default() }
 }
 
-/// Keeps a card busy for 1.5 s, and returns the joules above idle that this took.
-fn run_kernel(ordinal: usize) -> Result<f64, DriverError> {
+/// Keeps a card busy for 0.3 s, and returns the joules above idle that this took.
+fn run_kernel(context: &CudaContext) -> Result<f64, DriverError> {
     let ptx = c".version 7.0\n.target sm_52\n.address_size 64\n.visible .entry busy() { ret; }";
-    let context = CudaContext::new(ordinal)?;
     context.bind_to_thread()?;
     // SAFETY: the PTX ends in a NUL, its kernel takes no arguments, and the module lives as long as the context.
     unsafe {
@@ -63,31 +58,33 @@ fn run_kernel(ordinal: usize) -> Result<f64, DriverError> {
     Ok(kernel["active_joules"].as_f64().unwrap())
 }
 
-/// Measures `domains` together while a kernel runs on one card. Returns their readings and the kernel's joules.
-fn measure<const N: usize>(domains: [&Domain; N], busy_ordinal: usize) -> ([Reading; N], f64) {
-    let windows = domains.map(|domain| domain.start_window().unwrap());
-    let active_joules = run_kernel(busy_ordinal).unwrap();
-    thread::sleep(Duration::from_millis(500));
-    (windows.map(|window| window.finish().unwrap()), active_joules)
+/// Settles uncalibrated kernels on the first card to `gpu`. Returns the share and the kernels' true energy.
+fn measure(gpu: &Domain) -> Result<(Share, f64), MeterError> {
+    let (context, mut true_uj) = (CudaContext::new(0).unwrap(), 0.0);
+    gpu.wait_for_baseline(|| false)?;
+    let share = settle_repeats(gpu, false, || {
+        true_uj += 1e6 * run_kernel(&context).unwrap_or(0.0);
+        (0, 1_000_000)
+    })?;
+    Ok((share, true_uj))
 }
 
-fn assert_true_energy(reading: Reading, active_joules: f64) {
-    let true_uj = (1e6 * active_joules + IDLE_W * reading.duration_ns as f64 / 1e3) as u64;
-    assert!(reading.energy_uj.abs_diff(true_uj) <= reading.uncertainty_uj, "{reading:?} misses {true_uj}");
-    assert!(reading.uncertainty_uj < true_uj / 4, "{reading:?} says little about {true_uj}");
-    assert_eq!(reading.other_load_cpu_ns, 0);
+fn assert_measured(gpu: &Domain) -> Result<(), Starved> {
+    let (share, true_uj) = measure(gpu)?;
+    assert_eq!((share.method, share.window.other_load_cpu_ns), (Attribution::Measured, 0));
+    assert_true(&share, true_uj)
 }
 
 fn assert_estimate(gpu: &Domain, reason: &str) {
     assert_eq!((gpu.info().source, gpu.has_counter()), (Source::Estimate, false));
     assert!(gpu.info().reason.as_ref().unwrap().contains(reason) && gpu.info().fix.is_some(), "{gpu:?}");
     assert!(gpu.rating().active_mw > 0 && gpu.rating().basis.contains("default"), "{gpu:?}");
-    assert!(matches!(gpu.start_window(), Err(MeterError::NoCounter { .. })));
+    assert!(matches!(gpu.settle(1), Err(MeterError::NoCounter { .. })));
 }
 
 #[test]
 fn each_card_is_charged_for_its_own_work() {
-    simulate("each_card_is_charged_for_its_own_work", &[("DEVICES", "2"), ("NVML_ORDER", "reverse")], |meters| {
+    simulate(&[("DEVICES", "2"), ("NVML_ORDER", "reverse")], |meters| {
         let (busy, idle) = (meters.gpu(&by_uuid(0)), meters.gpu(&by_address(1)));
         assert!(Arc::ptr_eq(&busy, &meters.gpu(&by_address(0))) && Arc::ptr_eq(&idle, &meters.gpu(&by_uuid(1))));
         assert_ne!(busy.info().domain, idle.info().domain);
@@ -95,15 +92,16 @@ fn each_card_is_charged_for_its_own_work() {
         assert_eq!(busy.shortest_window(), Duration::from_secs(2));
         assert_eq!(busy.rating().active_mw + busy.rating().idle_mw, 300_000);
 
-        let ([busy_reading, idle_reading], active_joules) = measure([&busy, &idle], 0);
-        assert_true_energy(busy_reading, active_joules);
-        assert_true_energy(idle_reading, 0.0);
+        persist(|| assert_measured(&busy));
+        let [busy, idle] = [busy, idle].map(|gpu| gpu.statement().unwrap());
+        let mean_w = |statement: &joulemux_meter::Statement| statement.energy_uj as f64 / statement.covered_us as f64;
+        assert!(mean_w(&busy) > 80.0 && (mean_w(&idle) - 50.0).abs() < 2.5, "{busy:?} {idle:?}");
     });
 }
 
 #[test]
 fn a_uuid_that_nvml_lacks_falls_back_to_the_address() {
-    simulate("a_uuid_that_nvml_lacks_falls_back_to_the_address", &[], |meters| {
+    simulate(&[], |meters| {
         let slice = meters.gpu(&GpuIdentity { uuid: Some([7; 16]), ..by_address(0) });
         assert!(Arc::ptr_eq(&slice, &meters.gpu(&by_uuid(0))));
         assert_estimate(&meters.gpu(&by_address(1)), "cannot find");
@@ -112,18 +110,17 @@ fn a_uuid_that_nvml_lacks_falls_back_to_the_address() {
 
 #[test]
 fn without_a_counter_power_is_integrated() {
-    simulate("without_a_counter_power_is_integrated", &[("NVML", "no-energy")], |meters| {
+    simulate(&[("NVML", "no-energy")], |meters| {
         let gpu = meters.gpu(&by_uuid(0));
         assert_eq!(gpu.info().source, Source::NvmlPower);
         assert!(gpu.info().reason.as_ref().unwrap().contains("no energy counter"));
-        let ([reading], active_joules) = measure([&gpu], 0);
-        assert_true_energy(reading, active_joules);
+        persist(|| assert_measured(&gpu));
     });
 }
 
 #[test]
 fn without_power_there_is_an_estimate() {
-    simulate("without_power_there_is_an_estimate", &[("NVML", "no-power")], |meters| {
+    simulate(&[("NVML", "no-power")], |meters| {
         assert_estimate(&meters.gpu(&by_uuid(0)), "neither energy nor power");
         assert!(Arc::ptr_eq(&meters.gpu(&by_uuid(0)), &meters.gpu(&by_address(0))));
     });
@@ -131,27 +128,60 @@ fn without_power_there_is_an_estimate() {
 
 #[test]
 fn without_nvml_there_is_an_estimate() {
-    simulate("without_nvml_there_is_an_estimate", &[("NVML", "absent")], |meters| {
+    simulate(&[("NVML", "absent")], |meters| {
         assert_estimate(&meters.gpu(&by_uuid(0)), "NVML did not start");
     });
 }
 
 #[test]
 fn a_lost_card_gives_an_error() {
-    simulate("a_lost_card_gives_an_error", &[("LOST_AFTER", "0")], |meters| {
+    simulate(&[("LOST_AFTER", "0")], |meters| {
         let card = by_uuid(0);
         let gpu = meters.gpu(&card);
-        let window = gpu.start_window().unwrap();
-        assert!(run_kernel(0).is_err());
-        thread::sleep(gpu.shortest_window());
-        assert!(matches!(window.finish(), Err(MeterError::Unreadable { .. })));
+        assert!(matches!(measure(&gpu), Err(MeterError::Unreadable { .. })));
         assert!(Arc::ptr_eq(&gpu, &meters.gpu(&card)));
     });
 }
 
 #[test]
 fn a_counter_that_stands_still_gives_an_error() {
-    simulate("a_counter_that_stands_still_gives_an_error", &[("ENERGY_STEP_MS", "3600000")], |meters| {
-        assert!(matches!(meters.gpu(&by_uuid(0)).start_window(), Err(MeterError::Frozen { .. })));
+    simulate(&[("ENERGY_STEP_MS", "3600000")], |meters| {
+        assert!(matches!(meters.gpu(&by_uuid(0)).wait_for_tick(), Err(MeterError::Frozen { .. })));
+    });
+}
+
+#[test]
+fn a_kernel_shorter_than_a_tick_is_never_measured() {
+    simulate(&[("MIN_KERNEL_US", "1000")], |meters| {
+        let (gpu, context) = (meters.gpu(&by_uuid(0)), CudaContext::new(0).unwrap());
+        let expected_uj = (1e6 * run_kernel(&context).unwrap()) as u64;
+        let (owner, end_us, expected_uncertainty_uj) = (1, now_us(), 0);
+        let start_us = end_us - 1_000;
+        gpu.record(Span { owner, start_us, end_us, cpu_ns: 0, expected_uj, expected_uncertainty_uj, calibrated: true });
+        assert!(matches!(gpu.settle(owner), Err(MeterError::TooShort { .. })));
+    });
+}
+
+#[test]
+fn another_process_on_the_card_is_noticed() {
+    const RIVAL_MARK: &str = "JOULEMUX_METER_TEST_RIVAL";
+    simulate(&[], |meters| {
+        let _context = CudaContext::new(0).unwrap();
+        if env::var_os(RIVAL_MARK).is_some() {
+            // It holds the card until the test closes this pipe or ends.
+            fs::write(env::var_os(RIVAL_MARK).unwrap(), "").unwrap();
+            return drop(io::read_to_string(io::stdin()));
+        }
+        let (gpu, folder) = (meters.gpu(&by_uuid(0)), TempDir::new().unwrap());
+        let ready = folder.path().join("ready");
+        let mut rival = crate::this_test();
+        let mut rival = rival.env(RIVAL_MARK, &ready).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        crate::eventually(|| ready.exists());
+        persist(|| {
+            let (share, true_uj) = measure(&gpu)?;
+            assert!(share.method == Attribution::Apportioned && share.uncertainty_uj > share.above_idle_uj / 4);
+            assert_true(&share, true_uj)
+        });
+        assert!(rival.wait().unwrap().success());
     });
 }

@@ -1,17 +1,19 @@
-//! Windows on `tools/fake_rapl.py`, against the exact joules that it keeps.
+//! The host's domain on `tools/fake_rapl.py`, against the exact joules that it keeps.
 
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use joulemux_meter::{Domain, MeterError, Meters, Reading, Source};
+use joulemux_meter::{Attribution, Domain, MeterError, Meters, Share, Source, Span, Statement, now_us};
 use serde::Deserialize;
 use tempfile::TempDir;
 
+use crate::{Starved, assert_true, settle_repeats};
+
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/fake_rapl.py");
 const FAULT_S: f64 = 1.0;
-const RECOVERY_S: f64 = 2.5;
+const RECOVERY_S: f64 = 2.0;
 
 struct Simulator {
     process: Child,
@@ -24,27 +26,18 @@ struct Truth {
     total_joules: f64,
 }
 
-/// A busy machine starved the simulator or the test, so the attempt shows nothing either way.
-#[derive(Debug)]
-struct Starved(String);
-
-impl From<MeterError> for Starved {
-    fn from(error: MeterError) -> Self {
-        assert!(matches!(error, MeterError::Frozen { .. } | MeterError::Gap { .. }), "{error}");
-        Self(error.to_string())
-    }
-}
-
-/// Runs a scenario on a new simulator, and again if it was starved. It fails unless an attempt runs to its end.
-fn simulate(options: &str, scenario: impl Fn(&Simulator) -> Result<(), Starved>) {
+/// Runs a scenario on a new simulator, in a process with no other test's CPU time. `SELF` stands for its id.
+fn simulate(options: &str, scenario: impl Fn(&Simulator, Arc<Domain>) -> Result<(), Starved>) {
     let recent = Command::new("python3").args(["-c", "import sys; sys.exit(sys.version_info < (3, 10))"]).status();
     if !recent.is_ok_and(|status| status.success()) {
         return crate::skip("python", "the RAPL simulator needs python3, 3.10 or newer");
     }
-    let mut starved = Vec::new();
-    while let Err(Starved(why)) = scenario(&Simulator::start(options)) {
-        starved.push(why);
-        assert!(starved.len() < 6, "{options}: {starved:#?}");
+    if crate::isolate(|_| ()) {
+        crate::persist(|| {
+            let simulator = Simulator::start(&options.replace("SELF", &std::process::id().to_string()));
+            let meters = Meters::discover(simulator.root.path());
+            scenario(&simulator, meters.host())
+        });
     }
 }
 
@@ -54,17 +47,13 @@ impl Simulator {
         let process = Command::new("python3")
             .arg(SCRIPT)
             .arg(root.path())
-            .args(["--seconds", "120", "--pid", &std::process::id().to_string()])
+            .args(["--seconds", "120"])
             .args(options.split_whitespace())
             .spawn()
             .unwrap();
         let simulator = Self { process, root };
         simulator.truth_after(0.0);
         simulator
-    }
-
-    fn host(&self) -> Arc<Domain> {
-        Meters::discover(self.root.path()).host()
     }
 
     fn truth_after(&self, elapsed_s: f64) -> Truth {
@@ -91,25 +80,28 @@ impl Simulator {
         self.truth_after(self.past_truth().elapsed_s)
     }
 
-    /// Measures one window. The truths just inside and just outside it bound the answer however slow the machine is.
-    fn measure(&self, host: &Domain) -> Result<Reading, Starved> {
+    /// Holds two statements against the truths just inside and just outside them, which bound the answer however
+    /// slow the machine is. Nothing holds the domain in between. Returns the later one.
+    fn assert_counted(&self, host: &Domain) -> Result<Statement, Starved> {
         let before = self.past_truth();
-        let window = host.start_window()?;
+        let earlier = host.statement().unwrap();
         let first = self.next_truth();
-        // A slow machine needs a longer window for the two bounds to lie close together.
-        let long_enough_s = (40.0 * (first.elapsed_s - before.elapsed_s)).min(10.0);
-        thread::sleep(host.shortest_window().max(Duration::from_secs_f64(long_enough_s)));
+        // A slow machine needs longer for the two bounds to lie close together.
+        thread::sleep(Duration::from_secs_f64((40.0 * (first.elapsed_s - before.elapsed_s)).clamp(1.0, 10.0)));
         let last = self.past_truth();
-        let reading = window.finish()?;
+        let later = host.statement().unwrap();
         let after = self.next_truth();
+        if later.uncovered_us > earlier.uncovered_us {
+            return Err(Starved(format!("{later:?} has a new gap")));
+        }
 
         let (least, most) = (last.total_joules - first.total_joules, after.total_joules - before.total_joules);
-        let joules = reading.energy_uj as f64 / 1e6;
+        let joules = (later.energy_uj - earlier.energy_uj) as f64 / 1e6;
         assert!(0.99 * least <= joules && joules <= 1.01 * most, "{joules} J is not in {least}..{most}: {host:?}");
         if most > 1.08 * least {
             return Err(Starved(format!("{least}..{most} J is too wide to show a missing zone")));
         }
-        Ok(reading)
+        Ok(later)
     }
 }
 
@@ -119,92 +111,117 @@ impl Drop for Simulator {
     }
 }
 
-#[test]
-fn every_layout_gives_the_truth() {
-    for (layout, scope) in [
-        ("intel-desktop", "package-0 + dram"),
-        ("server", "package-0 + dram + package-1 + dram"),
-        ("amd", "package-0"),
-        ("amd-multi-die", "package-0-die-0"),
-    ] {
-        simulate(&format!("--layout {layout}"), |simulator| {
-            let host = simulator.host();
-            let info = host.info();
-            assert_eq!((info.source, info.scope.as_str(), &info.reason), (Source::Rapl, scope, &None));
-            simulator.measure(&host).map(drop)
-        });
-    }
+fn thread_cpu_ns() -> u64 {
+    let mut time = libc::timespec::default();
+    // SAFETY: `time` is a live `timespec`, which the call only writes to.
+    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) }, 0);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Spins for a window. Returns the share and the CPU time. With no `calibrated_w`, the spans have rated watts.
+fn spin(host: &Domain, calibrated_w: Option<u64>) -> Result<(Share, f64), MeterError> {
+    host.wait_for_baseline(|| false)?;
+    let mut all_ns = 0;
+    let share = settle_repeats(host, calibrated_w.is_some(), || {
+        let (began_ns, began) = (thread_cpu_ns(), Instant::now());
+        while began.elapsed() < Duration::from_millis(10) {}
+        let cpu_ns = thread_cpu_ns() - began_ns;
+        all_ns += cpu_ns;
+        (cpu_ns, cpu_ns * calibrated_w.unwrap_or(3) / 1_000)
+    })?;
+    Ok((share, all_ns as f64 / 1e3))
+}
+
+fn layout_gives_the_truth(layout: &str, scope: &str) {
+    simulate(&format!("--pid SELF --layout {layout}"), |simulator, host| {
+        let info = host.info();
+        assert_eq!((info.source, info.scope.as_str(), &info.reason), (Source::Rapl, scope, &None));
+        simulator.assert_counted(&host).map(drop)
+    });
 }
 
 #[test]
-fn many_wraps_in_one_window_give_the_truth() {
-    simulate("--wrap-joules 5 --idle-watts 20 --core-watts 1", |simulator| {
-        assert!(simulator.measure(&simulator.host())?.energy_uj > 3 * 5_000_000);
+fn an_intel_desktop_gives_the_truth() {
+    layout_gives_the_truth("intel-desktop", "package-0 + dram");
+}
+
+#[test]
+fn a_server_gives_the_truth() {
+    layout_gives_the_truth("server", "package-0 + dram + package-1 + dram");
+}
+
+#[test]
+fn an_amd_socket_gives_the_truth() {
+    layout_gives_the_truth("amd", "package-0");
+}
+
+#[test]
+fn mirrored_dies_give_the_truth() {
+    layout_gives_the_truth("amd-multi-die", "package-0-die-0");
+}
+
+#[test]
+fn wraps_with_no_job_running_give_the_truth() {
+    simulate("--pid SELF --wrap-joules 5 --idle-watts 20", |simulator, host| {
+        assert!(simulator.assert_counted(&host)?.energy_uj > 3 * 5_000_000);
         Ok(())
     });
 }
 
 #[test]
-fn energy_and_duration_agree_even_on_a_slow_counter() {
-    simulate("--layout amd --tick-ms 100 --idle-watts 40 --core-watts 0", |simulator| {
-        let host = simulator.host();
-        let requested = Instant::now();
-        let window = host.start_window()?;
-        thread::sleep(host.shortest_window().saturating_sub(requested.elapsed()) + Duration::from_millis(1));
-        let reading = window.finish()?;
-        assert!(reading.duration_ns >= 1_000_000_000, "{reading:?}");
-        let error_uj = reading.energy_uj.abs_diff(reading.duration_ns * 40 / 1_000);
-        if error_uj > reading.uncertainty_uj || reading.uncertainty_uj > reading.energy_uj / 10 {
-            // The simulator was held up between reading its clock and writing its counter, or the poller was.
-            return Err(Starved(format!("{reading:?} is not 40 W")));
-        }
-        Ok(())
+fn an_uncalibrated_job_gets_its_true_energy_at_any_watts() {
+    simulate("--pid SELF --core-watts 1500", |_, host| {
+        let (share, cpu_us) = spin(&host, None)?;
+        assert!(host.most_mw() > share.total_uj * 1_000 / (share.window.end_us - share.window.start_us));
+        assert_true(&share, 1_500.0 * cpu_us)
     });
 }
 
+/// Without `--pid`, the simulated counter follows the whole machine.
 #[test]
-fn a_short_window_is_refused() {
-    simulate("", |simulator| {
-        let (host, began) = (simulator.host(), Instant::now());
-        let result = host.start_window()?.finish();
-        if began.elapsed() >= host.shortest_window() {
-            return Err(Starved("the window was not short".to_owned()));
-        }
-        assert!(matches!(result, Err(MeterError::TooShort { .. })), "{result:?}");
-        Ok(())
+fn another_process_is_noticed_and_not_billed() {
+    simulate("--layout amd", |_, host| {
+        host.wait_for_baseline(|| false)?;
+        let rival = "import time\nend = time.monotonic() + 1.5\nwhile time.monotonic() < end: pass";
+        let mut rival = Command::new("python3").args(["-c", rival]).spawn().unwrap();
+        let result = spin(&host, Some(15));
+        assert!(rival.wait().unwrap().success());
+        let (share, cpu_us) = result?;
+        assert!(share.method == Attribution::Apportioned && share.window.other_load_cpu_ns > 0, "{share:#?}");
+        assert_true(&share, 15.0 * cpu_us)
     });
 }
 
-#[test]
-fn cpu_time_of_other_processes_is_reported() {
-    simulate("--layout amd", |simulator| {
-        let host = simulator.host();
-        let window = host.start_window()?;
-        let spin = "import time\nwhile time.process_time() < 0.4: pass";
-        assert!(Command::new("python3").args(["-c", spin]).status().unwrap().success());
-        thread::sleep(host.shortest_window());
-        let reading = window.finish()?;
-        assert!(reading.other_load_cpu_ns > 200_000_000, "{reading:?}");
-        Ok(())
-    });
-}
-
-/// A fault strikes one zone of four, in the middle of a window. That window fails and the next one is right.
+/// A fault strikes one zone of four, in the middle of a job. That job is not settled, and the meter recovers.
 fn fault_spoils_one_window(fault: &str, is_expected: fn(&MeterError) -> bool) {
-    let options = format!("--layout server --fault-zone intel-rapl:1 --{fault}-after {FAULT_S}");
-    simulate(&format!("{options} --recover-after {RECOVERY_S}"), |simulator| {
-        let host = simulator.host();
-        let window = host.start_window();
+    let options = format!("--pid SELF --layout server --fault-zone intel-rapl:1 --{fault}-after {FAULT_S}");
+    simulate(&format!("{options} --recover-after {RECOVERY_S}"), |simulator, host| {
+        let (hold, ticked, start_us) = (host.hold(), host.wait_for_tick(), now_us());
         if simulator.next_truth().elapsed_s >= FAULT_S {
-            return Err(Starved("the fault came before the window".to_owned()));
+            return Err(Starved("the fault came before the job".to_owned()));
         }
-        let window = window?;
+        ticked?;
         simulator.truth_after(RECOVERY_S);
-        let error = window.finish().expect_err("the fault went unnoticed");
+        let (owner, end_us, expected_uj, expected_uncertainty_uj) = (1, now_us(), 1, 1);
+        host.record(Span {
+            owner,
+            start_us,
+            end_us,
+            cpu_ns: 1,
+            expected_uj,
+            expected_uncertainty_uj,
+            calibrated: false,
+        });
+        let error = host.settle(owner).expect_err("the fault went unnoticed");
         if !is_expected(&error) || !error.to_string().contains("intel-rapl:1/") {
             return Err(error.into());
         }
-        simulator.measure(&host).map(drop)
+        drop(hold);
+        crate::eventually(|| host.wait_for_tick().is_ok());
+        let statement = simulator.assert_counted(&host)?;
+        let mean_w = statement.energy_uj / statement.covered_us;
+        assert!(statement.uncovered_us > 0 && (9..15).contains(&mean_w), "{statement:?}");
+        Ok(())
     });
 }
 
@@ -221,17 +238,4 @@ fn a_freeze_spoils_one_window() {
 #[test]
 fn a_vanished_counter_spoils_one_window() {
     fault_spoils_one_window("vanish", |error| matches!(error, MeterError::Unreadable { .. }));
-}
-
-#[test]
-fn a_freeze_just_before_the_end_is_noticed() {
-    simulate("--layout amd --freeze-after 2", |simulator| {
-        let host = simulator.host();
-        let window = host.start_window()?;
-        thread::sleep(host.shortest_window());
-        simulator.truth_after(2.0);
-        let result = window.finish();
-        assert!(matches!(result, Err(MeterError::Frozen { .. })), "{result:?}");
-        Ok(())
-    });
 }
