@@ -46,27 +46,21 @@ impl Bundle {
                 public_key: PublicKey { hint: key_id.clone() },
                 tlog_entries: [entry],
             },
-            dsse_envelope: DsseEnvelope {
-                payload: Base64(payload),
-                payload_type: PAYLOAD_TYPE.into(),
-                signatures: [DsseSignature { sig: Base64(signature), keyid: key_id }],
-            },
+            dsse_envelope: DsseEnvelope::new(payload, signature, key_id),
         })
     }
 
     /// Checks the shape, the constants and that repeated fields agree. Checks no signature.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let value = json::parse(bytes).map_err(|error| format!("not valid JSON: {error}"))?;
-        let BundleJson { media_type, verification_material, dsse_envelope } = json::exactly(&value)?;
+        let BundleJson { media_type, verification_material, dsse_envelope } = json::parse_exactly(bytes)?;
         let VerificationMaterial { public_key, tlog_entries: [entry] } = verification_material;
-        let DsseEnvelope { payload, payload_type, signatures: [signature] } = dsse_envelope;
+        let envelope = dsse_envelope.with_leaf(entry.canonicalized_body.0)?;
         let proof = entry.inclusion_proof;
         for (field, found, expected) in [
             ("mediaType", &media_type, MEDIA_TYPE),
-            ("payloadType", &payload_type, PAYLOAD_TYPE),
             ("kindVersion.kind", &entry.kind_version.kind, LEAF_KIND),
             ("kindVersion.version", &entry.kind_version.version, LEAF_VERSION),
-            ("publicKey.hint", &public_key.hint, &signature.keyid),
+            ("publicKey.hint", &public_key.hint, &envelope.key_id),
         ] {
             if found != expected {
                 return Err(format!("{field} is {found:?}, not {expected:?}"));
@@ -79,12 +73,7 @@ impl Bundle {
         let head = TreeHead { size: proof.tree_size.0, root: proof.root_hash.0 };
         Ok(Self {
             log_id: entry.log_id.key_id.0,
-            envelope: Envelope {
-                payload: payload.0,
-                signature: signature.sig.0,
-                key_id: signature.keyid,
-                leaf: entry.canonicalized_body.0,
-            },
+            envelope,
             inclusion: Inclusion {
                 index,
                 proof: proof.hashes.into_iter().map(|hash| hash.0).collect(),
@@ -156,10 +145,26 @@ struct Note {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct DsseEnvelope {
+pub(crate) struct DsseEnvelope {
     payload: Base64<Vec<u8>>,
     payload_type: String,
     signatures: [DsseSignature; 1],
+}
+
+impl DsseEnvelope {
+    pub(crate) fn new(payload: Vec<u8>, signature: Vec<u8>, keyid: String) -> Self {
+        let signatures = [DsseSignature { sig: Base64(signature), keyid }];
+        Self { payload: Base64(payload), payload_type: PAYLOAD_TYPE.into(), signatures }
+    }
+
+    /// Joins the envelope to the leaf that is said to record it. Checks no signature.
+    pub(crate) fn with_leaf(self, leaf: Vec<u8>) -> Result<Envelope, String> {
+        let Self { payload, payload_type, signatures: [DsseSignature { sig, keyid }] } = self;
+        if payload_type != PAYLOAD_TYPE {
+            return Err(format!("payloadType is {payload_type:?}, not {PAYLOAD_TYPE:?}"));
+        }
+        Ok(Envelope { payload: payload.0, signature: sig.0, key_id: keyid, leaf })
+    }
 }
 
 #[derive(Serialize, Deserialize)]

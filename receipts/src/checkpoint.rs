@@ -17,10 +17,9 @@ use base64::prelude::BASE64_STANDARD;
 use ed25519_dalek::pkcs8::EncodePublicKey;
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::json::parse_decimal;
-use crate::merkle::Hash;
+use crate::merkle::{Hash, sha256};
 
 /// The algorithm byte of Ed25519 in a signed note.
 const ED25519: u8 = 1;
@@ -72,8 +71,8 @@ pub(crate) struct LogKey {
 
 impl LogKey {
     fn new(origin: &str, key: VerifyingKey) -> Self {
-        let id = Sha256::digest([origin.as_bytes(), &[b'\n', ED25519], key.as_bytes()].concat());
-        Self { origin: origin.to_owned(), key, id: id.into() }
+        let id = sha256(&[origin.as_bytes(), &[b'\n', ED25519], key.as_bytes()]);
+        Self { origin: origin.to_owned(), key, id }
     }
 
     pub(crate) fn parse(vkey: &str) -> Result<Self, String> {

@@ -1,23 +1,25 @@
 //! The receipt key, the DSSE signature that it makes, and the log leaf that records both.
+//!
+//! `p256` reads and writes the keys. `ring` signs and verifies, because it is several times quicker.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
-use p256::ecdsa::signature::hazmat::{PrehashSigner, PrehashVerifier};
-use p256::ecdsa::{Signature, SigningKey, VerifyingKey};
+use p256::ecdsa::{SigningKey, VerifyingKey};
 use p256::pkcs8::{DecodePublicKey, EncodePublicKey, LineEnding};
+use ring::rand::SystemRandom;
+use ring::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use crate::merkle::Hash;
+use crate::merkle::{Hash, sha256};
 
 pub(crate) const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 pub(crate) const LEAF_KIND: &str = "hashedrekord";
 pub(crate) const LEAF_VERSION: &str = "0.0.2";
 
-/// The SHA-256 of DSSE's pre-authentication encoding, which is what a signature covers.
-pub(crate) fn signed_digest(payload: &[u8]) -> Hash {
+/// DSSE's pre-authentication encoding, which is what a signature covers.
+pub(crate) fn pae(payload: &[u8]) -> Vec<u8> {
     let header = format!("DSSEv1 {} {PAYLOAD_TYPE} {} ", PAYLOAD_TYPE.len(), payload.len());
-    Sha256::new().chain_update(header).chain_update(payload).finalize().into()
+    [header.as_bytes(), payload].concat()
 }
 
 /// A signed payload and its log leaf.
@@ -30,20 +32,23 @@ pub(crate) struct Envelope {
 
 /// The private half of a [`ReceiptKey`].
 pub(crate) struct ReceiptSigner {
-    secret: SigningKey,
+    secret: EcdsaKeyPair,
+    random: SystemRandom,
     pub(crate) public: ReceiptKey,
 }
 
 impl ReceiptSigner {
-    pub(crate) fn new(secret: SigningKey) -> Self {
-        Self { public: ReceiptKey::new(*secret.verifying_key()), secret }
+    pub(crate) fn new(key: &SigningKey) -> Self {
+        let (public, random) = (ReceiptKey::new(*key.verifying_key()), SystemRandom::new());
+        let (algorithm, scalar) = (&ECDSA_P256_SHA256_ASN1_SIGNING, key.to_bytes());
+        let secret = EcdsaKeyPair::from_private_key_and_public_key(algorithm, &scalar, &public.point, &random);
+        Self { secret: secret.expect("both halves are of one key"), random, public }
     }
 
     pub(crate) fn sign(&self, payload: Vec<u8>) -> Envelope {
-        let digest = signed_digest(&payload);
-        let signature: Signature = self.secret.sign_prehash(&digest).expect("P-256 can sign any SHA-256 digest");
-        let signature = signature.to_der().as_bytes().to_vec();
-        let leaf = self.public.leaf(&digest, &signature);
+        let pae = pae(&payload);
+        let signature = self.secret.sign(&self.random, &pae).expect("the system has random numbers").as_ref().to_vec();
+        let leaf = self.public.leaf(&sha256(&[&pae]), &signature);
         Envelope { payload, signature, key_id: self.public.id.clone(), leaf }
     }
 }
@@ -53,23 +58,27 @@ impl ReceiptSigner {
 #[serde(into = "ReceiptKeyJson", try_from = "ReceiptKeyJson")]
 pub(crate) struct ReceiptKey {
     key: VerifyingKey,
+    point: Vec<u8>,
     fingerprint: Hash,
     id: String,
+    /// What follows the signature in each of this key's leaves.
+    leaf_end: String,
 }
 
 impl ReceiptKey {
     fn new(key: VerifyingKey) -> Self {
         // cosign insists that a key's id is its OpenSSH fingerprint: the hash of these three
         // fields, each after its length.
-        let point = key.to_sec1_point(false);
-        let mut hasher = Sha256::new();
-        for field in [b"ecdsa-sha2-nistp256".as_slice(), b"nistp256", point.as_bytes()] {
-            hasher.update((field.len() as u32).to_be_bytes());
-            hasher.update(field);
-        }
-        let fingerprint = hasher.finalize().into();
+        let point = key.to_sec1_point(false).as_bytes().to_vec();
+        let fields = [b"ecdsa-sha2-nistp256".as_slice(), b"nistp256", &point];
+        let fingerprint =
+            sha256(&[&fields.map(|field| [&(field.len() as u32).to_be_bytes(), field].concat()).concat()]);
         let id = format!("SHA256:{}", BASE64_STANDARD_NO_PAD.encode(fingerprint));
-        Self { key, fingerprint, id }
+        let leaf_end = format!(
+            r#"","verifier":{{"keyDetails":"PKIX_ECDSA_P256_SHA_256","publicKey":{{"rawBytes":"{}"}}}}}}}}}}}}"#,
+            BASE64_STANDARD.encode(key.to_public_key_der().expect("every P-256 key has an encoding").as_bytes()),
+        );
+        Self { key, point, fingerprint, id, leaf_end }
     }
 
     pub(crate) fn from_pem(pem: &str) -> Result<Self, String> {
@@ -90,29 +99,31 @@ impl ReceiptKey {
         format!("{}.pem", hex::encode(self.fingerprint))
     }
 
-    pub(crate) fn has_signed(&self, digest: &Hash, signature_der: &[u8]) -> bool {
-        Signature::from_der(signature_der).is_ok_and(|signature| self.key.verify_prehash(digest, &signature).is_ok())
+    pub(crate) fn has_signed(&self, pae: &[u8], signature_der: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.point).verify(pae, signature_der).is_ok()
     }
 
     /// The Rekor entry for a signature. Verifiers rebuild it and compare bytes, so its keys are
     /// sorted and it has no spaces.
     pub(crate) fn leaf(&self, digest: &Hash, signature_der: &[u8]) -> Vec<u8> {
-        let key = self.key.to_public_key_der().expect("every P-256 key has an encoding");
         format!(
             concat!(
                 r#"{{"apiVersion":"{version}","kind":"{kind}","spec":{{"hashedRekordV002":{{"#,
                 r#""data":{{"algorithm":"SHA2_256","digest":"{digest}"}},"#,
-                r#""signature":{{"content":"{signature}","verifier":{{"#,
-                r#""keyDetails":"PKIX_ECDSA_P256_SHA_256","publicKey":{{"rawBytes":"{key}"}}"#,
-                "}}}}}}}}}}",
+                r#""signature":{{"content":"{signature}{end}"#,
             ),
             version = LEAF_VERSION,
             kind = LEAF_KIND,
             digest = BASE64_STANDARD.encode(digest),
             signature = BASE64_STANDARD.encode(signature_der),
-            key = BASE64_STANDARD.encode(key.as_bytes()),
+            end = self.leaf_end,
         )
         .into_bytes()
+    }
+
+    /// Whether `leaf` records a signature by this key.
+    pub(crate) fn is_named_in(&self, leaf: &[u8]) -> bool {
+        leaf.ends_with(self.leaf_end.as_bytes())
     }
 }
 

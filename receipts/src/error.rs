@@ -60,6 +60,14 @@ pub enum Error {
     #[error("{dir} holds private keys. Export to another folder, one that can be handed out")]
     ExportOverKeys { dir: PathBuf },
 
+    #[error("cannot export the log to {dir}: {detail}. Use an empty folder")]
+    ExportConflict { dir: PathBuf, detail: String },
+
+    #[error(
+        "{data_dir} has no receipt log. `joulemux serve` or `joulemux run` starts one; if one has run, check `--data`"
+    )]
+    NoLog { data_dir: PathBuf },
+
     #[error("the statement cannot be logged: {detail}")]
     InvalidStatement { detail: String },
 
@@ -95,25 +103,31 @@ pub enum Step {
     Checkpoint,
     /// The leaf is at the stated index of the checkpoint's tree.
     Inclusion,
+    /// The receipt key was in use at that index.
+    KeyRange,
 }
 
 impl Step {
-    /// The failure of this step. `detail` may quote a hostile bundle, so it is made safe to print.
     pub(crate) fn failed(self, detail: impl fmt::Display) -> VerifyError {
-        const MAX_DETAIL_BYTES: usize = 400;
-        let mut printable = String::new();
-        for character in detail.to_string().chars() {
-            if printable.len() >= MAX_DETAIL_BYTES {
-                printable.push_str("...");
-                break;
-            }
-            match character {
-                ' '..='~' => printable.push(character),
-                _ => printable.extend(character.escape_default()),
-            }
-        }
-        VerifyError { step: self, detail: printable }
+        VerifyError { step: self, detail: printable(detail) }
     }
+}
+
+/// A detail may quote a hostile file, so it is cut short and made safe to print.
+pub(crate) fn printable(detail: impl fmt::Display) -> String {
+    const MAX_DETAIL_BYTES: usize = 400;
+    let mut printable = String::new();
+    for character in detail.to_string().chars() {
+        if printable.len() >= MAX_DETAIL_BYTES {
+            printable.push_str("...");
+            break;
+        }
+        match character {
+            ' '..='~' => printable.push(character),
+            _ => printable.extend(character.escape_default()),
+        }
+    }
+    printable
 }
 
 impl fmt::Display for Step {
@@ -126,6 +140,7 @@ impl fmt::Display for Step {
             Self::Leaf => "leaf",
             Self::Checkpoint => "checkpoint",
             Self::Inclusion => "inclusion proof",
+            Self::KeyRange => "key range",
         })
     }
 }

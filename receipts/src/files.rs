@@ -10,14 +10,14 @@ pub(crate) const PRIVATE: u32 = 0o600;
 pub(crate) const PUBLIC: u32 = 0o644;
 
 /// Creates or replaces a file. It has `mode` from its first byte, and is durable on return.
-pub(crate) fn write(dir: &Path, name: &str, contents: &str, mode: u32) -> Result<(), Error> {
+pub(crate) fn write(dir: &Path, name: &str, contents: impl AsRef<[u8]>, mode: u32) -> Result<(), Error> {
     let path = dir.join(name);
     let replace = || -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(mode));
         let mut file = builder.tempfile_in(dir)?;
-        file.write_all(contents.as_bytes())?;
+        file.write_all(contents.as_ref())?;
         file.as_file().sync_all()?;
         file.persist(&path)?;
         Ok(())

@@ -24,6 +24,11 @@ pub(crate) fn exactly<T: DeserializeOwned + Serialize>(value: &Value) -> Result<
     }
 }
 
+/// [`parse`], and then [`exactly`].
+pub(crate) fn parse_exactly<T: DeserializeOwned + Serialize>(json: &[u8]) -> Result<T, String> {
+    exactly(&parse(json).map_err(|error| format!("not valid JSON: {error}"))?)
+}
+
 /// Compact JSON, with a struct's fields in the order of their declaration.
 pub(crate) fn compact(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("our types have only string keys")

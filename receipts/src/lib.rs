@@ -2,7 +2,8 @@
 //!
 //! A receipt is a Sigstore bundle: an in-toto statement in a DSSE envelope, with a proof that it
 //! is in this node's RFC 6962 log. Standard formats mean that `cosign` can check one without any
-//! of our code. The predicate is opaque JSON, so this crate knows nothing of jobs or energy.
+//! of our code. Apart from a few [labels](Filter) to list by, the predicate is opaque JSON, so this
+//! crate knows nothing of jobs or energy. An [`Audit`] checks a whole log from its tiles.
 //!
 //! ```
 //! use joulemux_receipts::{Log, Statement, Trust, verify};
@@ -24,25 +25,36 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod audit;
 mod bundle;
 mod checkpoint;
 mod envelope;
 mod error;
+mod export;
 mod files;
 mod json;
 mod log;
 mod merkle;
 mod private_keys;
 mod public_keys;
+mod reader;
+mod room;
+mod rotation;
 mod statement;
 mod store;
+mod tile;
 mod trust;
 mod verify;
+mod writer;
 
+pub use audit::{Audit, AuditError, Entry, Fault, FaultKind, Folder, Source};
 pub use error::{Error, Step, VerifyError};
+pub use export::Exported;
 pub use json::parse as parse_unambiguous;
 pub use log::Log;
 pub use public_keys::PublicKeys;
+pub use reader::{Published, Reader};
 pub use statement::Statement;
+pub use store::{Filter, Listed};
 pub use trust::Trust;
 pub use verify::{Verified, verify};

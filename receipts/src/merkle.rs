@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use sha2::{Digest, Sha256};
+use ring::digest::{Context, SHA256};
 
 pub(crate) type Hash = [u8; 32];
 
@@ -17,12 +17,41 @@ pub(crate) struct Subtree {
     pub(crate) position: u64,
 }
 
+impl Subtree {
+    /// Numbers the subtrees in the order in which a growing tree completes them.
+    pub(crate) fn serial(self) -> u64 {
+        let last_leaf = ((self.position + 1) << self.level) - 1;
+        2 * last_leaf - u64::from(last_leaf.count_ones()) + u64::from(self.level)
+    }
+}
+
+/// The hash of `parts`, joined.
+pub(crate) fn sha256(parts: &[&[u8]]) -> Hash {
+    let mut context = Context::new(&SHA256);
+    parts.iter().for_each(|part| context.update(part));
+    context.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes")
+}
+
 pub(crate) fn leaf_hash(leaf: &[u8]) -> Hash {
-    Sha256::new().chain_update([0]).chain_update(leaf).finalize().into()
+    sha256(&[&[0], leaf])
 }
 
 fn node_hash(left: &Hash, right: &Hash) -> Hash {
-    Sha256::new().chain_update([1]).chain_update(left).chain_update(right).finalize().into()
+    sha256(&[&[1], left, right])
+}
+
+/// The hash of a complete subtree, from a whole row of its nodes.
+pub(crate) fn fold(row: &[Hash]) -> Hash {
+    assert!(row.len().is_power_of_two(), "{} nodes are not a whole row", row.len());
+    match row.split_at(row.len() / 2) {
+        ([], [only]) => *only,
+        (left, right) => node_hash(&fold(left), &fold(right)),
+    }
+}
+
+/// The root of the tree of the first `size` leaves.
+pub(crate) fn root<E>(size: u64, mut read: impl FnMut(Subtree) -> Result<Hash, E>) -> Result<Hash, E> {
+    span_hash(0..size, &mut read)
 }
 
 /// The complete subtrees that make up a node of the tree, smallest (and rightmost) first.
@@ -44,7 +73,7 @@ fn span_hash<E>(leaves: Range<u64>, read: &mut impl FnMut(Subtree) -> Result<Has
         let left = read(subtree)?;
         right = Some(right.map_or(left, |right| node_hash(&left, &right)));
     }
-    Ok(right.unwrap_or_else(|| Sha256::digest([]).into()))
+    Ok(right.unwrap_or_else(|| sha256(&[])))
 }
 
 /// The spans of the siblings on the way from leaf `index` up to the root.
@@ -118,8 +147,8 @@ impl Frontier {
     }
 
     pub(crate) fn root(&self) -> Hash {
-        let Ok(root) = span_hash(0..self.size, &mut |subtree| self.read(subtree));
-        root
+        let Ok(hash) = root(self.size, |subtree| self.read(subtree));
+        hash
     }
 
     /// The inclusion proof of a leaf that was pushed after `load`.
@@ -182,6 +211,13 @@ mod tests {
         }
         let root = "5dc9da79a70659a9ad559cb701ded9a2ab9d823aad2f4960cfe370eff4604328";
         assert_eq!(hex::encode(frontier.root()), root);
+    }
+
+    #[test]
+    fn subtrees_are_numbered_as_they_are_completed() {
+        let mut frontier = Frontier::load(0, Err).unwrap();
+        let completed = leaves(MAX_SIZE).into_iter().flat_map(|leaf| frontier.push(leaf));
+        (0..).zip(completed).for_each(|(serial, (subtree, _))| assert_eq!(subtree.serial(), serial));
     }
 
     #[test]

@@ -3,9 +3,13 @@
 //! A first start has three durable steps: stage the keys in `keys.new`, commit an empty log that
 //! names them, and rename the folder to `keys`. A crash between any two can be resumed. And `keys`
 //! never exists before its log does, so keys without a log always mean that the log was lost.
+//!
+//! A rotation has three too: stage the key as `receipt.key.new`, commit the entries that announce
+//! it, and rename it over the old key. Callers hold the log's write lock for each step.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use ed25519_dalek::pkcs8::KeypairBytes;
 use p256::elliptic_curve::Generate;
@@ -13,23 +17,25 @@ use p256::pkcs8::{DecodePrivateKey, EncodePrivateKey, LineEnding};
 
 use crate::checkpoint::LogSigner;
 use crate::envelope::ReceiptSigner;
-use crate::public_keys::Node;
+use crate::public_keys::{Node, Tenure};
 use crate::{Error, files, json};
 
 pub(crate) const KEYS_DIR: &str = "keys";
 const STAGING_DIR: &str = "keys.new";
 pub(crate) const PUBLIC_FILE: &str = "public.json";
 pub(crate) const RECEIPT_KEY_FILE: &str = "receipt.key";
+pub(crate) const NEXT_KEY_FILE: &str = "receipt.key.new";
 const LOG_KEY_FILE: &str = "log.key";
+const RANDOM: &str = "draw random keys for";
 
 pub(crate) struct PrivateKeys {
-    pub(crate) receipt: ReceiptSigner,
+    pub(crate) receipt: Arc<ReceiptSigner>,
     pub(crate) log: LogSigner,
 }
 
 impl PrivateKeys {
     /// Makes and stages the keys for a log that does not exist yet.
-    pub(crate) fn stage(data_dir: &Path) -> Result<Node, Error> {
+    pub(crate) fn stage(data_dir: &Path) -> Result<(Node, Self), Error> {
         let keys_dir = data_dir.join(KEYS_DIR);
         if !files::list(&keys_dir)?.is_empty() {
             return Err(Error::MissingLog { keys_dir });
@@ -41,18 +47,22 @@ impl PrivateKeys {
         }
         files::create_dir(&dir)?;
 
-        const RANDOM: &str = "draw random keys for";
-        let receipt = p256::ecdsa::SigningKey::try_generate().map_err(Error::io(RANDOM, &dir))?;
         // Without the optional public half, which not every tool can read.
         let mut log = KeypairBytes { secret_key: [0; 32], public_key: None };
         getrandom::fill(&mut log.secret_key).map_err(Error::io(RANDOM, &dir))?;
         let name = getrandom::u64().map_err(Error::io(RANDOM, &dir))?;
 
-        write_private(&dir, RECEIPT_KEY_FILE, &receipt)?;
+        make_receipt_key(&dir, RECEIPT_KEY_FILE)?;
         write_private(&dir, LOG_KEY_FILE, &log)?;
-        let node = Self::read(&dir, &format!("{name:016x}.joulemux.invalid"))?.node();
-        files::write(&dir, PUBLIC_FILE, &json::pretty(&node), files::PUBLIC)?;
-        Ok(node)
+        let keys = Self::read(&dir, &format!("{name:016x}.joulemux.invalid"))?;
+        let node = keys.node();
+        files::write(&dir, PUBLIC_FILE, json::pretty(&node), files::PUBLIC)?;
+        Ok((node, keys))
+    }
+
+    /// Makes and stages a receipt key to succeed the current one.
+    pub(crate) fn stage_next(data_dir: &Path) -> Result<ReceiptSigner, Error> {
+        make_receipt_key(&data_dir.join(KEYS_DIR), NEXT_KEY_FILE)
     }
 
     /// Loads the keys that a log names, and moves them into place if they are still staged.
@@ -61,11 +71,14 @@ impl PrivateKeys {
         let staged = files::list(&keys_dir)?.is_empty() && staging_dir.exists();
         let dir = if staged { &staging_dir } else { &keys_dir };
 
+        finish_rotation(dir, expected)?;
         let origin = expected.log_key.origin();
         let keys = Self::read(dir, origin)?;
         let path = dir.join(PUBLIC_FILE);
         let published = Node::read(&path)?.ok_or(Error::MissingKey { path })?;
-        if published != *expected || keys.log.public != expected.log_key || keys.receipt.public != expected.receipt_key
+        if published != *expected
+            || keys.log.public != expected.log_key
+            || keys.receipt.public != expected.receipt_key.key
         {
             return Err(Error::WrongKeys { keys_dir: dir.clone(), origin: origin.to_owned() });
         }
@@ -78,7 +91,7 @@ impl PrivateKeys {
 
     fn read(dir: &Path, origin: &str) -> Result<Self, Error> {
         Ok(Self {
-            receipt: ReceiptSigner::new(read_private(dir.join(RECEIPT_KEY_FILE), "a P-256")?),
+            receipt: Arc::new(read_receipt_key(dir.join(RECEIPT_KEY_FILE))?),
             log: LogSigner::new(origin, read_private(dir.join(LOG_KEY_FILE), "an Ed25519")?),
         })
     }
@@ -86,15 +99,41 @@ impl PrivateKeys {
     fn node(&self) -> Node {
         Node {
             log_key: self.log.public.clone(),
-            receipt_key: self.receipt.public.clone(),
+            receipt_key: Tenure::starting(self.receipt.public.clone(), 0),
             past_receipt_keys: Vec::new(),
         }
     }
 }
 
+/// Puts a staged key in place if the log names it, and discards it if not.
+fn finish_rotation(dir: &Path, logged: &Node) -> Result<(), Error> {
+    let staged = dir.join(NEXT_KEY_FILE);
+    if !staged.exists() {
+        return Ok(());
+    }
+    if read_receipt_key(staged.clone())?.public == logged.receipt_key.key {
+        files::write(dir, PUBLIC_FILE, json::pretty(logged), files::PUBLIC)?;
+        fs::rename(&staged, dir.join(RECEIPT_KEY_FILE)).map_err(Error::io("rename", &staged))?;
+    } else if read_receipt_key(dir.join(RECEIPT_KEY_FILE))?.public == logged.receipt_key.key {
+        // Not beside another log's database, where the staged key may be the only good one.
+        fs::remove_file(&staged).map_err(Error::io("remove", &staged))?;
+    }
+    files::sync_dir(dir)
+}
+
+fn make_receipt_key(dir: &Path, name: &str) -> Result<ReceiptSigner, Error> {
+    let key = p256::ecdsa::SigningKey::try_generate().map_err(Error::io(RANDOM, dir))?;
+    write_private(dir, name, &key)?;
+    Ok(ReceiptSigner::new(&key))
+}
+
+fn read_receipt_key(path: PathBuf) -> Result<ReceiptSigner, Error> {
+    read_private(path, "a P-256").map(|key| ReceiptSigner::new(&key))
+}
+
 fn write_private(dir: &Path, name: &str, key: &impl EncodePrivateKey) -> Result<(), Error> {
     let pem = key.to_pkcs8_pem(LineEnding::LF).expect("every private key has an encoding");
-    files::write(dir, name, &pem, files::PRIVATE)
+    files::write(dir, name, pem.as_bytes(), files::PRIVATE)
 }
 
 fn read_private<K: DecodePrivateKey>(path: PathBuf, algorithm: &str) -> Result<K, Error> {

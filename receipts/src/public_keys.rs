@@ -8,20 +8,48 @@ use serde_json::{Value, json};
 use crate::checkpoint::LogKey;
 use crate::envelope::ReceiptKey;
 use crate::json::Base64;
-use crate::private_keys::{KEYS_DIR, PUBLIC_FILE, RECEIPT_KEY_FILE};
+use crate::private_keys::{KEYS_DIR, NEXT_KEY_FILE, PUBLIC_FILE, RECEIPT_KEY_FILE};
+use crate::store::Store;
 use crate::{Error, files};
 
 pub(crate) const RECEIPT_PEM: &str = "receipt.pem";
 pub(crate) const LOG_VKEY: &str = "log.vkey";
 pub(crate) const NODES_DIR: &str = "keys";
+pub(crate) const RANGES: &str = "ranges.json";
 const TRUSTED_ROOT: &str = "trusted_root.json";
+
+/// A receipt key, and the entries of its log that it may sign.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Tenure {
+    #[serde(flatten)]
+    pub(crate) key: ReceiptKey,
+    pub(crate) first_index: u64,
+    /// Absent while the key is in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) last_index: Option<u64>,
+}
+
+impl Tenure {
+    pub(crate) fn starting(key: ReceiptKey, first_index: u64) -> Self {
+        Self { key, first_index, last_index: None }
+    }
+
+    pub(crate) fn check(&self, index: u64) -> Result<(), String> {
+        let (id, first) = (self.key.id(), self.first_index);
+        match self.last_index {
+            Some(last) if index > last => Err(format!("{id} signed entry {index}, but was retired at entry {last}")),
+            _ if index < first => Err(format!("{id} signed entry {index}, but came into use at entry {first}")),
+            _ => Ok(()),
+        }
+    }
+}
 
 /// One log and the keys that sign its entries.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Node {
     pub(crate) log_key: LogKey,
-    pub(crate) receipt_key: ReceiptKey,
-    pub(crate) past_receipt_keys: Vec<ReceiptKey>,
+    pub(crate) receipt_key: Tenure,
+    pub(crate) past_receipt_keys: Vec<Tenure>,
 }
 
 impl Node {
@@ -29,8 +57,13 @@ impl Node {
         files::read_key(path, |text| serde_json::from_str(text).map_err(|error| error.to_string()))
     }
 
+    /// Oldest first.
+    fn tenures(&self) -> impl Iterator<Item = &Tenure> {
+        self.past_receipt_keys.iter().chain([&self.receipt_key])
+    }
+
     fn write_log_key(&self, dir: &Path) -> Result<(), Error> {
-        files::write(dir, LOG_VKEY, &format!("{}\n", self.log_key), files::PUBLIC)
+        files::write(dir, LOG_VKEY, format!("{}\n", self.log_key), files::PUBLIC)
     }
 
     /// This log's entry in a Sigstore trusted root.
@@ -64,10 +97,15 @@ impl PublicKeys {
         Self { own, peers: Vec::new() }
     }
 
-    /// Reads a data folder's public keys. It writes nothing and takes no lock, so it works while
+    /// Reads a data folder's public keys. It changes nothing and takes no lock, so it works while
     /// a server runs.
     pub fn load(data_dir: &Path) -> Result<Self, Error> {
-        let node = Node::read(&data_dir.join(KEYS_DIR).join(PUBLIC_FILE))?;
+        let keys_dir = data_dir.join(KEYS_DIR);
+        if keys_dir.join(NEXT_KEY_FILE).exists() {
+            // Only the log knows whether this unfinished rotation took effect.
+            return Store::open_to_read(data_dir)?.identity().map(Self::new);
+        }
+        let node = Node::read(&keys_dir.join(PUBLIC_FILE))?;
         node.map(Self::new).ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })
     }
 
@@ -78,7 +116,12 @@ impl PublicKeys {
 
     /// The OpenSSH fingerprint of the key that signs this node's receipts now.
     pub fn key_id(&self) -> &str {
-        self.own.receipt_key.id()
+        self.own.receipt_key.key.id()
+    }
+
+    /// The index of the first entry that the current key signed, or will sign.
+    pub fn first_index(&self) -> u64 {
+        self.own.receipt_key.first_index
     }
 
     /// Writes the folder that [`Trust::load`](crate::Trust::load) and `cosign` read. Keys that an
@@ -91,13 +134,14 @@ impl PublicKeys {
             let node_dir = dir.join(NODES_DIR).join(node.log_key.origin());
             files::create_dir(&node_dir)?;
             node.write_log_key(&node_dir)?;
-            for key in node.past_receipt_keys.iter().chain([&node.receipt_key]) {
-                files::write(&node_dir, &key.file_name(), &key.pem(), files::PUBLIC)?;
+            files::write(&node_dir, RANGES, crate::json::pretty(&node.tenures().collect::<Vec<_>>()), files::PUBLIC)?;
+            for Tenure { key, .. } in node.tenures() {
+                files::write(&node_dir, &key.file_name(), key.pem(), files::PUBLIC)?;
             }
         }
         self.own.write_log_key(dir)?;
-        files::write(dir, RECEIPT_PEM, &self.own.receipt_key.pem(), files::PUBLIC)?;
-        files::write(dir, TRUSTED_ROOT, &crate::json::pretty(&self.trusted_root()), files::PUBLIC)
+        files::write(dir, RECEIPT_PEM, self.own.receipt_key.key.pem(), files::PUBLIC)?;
+        files::write(dir, TRUSTED_ROOT, crate::json::pretty(&self.trusted_root()), files::PUBLIC)
     }
 
     fn nodes(&self) -> impl Iterator<Item = &Node> {

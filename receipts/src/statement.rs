@@ -1,9 +1,10 @@
 //! The signed claim: an in-toto Statement v1 with one subject.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use crate::merkle::Hash;
+use crate::envelope::pae;
+use crate::merkle::{Hash, sha256};
 use crate::{Error, json};
 
 const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
@@ -12,13 +13,13 @@ const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
 const MAX_INTEGER: u64 = 1 << 53;
 /// Well inside the nesting that verifiers' parsers accept, so that what is logged can be read.
 const MAX_DEPTH: usize = 32;
-const MAX_PAYLOAD_BYTES: usize = 16 << 20;
+pub(crate) const MAX_PAYLOAD_BYTES: usize = 16 << 20;
 
 /// A claim to sign and log.
 #[derive(Clone, Debug)]
 pub struct Statement {
-    /// Finds the entry again, and is unique in the log. It is not signed: repeat it in the
-    /// predicate.
+    /// Finds the entry again, and is unique in the log. It is signed as the predicate's `id`, which
+    /// is added if absent, so no two entries have the same digest.
     pub id: String,
     /// Gives the predicate type, `urn:joulemux:<kind>:v1`.
     pub kind: &'static str,
@@ -30,7 +31,17 @@ pub struct Statement {
     pub predicate: Value,
 }
 
+pub(crate) fn predicate_type(kind: &str) -> String {
+    format!("urn:joulemux:{kind}:v1")
+}
+
 impl Statement {
+    /// The SHA-256 of the bytes that get signed. It names the entry in its leaf, in an audit and in
+    /// any entry that cites it, whichever key signs it.
+    pub fn digest(&self) -> Result<[u8; 32], Error> {
+        Ok(sha256(&[&pae(&self.payload()?)]))
+    }
+
     /// The bytes to sign, unless some verifier would misread them.
     pub(crate) fn payload(&self) -> Result<Vec<u8>, Error> {
         let invalid = |detail| Err(Error::InvalidStatement { detail });
@@ -41,9 +52,14 @@ impl Statement {
         if self.kind.is_empty() || !self.kind.bytes().all(in_word) {
             return invalid(format!("its kind {:?} must be one lower-case word", self.kind));
         }
-        if !self.predicate.is_object() {
+        let Some(fields) = self.predicate.as_object() else {
             return invalid("its predicate must be a JSON object".into());
-        }
+        };
+        let id = match fields.get("id") {
+            None => Some(self.id.as_str()),
+            Some(id) if *id == self.id => None,
+            Some(id) => return invalid(format!("predicate.id is {id}, but the entry's id is {:?}", self.id)),
+        };
         if let Err(fault) = check_portable(&self.predicate, 0) {
             return invalid(format!("predicate{fault}"));
         }
@@ -51,9 +67,9 @@ impl Statement {
         let header = Header {
             statement_type: STATEMENT_TYPE.into(),
             subject: [Subject { name: self.subject_name.clone(), digest }],
-            predicate_type: format!("urn:joulemux:{}:v1", self.kind),
+            predicate_type: predicate_type(self.kind),
         };
-        let payload = json::compact(&Payload { header, predicate: &self.predicate });
+        let payload = json::compact(&Payload { header, predicate: Predicate { id, fields } });
         if payload.len() > MAX_PAYLOAD_BYTES {
             return invalid(format!(
                 "it is {} bytes, over the limit of {MAX_PAYLOAD_BYTES}; bind bulky data by digest",
@@ -114,7 +130,15 @@ impl Claim {
 struct Payload<'a> {
     #[serde(flatten)]
     header: Header,
-    predicate: &'a Value,
+    predicate: Predicate<'a>,
+}
+
+#[derive(Serialize)]
+struct Predicate<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<&'a str>,
+    #[serde(flatten)]
+    fields: &'a Map<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -151,7 +175,7 @@ mod tests {
             kind: "receipt",
             subject_name: "out".into(),
             subject_sha256: [0xab; 32],
-            predicate: serde_json::json!({"a": {"b": 1}}),
+            predicate: serde_json::json!({"a": {"b": 1}, "id": "1"}),
         };
         let payload = String::from_utf8(statement.payload().unwrap()).unwrap();
         assert_eq!(Claim::parse(payload.as_bytes()).unwrap().predicate, statement.predicate);
@@ -160,7 +184,7 @@ mod tests {
             ("Statement/v1", "Statement/v0.1", "_type"),
             ("abab\"", "\"", "digest"),
             ("}}],", "}},{}],", "subject"),
-            (r#"{"a":{"b":1}}"#, "7", "predicate"),
+            (r#"{"a":{"b":1},"id":"1"}"#, "7", "predicate"),
             (r#"{"_type""#, r#"{"extra":1,"_type""#, "unknown field"),
         ] {
             let error = Claim::parse(payload.replace(from, to).as_bytes()).err().unwrap();

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::bundle::{Bundle, Inclusion};
 use crate::checkpoint::LogKey;
-use crate::envelope::signed_digest;
+use crate::envelope::pae;
 use crate::statement::Claim;
 use crate::{Step, Trust, VerifyError, merkle};
 
@@ -22,6 +22,8 @@ pub struct Verified {
     pub subject_sha256: [u8; 32],
     /// The claim.
     pub predicate: Value,
+    /// The entry's [digest](crate::Statement::digest).
+    pub digest: [u8; 32],
     /// The OpenSSH fingerprint of the receipt key.
     pub key_id: String,
     /// The name of the log.
@@ -39,10 +41,11 @@ pub struct Verified {
 pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<Verified, VerifyError> {
     let Bundle { log_id, envelope, inclusion } =
         Bundle::parse(bundle_json).map_err(|detail| Step::Format.failed(detail))?;
-    let (log_key, receipt_key) = trust.find(&log_id, &envelope.key_id).map_err(|detail| Step::Key.failed(detail))?;
+    let (log_key, tenure) = trust.find(&log_id, &envelope.key_id).map_err(|detail| Step::Key.failed(detail))?;
 
-    let digest = signed_digest(&envelope.payload);
-    if !receipt_key.has_signed(&digest, &envelope.signature) {
+    let (receipt_key, pae) = (&tenure.key, pae(&envelope.payload));
+    let digest = merkle::sha256(&[&pae]);
+    if !receipt_key.has_signed(&pae, &envelope.signature) {
         let key_id = receipt_key.id();
         return Err(Step::Signature.failed(format!("the key {key_id} did not sign this payload")));
     }
@@ -52,12 +55,14 @@ pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<Verified, VerifyError
         return Err(Step::Leaf.failed("the logged entry is for another payload, signature or key"));
     }
     check_inclusion(&envelope.leaf, &inclusion, log_key)?;
+    tenure.check(inclusion.index).map_err(|detail| Step::KeyRange.failed(detail))?;
 
     Ok(Verified {
         predicate_type: claim.predicate_type,
         subject_name: claim.subject_name,
         subject_sha256: claim.subject_sha256,
         predicate: claim.predicate,
+        digest,
         key_id: envelope.key_id,
         origin: log_key.origin().to_owned(),
         log_index: inclusion.index,

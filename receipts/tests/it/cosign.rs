@@ -2,10 +2,11 @@
 
 use std::io::{ErrorKind, Write};
 use std::net::TcpListener;
+use std::path::Path;
 use std::process::{Command, Output};
 use std::{env, fs, io};
 
-use crate::{Node, OUTPUT, edits};
+use crate::{Node, OUTPUT, edits, files_in};
 
 /// What cosign 3.0.4 accepts and `verify` does not. docs/receipts.md lists the same edits.
 const UNNOTICED: &[&str] = &[
@@ -58,11 +59,16 @@ impl<'a> Cosign<'a> {
     }
 
     fn run(&self, bundle: &str, output: &[u8]) -> Output {
+        self.run_with(Path::new("trust/receipt.pem"), bundle, output)
+    }
+
+    fn run_with(&self, key: &Path, bundle: &str, output: &[u8]) -> Output {
         fs::write(self.node.path("receipt.sigstore.json"), bundle).unwrap();
         fs::write(self.node.path("output.npy"), output).unwrap();
         let proxy = format!("http://{}", self.proxy.local_addr().unwrap());
         let result = Command::new("cosign")
-            .args(["verify-blob-attestation", "--key", "trust/receipt.pem"])
+            .args(["verify-blob-attestation", "--key"])
+            .arg(key)
             // Without this, cosign would fetch Sigstore's public trusted root.
             .args(["--trusted-root", "trust/trusted_root.json"])
             .args(["--bundle", "receipt.sigstore.json", "--type", "urn:joulemux:receipt:v1"])
@@ -96,6 +102,22 @@ fn cosign_accepts_a_receipt_only_with_its_output() {
     let result = cosign.run(&node.append("last"), b"the bytes of an output filE");
     let message = String::from_utf8_lossy(&result.stderr);
     assert!(!result.status.success() && message.contains("digest"), "{message}");
+}
+
+#[test]
+fn cosign_accepts_a_receipt_from_before_a_rotation_with_its_own_key() {
+    let mut node = Node::new();
+    let old = node.append("old");
+    fs::remove_dir_all(node.path("trust")).unwrap();
+    node.rotate();
+    let Some(cosign) = Cosign::find(&node) else { return };
+    cosign.assert_accepts(&node.append("new"));
+
+    let keys =
+        files_in(&node.path("trust")).into_iter().filter(|name| name.starts_with("keys/") && name.ends_with(".pem"));
+    let accepts = |key: &String| cosign.run_with(&Path::new("trust").join(key), &old, OUTPUT).status.success();
+    assert_eq!(keys.filter(accepts).count(), 1);
+    assert!(!cosign.run(&old, OUTPUT).status.success());
 }
 
 #[test]

@@ -181,6 +181,12 @@ fn a_trust_folder_needs_two_files_that_agree_with_the_rest() {
     assert!(matches!(load(), Err(Error::BadTrust { .. })));
 
     node.log.public_keys().export(&node.path("trust")).unwrap();
+    let ranges = node.path("trust/keys").join(node.log.public_keys().origin()).join("ranges.json");
+    fs::write(&ranges, "[]").unwrap();
+    assert!(load().unwrap_err().to_string().contains("has no range"));
+    fs::remove_file(&ranges).unwrap();
+    assert!(load().unwrap_err().to_string().contains("ranges.json is missing"));
+
     fs::remove_dir_all(node.path("trust/keys")).unwrap();
     for path in ["trust/receipt.pem", "trust/log.vkey"].map(|name| node.path(name)) {
         fs::write(&path, fs::read_to_string(&path).unwrap().replace('\n', "\r\n")).unwrap();

@@ -4,22 +4,9 @@ use std::{fs, thread};
 
 use joulemux_receipts::{Error, Log, Statement};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use crate::edits::{ENTRY, PROOF, decode};
-use crate::{Node, statement};
-
-/// RFC 6962's definition, sharing no code with the crate.
-fn naive_root(leaves: &[Vec<u8>]) -> Vec<u8> {
-    let preimage = match leaves {
-        [leaf] => [vec![0], leaf.clone()].concat(),
-        _ => {
-            let (left, right) = leaves.split_at(leaves.len().next_power_of_two() / 2);
-            [vec![1], naive_root(left), naive_root(right)].concat()
-        }
-    };
-    Sha256::digest(preimage).to_vec()
-}
+use crate::{Node, naive_root, statement};
 
 /// Asserts that `bundles` are all of one log, with no gap or fork, and can be fetched again.
 fn assert_one_history(node: &Node, bundles: &[String]) {
@@ -33,7 +20,7 @@ fn assert_one_history(node: &Node, bundles: &[String]) {
         assert_eq!(verified.log_index, index);
         let tree = &leaves[..verified.tree_size as usize];
         assert_eq!(field(bundle, PROOF, "rootHash"), naive_root(tree));
-        let id = verified.predicate["job"].as_str().unwrap();
+        let id = verified.predicate["id"].as_str().unwrap();
         assert_eq!(node.log.bundle(id).unwrap().as_ref(), Some(bundle));
     }
 }
@@ -109,11 +96,42 @@ fn a_failed_write_or_commit_leaves_no_trace() {
 }
 
 #[test]
+fn a_log_is_not_writable_from_a_failed_commit_until_one_would_succeed() {
+    let node = Node::new();
+    let mut bundles = vec![node.append("first")];
+    for round in 0..2 {
+        let refuse =
+            |table| format!("CREATE TRIGGER no_{table} AFTER INSERT ON {table} BEGIN SELECT RAISE(FAIL, 'quota'); END");
+        node.database().execute_batch(&["entries", "probe"].map(refuse).join(";")).unwrap();
+        node.log.append(statement(round)).unwrap_err();
+        for _ in 0..2 {
+            assert!(matches!(node.log.check_writable(), Err(Error::Storage { cause, .. }) if cause == "quota"));
+        }
+        node.database().execute_batch("DROP TRIGGER no_entries; DROP TRIGGER no_probe").unwrap();
+        node.log.check_writable().unwrap();
+        bundles.push(node.append(round));
+    }
+    assert_one_history(&node, &bundles);
+}
+
+#[test]
+fn statements_that_differ_only_in_their_id_have_different_digests() {
+    let node = Node::new();
+    let [first, second] = ["a", "b"].map(|id| {
+        let statement = Statement { predicate: json!({"fabric": "cpu"}), ..statement(id) };
+        let (digest, verified) = (statement.digest().unwrap(), node.verified(&node.log.append(statement).unwrap()));
+        assert_eq!((verified.digest, verified.predicate), (digest, json!({"id": id, "fabric": "cpu"})));
+        digest
+    });
+    assert_ne!(first, second);
+}
+
+#[test]
 fn a_damaged_tree_is_never_extended() {
     for damage in [
-        "UPDATE subtrees SET hash = zeroblob(32) WHERE level = 1",
-        "UPDATE subtrees SET hash = x'00' WHERE level = 1",
-        "DELETE FROM subtrees WHERE level = 1",
+        "UPDATE subtrees SET hash = zeroblob(32) WHERE serial = 2",
+        "UPDATE subtrees SET hash = x'00' WHERE serial = 2",
+        "DELETE FROM subtrees WHERE serial = 2",
         "DELETE FROM entries WHERE log_index = 2",
         "DELETE FROM checkpoints WHERE tree_size = 3",
     ] {
@@ -143,6 +161,9 @@ fn a_newer_or_foreign_database_is_refused_and_left_alone() {
     assert!(matches!(error, Error::NewerSchema { found: 2, supported: 1, .. }), "{error}");
     assert_eq!(fs::read(&path).unwrap(), before);
 
+    rusqlite::Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 1").unwrap();
+    assert!(Log::open(data.path()).unwrap_err().to_string().contains("another kind of database"));
+
     fs::write(&path, [b'x'; 4096]).unwrap();
     assert!(matches!(Log::open(data.path()), Err(Error::Corrupt { .. })));
     assert_eq!(fs::read_dir(data.path()).unwrap().count(), 1);
@@ -164,12 +185,14 @@ fn a_statement_that_a_verifier_could_misread_is_refused() {
         (with(nested(33)), "nested more than 32 deep"),
         (with(json!({"text": "x".repeat(16 << 20)})), "over the limit"),
         (Statement { kind: "a:b", ..statement(0) }, "one lower-case word"),
+        (with(json!({"id": "another"})), r#"predicate.id is "another", but the entry's id is "0""#),
+        (Statement { kind: "key_rotation", ..statement(0) }, "only a rotation"),
         (statement(""), "must not be empty"),
     ] {
         let message = node.log.append(refused).unwrap_err().to_string();
         assert!(message.contains(reason), "{message}");
     }
-    let edge = json!({"high": limit, "low": -limit, "deep": nested(31)});
+    let edge = json!({"id": "0", "high": limit, "low": -limit, "deep": nested(31)});
     let verified = node.verified(&node.log.append(with(edge.clone())).unwrap());
     assert_eq!((verified.log_index, verified.predicate), (0, edge));
 }

@@ -3,20 +3,10 @@
 use joulemux_receipts::{Step, Verified, verify};
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::Value;
 
 use crate::edits::{self, ENTRY, NOTE};
-use crate::{Node, statement};
-
-fn seeded(cases: u32) -> TestRunner {
-    TestRunner::new(ProptestConfig {
-        cases,
-        rng_seed: RngSeed::Fixed(9162),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })
-}
+use crate::{Node, seeded, statement};
 
 #[test]
 fn a_bundle_verifies_to_what_was_appended() {
@@ -31,6 +21,7 @@ fn a_bundle_verifies_to_what_was_appended() {
         subject_name: "output.npy".into(),
         subject_sha256: appended.subject_sha256,
         predicate: appended.predicate.clone(),
+        digest: appended.digest().unwrap(),
         key_id: node.log.public_keys().key_id().into(),
         origin: node.log.public_keys().origin().into(),
         log_index: 1,
