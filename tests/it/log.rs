@@ -1,1 +1,304 @@
-//! The served and exported log, keys, and crashes.
+//! The log as operators and auditors meet it: over HTTP, in exports, and after crashes.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+use std::sync::Mutex;
+use std::{env, fs, thread};
+
+use joulemux_receipts::{Audit, AuditError, Folder, Trust};
+use serde_json::{Value, json};
+
+use crate::support::{Machine, Service, eventually, gemm, need, tensor, with};
+
+const NOTE: &str = "/receipt/verificationMaterial/tlogEntries/0/inclusionProof/checkpoint/envelope";
+
+fn machine() -> Machine {
+    Machine::without_drivers().with("JOULEMUX_STATE", "state")
+}
+
+fn small_job() -> Value {
+    gemm("int8", 2, 2, 2)
+}
+
+fn checkpoint(service: &Service) -> String {
+    String::from_utf8(service.get("/log/checkpoint").1).unwrap()
+}
+
+/// Audits the data folder's log, which must hold each answered job and extend each checkpoint.
+fn assert_nothing_is_lost(machine: &Machine, answers: &[Value], checkpoints: &[String]) {
+    machine.expect(0, "keys export trust");
+    machine.expect(0, "log export export");
+    let (export, trust) = (Folder(machine.path("export")), Trust::load(&machine.path("trust")).unwrap());
+    let (mut audit, mut logged) = (Audit::open(&export, &trust).unwrap(), BTreeSet::new());
+    let note_digest = |entry: joulemux_receipts::Entry| {
+        logged.insert((entry.index, entry.digest));
+        Ok::<_, AuditError>(())
+    };
+    audit.check_entries(note_digest).unwrap();
+    for answer in answers {
+        let receipt = joulemux_receipts::verify(answer["receipt"].to_string().as_bytes(), &trust).unwrap();
+        assert!(logged.contains(&(receipt.log_index, receipt.digest)), "job {} is lost", answer["id"]);
+    }
+    let in_receipts = answers.iter().map(|answer| answer.pointer(NOTE).unwrap().as_str().unwrap());
+    for note in checkpoints.iter().map(String::as_str).chain(in_receipts).collect::<BTreeSet<_>>() {
+        audit.check_extends(note).unwrap();
+    }
+}
+
+#[test]
+fn the_service_publishes_what_an_export_holds_and_both_pass_an_audit() {
+    let machine = machine();
+    assert!(machine.expect(1, "log export export").1.contains("has no receipt log"));
+    let service = machine.serve("");
+    service.job(&small_job());
+    machine.expect(0, "keys export trust");
+    let size = machine.json("log export export")["entries"].as_u64().unwrap();
+
+    let fetch = |path: &str| {
+        let mut response = service.agent.get(format!("{}/log/{path}", service.url)).call().unwrap();
+        let caching = response.headers()["cache-control"].to_str().unwrap().to_owned();
+        (response.status().as_u16(), caching, response.body_mut().read_to_vec().unwrap())
+    };
+    for (layer, scope) in [("tile/0", "public"), ("tile/entries", "public"), ("envelopes", "private")] {
+        let path = format!("{layer}/000.p/{size}");
+        let exported = fs::read(machine.path("export").join(&path)).unwrap();
+        assert_eq!(fetch(&path), (200, format!("{scope}, max-age=31536000, immutable"), exported));
+    }
+    for (path, expected) in [("checkpoint", 200), ("envelopes/0", 200), ("tile/0/000", 404), ("tile/9/x", 404)] {
+        let (status, caching, _) = fetch(path);
+        assert_eq!((status, &*caching), (expected, "no-store"), "{path}");
+    }
+
+    let (report, _) = machine.expect(0, "audit export --trust trust");
+    assert!(report.contains("1 urn:joulemux:receipt:v1") && report.contains("no earlier checkpoint"), "{report}");
+    service.job(&small_job());
+    for path in ["", "/", "/log", "/log/checkpoint"] {
+        let findings = machine.json(&format!("audit {}{path} --trust trust --since export/checkpoint", service.url));
+        assert_eq!(findings["entries_by_type"]["urn:joulemux:receipt:v1"], 2);
+        assert_eq!(findings["extends"][0], json!({"file": "export/checkpoint", "entries": size}));
+    }
+    assert!(machine.expect(1, &format!("audit {}/v1 --trust trust", service.url)).1.contains("there is no log at"));
+    assert!(machine.expect(1, "audit data --trust trust").1.contains("log export"));
+    assert!(machine.expect(2, "audit export --trust trust --state export/state").1.contains("inside the audited"));
+}
+
+#[test]
+fn an_audit_remembers_only_a_log_that_passed_and_so_catches_a_restored_backup() {
+    let machine = machine();
+    machine.write_matrix("a.npy", &[1, 2, 3, 4]);
+    let run =
+        |data: &str| machine.expect(0, &format!("run gemm a.npy a.npy -o c.npy --receipt {data}.json --data {data}"));
+    let fault = |arguments: &str| {
+        let failure: Value =
+            serde_json::from_str(&machine.expect(1, &format!("audit {arguments} --trust trust --json")).0).unwrap();
+        (failure["fault"].as_str().unwrap().to_owned(), failure["entry"].as_u64())
+    };
+    run("data");
+    assert!(
+        Command::new("cp").args(["-a", "data", "backup"]).current_dir(machine.path("")).status().unwrap().success()
+    );
+    run("data");
+    machine.expect(0, "keys export trust");
+    machine.expect(0, "log export export");
+    let remembered = machine.path(machine.json("audit export --trust trust")["remembered_in"].as_str().unwrap());
+    let kept = fs::read(machine.path("export/checkpoint")).unwrap();
+
+    machine.expect(0, "log export restored --data backup");
+    assert_eq!(fault("restored"), ("rollback".into(), None));
+    assert_eq!(fault("restored --state elsewhere --since data.json"), ("rollback".into(), None));
+    let size = machine.json("log export export")["entries"].as_u64();
+    while machine.json("log export restored --data backup")["entries"].as_u64() < size {
+        run("backup");
+    }
+    assert_eq!(fault("restored"), ("fork".into(), None));
+
+    run("data");
+    let size = machine.json("log export export")["entries"].as_u64().unwrap();
+    let envelopes = machine.path(&format!("export/envelopes/000.p/{size}"));
+    let sound = fs::read_to_string(&envelopes).unwrap();
+    fs::write(&envelopes, sound.split_once('\n').unwrap().1).unwrap();
+    assert_eq!(fault("export"), ("dropped".into(), Some(0)));
+    assert_eq!(fs::read(&remembered).unwrap(), kept);
+
+    fs::write(&envelopes, sound).unwrap();
+    machine.expect(0, "audit export --trust trust --since data.json");
+    assert_eq!(fs::read(&remembered).unwrap(), fs::read(machine.path("export/checkpoint")).unwrap());
+}
+
+#[test]
+fn keys_rotate_with_or_without_a_service_and_old_receipts_still_verify() {
+    let machine = machine();
+    assert!(machine.expect(1, "keys rotate").1.contains("has no keys"));
+    let service = machine.serve("");
+    let mut answers = vec![service.job(&small_job())];
+    machine.expect(0, "keys export before");
+    assert_eq!(machine.json("keys rotate"), service.get_json("/v1/keys"));
+    answers.push(service.job(&small_job()));
+    drop(service);
+    assert_eq!(machine.json("keys rotate")["past_receipt_keys"].as_array().unwrap().len(), 2);
+    answers.push(machine.serve("").job(&small_job()));
+
+    assert_nothing_is_lost(&machine, &answers, &[]);
+    for (age, answer) in answers.iter().enumerate() {
+        fs::write(machine.path("job.json"), answer.to_string()).unwrap();
+        machine.expect(0, "verify job.json --trust trust");
+        machine.expect(i32::from(age > 0), "verify job.json --trust before");
+    }
+    assert!(machine.expect(1, "audit export --trust before").1.contains("export the keys again"));
+
+    fs::remove_dir_all(machine.path("data/keys")).unwrap();
+    assert!(machine.expect(1, "fabrics").1.contains("Keys are never made again"));
+}
+
+#[test]
+fn receipts_are_listed_by_page_and_by_label() {
+    let machine = machine();
+    let service = machine.serve("");
+    let softmax = json!({"op": "softmax", "x": tensor("float32", 1, 3)});
+    let jobs = [small_job(), softmax, with(&small_job(), json!({"fabric": "reference"})), small_job()];
+    let answers = jobs.map(|job| service.job(&job));
+    service.post("/v1/keys/rotate", b"");
+
+    let listed = |query: &str| {
+        let (mut found, mut cursor) = (Vec::new(), String::new());
+        loop {
+            let page = service.get_json(&format!("/v1/receipts?limit=2{query}{cursor}"));
+            let place = |summary: &Value| answers.iter().position(|answer| answer["id"] == summary["id"]).unwrap();
+            found.extend(page["receipts"].as_array().unwrap().iter().map(place));
+            let Some(next) = page["next_cursor"].as_str() else { return found };
+            cursor = format!("&cursor={next}");
+        }
+    };
+    assert_eq!(listed(""), [3, 2, 1, 0]);
+    assert_eq!(listed("&op=gemm&status=succeeded&method=estimated"), [3, 2, 0]);
+    assert_eq!(listed("&op=gemm&fabric=cpu"), [3, 0]);
+    assert!(listed("&status=failed").is_empty());
+    assert_eq!(service.get_json("/v1/receipts?kind=key_rotation")["receipts"].as_array().unwrap().len(), 2);
+
+    let summary = &service.get_json("/v1/receipts")["receipts"][0];
+    for pointer in ["/fabric", "/status", "/energy/above_idle_uj", "/energy/method", "/timing/run_us"] {
+        assert_eq!(summary.pointer(pointer).unwrap(), answers[3].pointer(pointer).unwrap());
+    }
+    assert_eq!(service.get_json(&format!("/v1/receipts/{}", summary["id"].as_str().unwrap())), answers[3]["receipt"]);
+    for query in ["limit=0", "limit=501", "limit=x", "cursor=-1", "colour=red"] {
+        assert!(matches!(service.get(&format!("/v1/receipts?{query}")).0, 400 | 422), "{query}");
+    }
+}
+
+#[test]
+fn two_services_on_one_folder_write_one_history_even_without_the_lock() {
+    let machine = machine();
+    let first = machine.serve("");
+    fs::remove_file(machine.path("data/lock")).unwrap();
+    fs::remove_file(machine.path("serve.log")).unwrap();
+    let second = machine.serve("");
+    assert_eq!(second.post("/v1/keys/rotate", b"").0, 200);
+    let answers = thread::scope(|scope| {
+        let client = |service| scope.spawn(move || [(); 5].map(|()| Service::job(service, &small_job())));
+        [&first, &second, &first, &second].map(client).map(|client| client.join().unwrap()).concat()
+    });
+    assert_nothing_is_lost(&machine, &answers, &[checkpoint(&first), checkpoint(&second)]);
+}
+
+/// `JOULEMUX_TEST_KILL_ROUNDS=100` gives the long version.
+#[test]
+fn sigkill_under_load_loses_no_answered_job_and_breaks_no_checkpoint() {
+    let rounds = env::var("JOULEMUX_TEST_KILL_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
+    let (machine, answers, checkpoints) = (machine(), Mutex::new(Vec::new()), Mutex::new(Vec::new()));
+    for round in 0..rounds {
+        let service = machine.serve("");
+        let (url, agent) = (service.url.clone(), service.agent.clone());
+        let body = |sent: Result<ureq::http::Response<ureq::Body>, _>| {
+            let mut response = sent.ok()?;
+            let body = response.body_mut().read_to_string().ok()?;
+            assert_eq!(response.status(), 200, "{body}");
+            Some(body)
+        };
+        let enough = answers.lock().unwrap().len() + 1 + round * 17 % 40;
+        thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    while let Some(answer) = body(agent.post(format!("{url}/v1/jobs")).send(small_job().to_string())) {
+                        answers.lock().unwrap().push(serde_json::from_str(&answer).unwrap());
+                    }
+                });
+            }
+            scope.spawn(|| {
+                let mut rotations = if round % 2 == 1 { 3 } else { 0 };
+                while let Some(note) = body(agent.get(format!("{url}/log/checkpoint")).call()) {
+                    checkpoints.lock().unwrap().push(note);
+                    // Only near the end, so that the kill may land inside one.
+                    if rotations > 0 && answers.lock().unwrap().len() >= enough {
+                        rotations -= 1;
+                        body(agent.post(format!("{url}/v1/keys/rotate")).send_empty());
+                    }
+                }
+            });
+            // Dropping it sends SIGKILL, which also ends the clients if the wait fails.
+            let _service = service;
+            eventually("answers", || (answers.lock().unwrap().len() >= enough).then_some(()));
+        });
+    }
+    assert_nothing_is_lost(&machine, &answers.into_inner().unwrap(), &checkpoints.into_inner().unwrap());
+}
+
+/// Runs jobs before, while and after `set_full` takes all room away.
+fn assert_survives_a_full_disk(machine: &Machine, set_full: impl Fn(&Service, bool)) {
+    let (service, mut answers) = (machine.serve(""), Vec::new());
+    let mut attempt = || {
+        let (status, answer) = service.post("/v1/jobs", small_job().to_string().as_bytes());
+        assert!(status == 200 || (status, &answer["code"]) == (503, &json!("unavailable")), "{status}: {answer}");
+        answers.extend((status == 200).then_some(answer));
+        status
+    };
+    assert_eq!(attempt(), 200);
+    let mut checkpoints = Vec::new();
+    for _ in 0..2 {
+        set_full(&service, true);
+        eventually("a refusal", || (attempt() == 503).then_some(()));
+        assert_eq!([(); 3].map(|()| attempt()), [503; 3]);
+        assert_eq!(service.post("/v1/keys/rotate", b"").0, 503);
+        checkpoints.push(checkpoint(&service));
+        set_full(&service, false);
+        assert_eq!([(); 3].map(|()| attempt()), [200; 3]);
+    }
+    assert_nothing_is_lost(machine, &answers, &checkpoints);
+}
+
+#[test]
+fn a_full_disk_refuses_jobs_and_recovers() {
+    struct Mounted(std::path::PathBuf);
+    impl Drop for Mounted {
+        fn drop(&mut self) {
+            let _ = Command::new("umount").arg(&self.0).status();
+        }
+    }
+    let machine = machine();
+    fs::create_dir(machine.path("data")).unwrap();
+    let mount =
+        Command::new("mount").args(["-t", "tmpfs", "-o", "size=8m", "tmpfs"]).arg(machine.path("data")).output();
+    if !need("mount", mount.is_ok_and(|output| output.status.success())) {
+        return;
+    }
+    let (_mounted, filler) = (Mounted(machine.path("data")), machine.path("data/filler"));
+    assert_survives_a_full_disk(&machine, |_, is_full| match is_full {
+        true => drop(fs::write(&filler, vec![0; 8 << 20]).unwrap_err()),
+        false => fs::remove_file(&filler).unwrap(),
+    });
+}
+
+/// As with a quota, the disk looks empty and writes fail.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_limit_on_file_size_refuses_jobs_and_recovers() {
+    // SAFETY: ignoring a signal runs no code of ours. The service inherits it.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let machine = machine();
+    assert_survives_a_full_disk(&machine, |service, is_full| {
+        let written = fs::metadata(machine.path("data/log.db-wal")).unwrap().len();
+        let soft = if is_full { written } else { libc::RLIM_INFINITY };
+        let (limit, pid) = (libc::rlimit { rlim_cur: soft, rlim_max: libc::RLIM_INFINITY }, service.child.id() as i32);
+        // SAFETY: `limit` outlives the call, and the old limit is not asked for.
+        assert_eq!(unsafe { libc::prlimit(pid, libc::RLIMIT_FSIZE, &limit, std::ptr::null_mut()) }, 0);
+    });
+}

@@ -1,33 +1,56 @@
 //! The commands for keys, receipts and the log.
 
-mod receipts;
+mod audit;
+mod keys;
+mod memory;
+mod remote;
+mod verify;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use joulemux_receipts::{Exported, Reader};
+use serde_json::json;
 
+use super::print;
 use super::settings::Settings;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Work with the keys that sign receipts
     #[command(subcommand)]
-    Keys(Keys),
+    Keys(keys::Command),
     /// Check a receipt, or a job response that holds one, offline
-    Verify(receipts::VerifyArgs),
+    Verify(verify::Args),
+    /// Work with the log of receipts
+    #[command(subcommand)]
+    Log(LogCommand),
+    /// Check a whole log, from its export or its service
+    Audit(audit::Args),
 }
 
 #[derive(clap::Subcommand)]
-pub(super) enum Keys {
-    /// Write the public keys that an auditor needs into DIR
+pub(super) enum LogCommand {
+    /// Write the log into DIR for an auditor, or bring the export there up to date
     Export { dir: PathBuf },
 }
 
 impl Command {
     pub(super) fn run(self, settings: Settings) -> Result<()> {
         match self {
-            Self::Keys(Keys::Export { dir }) => receipts::export_keys(&settings, &dir),
-            Self::Verify(args) => receipts::verify(&settings, &args),
+            Self::Keys(command) => command.run(&settings),
+            Self::Verify(args) => verify::run(&settings, &args),
+            Self::Log(LogCommand::Export { dir }) => export_log(&settings, &dir),
+            Self::Audit(args) => audit::run(&settings, &args),
         }
     }
+}
+
+fn export_log(settings: &Settings, dir: &Path) -> Result<()> {
+    let exported = Reader::open(&settings.engine.data_dir)?.export(dir)?;
+    if settings.json {
+        return print(json!(exported));
+    }
+    let Exported { origin, entries, new_entries } = exported;
+    print(format!("{} holds the log {origin} (entries: {entries}, new: {new_entries})", dir.display()))
 }

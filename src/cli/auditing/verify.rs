@@ -1,10 +1,10 @@
-//! `joulemux keys export` and `joulemux verify`.
+//! `joulemux verify`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use joulemux_engine::{CheckedReceipt, verify_receipt};
-use joulemux_receipts::{PublicKeys, Trust};
+use joulemux_receipts::Trust;
 use serde_json::json;
 
 use crate::cli::settings::Settings;
@@ -14,7 +14,7 @@ const LIMITS: &str = "A receipt shows that the holder of the key made and logged
 joules, the clock, the device or the route are as claimed, or that every job was logged.";
 
 #[derive(clap::Args)]
-pub(super) struct VerifyArgs {
+pub(in crate::cli) struct Args {
     /// A receipt, or a job response that holds one
     file: PathBuf,
     /// A folder written by `joulemux keys export`
@@ -25,17 +25,7 @@ pub(super) struct VerifyArgs {
     output: Option<PathBuf>,
 }
 
-pub(super) fn export_keys(settings: &Settings, dir: &Path) -> Result<()> {
-    let keys = PublicKeys::load(&settings.engine.data_dir)?;
-    keys.export(dir)?;
-    if settings.json {
-        print(json!(keys))
-    } else {
-        print(format!("wrote the public keys of {} to {}", keys.origin(), dir.display()))
-    }
-}
-
-pub(super) fn verify(settings: &Settings, args: &VerifyArgs) -> Result<()> {
+pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
     let (trust, output) = (Trust::load(&args.trust)?, args.output.as_deref().map(read).transpose()?);
     let checked = verify_receipt(&read(&args.file)?, &trust, output.as_deref());
     if settings.json

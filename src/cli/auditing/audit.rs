@@ -1,0 +1,153 @@
+//! `joulemux audit`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressFinish};
+use joulemux_receipts::{Audit, AuditError, Folder, Source, Trust};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::memory::Memory;
+use super::remote::Remote;
+use crate::cli::settings::Settings;
+use crate::cli::{print, read, report};
+
+const NOTE_IN_BUNDLE: &str = "/verificationMaterial/tlogEntries/0/inclusionProof/checkpoint/envelope";
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Args {
+    /// A folder written by `joulemux log export`, or the URL of a service or of such a folder
+    #[arg(value_name = "DIR_OR_URL")]
+    log: PathBuf,
+    /// A folder written by `joulemux keys export`
+    #[arg(long, value_name = "DIR")]
+    trust: PathBuf,
+    /// Also check that the log extends the checkpoint in this file, or in this receipt. May be repeated
+    #[arg(long, value_name = "CHECKPOINT")]
+    since: Vec<PathBuf>,
+    /// Where each log's last checkpoint is remembered [default: the platform's state folder]
+    #[arg(long, env = "JOULEMUX_STATE", value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// A bearer token with the role `auditor`, for a URL
+    #[arg(long, env = "JOULEMUX_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+}
+
+/// What an audit that passed has found.
+#[derive(Serialize)]
+struct Findings {
+    verified: bool,
+    origin: String,
+    entries: u64,
+    entries_by_type: BTreeMap<String, u64>,
+    checkpoint: String,
+    extends: Vec<Earlier>,
+    remembered_in: Option<String>,
+}
+
+/// A checkpoint that the log was shown to extend.
+#[derive(Serialize)]
+struct Earlier {
+    file: String,
+    entries: u64,
+}
+
+pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
+    let outcome = audit(args);
+    if settings.json
+        && let Err(error) = &outcome
+    {
+        let mut failure = json!({"verified": false, "error": format!("{error:#}")});
+        if let Some(AuditError::Fault(fault)) = error.downcast_ref() {
+            (failure["fault"], failure["entry"]) =
+                (json!(fault.kind.to_string().replace(' ', "_")), json!(fault.entry));
+        }
+        print(failure)?;
+    }
+    let findings = outcome?;
+    if settings.json { print(json!(findings)) } else { print(describe(&findings)) }
+}
+
+fn audit(args: &Args) -> Result<Findings> {
+    let (trust, memory) = (Trust::load(&args.trust)?, Memory::in_folder(args.state.as_deref())?);
+    let source = source(args, &memory)?;
+    let mut audit = Audit::open(&*source, &trust)?;
+    let extends = check_history(&mut audit, &args.since, &memory)?;
+
+    let mut entries_by_type = BTreeMap::new();
+    let progress = ProgressBar::new(audit.size()).with_finish(ProgressFinish::AndClear);
+    audit.check_entries(|entry| {
+        *entries_by_type.entry(entry.predicate_type).or_default() += 1;
+        progress.inc(1);
+        anyhow::Ok(())
+    })?;
+    drop(progress);
+
+    // This comes after every check, so that a log that fails one is never the next audit's measure.
+    let (origin, checkpoint) = (audit.origin().to_owned(), audit.checkpoint().to_owned());
+    let path = memory.path(&origin).display().to_string();
+    let kept = memory.keep(&origin, &checkpoint);
+    if let Err(error) = &kept {
+        eprintln!("warning: cannot remember the checkpoint in {path}: {error}; pass --state DIR");
+    }
+    let remembered_in = kept.is_ok().then_some(path);
+    Ok(Findings { verified: true, origin, entries: audit.size(), entries_by_type, checkpoint, extends, remembered_in })
+}
+
+fn source(args: &Args, memory: &Memory) -> Result<Box<dyn Source>> {
+    if let Some(url) = args.log.to_str().filter(|log| log.starts_with("http://") || log.starts_with("https://")) {
+        return Ok(Box::new(Remote::find(url, args.token.clone())?));
+    }
+    if !args.log.join("checkpoint").exists() {
+        let log = args.log.display();
+        bail!("{log} has no checkpoint; give a folder written by `joulemux log export DIR`, or an http(s) URL");
+    }
+    memory.check_outside(&args.log)?;
+    Ok(Box::new(Folder(args.log.clone())))
+}
+
+fn check_history(audit: &mut Audit<'_>, since: &[PathBuf], memory: &Memory) -> Result<Vec<Earlier>> {
+    let mut extends = Vec::new();
+    for path in since {
+        let (note, file) = (read_checkpoint(path)?, path.display().to_string());
+        let entries = audit.check_extends(&note).with_context(|| format!("against the checkpoint in {file}"))?;
+        extends.push(Earlier { file, entries });
+    }
+    if let Some(note) = memory.recall(audit.origin())? {
+        let file = memory.path(audit.origin()).display().to_string();
+        let context = || format!("against the last audit's checkpoint in {file} (another --state DIR starts afresh)");
+        extends.push(Earlier { entries: audit.check_extends(&note).with_context(context)?, file });
+    }
+    Ok(extends)
+}
+
+/// A checkpoint file, or the checkpoint in a bundle, a job response or an audit's JSON.
+fn read_checkpoint(path: &Path) -> Result<String> {
+    let bytes = read(path)?;
+    let Ok(json) = serde_json::from_slice::<Value>(&bytes) else {
+        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+    };
+    let note = json.get("receipt").unwrap_or(&json).pointer(NOTE_IN_BUNDLE).or(json.get("checkpoint"));
+    let note = note
+        .and_then(Value::as_str)
+        .with_context(|| format!("{} is neither a checkpoint nor a receipt", path.display()));
+    Ok(note?.to_owned())
+}
+
+fn describe(findings: &Findings) -> String {
+    let mut rows = vec![("log", findings.origin.clone()), ("entries", findings.entries.to_string())];
+    rows.extend(
+        findings.entries_by_type.iter().map(|(name, count)| ("", format!("{count} {}", report::text(&json!(name))))),
+    );
+    let earlier =
+        |Earlier { file, entries }: &Earlier| ("extends", format!("the checkpoint of size {entries} in {file}"));
+    rows.extend(findings.extends.iter().map(earlier));
+    if findings.extends.is_empty() {
+        rows.push(("extends", "no earlier checkpoint was at hand, so a rollback or a fork would not show".into()));
+    }
+    rows.extend(findings.remembered_in.iter().map(|file| ("remembered", format!("in {file}"))));
+    let rows: Vec<_> = rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect();
+    format!("The log is valid.\n\n{}", report::table(&rows))
+}

@@ -1,0 +1,75 @@
+//! A log behind a URL: a service, or an export on any web server.
+
+use std::io::{self, Read};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use joulemux_receipts::Source;
+use ureq::http::Uri;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Proxy};
+
+use crate::cli::UsageError;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+const FILE_TIMEOUT: Duration = Duration::from_secs(600);
+/// A long audit of a busy service will meet a moment of overload.
+const PAUSES_S: [u64; 4] = [1, 2, 4, 8];
+
+pub(super) struct Remote {
+    agent: Agent,
+    base_url: String,
+    token: Option<String>,
+}
+
+impl Remote {
+    /// Takes the URL of a service, or of the folder that holds `checkpoint`.
+    pub(super) fn find(url: &str, token: Option<String>) -> Result<Self> {
+        let uri: Uri = url.parse().map_err(|error| UsageError(format!("{url} is not a URL: {error}")))?;
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let config = Agent::config_builder()
+            .proxy(Proxy::try_from_env().filter(|_| !is_local))
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .http_status_as_error(false)
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_recv_response(Some(FILE_TIMEOUT))
+            .timeout_recv_body(Some(FILE_TIMEOUT));
+        let url = url.trim_end_matches("/checkpoint").trim_end_matches('/');
+        let mut remote = Self { agent: config.build().into(), base_url: String::new(), token };
+        // Outside the public routes, a service answers 401 before it would answer 404.
+        for base_url in [format!("{}/log", url.trim_end_matches("/log")), url.to_owned()] {
+            remote.base_url = base_url;
+            if remote.fetch("checkpoint").with_context(|| format!("cannot read the log at {url}"))?.is_some() {
+                return Ok(remote);
+            }
+        }
+        bail!("there is no log at {url}: it has neither /log/checkpoint nor /checkpoint")
+    }
+}
+
+impl Source for Remote {
+    fn fetch(&self, path: &str) -> io::Result<Option<Box<dyn Read>>> {
+        let mut pauses_s = PAUSES_S.into_iter();
+        loop {
+            let mut request = self.agent.get(format!("{}/{path}", self.base_url));
+            if let Some(token) = &self.token {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            let response = request.call().map_err(ureq::Error::into_io)?;
+            let status = response.status();
+            let advice = match status.as_u16() {
+                200 => return Ok(Some(Box::new(response.into_body().into_reader()))),
+                404 => return Ok(None),
+                429 | 503 if let Some(pause_s) = pauses_s.next() => {
+                    std::thread::sleep(Duration::from_secs(pause_s));
+                    continue;
+                }
+                401 | 403 => "; pass a token with the role `auditor` in --token or JOULEMUX_TOKEN",
+                _ => "",
+            };
+            return Err(io::Error::other(format!("the server answered {status}{advice}")));
+        }
+    }
+}
