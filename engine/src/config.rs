@@ -26,8 +26,8 @@ pub struct Config {
     pub models: Vec<String>,
     /// How much KV memory each model may keep from finished jobs. The default follows its size.
     pub prefix_cache_bytes: Option<u64>,
-    /// Whether to replace the stored times and powers of the fabrics that are opened.
-    pub recalibrate: bool,
+    /// Whether to start after timing only the quick sizes, and calibrate the rest when the machine is idle.
+    pub calibrate_when_idle: bool,
     /// The share of jobs, in millionths, that is computed again on a second fabric in the background.
     pub cross_check_ppm: u32,
     /// How much memory each fabric may use to keep uploaded weights packed.
@@ -48,7 +48,7 @@ impl Config {
             isa: None,
             models: Vec::new(),
             prefix_cache_bytes: None,
-            recalibrate: false,
+            calibrate_when_idle: false,
             cross_check_ppm: 2000,
             resident_weight_bytes: 256 << 20,
             limits: Limits::default(),

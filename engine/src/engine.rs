@@ -8,25 +8,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use joulemux_model::{Folders, Model, Progress};
-use joulemux_receipts::{Log, PublicKeys};
-use joulemux_scheduler::{Decision, Policy};
+use joulemux_receipts::Log;
+use joulemux_scheduler::{Decision, Situation};
 
 use crate::fleet::{Entry, Fleet};
-use crate::jobs::{DecodeJob, Dispatch, Finished, ServedModel, Task, TensorJob};
+use crate::jobs::{
+    BeforeReceipt, DecodeJob, Dispatch, Identity, Job, Options, ServedModel, SpotChecks, Task, TensorJob,
+};
 use crate::state::State;
 use crate::tensors::Store;
-use crate::{
-    BenchOptions, BenchResult, Benchmark, Config, Error, FabricReport, JobError, Kind, Request, Response, Status,
-};
+use crate::{Config, CostReport, Error, FabricReport, JobError, Kind, Request, Response, Statistics, Status};
 
 /// Runs jobs. Dropping it waits for its threads.
 pub struct Engine {
     pub(crate) fleet: Arc<Fleet>,
-    log: Log,
     pub(crate) store: Store,
-    models: BTreeMap<String, OnceLock<Arc<ServedModel>>>,
+    models: Arc<BTreeMap<String, OnceLock<Arc<ServedModel>>>>,
     models_placed: AtomicBool,
-    prefix_cache_bytes: Option<u64>,
+    spot_checks: SpotChecks,
     /// Declared last, so that it is released after everything else is closed.
     _lock: File,
 }
@@ -35,15 +34,11 @@ impl Engine {
     /// Takes the data folder, making it and its keys if need be. The fabrics start in the background.
     pub fn start(config: Config) -> Result<Self, Error> {
         let lock = lock(&config.data_dir)?;
-        Ok(Self {
-            log: Log::open(&config.data_dir)?,
-            store: Store::open(&config)?,
-            models: config.models.iter().map(|name| (name.clone(), OnceLock::new())).collect(),
-            models_placed: AtomicBool::new(config.models.is_empty()),
-            prefix_cache_bytes: config.prefix_cache_bytes,
-            fleet: State::open(&config.data_dir).map(|state| Fleet::start(config, state))?,
-            _lock: lock,
-        })
+        let (log, store, state) = (Log::open(&config.data_dir)?, Store::open(&config)?, State::open(&config.data_dir)?);
+        let models = Arc::new(config.models.iter().map(|name| (name.clone(), OnceLock::new())).collect());
+        let models_placed = AtomicBool::new(config.models.is_empty());
+        let fleet = Fleet::start(config, state, log);
+        Ok(Self { spot_checks: SpotChecks::start(&fleet), fleet, store, models, models_placed, _lock: lock })
     }
 
     /// Downloads and converts the configured models as needed. Jobs can name them afterwards.
@@ -54,18 +49,23 @@ impl Engine {
         for (name, place) in self.models.iter().filter(|(_, place)| place.get().is_none()) {
             let model =
                 Model::load(name, &folders, progress).map_err(|error| Error::Model { name: name.clone(), error })?;
-            place.get_or_init(|| Arc::new(ServedModel::new(name, model, self.prefix_cache_bytes)));
+            place.get_or_init(|| Arc::new(ServedModel::new(name, model, self.fleet.config.prefix_cache_bytes)));
         }
         Ok(())
     }
 
-    /// Puts each loaded model's weights on the fabric where it would run.
+    /// Puts each loaded model's weights on the fabric where it would run. With
+    /// [`Config::calibrate_when_idle`], calibration starts after this.
     pub fn place_models(&self) -> Result<(), JobError> {
         self.wait_for_fabrics();
         let _busy = self.fleet.activity();
-        let place = |name: &String| self.model(name)?.preload(&mut Dispatch::new(&self.fleet, Policy::default()));
-        let placed = self.models.keys().try_for_each(place);
+        crate::heap::trim();
+        let placed = self.models.keys().try_for_each(|name| self.model(name)?.preload(&self.fleet));
+        crate::heap::trim();
         self.models_placed.store(true, Ordering::SeqCst);
+        if self.fleet.config.calibrate_when_idle {
+            self.start_calibration(false);
+        }
         placed
     }
 
@@ -74,15 +74,25 @@ impl Engine {
         self.fleet.entries_when_settled(|_| true);
     }
 
-    /// Measures, from the counters, the power of whatever has only been timed so far. It waits for
-    /// an idle machine, and returns a line for each fabric whose counter gave no reading.
-    pub fn measure_power(&self) -> Vec<String> {
-        self.fleet.measure_power()
+    /// Has every fabric timed and its power measured afresh, whenever the machine is idle. It
+    /// returns at once, and [`FabricReport::calibrating`] shows the progress.
+    pub fn calibrate(&self) {
+        self.wait_for_fabrics();
+        self.start_calibration(true);
     }
 
-    /// [`Engine::measure_power`] on a thread of its own.
-    pub fn measure_power_when_idle(&self) {
-        self.fleet.measure_power_when_idle();
+    fn start_calibration(&self, afresh: bool) {
+        let models = Arc::clone(&self.models);
+        // The first placement rested on a few small sizes. If this one fails, so will a job, and say why.
+        let place_again = move |fleet: &Arc<Fleet>| {
+            models.values().filter_map(OnceLock::get).for_each(|served| drop(served.preload(fleet)));
+        };
+        self.fleet.calibrate_in_background(afresh, place_again);
+    }
+
+    /// What the last round of calibration could not measure.
+    pub fn calibration_faults(&self) -> Vec<String> {
+        self.fleet.agenda.faults()
     }
 
     /// Succeeds once the fabrics have been tested, one is admitted, and the models are loaded.
@@ -101,48 +111,64 @@ impl Engine {
     }
 
     /// Runs a job on the fabric that the router picks, and logs its receipt.
-    pub fn run(&self, Request { id, task, policy, nonce, caller, .. }: Request) -> Result<Response, JobError> {
-        let (_busy, mut dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, policy));
-        let finished: Finished = match task {
-            Task::Tensor(task) => TensorJob::new(task, &self.store, &caller)?.run(&mut dispatch, &self.store)?,
+    pub fn run(&self, request: Request) -> Result<Response, JobError> {
+        self.run_with(request, &mut |_| Ok(()))
+    }
+
+    pub(crate) fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError> {
+        let Request { id, task, policy, nonce, caller, cancel, cross_check, measure } = request;
+        // No energy is spent on a job that could get no receipt.
+        self.log().check_writable()?;
+        if measure {
+            if matches!(&task, Task::Decode(task) if !task.schedule.is_empty()) {
+                return Err(JobError::invalid("measure repeats a job on one fabric; leave out fabric_schedule"));
+            }
+            self.fleet.learn_baselines(&self.fleet.admitted());
+        }
+        let _busy = self.fleet.activity();
+        let options = Options { cross_check, measure, is_sampled: self.spot_checks.draw()? };
+        let mut dispatch = Dispatch::new(&self.fleet, id, policy, cancel.clone());
+        let (op, outcome) = match task {
+            Task::Tensor(task) => {
+                let job = TensorJob::new(task, &self.store, &caller, cancel)?;
+                (job.op(), dispatch.execute(job, options))
+            }
             Task::Decode(task) => {
-                self.model(&task.model).and_then(|model| DecodeJob::new(task, model, caller))?.run(&mut dispatch)?
+                let job = self.model(&task.model).and_then(|model| DecodeJob::new(task, model, &caller))?;
+                (job.op(), dispatch.execute(job, options))
             }
         };
-        finished.sign(id, &dispatch, nonce, &self.log)
+        dispatch.conclude(outcome, Identity { op, caller, nonce }, &self.spot_checks, before_receipt)
     }
 
     /// Where a job would run now.
-    pub fn route(&self, Request { task, policy, caller, .. }: Request) -> Result<Decision, JobError> {
-        let (_busy, dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, policy));
-        let (decision, _) = match task {
-            Task::Tensor(task) => TensorJob::new(task, &self.store, &caller)?.route(&dispatch)?,
+    pub fn route(&self, Request { id, task, policy, caller, cancel, .. }: Request) -> Result<Decision, JobError> {
+        let (_busy, dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, id, policy, cancel.clone()));
+        let placement = match task {
+            Task::Tensor(task) => {
+                TensorJob::new(task, &self.store, &caller, cancel)?.route(&dispatch, Situation::default())
+            }
             Task::Decode(task) => {
-                self.model(&task.model).and_then(|model| DecodeJob::new(task, model, caller))?.route(&dispatch)?
+                let job = self.model(&task.model).and_then(|model| DecodeJob::new(task, model, &caller))?;
+                job.route(&dispatch, Situation::default())
             }
         };
-        Ok(decision)
-    }
-
-    /// Times a kernel on each admitted fabric. It leaves no receipt.
-    pub fn bench(&self, benchmark: Benchmark, options: BenchOptions) -> Result<Vec<BenchResult>, JobError> {
-        let _busy = self.fleet.activity();
-        benchmark.run(&self.fleet, options)
+        Ok(placement?.decision)
     }
 
     /// The log of receipts and other signed entries.
     pub fn log(&self) -> &Log {
-        &self.log
+        &self.fleet.log
     }
 
     /// The bundle of a job, as JSON.
     pub fn receipt(&self, job_id: &str) -> Result<String, JobError> {
-        self.log.bundle(job_id)?.ok_or_else(|| JobError::new("not_found", format!("no job here has the id {job_id:?}")))
+        self.log().bundle(job_id)?.ok_or_else(|| JobError::new("not_found", format!("no job here has the id {job_id:?}")))
     }
 
     /// The keys that receipts are checked with.
-    pub fn public_keys(&self) -> &PublicKeys {
-        self.log.public_keys()
+    pub fn public_keys(&self) -> &joulemux_receipts::PublicKeys {
+        self.log().public_keys()
     }
 
     /// Every fabric, and every kind that has none.
@@ -150,9 +176,34 @@ impl Engine {
         self.fleet.reports()
     }
 
+    /// Tests a quarantined fabric again, and gives it work if it passes.
+    pub fn readmit(&self, id: &str) -> Result<(), JobError> {
+        self.fleet.readmit(id)
+    }
+
+    /// What the router has learned.
+    pub fn costs(&self) -> Vec<CostReport> {
+        self.fleet.costs()
+    }
+
+    /// Totals since the start.
+    pub fn statistics(&self) -> Statistics {
+        self.fleet.tally.read(self.fleet.loads())
+    }
+
+    /// The names that jobs may give as their `model`.
+    pub fn model_names(&self) -> Vec<String> {
+        self.models.keys().cloned().collect()
+    }
+
+    /// Logs the meters' totals and stores what has been learned, as dropping the engine does.
+    pub fn close(&self) {
+        self.fleet.close_books();
+    }
+
     pub(crate) fn model(&self, name: &str) -> Result<Arc<ServedModel>, JobError> {
         let Some(place) = self.models.get(name) else {
-            let served: Vec<&str> = self.models.keys().map(String::as_str).collect();
+            let served = self.model_names();
             let detail =
                 format!("the model {name:?} is not served, only {served:?}; start the service with --model NAME");
             return Err(JobError::new("not_found", detail));
@@ -166,6 +217,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        self.spot_checks.stop();
         self.fleet.stop();
     }
 }

@@ -15,36 +15,43 @@
 //! ```
 
 mod bench;
+mod calibration;
 mod cancel;
 mod config;
 mod conformance;
 mod desk;
+mod energy;
 mod engine;
 mod error;
 mod fleet;
 mod generation;
+mod heap;
 mod jobs;
 mod limits;
 mod replay;
 mod state;
+mod statistics;
 mod tensors;
 mod transcript;
 mod verification;
 
-pub use bench::{BenchOptions, BenchResult, Benchmark};
+pub use bench::{BenchEnergy, BenchMode, BenchRequest, BenchResult, Benchmark};
 pub use cancel::Cancel;
 pub use config::{Config, is_fabric_name};
 pub use conformance::{ConformanceReport, check_conformance};
 pub use desk::*;
+pub use energy::Energy;
 pub use engine::Engine;
 pub use error::{Error, JobError};
-pub use fleet::{FabricReport, Status};
+pub use fleet::{CostReport, FabricReport, Status};
 pub use generation::*;
 pub use jobs::*;
 pub use joulemux_fabrics::Kind;
 pub use joulemux_kernels::cpu::Isa;
 pub use joulemux_model::Progress;
+pub use joulemux_scheduler::{Method, Operation};
 pub use limits::Limits;
 pub use replay::*;
+pub use statistics::{EnergyTotal, FabricLoad, JobCount, Statistics};
 pub use tensors::*;
 pub use verification::{CheckedReceipt, VerificationError, verify_receipt};

@@ -1,4 +1,5 @@
-//! Verdicts and costs that outlive the process. Deleting `state.db` only costs the time to learn them again.
+//! Verdicts and costs that outlive the process. Deleting `state.db` costs the time to learn them again,
+//! and ends any quarantine.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -43,7 +44,7 @@ impl State {
         let json = serde_json::to_string(value).expect("stored values are plain data");
         let insert = "INSERT OR REPLACE INTO learned VALUES (?1, ?2, ?3)";
         if let Err(error) = self.connection.lock().unwrap().execute(insert, [kind, key, &json]) {
-            eprintln!("warning: cannot store the {kind} in {}: {error}", self.path.display());
+            tracing::warn!("cannot store the {kind} in {}: {error}", self.path.display());
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The `cpu` fabric: SIMD kernels on a pool of threads.
 
+use std::cell::Cell;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::rc::Rc;
@@ -19,21 +20,29 @@ struct Cpu {
     info: FabricInfo,
     isa: Isa,
     isas: Vec<Isa>,
-    pool: Rc<ThreadPool>,
+    pools: Rc<Pools>,
     clocks: Vec<ThreadClock>,
+}
+
+/// All the threads, half of them, and one. Work that memory limits is as quick on fewer, and cheaper.
+struct Pools {
+    by_size: Vec<ThreadPool>,
+    current: Cell<usize>,
+}
+
+impl Pools {
+    fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.by_size[self.current.get()].install(work)
+    }
 }
 
 pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
     let isas = options.isa.map_or_else(Isa::available, |isa| vec![isa]);
-    let threads = options.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("jmx-cpu-{index}"));
-    let pool = builder.build().map_err(|error| Unavailable {
-        reason: format!("cannot start {threads} threads: {error}"),
-        fix: "ask for fewer with --threads".into(),
-    })?;
-    #[cfg(target_os = "linux")]
-    pool.broadcast(|context| keep_to_own_core(context.index(), threads));
-    let mut clocks = pool.broadcast(|_| ThreadClock::current());
+    let most = options.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    let mut sizes = vec![most, most.div_ceil(2), 1];
+    sizes.dedup();
+    let by_size = sizes.into_iter().map(start_pool).collect::<Result<Vec<_>, _>>()?;
+    let mut clocks: Vec<_> = by_size.iter().flat_map(|pool| pool.broadcast(|_| ThreadClock::current())).collect();
     clocks.push(ThreadClock::current());
     let info = FabricInfo {
         device: options.cpu_name.clone(),
@@ -41,9 +50,20 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
         kernel_digest: String::new(),
         silicon: Silicon::Host,
     };
-    let mut cpu = Cpu { info, isa: isas[0], isas, pool: Rc::new(pool), clocks };
+    let mut cpu = Cpu { info, isa: isas[0], isas, pools: Rc::new(Pools { by_size, current: Cell::new(0) }), clocks };
     cpu.select_variant(0);
     Ok(Box::new(cpu))
+}
+
+fn start_pool(threads: usize) -> Result<ThreadPool, Unavailable> {
+    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("jmx-cpu-{index}"));
+    let pool = builder.build().map_err(|error| Unavailable {
+        reason: format!("cannot start {threads} threads: {error}"),
+        fix: "ask for fewer with --threads".into(),
+    })?;
+    #[cfg(target_os = "linux")]
+    pool.broadcast(|context| keep_to_own_core(context.index(), threads));
+    Ok(pool)
 }
 
 /// Linux may wake two of a pool's threads on one core and leave them there for seconds, at half the
@@ -67,8 +87,8 @@ fn keep_to_own_core(index: usize, threads: usize) {
 
 impl Cpu {
     fn kernel<I: Sync, O: Send>(&self, run: impl Fn(&[I], &mut [O]) + Sync + 'static) -> Box<dyn Kernel<I, O>> {
-        let pool = Rc::clone(&self.pool);
-        host_kernel(move |rows, out| pool.install(|| run(rows, out)))
+        let pools = Rc::clone(&self.pools);
+        host_kernel(move |rows, out| pools.install(|| run(rows, out)))
     }
 }
 
@@ -86,21 +106,30 @@ impl Fabric for Cpu {
     }
 
     fn select_variant(&mut self, variant: usize) {
-        let (isa, threads) = (self.isas[variant], self.pool.current_num_threads());
+        let (isa, threads) = (self.isas[variant], self.thread_counts()[0]);
         self.isa = isa;
         self.info.driver = format!("{isa}, {threads} {}", if threads == 1 { "thread" } else { "threads" });
         self.info.kernel_digest = kernel_digest([joulemux_kernels::SOURCE_DIGEST, &isa.to_string()]);
     }
 
+    fn thread_counts(&self) -> Vec<u32> {
+        self.pools.by_size.iter().map(|pool| pool.current_num_threads() as u32).collect()
+    }
+
+    fn use_threads(&self, count: u32) {
+        let sizes = &self.pools.by_size;
+        self.pools.current.set(sizes.iter().position(|pool| pool.current_num_threads() == count as usize).unwrap_or(0));
+    }
+
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
         let isa = self.isa;
-        let packed = self.pool.install(|| PackedI8::new(isa, b));
+        let packed = self.pools.install(|| PackedI8::new(isa, b));
         Ok(self.kernel(move |a, out| packed.gemm(a, out)))
     }
 
     fn gemm_f32(&self, b: Matrix<'_, f32>) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
         let isa = self.isa;
-        let packed = self.pool.install(|| PackedF32::new(isa, b));
+        let packed = self.pools.install(|| PackedF32::new(isa, b));
         Ok(self.kernel(move |a, out| packed.gemm(a, out)))
     }
 
@@ -111,20 +140,20 @@ impl Fabric for Cpu {
 
     fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
         let isa = self.isa;
-        let decoder = self.pool.install(|| cpu::Decoder::new(isa, Arc::clone(plan)))?;
-        Ok(Box::new(CpuDecoder { decoder, pool: Rc::clone(&self.pool) }))
+        let decoder = self.pools.install(|| cpu::Decoder::new(isa, Arc::clone(plan)))?;
+        Ok(Box::new(CpuDecoder { decoder, pools: Rc::clone(&self.pools) }))
     }
 }
 
 struct CpuDecoder {
     decoder: cpu::Decoder,
-    pool: Rc<ThreadPool>,
+    pools: Rc<Pools>,
 }
 
 impl Decoder for CpuDecoder {
     fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
         let decoder = &mut self.decoder;
-        self.pool.install(|| decoder.step(rows, logits));
+        self.pools.install(|| decoder.step(rows, logits));
         Ok(())
     }
 

@@ -30,6 +30,14 @@ pub trait Fabric {
     /// Changes the set of kernels, and with it [`Fabric::info`]. Nothing that the fabric made may be alive.
     fn select_variant(&mut self, _variant: usize) {}
 
+    /// The numbers of host threads that the fabric can compute with, most first. It opens with the first.
+    fn thread_counts(&self) -> Vec<u32> {
+        vec![1]
+    }
+
+    /// From now on, computes with this one of its [`Fabric::thread_counts`]. No result depends on it.
+    fn use_threads(&self, _count: u32) {}
+
     /// Packs the right operand of an int8 GEMM. The kernel maps rows of K to rows of N.
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError>;
 

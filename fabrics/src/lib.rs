@@ -33,4 +33,4 @@ pub use discover::{Kind, Opener, Options, discover};
 pub use error::{FabricError, RunError, Unavailable};
 pub use fabric::{Decoder, Fabric, FabricInfo, Kernel, Silicon, Usage};
 pub use sequences::Sequences;
-pub use tensor::run_tensor;
+pub use tensor::{Packed, TensorRun, run_tensor};

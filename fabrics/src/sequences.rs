@@ -27,6 +27,11 @@ impl Sequences {
         self.lengths.get(&slot).copied().unwrap_or(0)
     }
 
+    /// How many positions all slots hold.
+    pub fn total_held(&self) -> u64 {
+        self.lengths.values().copied().map(u64::from).sum()
+    }
+
     /// Runs one step, and returns the Q16 logits of the rows that want them. A slot may go back to
     /// an earlier position, which forgets the later ones. A failed step releases its slots.
     pub fn step(&mut self, rows: &[Row]) -> Result<Vec<i32>, RunError> {

@@ -42,6 +42,7 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
         return Err(UsageError(format!("{cause}; listen on 127.0.0.1, behind a proxy that has")).into());
     }
     let mut config = settings.engine;
+    config.calibrate_when_idle = true;
     config.prefix_cache_bytes = args.prefix_cache_mib.or(settings.prefix_cache_mib).map(|mib| u64::from(mib) << 20);
     config.models = if args.models.is_empty() { settings.served_models } else { args.models };
 
@@ -85,13 +86,6 @@ fn start_up(engine: &Engine, url: &str, config: &Config) -> Result<()> {
     eprintln!("\n{}\n", devices::describe(&engine.fabrics()));
     engine.place_models()?;
     engine.check_ready()?;
-    // Conversion, shader compilers and calibration leave tens of megabytes free inside the heap.
-    // SAFETY: `malloc_trim` takes no pointer, and may be called at any time.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
-    engine.measure_power_when_idle();
     let job = match config.models.first() {
         Some(name) => format!(
             r#"{{"op": "decode", "model": {}, "prompt": "Why is the sky blue?", "chat": true, "max_tokens": 96}}"#,

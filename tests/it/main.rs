@@ -1,8 +1,11 @@
 //! The real binary, driven as a user would drive it.
 
+mod bench;
 mod commands;
+mod counters;
 mod desk;
 mod fabrics;
+mod faults;
 mod inputs;
 mod log;
 mod metering;
@@ -11,5 +14,7 @@ mod openai;
 mod operators;
 mod receipts;
 mod replay;
+mod routing;
 mod service;
 mod support;
+mod turns;

@@ -1,100 +1,276 @@
-//! Calibration and routing against simulated counters, whose true watts are known.
-
-use std::fs;
-use std::process::{Child, Command};
+//! Jobs' joules against simulated counters, whose truth is known.
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
-use crate::support::{Machine, eventually, gemm, need_program, need_simulator, with};
+use crate::counters::{FakeRapl, bench, card_uj, entries, fabric_cpu_ns};
+use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, statement, with};
 
-/// `tools/fake_rapl.py`, charging the process whose id is written to `pid`.
-struct FakeRapl(Child);
+/// The default of `fake_rapl.py`, in µJ per ns.
+const CORE_UJ_PER_NS: f64 = 0.015;
 
-impl FakeRapl {
-    fn start(machine: &Machine, core_watts: &str) -> Self {
-        let mut command = Command::new("python3");
-        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/fake_rapl.py")).arg(machine.path("sys"));
-        command.args(["--seconds", "600", "--core-watts", core_watts, "--ignore-thread", "cudasim", "--pid-file"]);
-        let fake = Self(command.arg(machine.path("pid")).spawn().unwrap());
-        eventually("the counters", || machine.path("sys/truth.json").exists().then_some(()));
-        fake
+fn has_python() -> bool {
+    need_program("python", "python3", "-V")
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+/// Figures, each with its truth.
+#[derive(Default)]
+struct Score(Vec<(Value, f64)>);
+
+impl Score {
+    #[track_caller]
+    fn assert_each_within(&self, share: f64) {
+        for (figure, truth_uj) in &self.0 {
+            assert!((number(&figure["above_idle_uj"]) / truth_uj - 1.0).abs() <= share, "{truth_uj} is the truth of {figure}");
+        }
+    }
+
+    #[track_caller]
+    fn assert_honest(&self, median_uncertainty: f64) {
+        let is_inside = |(figure, truth_uj): &&(Value, f64)| {
+            (number(&figure["above_idle_uj"]) - truth_uj).abs() <= number(&figure["uncertainty_uj"])
+        };
+        assert!(10 * self.0.iter().filter(is_inside).count() >= 9 * self.0.len(), "{:?}", self.0);
+        let relative = |(figure, _): &(Value, f64)| number(&figure["uncertainty_uj"]) / number(&figure["above_idle_uj"]);
+        let mut uncertainties: Vec<f64> = self.0.iter().map(relative).collect();
+        uncertainties.sort_by(f64::total_cmp);
+        assert!(uncertainties[uncertainties.len() / 2] <= median_uncertainty, "{uncertainties:?}");
+    }
+
+    #[track_caller]
+    fn assert_sum_within(&self, share: f64) {
+        let billed_uj: f64 = self.0.iter().map(|(figure, _)| number(&figure["above_idle_uj"])).sum();
+        let truth_uj: f64 = self.0.iter().map(|(_, truth_uj)| truth_uj).sum();
+        assert!((billed_uj / truth_uj - 1.0).abs() <= share, "{billed_uj} against a truth of {truth_uj}");
     }
 }
 
-impl Drop for FakeRapl {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+fn on_request_only() -> Machine {
+    Machine::quiet().with("JOULEMUX_NO_IDLE_CALIBRATION", "true").with("JOULEMUX_CROSS_CHECK_RATE", "0")
 }
 
-#[track_caller]
-fn assert_calibrated_at(part: &Value, true_mw: u64) {
-    let (active_mw, time_ns) = (part["active_mw"].as_u64().unwrap(), part["time_ns"].as_u64().unwrap());
-    assert!(part["method"] == "calibrated" && active_mw.abs_diff(true_mw) <= true_mw / 5, "{part}");
-    assert_eq!(part["above_idle_uj"], (active_mw * time_ns).div_ceil(1_000_000));
+fn generation(max_tokens: u32) -> Value {
+    with(&decode(max_tokens), json!({"model": "synthetic:135m", "ignore_eos": true, "prefix_cache": false}))
+}
+
+/// A job's energy on the `cpu` fabric, and its truth.
+fn on_cpu(service: &Service, job: &Value) -> (Value, f64) {
+    let before_ns = fabric_cpu_ns(service);
+    let energy = service.job(job)["energy"].take();
+    (energy, (fabric_cpu_ns(service) - before_ns) as f64 * CORE_UJ_PER_NS)
 }
 
 #[test]
-fn jobs_are_charged_and_routed_by_the_power_that_the_counters_saw() {
-    if !need_program("python", "python3", "-V") || !need_simulator() {
+fn long_jobs_on_the_cpu_are_billed_what_the_counter_saw() {
+    if !has_python() {
         return;
     }
-    // These watts are absurd, so that the slow simulator is truly the cheaper fabric for a large job.
-    let machine = Machine::new().without_vulkan().with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", "0.5");
-    let _counters = FakeRapl::start(&machine, "1500");
-    // The portable kernels widen the margin, so that noise in the timing cannot close it.
-    let machine = machine.with("JOULEMUX_ISA", "portable");
-    machine.expect(0, "fabrics");
-    // With its kernels stretched, the card is active for nearly all of its busy time, on a loaded host too.
-    let machine = machine.with("CUDASIM_MIN_KERNEL_US", "100000");
-    let measuring = machine.serve("");
-    fs::write(machine.path("pid"), measuring.child.id().to_string()).unwrap();
-    eventually("calibration", || (measuring.fabric("cuda")["power_measured"] == true).then_some(()));
-    drop(measuring);
+    let machine = on_request_only();
+    let _counters = FakeRapl::start(&machine, "--wrap-joules 5");
+    let service = machine.serve("--fabric cpu --model synthetic:135m");
+    let token_ns = number(&bench(&service, "cpu", json!({"decode": "synthetic:135m"}))["median_ns"]);
+    let long = generation((2e9 / token_ns).ceil() as u32);
 
-    let machine = machine.with("CUDASIM_MIN_KERNEL_US", "0");
-    let service = machine.serve("");
-    assert!(service.fabric("cpu")["power_measured"] == true && service.fabric("cuda")["power_measured"] == true);
-    let large = with(&gemm("float32", 400, 400, 400), json!({"max_slowdown": 0}));
-    let on_gpu = service.job(&large);
-    assert_eq!(
-        (&on_gpu["fabric"], &on_gpu["route"]["reason"]),
-        (&json!("cuda:0"), &json!("cheapest")),
-        "{}",
-        on_gpu["route"]
-    );
-    assert_calibrated_at(&on_gpu["energy"]["parts"][0], 500);
-    assert_calibrated_at(&on_gpu["energy"]["parts"][1], 1_500_000);
+    let alone = Score((0..3).map(|_| on_cpu(&service, &long)).collect());
+    let mut measured = Score::default();
+    for size in [8, 32, 64, 128, 192, 256, 300] {
+        let energy = service.job(&with(&gemm("int8", size, size, size), json!({"measure": true})))["energy"].take();
+        assert!(number(&energy["parts"][0]["repeats"]) > 1.0, "{energy}");
+        let truth_uj = number(&energy["parts"][0]["time_ns"]) * CORE_UJ_PER_NS;
+        measured.0.push((energy, truth_uj));
+    }
+    measured.0.extend(alone.0);
+    measured.assert_each_within(0.05);
+    measured.assert_honest(0.10);
+    let methods: Vec<&Value> = measured.0.iter().map(|(energy, _)| &energy["method"]).collect();
+    assert!(methods.iter().all(|&method| method == "measured" || method == "apportioned"), "{methods:?}");
+    assert!(methods.contains(&&json!("measured")), "{:?}", measured.0);
 
-    let on_cpu = service.job(&with(&large, json!({"exclude": ["cuda"]})));
-    assert_eq!(on_cpu["route"]["reason"], "constrained");
-    assert_eq!((&on_cpu["fabric"], &on_cpu["energy"]["method"]), (&json!("cpu"), &json!("calibrated")));
-    assert_calibrated_at(&on_cpu["energy"]["parts"][0], 1_500_000);
-    assert_eq!(on_cpu["output"], on_gpu["output"]);
+    let before_ns = fabric_cpu_ns(&service);
+    let together = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(|| service.job(&long)["energy"].take())).map(|client| client.join().unwrap())
+    });
+    let truth_uj = (fabric_cpu_ns(&service) - before_ns) as f64 * CORE_UJ_PER_NS;
+    let time_ns = |energy: &Value| number(&energy["parts"][0]["time_ns"]);
+    let all_ns: f64 = together.iter().map(time_ns).sum();
+    let together = Score(together.iter().map(|energy| (energy.clone(), truth_uj * time_ns(energy) / all_ns)).collect());
+    assert!(together.0.iter().all(|(energy, _)| energy["method"] == "apportioned"), "{:?}", together.0);
+    together.assert_each_within(0.05);
 }
 
 #[test]
-fn an_idle_service_measures_its_power_and_estimates_until_then() {
-    if !need_program("python", "python3", "-V") {
+fn another_process_is_not_billed_to_a_job() {
+    if !has_python() {
         return;
     }
-    let machine = Machine::without_drivers();
-    let _counters = FakeRapl::start(&machine, "15");
-    let service = machine.serve("");
-    fs::write(machine.path("pid"), service.child.id().to_string()).unwrap();
-    assert_eq!(service.job(&gemm("int8", 2, 2, 2))["energy"]["method"], "estimated");
-    eventually("calibration", || (service.fabric("cpu")["power_measured"] == true).then_some(()));
-    assert_calibrated_at(&service.job(&gemm("int8", 128, 128, 128))["energy"]["parts"][0], 15_000);
+    let machine = on_request_only();
+    let _counters = FakeRapl::start(&machine, "");
+    let service = machine.serve("--fabric cpu --threads 1 --model synthetic:135m");
+    let token_ns = number(&bench(&service, "cpu", json!({"decode": "synthetic:135m"}))["median_ns"]);
+    let long = generation((2e9 / token_ns).ceil() as u32);
+    let (alone, _) = on_cpu(&service, &long);
+
+    let spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass";
+    let mut other = std::process::Command::new("python3").args(["-c", spin]).spawn().unwrap();
+    let beside = Score(vec![on_cpu(&service, &long)]);
+    other.kill().and_then(|()| other.wait()).unwrap();
+    beside.assert_each_within(0.05);
+    let (energy, relative) = (&beside.0[0].0, |energy: &Value| number(&energy["uncertainty_uj"]) / number(&energy["above_idle_uj"]));
+    assert!(energy["method"] == "apportioned" && relative(energy) > relative(&alone), "{energy} beside, and {alone} alone");
+    assert!(number(&energy["parts"][0]["share"]["window"]["other_load_cpu_ns"]) > 5e8, "{energy}");
 }
 
 #[test]
-fn a_gpu_without_a_counter_is_estimated_and_never_free() {
-    if need_simulator() {
-        let machine = Machine::new().with("CUDASIM_NVML", "absent");
-        let energy = machine.json("run decode --model synthetic:tiny hi --max-tokens 2 --fabric cuda")["energy"].take();
-        let parts = energy["parts"].as_array().unwrap();
+fn a_thousand_short_jobs_on_the_cpu_sum_to_the_truth() {
+    if !has_python() {
+        return;
+    }
+    let machine = on_request_only();
+    let _counters = FakeRapl::start(&machine, "");
+    let service = machine.serve("--fabric cpu --model synthetic:tiny");
+    bench(&service, "cpu", json!({"decode": "synthetic:tiny"}));
+    let score = Score((0..1000).map(|index| on_cpu(&service, &decode(20 + index % 20))).collect());
+    assert!(score.0.iter().all(|(energy, _)| energy["method"] == "calibrated"));
+    score.assert_sum_within(0.15);
+    score.assert_honest(0.30);
+}
+
+/// A job's energy on a simulated card's own meter, and its truth.
+fn on_card(machine: &Machine, service: &Service, device: u64, job: &Value) -> (Value, f64) {
+    let before_uj = card_uj(machine, device);
+    let part = service.job(&with(job, json!({"fabric": format!("cuda:{device}")})))["energy"]["parts"][0].take();
+    assert_eq!(part["basis"], "busy_time");
+    (part, card_uj(machine, device) - before_uj)
+}
+
+#[test]
+fn each_card_is_billed_its_own_joules() {
+    if !need_simulator() {
+        return;
+    }
+    let machine = on_request_only().with("CUDASIM_DEVICES", "2").with("CUDASIM_NVML_ORDER", "reverse");
+    machine.expect(0, "fabrics --fabric cuda");
+    let machine = machine.with("CUDASIM_TRUTH_FILE", "truth").with("CUDASIM_MIN_KERNEL_US", "1000");
+    let service = machine.serve("--fabric cuda");
+    let small = gemm("int8", 8, 8, 8);
+    for device in ["cuda:0", "cuda:1"] {
+        assert_eq!(bench(&service, device, json!({"gemm_i8": [8, 8, 8]}))["energy"]["device_method"], "measured");
+    }
+
+    // Kernels of a millisecond on a counter that moves every hundred.
+    let short = Score((0..1000).map(|index| on_card(&machine, &service, index % 2, &small)).collect());
+    assert!(short.0.iter().all(|(part, _)| part["method"] == "calibrated" && number(&part["above_idle_uj"]) > 1000.0));
+    short.assert_sum_within(0.15);
+    short.assert_honest(0.30);
+
+    let measure = |device| {
+        let (part, all_runs_uj) = on_card(&machine, &service, device, &with(&small, json!({"measure": true})));
+        assert_eq!(part["method"], "measured", "{part}");
+        // The run that gave the answer came before the repeats.
+        let truth_uj = all_runs_uj / (number(&part["repeats"]) + 1.0);
+        (part, truth_uj)
+    };
+    let measured = Score([0, 1].map(measure).into());
+    measured.assert_each_within(0.05);
+    measured.assert_honest(0.10);
+    assert_ne!(measured.0[0].0["domain"], measured.0[1].0["domain"]);
+}
+
+#[test]
+fn four_clients_on_one_card_share_its_counter() {
+    if !need_simulator() {
+        return;
+    }
+    let machine = on_request_only();
+    machine.expect(0, "fabrics --fabric cuda");
+    let machine = machine.with("CUDASIM_TRUTH_FILE", "truth");
+    let service = machine.serve("--fabric cuda --model synthetic:tiny");
+    let token_ns = number(&bench(&service, "cuda:0", json!({"decode": "synthetic:tiny"}))["median_ns"]);
+    let long = with(&decode((3e9 / token_ns).ceil() as u32), json!({"prefix_cache": false, "fabric": "cuda"}));
+
+    let alone = Score(vec![on_card(&machine, &service, 0, &long)]);
+    assert_eq!(alone.0[0].0["method"], "measured", "{:?}", alone.0);
+    alone.assert_each_within(0.05);
+
+    let before_uj = card_uj(&machine, 0);
+    let parts = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(|| service.job(&long)["energy"]["parts"][0].take())).map(|client| client.join().unwrap())
+    });
+    let (truth_uj, all_ns) = (card_uj(&machine, 0) - before_uj, parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>());
+    let together = Score(parts.iter().map(|part| (part.clone(), truth_uj * number(&part["time_ns"]) / all_ns)).collect());
+    assert!(parts.iter().all(|part| part["method"] == "apportioned"), "{parts:?}");
+    together.assert_each_within(0.05);
+}
+
+#[test]
+fn a_card_steps_down_from_its_counter_and_is_never_free() {
+    if !need_simulator() {
+        return;
+    }
+    let mut machine = Machine::new().without_vulkan();
+    for (nvml, source, method) in [("no-energy", "nvml_power", "measured"), ("no-power", "estimate", "estimated"), ("absent", "estimate", "estimated")] {
+        machine = machine.with("CUDASIM_NVML", nvml);
+        assert_eq!(machine.json("fabrics --fabric cuda")["fabrics"][1]["meter"]["source"], source);
+        let response = machine.json("run decode --model synthetic:tiny hi --max-tokens 2 --fabric cuda --measure");
+        let parts = response["energy"]["parts"].as_array().unwrap();
         assert_eq!(parts.iter().map(|part| &part["basis"]).collect::<Vec<_>>(), ["busy_time", "cpu_time"]);
-        assert!(energy["method"] == "estimated" && parts[0]["active_mw"].as_u64() > Some(100_000), "{energy}");
+        let power_mw = number(&parts[0]["above_idle_uj"]) * 1e6 / number(&parts[0]["time_ns"]);
+        assert!(parts[0]["method"] == method && power_mw > 50_000.0, "{response}");
+        // The host has no counter, and the job is told so.
+        assert!(response["energy"]["method"] == "estimated" && response["warnings"].to_string().contains("counter"));
     }
+}
+
+#[test]
+fn a_counter_that_vanishes_gives_no_reading_until_it_is_back() {
+    if !has_python() {
+        return;
+    }
+    let machine = on_request_only();
+    let _counters = FakeRapl::start(&machine, "");
+    let service = machine.serve("--fabric cpu");
+    let job = with(&gemm("int8", 64, 64, 64), json!({"measure": true}));
+    let is_counted = |response: &Value| response["energy"]["parts"][0]["share"].is_object();
+    assert!(is_counted(&service.job(&job)));
+
+    let (zones, hidden) = (machine.path("sys/class/powercap"), machine.path("sys/class/hidden"));
+    std::fs::rename(&zones, &hidden).unwrap();
+    let blind = service.job(&job);
+    assert!(!is_counted(&blind) && blind["energy"]["method"] == "estimated", "{blind}");
+    assert!(number(&blind["energy"]["above_idle_uj"]) > 1.0 && blind["warnings"][0].as_str().unwrap().contains("cannot read"));
+    std::fs::rename(&hidden, &zones).unwrap();
+    eventually("the counter's return", || is_counted(&service.job(&job)).then_some(()));
+}
+
+#[test]
+fn an_idle_service_calibrates_and_its_receipts_cite_the_signed_entry_after_a_restart() {
+    if !has_python() {
+        return;
+    }
+    let machine = Machine::quiet();
+    let _counters = FakeRapl::start(&machine, "");
+    let (service, job) = (machine.serve("--fabric cpu"), gemm("int8", 128, 128, 128));
+    assert_eq!(service.job(&job)["energy"]["method"], "estimated");
+    assert_eq!(service.fabric("cpu")["calibrating"], true, "it was ready, and ran a job, before it was calibrated");
+    eventually("calibration", || (!entries(&service, "calibration").is_empty()).then_some(()));
+    // The power is in use just after its entry is logged.
+    eventually("its use", || (service.job(&job)["energy"]["method"] == "calibrated").then_some(()));
+    drop(service);
+
+    let service = machine.serve("--fabric cpu");
+    let part = service.job(&job)["energy"]["parts"][0].take();
+    assert!(part["method"] == "calibrated" && (number(&part["active_mw"]) / 15_000.0 - 1.0).abs() < 0.05, "{part}");
+    let is_cited = |entry: &&Value| {
+        let payload = statement(&service.get_json(&format!("/v1/receipts/{}", entry["id"].as_str().unwrap())));
+        let signed = format!("DSSEv1 28 application/vnd.in-toto+json {} {payload}", payload.len());
+        part["calibration"] == format!("sha256:{}", hex::encode(Sha256::digest(signed)))
+    };
+    let calibrations = entries(&service, "calibration");
+    let cited = calibrations.iter().find(is_cited).unwrap();
+    assert_eq!(cited["draw"]["active_mw"], part["active_mw"]);
+    assert!(cited["trials"].as_array().unwrap().len() > 1);
 }

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use ureq::Agent;
 
+use crate::turns::Turn;
+
 /// Only a hung test waits this long.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -52,12 +54,18 @@ pub(crate) fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) 
 pub(crate) struct Machine {
     folder: TempDir,
     variables: Vec<(&'static str, String)>,
+    _turn: Turn,
 }
 
 impl Machine {
     /// With whatever drivers the tests were given.
     pub(crate) fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), variables: Vec::new() }
+        Self { folder: TempDir::new().unwrap(), variables: Vec::new(), _turn: Turn::shared() }
+    }
+
+    /// Without Vulkan, and with no other test running, since their load would be on its counters.
+    pub(crate) fn quiet() -> Self {
+        Self { folder: TempDir::new().unwrap(), variables: Vec::new(), _turn: Turn::alone() }.without_vulkan()
     }
 
     pub(crate) fn without_drivers() -> Self {
@@ -138,6 +146,12 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Ends the service as an operator would.
+    pub(crate) fn stop(mut self) {
+        assert!(Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
+        assert!(self.child.wait().unwrap().success(), "{}", self.log());
     }
 
     pub(crate) fn get(&self, path: &str) -> (u16, Vec<u8>) {

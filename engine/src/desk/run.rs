@@ -121,18 +121,3 @@ fn ending_of(outcome: Result<&Response, &JobError>, form: Option<OutputForm>) ->
 fn status_of(response: &Response) -> JobStatus {
     if response.status() == "cancelled" { JobStatus::Cancelled } else { JobStatus::Succeeded }
 }
-
-type BeforeReceipt<'a> = &'a mut dyn FnMut(Result<&Response, &JobError>) -> Result<(), JobError>;
-
-/// Stands in until the engine has its own `run_with`, which calls back before the receipt and not after.
-#[allow(dead_code)]
-trait RunWith {
-    fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError>;
-}
-
-impl RunWith for crate::Engine {
-    fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError> {
-        let response = self.run(request)?;
-        before_receipt(Ok(&response)).map(|()| response)
-    }
-}

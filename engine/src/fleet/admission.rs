@@ -4,9 +4,8 @@ use joulemux_fabrics::conform::{self, Outcome};
 use joulemux_fabrics::{Fabric, FabricError, FabricInfo, RunError};
 use serde::{Deserialize, Serialize};
 
-use super::timing::time_sample;
 use super::worker::guarded;
-use super::workload::Sample;
+use crate::calibration::{Sample, time_alone};
 use crate::state::State;
 
 /// A variant must be this many times quicker than the one before it to go ahead, since a race is noisy.
@@ -56,7 +55,7 @@ fn variants_by_speed(fabric: &mut dyn Fabric, state: Option<&State>) -> Vec<usiz
     order.sort_by_cached_key(|&variant| {
         fabric.select_variant(variant);
         let times = Sample::RACE
-            .map(|sample| guarded(|| time_sample(fabric, sample)).map_or(f64::MAX, |time| time.busy_ns as f64));
+            .map(|sample| guarded(|| time_alone(fabric, sample)).map_or(f64::MAX, |time_ns| time_ns as f64));
         handicap *= VARIANT_HANDICAP;
         ((times[0] * times[1]).sqrt() * handicap) as u64
     });
@@ -69,7 +68,7 @@ fn race_key(fabric: &dyn Fabric) -> String {
 }
 
 impl Verdict {
-    fn earn(fabric: &dyn Fabric, state: Option<&State>) -> Result<Self, FabricError> {
+    pub(super) fn earn(fabric: &dyn Fabric, state: Option<&State>) -> Result<Self, FabricError> {
         let outcomes = conform::run(fabric)?;
         let cases = outcomes.len();
         let verdict =

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use joulemux_fabrics::{Kind, Opener, Unavailable};
 
+use super::member::meter_of;
 use super::worker::{Queue, Station};
-use super::{Entry, Fleet, Member, Status, admit, timing};
+use super::{Admission, DEVICE_FIX, Entry, Fleet, Member, Status, admit};
+use crate::calibration;
 
 impl Entry {
     pub(super) fn starting(kind: Kind, id: String) -> Self {
@@ -23,11 +25,20 @@ impl Entry {
     fn unavailable(self, Unavailable { reason, fix }: Unavailable) -> Vec<Self> {
         vec![Self { status: Status::Unavailable, reason: Some(reason), fix: Some(fix), ..self }]
     }
+
+    /// The entry after the conformance cases.
+    pub(super) fn judged(self, Admission { verdict, passed_over }: Admission) -> Self {
+        let refusal = verdict.refusal();
+        let status = if refusal.is_some() { Status::Refused } else { Status::Admitted };
+        let reason = refusal.or(passed_over);
+        let fix = reason.as_ref().map(|_| "update the driver; `joulemux conform` tests the fabric again".into());
+        Self { status, reason, fix, ..self }
+    }
 }
 
 /// Finds the devices of one kind, and gives each a thread.
 pub(super) fn kind(fleet: &Arc<Fleet>, kind: Kind) {
-    let name = kind.to_string();
+    let (name, _hold) = (kind.to_string(), fleet.host.domain.hold());
     // Every fabric starts on the host's cores, which would spoil the timing of those before it.
     fleet.entries_when_settled(|entry| match kind {
         Kind::Cpu => false,
@@ -58,22 +69,29 @@ fn device(
 ) -> Result<Option<(Station, Arc<Member>, Queue)>, Unavailable> {
     let failed = |doing: &str, error: &dyn std::fmt::Display| Unavailable {
         reason: format!("it failed while being {doing}: {error}"),
-        fix: "check the device and its driver, then restart joulemux".into(),
+        fix: DEVICE_FIX.into(),
     };
+    let _host_hold = fleet.host.domain.hold();
     let mut fabric = open()?;
+    let (meter, _) = meter_of(fleet, fabric.info());
+    let _hold = meter.hold();
+    fleet.restore_baseline(&meter);
     let admission = admit(&mut *fabric, Some(&fleet.state), false).map_err(|error| failed("tested", &error))?;
-    let (member, queue) = Member::new(fleet, kind, id, fabric.info().clone());
-    let refusal = admission.verdict.refusal();
-    if refusal.is_none() {
-        timing::calibrate(fleet, &member, &*fabric).map_err(|error| failed("timed", &error))?;
+    let (member, queue) = Member::new(fleet, kind, id, &*fabric);
+    fleet.record_admission(&member, &admission.verdict, false);
+    let has_passed = admission.verdict.refusal().is_none();
+    if has_passed {
+        calibration::time_at_start(fleet, &member, &*fabric).map_err(|error| failed("timed", &error))?;
     }
     member.note_usage(&*fabric);
+    crate::heap::trim();
 
-    let status = if refusal.is_some() { Status::Refused } else { Status::Admitted };
-    let reason = refusal.or(admission.passed_over);
-    let fix = reason.as_ref().map(|_| "update the driver; `joulemux conform` tests the fabric again".into());
-    fleet.replace(id, |entry| vec![Entry { status, reason, fix, member: Some(Arc::clone(&member)), ..entry }]);
-    Ok((status == Status::Admitted).then(|| (Station::new(fabric), member, queue)))
+    let quarantine = fleet.stored_quarantine(&member).filter(|_| has_passed);
+    fleet.replace(id, |entry| {
+        let entry = Entry { member: Some(Arc::clone(&member)), ..entry.judged(admission) };
+        vec![quarantine.into_iter().fold(entry, Entry::quarantined)]
+    });
+    Ok(has_passed.then(|| (Station::new(fabric, fleet.config.resident_weight_bytes), member, queue)))
 }
 
 /// A driver binding that panics must not leave jobs waiting for its fabric.

@@ -3,68 +3,40 @@
 mod admission;
 mod batch;
 mod bring_up;
+mod host;
 mod member;
-mod power;
-mod timing;
+mod quarantine;
+mod records;
+mod report;
+mod slices;
+mod tab;
+pub(crate) mod work;
 mod worker;
-pub(crate) mod workload;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, Thread};
 
-use joulemux_fabrics::Kind;
-use joulemux_meter::{Domain, MeterInfo, Meters};
-use joulemux_scheduler::Draw;
-use serde::{Deserialize, Serialize};
+use joulemux_fabrics::{FabricError, Kind, RunError};
+use joulemux_meter::{Hold, Meters};
+use joulemux_receipts::Log;
+use joulemux_scheduler::Allowance;
 
 pub(crate) use admission::{Admission, admit};
 pub(crate) use member::{Done, Member};
+pub(crate) use records::time_text;
+pub use report::{CostReport, FabricReport, Status};
+pub(crate) use slices::{SLICE_NS, TensorOrder};
+pub(crate) use tab::{Lap, Stopwatch, Tab, Ticket};
 pub(crate) use worker::Station;
 
 use crate::Config;
+use crate::calibration::Agenda;
 use crate::state::State;
+use crate::statistics::Tally;
+use host::Host;
 
-/// Whether a fabric is given work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Status {
-    /// It is being opened, tested or timed.
-    Starting,
-    /// It passed the conformance cases.
-    Admitted,
-    /// It failed one.
-    Refused,
-    /// It cannot be opened, or was lost.
-    Unavailable,
-}
-
-/// One entry of `GET /v1/fabrics`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct FabricReport {
-    /// Such as `cuda:0`. A kind without devices goes by the kind's name.
-    pub id: String,
-    /// The kind of fabric.
-    pub kind: Kind,
-    /// The device's name, once it is open.
-    pub device: Option<String>,
-    /// The driver; on the CPU, the instruction set and the threads.
-    pub driver: Option<String>,
-    /// Whether it is given work.
-    pub status: Status,
-    /// Why it is not admitted, or why not with its preferred kernels.
-    pub reason: Option<String>,
-    /// What to do about that.
-    pub fix: Option<String>,
-    /// The meter of the silicon that it computes on.
-    pub meter: Option<MeterInfo>,
-    /// Whether a counter has measured its power at every calibrated size.
-    pub power_measured: bool,
-    /// Modules and pipelines compiled in this process.
-    pub compilations: Option<u64>,
-}
+const DEVICE_FIX: &str = "check the device and its driver, then restart joulemux";
 
 /// A fabric, or the absence of one.
 #[derive(Clone)]
@@ -89,53 +61,64 @@ impl Entry {
 }
 
 pub(crate) struct Fleet {
-    config: Config,
-    state: State,
+    pub(crate) config: Config,
+    pub(crate) state: State,
+    pub(crate) log: Log,
+    pub(crate) host: Arc<Host>,
+    pub(crate) agenda: Agenda,
+    /// What exploration and sampled cross-checks may still spend.
+    pub(crate) allowance: Mutex<Allowance>,
+    pub(crate) tally: Tally,
+    origin: String,
     meters: Meters,
-    host: Arc<Domain>,
-    host_cores: u64,
-    /// The power of a busy core, once the host's counter has measured it.
-    host_draw: Mutex<Option<Draw>>,
     entries: Mutex<Vec<Entry>>,
     changed: Condvar,
     jobs_begun: AtomicU64,
     jobs_ended: AtomicU64,
     stopping: AtomicBool,
+    books: Mutex<records::Books>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 /// While one of these lives, the machine is not idle.
-pub(crate) struct Activity<'a>(&'a Fleet);
+pub(crate) struct Activity<'a> {
+    fleet: &'a Fleet,
+    _hold: Option<Hold>,
+}
 
 impl Drop for Activity<'_> {
     fn drop(&mut self) {
-        self.0.jobs_ended.fetch_add(1, Ordering::SeqCst);
+        self.fleet.jobs_ended.fetch_add(1, Ordering::SeqCst);
     }
 }
 
 impl Fleet {
     /// Returns at once. The fabrics come up on their own threads.
-    pub(crate) fn start(config: Config, state: State) -> Arc<Self> {
-        let meters = Meters::discover(&config.sysfs);
-        let host = meters.host();
+    pub(crate) fn start(config: Config, state: State, log: Log) -> Arc<Self> {
+        let (meters, origin) = (Meters::discover(&config.sysfs), log.public_keys().origin().to_owned());
         let kinds = Kind::ALL.into_iter().filter(|&kind| kind == Kind::Reference || config.wants(kind));
         let fleet = Arc::new(Self {
-            host_draw: Mutex::new(state.get("host power", &power::host_key(&host)).filter(|_| !config.recalibrate)),
+            host: Arc::new(Host::new(meters.host(), &state, &origin)),
             entries: Mutex::new(kinds.map(|kind| Entry::starting(kind, kind.to_string())).collect()),
+            allowance: Mutex::new(state.get("allowance", "").unwrap_or_default()),
             config,
             state,
+            log,
+            agenda: Agenda::default(),
+            tally: Tally::default(),
+            origin,
             meters,
-            host,
-            host_cores: joulemux_meter::host_cores(),
             changed: Condvar::new(),
             jobs_begun: AtomicU64::new(0),
             jobs_ended: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
+            books: Mutex::default(),
             threads: Mutex::default(),
         });
         for entry in fleet.entries() {
             fleet.spawn(&entry.id, move |fleet| bring_up::kind(fleet, entry.kind));
         }
+        fleet.spawn("books", |fleet| fleet.keep_books());
         fleet
     }
 
@@ -149,16 +132,20 @@ impl Fleet {
             // A panic was printed when it happened.
             let _ = thread.join();
         }
+        self.close_books();
     }
 
-    fn is_stopping(&self) -> bool {
+    pub(crate) fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::SeqCst)
     }
 
-    fn spawn(self: &Arc<Self>, name: &str, run: impl FnOnce(&Arc<Self>) + Send + 'static) {
+    pub(crate) fn spawn(self: &Arc<Self>, name: &str, run: impl FnOnce(&Arc<Self>) + Send + 'static) -> Thread {
         let (fleet, mut threads) = (Arc::clone(self), self.threads.lock().unwrap());
-        let thread = std::thread::Builder::new().name(format!("jmx-{name}")).spawn(move || run(&fleet));
-        threads.push(thread.expect("the system has room for one more thread"));
+        let spawned = std::thread::Builder::new().name(format!("jmx-{name}")).spawn(move || run(&fleet));
+        let handle = spawned.expect("the system has room for one more thread");
+        let thread = handle.thread().clone();
+        threads.push(handle);
+        thread
     }
 
     pub(crate) fn entries(&self) -> Vec<Entry> {
@@ -187,41 +174,38 @@ impl Fleet {
         self.config.fabric.clone().filter(|_| self.config.wants(Kind::Reference))
     }
 
-    /// Gives the fabric no more work.
-    pub(crate) fn mark_lost(&self, id: &str, reason: String) {
-        let fix = "check the device and its driver, then restart joulemux".into();
-        self.replace(id, |entry| {
-            vec![Entry { status: Status::Unavailable, reason: Some(reason), fix: Some(fix), ..entry }]
-        });
+    pub(crate) fn admitted(&self) -> Vec<Arc<Member>> {
+        self.entries.lock().unwrap().iter().filter_map(Entry::admitted).cloned().collect()
     }
 
+    pub(crate) fn is_quarantined(&self, id: &str) -> bool {
+        self.entries.lock().unwrap().iter().any(|entry| entry.id == id && entry.status == Status::Quarantined)
+    }
+
+    /// Gives a fabric no more work if the error is the loss of its device.
+    pub(crate) fn note_failure(&self, member: &Member, error: &RunError) {
+        if matches!(error, RunError::Fabric(FabricError::Lost(_))) {
+            tracing::warn!(fabric = member.id, "{error}");
+            let (reason, fix) = (Some(error.to_string()), Some(DEVICE_FIX.into()));
+            self.replace(&member.id, |entry| vec![Entry { status: Status::Unavailable, reason, fix, ..entry }]);
+        }
+    }
+
+    /// Calibration gives way while this lives, and the host's power is not taken for idle power.
     pub(crate) fn activity(&self) -> Activity<'_> {
         self.jobs_begun.fetch_add(1, Ordering::SeqCst);
-        Activity(self)
+        Activity { fleet: self, _hold: Some(self.host.domain.hold()) }
+    }
+
+    /// Calibration gives way while this lives, so that the machine is truly idle.
+    pub(crate) fn hush(&self) -> Activity<'_> {
+        self.jobs_begun.fetch_add(1, Ordering::SeqCst);
+        Activity { fleet: self, _hold: None }
     }
 
     /// While the machine is idle, a number that changes as soon as it no longer is.
-    fn idle_epoch(&self) -> Option<u64> {
+    pub(crate) fn idle_epoch(&self) -> Option<u64> {
         let ended = self.jobs_ended.load(Ordering::SeqCst);
         (ended == self.jobs_begun.load(Ordering::SeqCst) && !self.is_stopping()).then_some(ended)
-    }
-
-    pub(crate) fn reports(&self) -> Vec<FabricReport> {
-        let report = |Entry { id, kind, status, reason, fix, member }| {
-            let member: Option<&Member> = Option::as_deref(&member);
-            FabricReport {
-                id,
-                kind,
-                device: member.map(|member| member.info.device.clone()),
-                driver: member.map(|member| member.info.driver.clone()),
-                status,
-                reason,
-                fix,
-                meter: member.map(|member| member.meter.info().clone()),
-                power_measured: member.is_some_and(|member| status == Status::Admitted && self.power_measured(member)),
-                compilations: member.map(Member::compilations),
-            }
-        };
-        self.entries().into_iter().map(report).collect()
     }
 }

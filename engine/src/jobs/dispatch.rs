@@ -3,141 +3,192 @@
 use std::sync::Arc;
 
 use joulemux_fabrics::{FabricError, RunError};
-use joulemux_scheduler::{Bill, Candidate, Decision, Policy, Prediction, Time, Work, names, route};
+use joulemux_meter::now_us;
+use joulemux_scheduler::{Decision, Grant, Offer, Policy, Situation, Work, names, route};
 
-use crate::JobError;
-use crate::fleet::{Done, Entry, Fleet, Member, Station};
+use super::random_bytes;
+use crate::fleet::{Done, Entry, Fleet, Member, Station, Tab, Ticket};
+use crate::{Cancel, Energy, JobError};
 
-/// Some work, and how many times it is needed.
+/// A decision, and the fabric that it picked.
 #[derive(Clone)]
-pub(super) struct Item {
-    /// Where it happens, if not on the fabric that is being priced.
-    pub(super) elsewhere: Option<Arc<Member>>,
-    pub(super) work: Work,
-    pub(super) count: u64,
-}
-
-impl Item {
-    pub(super) fn times(work: Work, count: u64) -> Self {
-        Self { elsewhere: None, work, count }
-    }
+pub(crate) struct Placement {
+    pub(crate) decision: Decision,
+    pub(super) member: Arc<Member>,
 }
 
 pub(crate) struct Dispatch<'a> {
-    fleet: &'a Fleet,
+    pub(super) fleet: &'a Arc<Fleet>,
+    pub(super) id: String,
     pub(super) policy: Policy,
+    pub(super) cancel: Cancel,
     /// The fabrics that failed this job, and how.
     pub(super) failures: Vec<(String, String)>,
     pub(super) used: Vec<Arc<Member>>,
-    pub(super) bill: Bill,
+    /// The first decision that was acted on.
+    pub(super) route: Option<Decision>,
+    pub(super) warnings: Vec<String>,
+    pub(super) started_us: u64,
     pub(super) queue_ns: u64,
     pub(super) run_ns: u64,
+    /// What the allowance for exploring and sampling has advanced.
+    pub(super) grant: Option<Grant>,
+    tabs: Vec<Tab>,
 }
 
 impl<'a> Dispatch<'a> {
-    pub(crate) fn new(fleet: &'a Fleet, mut policy: Policy) -> Self {
+    pub(crate) fn new(fleet: &'a Arc<Fleet>, id: String, mut policy: Policy, cancel: Cancel) -> Self {
         policy.pin = policy.pin.or_else(|| fleet.default_pin());
-        Self { fleet, policy, failures: Vec::new(), used: Vec::new(), bill: Bill::default(), queue_ns: 0, run_ns: 0 }
+        Self {
+            fleet,
+            id,
+            policy,
+            cancel,
+            failures: Vec::new(),
+            used: Vec::new(),
+            route: None,
+            warnings: Vec::new(),
+            started_us: now_us(),
+            queue_ns: 0,
+            run_ns: 0,
+            grant: None,
+            tabs: Vec::new(),
+        }
     }
 
-    /// Prices `items` on every fabric, and routes by `policy`.
+    /// Only a job's first decision may explore.
+    pub(super) fn first_situation(&self, may_explore: bool) -> Result<Situation, JobError> {
+        let draw = u32::from_le_bytes(random_bytes()?);
+        let chance = may_explore.then(|| self.fleet.allowance.lock().unwrap().chance(draw));
+        Ok(Situation { chance, ..Situation::default() })
+    }
+
+    /// The situation of a job that has begun under `first`.
+    pub(super) fn later_situation(&self, first: &Situation, after_failure: bool) -> Situation {
+        let elapsed_us = now_us() - self.started_us;
+        Situation { pin: first.pin.clone(), after_failure, elapsed_us, ..Situation::default() }
+    }
+
+    pub(super) fn check_not_cancelled(&self) -> Result<(), JobError> {
+        if self.cancel.is_cancelled() { Err(JobError::new("cancelled", "the job was cancelled")) } else { Ok(()) }
+    }
+
+    /// Takes each sound fabric's offer, and routes among them.
     pub(super) fn decide(
         &self,
-        policy: &Policy,
-        items: impl Fn(&Member) -> Vec<Item>,
-    ) -> Result<(Decision, Arc<Member>), JobError> {
+        situation: Situation,
+        offer: impl Fn(&Member) -> Option<Offer>,
+    ) -> Result<Placement, JobError> {
         // A job does not wait for a GPU's first tests, unless nothing else may run it.
+        let pin = situation.pin.as_ref().or(self.policy.pin.as_ref());
         let is_pinned_to = |pin: &String, entry: &Entry| names(pin, &entry.id) || names(&entry.id, pin);
-        let awaited = |entry: &Entry| policy.pin.as_ref().map_or(entry.is_host(), |pin| is_pinned_to(pin, entry));
+        let awaited = |entry: &Entry| pin.map_or(entry.is_host(), |pin| is_pinned_to(pin, entry));
         let attempt = |entries: Vec<Entry>| {
-            let decision = route(entries.iter().map(|entry| self.candidate(entry, &items)).collect(), policy)?;
+            let offers = entries.iter().map(|entry| self.offer(entry, &offer)).collect();
+            let decision = route(offers, &self.policy, situation.clone())?;
             let winner = entries.into_iter().find(|entry| entry.id == decision.fabric).and_then(|entry| entry.member);
-            Ok((decision, winner.expect("only an open fabric is priced")))
+            Ok(Placement { decision, member: winner.expect("only an open fabric is priced") })
         };
-        attempt(self.fleet.entries_when_settled(awaited)).or_else(|error: JobError| match policy.pin {
+        attempt(self.fleet.entries_when_settled(awaited)).or_else(|error: JobError| match pin {
             None if error.code == "fabric_unavailable" => attempt(self.fleet.entries_when_settled(|_| true)),
             _ => Err(error),
         })
     }
 
-    fn candidate(&self, entry: &Entry, items: impl Fn(&Member) -> Vec<Item>) -> Candidate {
+    fn offer(&self, entry: &Entry, offer: impl Fn(&Member) -> Option<Offer>) -> Offer {
         let failure = self.failures.iter().find(|(id, _)| *id == entry.id);
-        let priced = match (failure, entry.admitted()) {
+        let offered = match (failure, entry.admitted()) {
             (Some((_, failure)), _) => Err(format!("it failed this job: {failure}")),
             (None, None) => Err(entry.reason.clone().unwrap_or_default()),
-            (None, Some(member)) => {
-                self.predict(member, items(member)).ok_or_else(|| "it is not calibrated for this".into())
-            }
+            (None, Some(member)) => offer(member).ok_or_else(|| "it is not calibrated for this".into()),
         };
-        priced.map_or_else(
-            |reason| Candidate::unusable(&entry.id, reason),
-            |prediction| Candidate::priced(&entry.id, prediction),
-        )
+        offered.unwrap_or_else(|reason| Offer::unusable(&entry.id, reason))
     }
 
-    fn predict(&self, member: &Member, items: Vec<Item>) -> Option<Prediction> {
-        let (mut bill, mut total) = (Bill::default(), Time::default());
-        for Item { elsewhere, work, count } in items.into_iter().filter(|item| item.count > 0) {
-            let member = elsewhere.as_deref().unwrap_or(member);
-            let time = member.expected_time(work)?.times(count);
-            self.fleet.charge(&mut bill, member, work, time);
-            total = total + time;
+    /// Notes that the job acts on a decision.
+    pub(super) fn follow(&mut self, decision: &Decision) {
+        if self.route.is_none() {
+            self.grant = self.grant.take().or_else(|| self.fleet.allowance.lock().unwrap().book(decision));
+            self.route = Some(decision.clone());
         }
-        let energy = bill.energy()?;
-        Some(Prediction {
-            energy_uj: energy.above_idle_uj,
-            uncertainty_uj: energy.uncertainty_uj,
-            method: energy.method,
-            // The cap keeps the figure exact in JSON.
-            duration_us: total.busy_ns.div_ceil(1000).min(1 << 48),
-            queue_us: member.queued_ns() / 1000,
-        })
     }
 
-    /// The policy for the next decision.
-    pub(super) fn next_policy(&self, failures_before: usize) -> Policy {
-        Policy { after_failure: self.failures.len() > failures_before, ..self.policy.clone() }
+    /// Runs `work` under another policy, on the same account.
+    pub(super) fn under<T>(&mut self, policy: Policy, work: impl FnOnce(&mut Self) -> T) -> T {
+        let own = std::mem::replace(&mut self.policy, policy);
+        let result = work(self);
+        self.policy = own;
+        result
     }
 
     pub(super) fn has_failed(&self, member: &Member) -> bool {
         self.failures.iter().any(|(id, _)| *id == member.id)
     }
 
-    /// Runs `task`, which does `work`, and accounts for it.
+    pub(super) fn ticket(&mut self, member: &Arc<Member>, threads: u32) -> Ticket {
+        self.tab(member).ticket(threads)
+    }
+
+    fn tab(&mut self, member: &Arc<Member>) -> &mut Tab {
+        if !self.used.iter().any(|used| used.id == member.id) {
+            self.used.push(Arc::clone(member));
+        }
+        let index = self.tabs.iter().position(|tab| tab.member.id == member.id).unwrap_or_else(|| {
+            self.tabs.push(Tab::open(member));
+            self.tabs.len() - 1
+        });
+        &mut self.tabs[index]
+    }
+
+    /// Runs `task`, which does `work` with all of the fabric's threads, and accounts for it.
     pub(super) fn run<T: Send + 'static>(
         &mut self,
         member: &Arc<Member>,
         work: Work,
         task: impl FnOnce(&mut Station) -> Result<T, RunError> + Send + 'static,
     ) -> Result<Option<T>, JobError> {
-        self.account(member, work, member.run(member.expected_ns(work), task))
+        let ticket = self.ticket(member, member.thread_counts[0]);
+        self.account(member, member.run(ticket, work, task))
     }
 
     /// Charges what a task took. `None` means that the fabric failed, and will not be offered to
     /// this job again.
-    pub(super) fn account<T>(
-        &mut self,
-        member: &Arc<Member>,
-        work: Work,
-        done: Done<T>,
-    ) -> Result<Option<T>, JobError> {
+    pub(super) fn account<T>(&mut self, member: &Arc<Member>, done: Done<T>) -> Result<Option<T>, JobError> {
         // A failed attempt spent energy too.
-        self.fleet.charge(&mut self.bill, member, work, done.time);
+        self.tab(member).bill.add(&done.bill);
         self.queue_ns += done.queue_ns;
         self.run_ns += done.run_ns;
-        if !self.used.iter().any(|used| used.id == member.id) {
-            self.used.push(Arc::clone(member));
-        }
         match done.result {
             Ok(value) => Ok(Some(value)),
             Err(RunError::Refused(refusal)) => Err(refusal.into()),
-            Err(RunError::Fabric(error)) => {
-                if matches!(error, FabricError::Lost(_)) {
-                    self.fleet.mark_lost(&member.id, error.to_string());
-                }
+            Err(error) => {
+                self.fleet.note_failure(member, &error);
                 self.failures.push((member.id.clone(), error.to_string()));
                 Ok(None)
             }
         }
+    }
+
+    /// Notes that `authors` made the job's result, unless one has been quarantined meanwhile. Then
+    /// it counts as having failed. A quarantine names every job that got past this.
+    pub(super) fn accept_from(&mut self, authors: &[Arc<Member>]) -> bool {
+        authors.iter().for_each(|author| author.note_job(&self.id));
+        let spoiled: Vec<_> = authors.iter().filter(|author| self.fleet.is_quarantined(&author.id)).collect();
+        let failure = FabricError::Driver("it was quarantined while it ran the job".into()).to_string();
+        self.failures.extend(spoiled.iter().map(|author| (author.id.clone(), failure.clone())));
+        spoiled.is_empty()
+    }
+
+    /// The energy of all that has run since the last call, if anything has.
+    pub(super) fn settle(&mut self) -> Option<Energy> {
+        let energy = Energy::of(self.tabs.drain(..).flat_map(|tab| tab.settle(1).0).collect());
+        if let Some(grant) = self.grant.take() {
+            self.fleet
+                .allowance
+                .lock()
+                .unwrap()
+                .settle(grant, energy.as_ref().map_or(0, |energy| energy.above_idle_uj));
+        }
+        energy
     }
 }

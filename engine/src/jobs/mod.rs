@@ -1,19 +1,27 @@
 //! One job, from its request to its signed answer.
 
+mod cross_check;
 mod decode;
 mod dispatch;
+mod job;
+mod journey;
+mod measure;
+mod pricing;
+mod receipt;
 mod request;
 mod response;
 mod served;
+mod spot_check;
 mod tensor;
 
 pub(crate) use decode::DecodeJob;
 pub(crate) use dispatch::Dispatch;
+pub(crate) use job::{Job, Options};
+pub(crate) use receipt::{BeforeReceipt, Identity, SOFTWARE};
 pub use request::*;
-
-pub(crate) use response::Finished;
 pub use response::Response;
 pub(crate) use served::ServedModel;
+pub(crate) use spot_check::SpotChecks;
 pub(crate) use tensor::TensorJob;
 
 use crate::JobError;

@@ -1,16 +1,13 @@
-//! The answer to a job, and the receipt that is logged before it is given.
+//! The answer to a job.
 
-use joulemux_kernels::ARITHMETIC_VERSION;
-use joulemux_receipts::{Log, Statement};
-use joulemux_scheduler::{Decision, Energy, RULE_VERSION};
+use joulemux_scheduler::Decision;
 use serde::Serialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-use super::decode::Itinerary;
-use super::dispatch::Dispatch;
-use crate::JobError;
+use super::cross_check::{Verdict, Witness};
+use super::journey::Itinerary;
+use crate::Energy;
 use crate::tensors::TensorOutput;
 use crate::transcript::{DecodeOutput, Transcript};
 
@@ -18,11 +15,12 @@ use crate::transcript::{DecodeOutput, Transcript};
 #[derive(Debug, Serialize)]
 pub struct Response {
     #[serde(flatten)]
-    signed: Signed,
-    warnings: Vec<String>,
+    pub(super) signed: Signed,
+    pub(super) warnings: Vec<String>,
     #[serde(flatten)]
-    output: Output,
-    receipt: Box<RawValue>,
+    pub(super) output: Output,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) receipt: Option<Box<RawValue>>,
 }
 
 impl Response {
@@ -34,22 +32,24 @@ impl Response {
 
 /// The fields that the response and the receipt's predicate share.
 #[derive(Debug, Serialize)]
-struct Signed {
-    id: String,
-    status: &'static str,
-    fabric: String,
-    route: Decision,
-    energy: Energy,
-    timing: Timing,
+pub(super) struct Signed {
+    pub(super) id: String,
+    pub(super) status: &'static str,
+    pub(super) fabric: String,
+    pub(super) route: Decision,
+    pub(super) energy: Energy,
+    pub(super) timing: Timing,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) cross_check: Option<Verdict>,
 }
 
 #[derive(Debug, Serialize)]
-struct Timing {
-    queue_us: u64,
-    run_us: u64,
+pub(super) struct Timing {
+    pub(super) queue_us: u64,
+    pub(super) run_us: u64,
     /// The part of `run_us` up to the first token.
     #[serde(skip_serializing_if = "Option::is_none")]
-    prefill_us: Option<u64>,
+    pub(super) prefill_us: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -64,11 +64,11 @@ pub(super) enum Output {
 pub(super) struct Generated {
     output: DecodeOutput,
     #[serde(flatten)]
-    itinerary: Itinerary,
+    pub(super) itinerary: Itinerary,
     seed: String,
     salt: String,
     /// As text, because these exact bytes are the receipt's subject.
-    transcript: String,
+    pub(super) transcript: String,
 }
 
 impl Generated {
@@ -87,73 +87,26 @@ pub(crate) struct Finished {
     /// What the receipt says of this kind of job: a JSON object.
     pub(super) claims: Value,
     pub(super) warnings: Vec<String>,
+    pub(super) was_cancelled: bool,
+    pub(super) check: Option<Verdict>,
+    /// What `measure` found.
+    pub(super) measured: Option<Energy>,
+    /// Present if the job is to be cross-checked later.
+    pub(super) sample: Option<Witness>,
 }
 
 impl Finished {
-    /// Returns once the receipt is durable.
-    pub(crate) fn sign(
-        self,
-        id: String,
-        dispatch: &Dispatch<'_>,
-        nonce: Option<String>,
-        log: &Log,
-    ) -> Result<Response, JobError> {
-        let Self { fabric, route, output, claims, mut warnings } = self;
-        warnings
-            .extend(dispatch.failures.iter().map(|(id, failure)| format!("{id} failed, so the job moved: {failure}")));
-        let (subject_name, subject_sha256, prefill_ns) = match &output {
-            Output::Tensor(tensor) => ("output.npy", tensor.digest.0, None),
-            Output::Generated(generated) => {
-                ("transcript.json", Sha256::digest(&generated.transcript).into(), Some(generated.itinerary.prefill_ns))
-            }
-        };
-        let microseconds = |ns: u64| ns.div_ceil(1000);
-        let (queue_us, run_us) = (microseconds(dispatch.queue_ns), microseconds(dispatch.run_ns));
-        let signed = Signed {
-            id,
-            status: "succeeded",
+    pub(super) fn new(fabric: String, route: Decision, output: Output, claims: Value, warnings: Vec<String>) -> Self {
+        Self {
             fabric,
             route,
-            energy: dispatch.bill.energy().expect("a finished job has run on a fabric"),
-            timing: Timing { queue_us, run_us, prefill_us: prefill_ns.map(microseconds) },
-        };
-        let parts = [json!(signed), claims, circumstances(dispatch, nonce)];
-        let fields =
-            parts.into_iter().flat_map(|part| if let Value::Object(fields) = part { fields } else { unreachable!() });
-        let (id, predicate) = (signed.id.clone(), Value::Object(fields.collect()));
-        let bundle = log.append(Statement {
-            id,
-            kind: "receipt",
-            subject_name: subject_name.into(),
-            subject_sha256,
-            predicate,
-        })?;
-        Ok(Response { signed, warnings, output, receipt: RawValue::from_string(bundle).expect("a bundle is JSON") })
+            output,
+            claims,
+            warnings,
+            was_cancelled: false,
+            check: None,
+            measured: None,
+            sample: None,
+        }
     }
-}
-
-/// The software, devices and rules under which the job ran.
-fn circumstances(dispatch: &Dispatch<'_>, nonce: Option<String>) -> Value {
-    let fabrics = dispatch.used.iter().map(|member| {
-        let meter = member.meter.info();
-        json!({
-            "id": member.id,
-            "device": member.info.device,
-            "driver": member.info.driver,
-            "kernel_digest": member.info.kernel_digest,
-            "meter": {"domain": meter.domain, "source": meter.source, "scope": meter.scope},
-        })
-    });
-    let failures = dispatch.failures.iter().map(|(id, failure)| json!({"fabric": id, "error": failure}));
-    json!({
-        "nonce": nonce,
-        "finished_at": jiff::Timestamp::now().to_string(),
-        "software": concat!("joulemux ", env!("CARGO_PKG_VERSION")),
-        "arithmetic_version": ARITHMETIC_VERSION,
-        "routing_rule_version": RULE_VERSION,
-        "policy": dispatch.policy,
-        "bit_identity": "admission",
-        "fabrics": fabrics.collect::<Value>(),
-        "failures": failures.collect::<Value>(),
-    })
 }

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use joulemux_kernels::decode::{Shape, Slot};
 use joulemux_model::Model;
+use joulemux_scheduler::{Item, Offer, Policy, Rent, Situation};
 
-use super::dispatch::{Dispatch, Item};
-use crate::JobError;
-use crate::fleet::Member;
-use crate::fleet::workload::{load_work, step_work};
+use super::dispatch::Dispatch;
+use crate::fleet::work::{load_work, step_work};
+use crate::fleet::{Fleet, Member};
+use crate::{Cancel, JobError};
 
 /// A shorter match saves less than copying it costs.
 const MIN_SHARED_TOKENS: usize = 16;
@@ -21,6 +22,8 @@ const PAGE_POSITIONS: u64 = 64;
 pub(crate) struct ServedModel {
     pub(super) name: String,
     pub(crate) model: Arc<Model>,
+    /// What has been lost because the weights were not on some fabric.
+    pub(super) rent: Mutex<Rent>,
     prefix_budget_bytes: u64,
     /// The oldest first. A chat's next turn replaces its last, and so becomes the newest.
     prefixes: Mutex<VecDeque<Prefix>>,
@@ -36,7 +39,7 @@ pub(super) struct Cache {
 impl Drop for Cache {
     fn drop(&mut self) {
         let (name, slot) = (self.model_name.clone(), self.slot);
-        self.member.post(move |station| station.sequences(&name).release(slot));
+        self.member.post(move |station| drop(station.sequences(&name).map(|sequences| sequences.release(slot))));
     }
 }
 
@@ -52,7 +55,13 @@ impl ServedModel {
     pub(crate) fn new(name: &str, model: Model, prefix_budget_bytes: Option<u64>) -> Self {
         let prefix_budget_bytes =
             prefix_budget_bytes.unwrap_or((model.plan().weight_bytes() / 8).max(MIN_PREFIX_BUDGET_BYTES));
-        Self { name: name.into(), model: Arc::new(model), prefix_budget_bytes, prefixes: Mutex::default() }
+        Self {
+            name: name.into(),
+            model: Arc::new(model),
+            rent: Mutex::default(),
+            prefix_budget_bytes,
+            prefixes: Mutex::default(),
+        }
     }
 
     pub(super) fn shape(&self) -> &Shape {
@@ -60,11 +69,15 @@ impl ServedModel {
     }
 
     /// Puts the weights where a long generation would run, so that the first job need not wait for them.
-    pub(crate) fn preload(&self, dispatch: &mut Dispatch<'_>) -> Result<(), JobError> {
+    pub(crate) fn preload(&self, fleet: &Arc<Fleet>) -> Result<(), JobError> {
+        let mut dispatch = Dispatch::new(fleet, String::new(), Policy::default(), Cancel::default());
+        let steps = [Item::times(step_work(self.shape(), 0, 1), 256)];
         loop {
-            let steps = |_: &Member| vec![Item::times(step_work(self.shape(), 0, 1), 256)];
-            let (_, member) = dispatch.decide(&dispatch.policy, steps)?;
-            if self.load(dispatch, &member)? {
+            let incumbent =
+                fleet.admitted().iter().find(|member| member.has_model(&self.name)).map(|member| member.id.clone());
+            let offer = |member: &Member| Some(Offer::priced(&member.id, member.quote(&steps)?, 0));
+            let placement = dispatch.decide(Situation { incumbent, ..Situation::default() }, offer)?;
+            if self.load(&mut dispatch, &placement.member)? {
                 return Ok(());
             }
         }
@@ -72,17 +85,11 @@ impl ServedModel {
 
     /// Returns whether the weights are now on the fabric.
     pub(super) fn load(&self, dispatch: &mut Dispatch<'_>, member: &Arc<Member>) -> Result<bool, JobError> {
-        if !self.is_resident(member) {
-            let (name, plan) = (self.name.clone(), Arc::clone(self.model.plan()));
-            if dispatch.run(member, load_work(&plan), move |station| Ok(station.load(&name, &plan)?))?.is_some() {
-                member.resident.lock().unwrap().insert(self.name.clone());
-            }
+        if member.has_model(&self.name) {
+            return Ok(true);
         }
-        Ok(self.is_resident(member))
-    }
-
-    pub(super) fn is_resident(&self, member: &Member) -> bool {
-        member.resident.lock().unwrap().contains(&self.name)
+        let (name, plan, own) = (self.name.clone(), Arc::clone(self.model.plan()), Arc::clone(member));
+        Ok(dispatch.run(member, load_work(&plan), move |station| Ok(station.load(&own, &name, &plan)?))?.is_some())
     }
 
     /// The caller's kept caches that hold a start of `tokens`, with how many tokens each holds.

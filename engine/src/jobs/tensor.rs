@@ -2,50 +2,100 @@
 
 use std::sync::Arc;
 
-use joulemux_fabrics::run_tensor;
-use joulemux_scheduler::{Decision, Work};
+use joulemux_kernels::Tensor;
+use joulemux_scheduler::{Decision, Item, Offer, Situation};
 use serde_json::json;
 
-use super::dispatch::{Dispatch, Item};
+use super::cross_check::{Claim, Witness};
+use super::dispatch::{Dispatch, Placement};
+use super::job::Job;
 use super::response::{Finished, Output};
-use crate::JobError;
-use crate::fleet::{Member, workload};
-use crate::tensors::{CheckedTask, Store, TensorTask};
+use crate::calibration::Workload;
+use crate::fleet::{Member, SLICE_NS, TensorOrder};
+use crate::tensors::{CheckedTask, Ref, Store, TensorTask};
+use crate::{Cancel, JobError};
 
-pub(crate) struct TensorJob {
+pub(crate) struct TensorJob<'a> {
     task: CheckedTask,
-    work: Work,
+    order: TensorOrder,
+    store: &'a Store,
 }
 
-impl TensorJob {
+pub(crate) struct Computed {
+    pub(super) tensor: Tensor,
+    route: Decision,
+    member: Arc<Member>,
+}
+
+impl<'a> TensorJob<'a> {
     /// Reads and checks the operands.
-    pub(crate) fn new(task: TensorTask, store: &Store, caller: &str) -> Result<Self, JobError> {
+    pub(crate) fn new(task: TensorTask, store: &'a Store, caller: &str, cancel: Cancel) -> Result<Self, JobError> {
         let task = CheckedTask::new(task, store, caller)?;
-        Ok(Self { work: workload::tensor_work(task.plan.work()), task })
+        let order = TensorOrder { plan: Arc::clone(&task.plan), weight: task.stored_weight, cancel };
+        Ok(Self { task, order, store })
     }
+}
 
-    pub(crate) fn route(&self, dispatch: &Dispatch<'_>) -> Result<(Decision, Arc<Member>), JobError> {
-        dispatch.decide(&dispatch.next_policy(0), |_| vec![Item::times(self.work, 1)])
-    }
+pub(super) fn route(order: &TensorOrder, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
+    dispatch.decide(situation, |member| {
+        let quote = member.quote(&[Item::times(order.work_on(member), 1)])?;
+        let is_long = quote.with_all_threads().duration_us > SLICE_NS / 1000;
+        Some(Offer::priced(&member.id, quote, member.queue_us(is_long)))
+    })
+}
 
-    pub(crate) fn run(self, dispatch: &mut Dispatch<'_>, store: &Store) -> Result<Finished, JobError> {
-        // Each failure takes one fabric out of the running, so this ends.
-        let (route, tensor) = loop {
-            let ((route, member), plan) = (self.route(dispatch)?, Arc::clone(&self.task.plan));
-            if let Some(tensor) =
-                dispatch.run(&member, self.work, move |station| run_tensor(&*station.fabric, &plan))?
-            {
-                break (route, tensor);
+pub(super) fn compute(
+    order: &TensorOrder,
+    dispatch: &mut Dispatch<'_>,
+    first: Situation,
+) -> Result<Computed, JobError> {
+    let mut situation = first.clone();
+    // Each failure takes one fabric out of the running, so this ends.
+    loop {
+        let Placement { decision, member } = route(order, dispatch, situation)?;
+        dispatch.follow(&decision);
+        let ticket = dispatch.ticket(&member, decision.threads);
+        match dispatch.account(&member, member.compute(ticket, order.clone()))? {
+            Some(Some(tensor)) if dispatch.accept_from(std::slice::from_ref(&member)) => {
+                return Ok(Computed { tensor, route: decision, member });
             }
-        };
-        let (output, described) = self.task.output(tensor, store)?;
-        let claims = json!({"op": self.task.op, "inputs": self.task.describe_inputs(), "output": described});
-        Ok(Finished {
-            fabric: route.fabric.clone(),
-            route,
-            output: Output::Tensor(output),
-            claims,
-            warnings: self.task.warnings,
-        })
+            _ => dispatch.check_not_cancelled()?,
+        }
+        situation = dispatch.later_situation(&first, true);
+    }
+}
+
+impl Job for TensorJob<'_> {
+    type Answer = Computed;
+
+    fn op(&self) -> &'static str {
+        self.task.op
+    }
+
+    fn route(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
+        route(&self.order, dispatch, situation)
+    }
+
+    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Computed, JobError> {
+        compute(&self.order, dispatch, situation)
+    }
+
+    fn witness(&self, answer: &Computed) -> Witness {
+        // A second fabric does not keep a weight that it only checks.
+        let order = TensorOrder { plan: Arc::clone(&self.order.plan), weight: None, cancel: Cancel::default() };
+        Witness { authors: vec![Arc::clone(&answer.member)], claim: Claim::Tensor(order, Ref::of(&answer.tensor)) }
+    }
+
+    fn workload(&self, answer: &Computed) -> (Arc<Member>, Workload) {
+        let (plan, member) = (Arc::clone(&self.order.plan), Arc::clone(&answer.member));
+        let workload =
+            if self.order.is_resident_on(&member) { Workload::packed_job(plan) } else { Workload::jobs(vec![plan]) };
+        (member, workload)
+    }
+
+    fn finish(self, Computed { tensor, route, member }: Computed) -> Result<Finished, JobError> {
+        let (output, described) = self.task.output(tensor, self.store)?;
+        let claims = json!({"inputs": self.task.describe_inputs(), "output": described});
+        Ok(Finished::new(member.id.clone(), route, Output::Tensor(output), claims, self.task.warnings))
     }
 }

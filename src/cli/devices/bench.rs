@@ -1,16 +1,14 @@
 //! `joulemux bench`: one kernel's time on each fabric.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
-use joulemux_engine::{BenchOptions, BenchResult, Benchmark, Engine};
+use joulemux_engine::{BenchMode, BenchRequest, BenchResult, Benchmark, Engine, Kind, Status};
 use serde_json::json;
 
 use crate::cli::settings::Settings;
 use crate::cli::{print, report};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     #[command(subcommand)]
     kernel: Kernel,
     /// How long to repeat the kernel on each fabric
@@ -45,8 +43,20 @@ pub(super) fn bench(settings: Settings, args: Args) -> Result<()> {
         Kernel::Gemm { m, k, n, .. } => (Benchmark::GemmF32([m, k, n]), product(&[2, m, k, n]), "GFLOP/s"),
         Kernel::Softmax { rows, cols } => (Benchmark::Softmax([rows, cols]), product(&[rows, cols]), "G values/s"),
     };
-    let options = BenchOptions { duration: Duration::from_millis(args.duration_ms.into()), repack: args.repack };
-    let results = Engine::start(settings.engine)?.bench(benchmark, options)?;
+    let (engine, mode) =
+        (Engine::start(settings.engine)?, if args.repack { BenchMode::Repack } else { BenchMode::Kernel });
+    engine.wait_for_fabrics();
+    let fabrics = engine.fabrics();
+    let wanted = fabrics.iter().filter(|fabric| fabric.status == Status::Admitted);
+    let wanted = wanted.filter(|fabric| fabric.kind != Kind::Reference || fabrics.len() == 1);
+    let request = |fabric: String| BenchRequest {
+        fabric,
+        benchmark: benchmark.clone(),
+        mode,
+        duration_ms: args.duration_ms,
+        longest_run_ms: None,
+    };
+    let results = wanted.map(|fabric| engine.bench(&request(fabric.id.clone()))).collect::<Result<Vec<_>, _>>()?;
     ensure!(!results.is_empty(), "no such fabric is admitted; `joulemux fabrics` says why");
     let digests_agree = results.iter().all(|result| result.digest == results[0].digest);
     if settings.json {

@@ -1,10 +1,11 @@
 //! `joulemux fabrics`, `conform` and `calibrate`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use joulemux_engine::{ConformanceReport, Engine, FabricReport, Kind, Status, check_conformance};
-use serde_json::json;
+use joulemux_engine::{ConformanceReport, FabricReport, Kind, Status, check_conformance};
+use serde_json::{Value, json};
 
 use crate::cli::backend::Backend;
 use crate::cli::settings::Settings;
@@ -79,14 +80,35 @@ fn describe_conformance(report: &ConformanceReport) -> String {
     text
 }
 
+pub(super) fn readmit(settings: Settings, id: &str) -> Result<()> {
+    let backend = Backend::reach(&settings.engine)?;
+    match &backend {
+        Backend::Local(engine) => engine.readmit(id)?,
+        Backend::Service(service) => drop(service.post(&format!("/v1/fabrics/{id}/readmit"), "")?),
+    }
+    show(&backend.fabrics()?, settings.json)
+}
+
 pub(super) fn calibrate(mut settings: Settings) -> Result<()> {
     // Decode steps are calibrated only for an engine that has a model. Which one does not matter.
     settings.engine.models = vec!["synthetic:tiny".into()];
-    settings.engine.recalibrate = true;
-    let engine = Engine::start(settings.engine)?;
-    eprintln!("calibrating; this takes up to a minute for each fabric with a counter, so leave the machine idle");
-    let faults = engine.measure_power();
-    let fabrics = engine.fabrics();
+    settings.engine.calibrate_when_idle = true;
+    let backend = Backend::reach(&settings.engine)?;
+    match &backend {
+        Backend::Local(engine) => engine.calibrate(),
+        Backend::Service(service) => drop(service.post("/v1/calibrate", "")?),
+    }
+    eprintln!("calibrating; this takes a minute or two for each fabric with a counter, and waits while jobs run");
+    while backend.fabrics()?.iter().any(|fabric| fabric.calibrating) {
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    let faults: Vec<String> = match &backend {
+        Backend::Local(engine) => engine.calibration_faults(),
+        Backend::Service(service) => serde_json::from_value(
+            serde_json::from_str::<Value>(&service.get("/v1/fabrics")?)?["calibration_faults"].take(),
+        )?,
+    };
+    let fabrics = backend.fabrics()?;
     show(&fabrics, settings.json)?;
     let is_usable = |fabric: &FabricReport| fabric.status == Status::Admitted && fabric.kind != Kind::Reference;
     ensure!(fabrics.iter().any(is_usable), "there is no admitted fabric to calibrate");

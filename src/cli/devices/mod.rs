@@ -4,6 +4,7 @@ mod bench;
 mod fabrics;
 
 use anyhow::Result;
+use joulemux_engine::is_fabric_name;
 
 pub(super) use fabrics::describe;
 
@@ -12,7 +13,10 @@ use super::settings::Settings;
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// List the fabrics and their meters, with the reason and fix for whatever is missing
-    Fabrics,
+    Fabrics {
+        #[command(subcommand)]
+        action: Option<Action>,
+    },
     /// Run the conformance cases on every fabric
     Conform,
     /// Time one kernel on each fabric, and compare the digests
@@ -21,10 +25,24 @@ pub(super) enum Command {
     Calibrate,
 }
 
+#[derive(clap::Subcommand)]
+pub(super) enum Action {
+    /// Test a quarantined fabric again, and give it work if it passes
+    Readmit {
+        #[arg(value_parser = fabric_id)]
+        id: String,
+    },
+}
+
+fn fabric_id(text: &str) -> Result<String, &'static str> {
+    is_fabric_name(text).then(|| text.into()).ok_or("expected a fabric's id, such as cuda:0")
+}
+
 impl Command {
     pub(super) fn run(self, settings: Settings) -> Result<()> {
         match self {
-            Self::Fabrics => fabrics::list(settings),
+            Self::Fabrics { action: None } => fabrics::list(settings),
+            Self::Fabrics { action: Some(Action::Readmit { id }) } => fabrics::readmit(settings, &id),
             Self::Conform => fabrics::conform(&settings),
             Self::Bench(args) => bench::bench(settings, args),
             Self::Calibrate => fabrics::calibrate(settings),

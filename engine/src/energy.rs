@@ -1,0 +1,125 @@
+//! A job's joules: its parts, each with the method and the evidence that produced it.
+
+use joulemux_meter::{Attribution, Share};
+use joulemux_scheduler::{Basis, Charge, Draw, Method, Time};
+use serde::{Deserialize, Serialize};
+
+/// A sum of parts, which carries the method of the weakest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Energy {
+    /// The weakest part's method.
+    pub method: Method,
+    /// What the work added to the machine's draw. At least 1.
+    pub above_idle_uj: u64,
+    /// With the work's share of idle power.
+    pub total_uj: u64,
+    /// The half-width of a 90% interval around `above_idle_uj`. The parts' errors are added whole,
+    /// because parts that share a counter or a rating err together.
+    pub uncertainty_uj: u64,
+    pub(crate) parts: Vec<Part>,
+}
+
+/// What one fabric drew from one domain.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub(crate) fabric: String,
+    #[serde(flatten)]
+    pub(crate) evidence: Evidence,
+    pub(crate) time_ns: u64,
+    #[serde(flatten)]
+    pub(crate) charge: Charge,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Evidence {
+    /// A share of a counter's window, in which the work ran `repeats` times.
+    Counter { domain: String, basis: Basis, method: Method, idle_mw: u64, repeats: u64, share: Box<Share> },
+    /// The power at which the time is charged.
+    Power(Draw),
+}
+
+impl Energy {
+    /// `None` if there is no part: no reading is never zero joules.
+    pub(crate) fn of(parts: Vec<Part>) -> Option<Self> {
+        let Charge { above_idle_uj, total_uj, uncertainty_uj } = parts.iter().map(|part| part.charge).sum();
+        Some(Self { method: parts.iter().map(Part::method).max()?, above_idle_uj, total_uj, uncertainty_uj, parts })
+    }
+}
+
+impl Part {
+    pub(crate) fn at_power(fabric: &str, draw: Draw, time_ns: u64) -> Self {
+        Self { fabric: fabric.into(), charge: draw.charge(time_ns), evidence: Evidence::Power(draw), time_ns }
+    }
+
+    /// One run's part, from the counter's share for `repeats` of them. It replaces `self`.
+    pub(crate) fn counted(&self, share: Share, repeats: u64) -> Self {
+        let method = match share.method {
+            Attribution::Measured => Method::Measured,
+            Attribution::Apportioned => Method::Apportioned,
+        };
+        let per_run = |energy_uj: u64| energy_uj.div_ceil(repeats);
+        Self {
+            fabric: self.fabric.clone(),
+            time_ns: self.time_ns,
+            charge: Charge {
+                above_idle_uj: per_run(share.above_idle_uj),
+                total_uj: per_run(share.total_uj),
+                uncertainty_uj: per_run(share.uncertainty_uj),
+            },
+            evidence: Evidence::Counter {
+                domain: self.domain().into(),
+                basis: self.basis(),
+                method,
+                idle_mw: share.window.idle_mw,
+                repeats,
+                share: Box::new(share),
+            },
+        }
+    }
+
+    pub(crate) fn method(&self) -> Method {
+        match &self.evidence {
+            Evidence::Counter { method, .. } | Evidence::Power(Draw { method, .. }) => *method,
+        }
+    }
+
+    pub(crate) fn domain(&self) -> &str {
+        match &self.evidence {
+            Evidence::Counter { domain, .. } | Evidence::Power(Draw { domain, .. }) => domain,
+        }
+    }
+
+    pub(crate) fn basis(&self) -> Basis {
+        match &self.evidence {
+            Evidence::Counter { basis, .. } | Evidence::Power(Draw { basis, .. }) => *basis,
+        }
+    }
+}
+
+/// One fabric's time by power, so that rounding happens once per part.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Bill(Vec<(Draw, u64)>);
+
+impl Bill {
+    pub(crate) fn charge(&mut self, draw: &Draw, time: Time) {
+        self.add_line(draw, draw.time_ns(time));
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        other.0.iter().for_each(|(draw, time_ns)| self.add_line(draw, *time_ns));
+    }
+
+    fn add_line(&mut self, draw: &Draw, time_ns: u64) {
+        match self.0.iter_mut().find(|(known, _)| known == draw) {
+            Some((_, total_ns)) => *total_ns = total_ns.saturating_add(time_ns),
+            None => self.0.push((draw.clone(), time_ns)),
+        }
+    }
+
+    /// The parts of one run, if the bill is for `repeats` of them.
+    pub(crate) fn parts(&self, fabric: &str, repeats: u64) -> Vec<Part> {
+        self.0.iter().map(|(draw, time_ns)| Part::at_power(fabric, draw.clone(), time_ns.div_ceil(repeats))).collect()
+    }
+}

@@ -1,0 +1,130 @@
+//! A fabric that gave a wrong result gets no work until an operator has it tested again.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use joulemux_fabrics::FabricInfo;
+use joulemux_meter::now_us;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::admission::Verdict;
+use super::{Admission, Entry, Fleet, Member, Status, time_text};
+use crate::JobError;
+
+/// A quarantine names at most this many jobs. Its time covers the older ones.
+const MOST_NAMED: usize = 4096;
+
+/// The jobs that a fabric has worked on since it was last seen to be right.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Unchecked {
+    since_us: u64,
+    /// The oldest first, each with when its work there ended.
+    jobs: VecDeque<(String, u64)>,
+}
+
+impl Unchecked {
+    pub(super) fn starting_now() -> Self {
+        Self { since_us: now_us(), jobs: VecDeque::new() }
+    }
+}
+
+impl Member {
+    pub(crate) fn note_job(&self, id: &str) {
+        let jobs = &mut self.unchecked.lock().unwrap().jobs;
+        if jobs.len() == MOST_NAMED {
+            jobs.pop_front();
+        }
+        jobs.push_back((id.into(), now_us()));
+    }
+
+    /// The fabric was right about a job. A fault is taken to last, so it was right about those that
+    /// had ended before that one began.
+    pub(crate) fn vouch_until(&self, until_us: u64) {
+        let mut unchecked = self.unchecked.lock().unwrap();
+        unchecked.since_us = unchecked.since_us.max(until_us);
+        unchecked.jobs.retain(|&(_, ended_us)| ended_us >= until_us);
+    }
+
+    /// A quarantine outlasts a change of driver or of joulemux, since the fault may be the device's.
+    fn quarantine_key(&self) -> String {
+        let FabricInfo { device, silicon, .. } = &self.info;
+        format!("{} | {device} | {silicon:?}", self.kind)
+    }
+}
+
+impl Entry {
+    pub(super) fn quarantined(self, reason: String) -> Self {
+        let fix = format!("check the device, then run `joulemux fabrics readmit {}`", self.id);
+        Self { status: Status::Quarantined, reason: Some(reason), fix: Some(fix), ..self }
+    }
+}
+
+impl Fleet {
+    pub(super) fn stored_quarantine(&self, member: &Member) -> Option<String> {
+        self.state.get("quarantine", &member.quarantine_key())
+    }
+
+    /// Takes a fabric out of service, and logs which receipts can no longer be trusted.
+    pub(crate) fn quarantine(&self, member: &Arc<Member>, job_id: &str) {
+        let reason = format!("its result for the job {job_id} differed from the reference's");
+        let mut is_news = false;
+        self.replace(&member.id, |entry| {
+            is_news = entry.status != Status::Quarantined;
+            vec![if is_news { entry.quarantined(reason.clone()) } else { entry }]
+        });
+        if !is_news {
+            return;
+        }
+        tracing::error!(fabric = member.id, "quarantined: {reason}");
+        self.state.put("quarantine", &member.quarantine_key(), &reason);
+        let own = Arc::clone(member);
+        member.post(move |station| station.empty(&own));
+
+        let Unchecked { since_us, jobs } = member.unchecked.lock().unwrap().clone();
+        let entry = json!({
+            "fabric": member.id,
+            "fabrics": [member.describe()],
+            "job_id": job_id,
+            "reason": reason,
+            "in_doubt_since": time_text(since_us),
+            "in_doubt": jobs.iter().map(|(id, _)| id).collect::<Vec<_>>(),
+        });
+        // The quarantine holds even if the log cannot take the entry, which has been reported.
+        let _ = self.record("quarantine", &member.id, entry);
+    }
+
+    /// Runs the conformance cases on a quarantined fabric, and gives it work again if it passes.
+    pub(crate) fn readmit(&self, id: &str) -> Result<(), JobError> {
+        let entries = self.entries_when_settled(|_| true);
+        let Some(entry) = entries.iter().find(|entry| entry.id == id) else {
+            let ids: Vec<&str> = entries.iter().map(|entry| &*entry.id).collect();
+            return Err(JobError::new("not_found", format!("there is no fabric {id:?}, only {}", ids.join(", "))));
+        };
+        let member = match (&entry.member, entry.status) {
+            (Some(member), Status::Quarantined) => member,
+            (_, Status::Admitted) => return Ok(()),
+            _ => {
+                let [reason, fix] = [&entry.reason, &entry.fix].map(|text| text.as_deref().unwrap_or_default());
+                return Err(JobError::new("conflict", format!("{id} is not quarantined, but {reason}; {fix}")));
+            }
+        };
+        let (_busy, _hold, own) = (self.activity(), member.meter.hold(), Arc::clone(member));
+        let verdict = member.call(move |station| {
+            station.empty(&own);
+            station.fabric.use_threads(own.thread_counts[0]);
+            Ok(Verdict::earn(&*station.fabric, None)?)
+        });
+        let stays = |cause: String| JobError::new("fabric_unavailable", format!("{id} stays quarantined: {cause}"));
+        let verdict = verdict.map_err(|error| stays(error.to_string()))?;
+        self.record_admission(member, &verdict, true);
+        if let Some(refusal) = verdict.refusal() {
+            return Err(stays(refusal));
+        }
+        *member.unchecked.lock().unwrap() = Unchecked::starting_now();
+        member.learn(|_| ());
+        self.state.put("quarantine", &member.quarantine_key(), &None::<String>);
+        self.replace(id, |entry| vec![entry.judged(Admission { verdict, passed_over: None })]);
+        Ok(())
+    }
+}

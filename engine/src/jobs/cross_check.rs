@@ -1,0 +1,139 @@
+//! Computes a result again on a second fabric. If the two differ, the reference decides.
+
+use std::sync::Arc;
+
+use joulemux_fabrics::Kind;
+use joulemux_scheduler::{Policy, Situation};
+use serde::Serialize;
+
+use super::dispatch::{Dispatch, Placement};
+use super::journey::Journey;
+use super::served::ServedModel;
+use super::tensor;
+use crate::JobError;
+use crate::fleet::{Member, TensorOrder};
+use crate::generation::Generation;
+use crate::tensors::Ref;
+use crate::transcript::Transcript;
+
+pub(super) const REFERENCE: &str = "reference";
+
+/// A result, and the fabrics that made it.
+pub(crate) struct Witness {
+    pub(super) authors: Vec<Arc<Member>>,
+    pub(super) claim: Claim,
+}
+
+pub(super) enum Claim {
+    Tensor(TensorOrder, Ref),
+    /// Checked as one prefill over its tokens, which costs far less than generating them did.
+    Generation(Arc<ServedModel>, Box<Transcript>),
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Verdict {
+    /// The second fabric.
+    pub(super) fabric: String,
+    /// Whether no difference was found at any point.
+    pub(super) agreed: bool,
+    pub(super) quarantined: Vec<String>,
+    /// Where to compute the job again, if its result was the wrong one.
+    #[serde(skip)]
+    pub(super) redo_on: Option<String>,
+}
+
+impl Verdict {
+    /// This verdict on a result that replaced the one that `earlier` was about.
+    pub(super) fn after(self, earlier: Option<Self>) -> Self {
+        let Some(earlier) = earlier else { return self };
+        Self { agreed: false, quarantined: [earlier.quarantined, self.quarantined].concat(), ..self }
+    }
+}
+
+fn pinned(id: &str) -> Policy {
+    Policy { pin: Some(id.into()), max_slowdown_percent: 0, ..Policy::default() }
+}
+
+impl Witness {
+    fn journey(served: &Arc<ServedModel>, transcript: &Transcript) -> Result<Journey, JobError> {
+        Ok(Journey::new(Arc::clone(served), Generation::following(Arc::clone(&served.model), transcript)?))
+    }
+
+    /// The cheapest fabric that had no part in the result and that the job does not exclude; the
+    /// reference if there is no other.
+    pub(super) fn second_fabric(&self, dispatch: &mut Dispatch<'_>, may_load: bool) -> Result<Placement, JobError> {
+        let authors = self.authors.iter().map(|author| author.id.clone());
+        let exclude: Vec<String> = authors.chain(dispatch.policy.exclude.clone()).collect();
+        let mut route = |policy| {
+            dispatch.under(policy, |dispatch| match &self.claim {
+                Claim::Tensor(order, _) => tensor::route(order, dispatch, Situation::default()),
+                Claim::Generation(served, transcript) => {
+                    let mut journey = Self::journey(served, transcript)?;
+                    journey.may_load = may_load;
+                    journey.route(dispatch, Situation::default())
+                }
+            })
+        };
+        route(Policy { exclude: exclude.clone(), max_slowdown_percent: 0, ..Policy::default() })
+            .or_else(|_| route(Policy { exclude, ..pinned(REFERENCE) }))
+            .map_err(|error| JobError { detail: format!("cross_check needs a second fabric, but {error}"), ..error })
+    }
+
+    /// Whether the fabric gets the same result. It is an error if it fails to get any.
+    fn holds_on(&self, dispatch: &mut Dispatch<'_>, id: &str) -> Result<bool, JobError> {
+        dispatch.under(pinned(id), |dispatch| match &self.claim {
+            Claim::Tensor(order, digest) => match tensor::compute(order, dispatch, Situation::default()) {
+                Ok(computed) => Ok(Ref::of(&computed.tensor) == *digest),
+                // The first fabric found no overflow.
+                Err(error) if error.code == "non_finite" => Ok(false),
+                Err(error) => Err(error),
+            },
+            Claim::Generation(served, transcript) => {
+                let mut journey = Self::journey(served, transcript)?;
+                journey.travel(dispatch, Situation::default())?;
+                Ok(journey.generation.lock().agrees().is_ok())
+            }
+        })
+    }
+
+    /// Checks the result on `second`, and quarantines whichever fabric the reference shows to be wrong.
+    pub(super) fn check_on(
+        &self,
+        dispatch: &mut Dispatch<'_>,
+        second: &Arc<Member>,
+        job: (&str, u64),
+    ) -> Result<Verdict, JobError> {
+        let (job_id, started_us) = job;
+        let agreed = self.holds_on(dispatch, &second.id)?;
+        let mut verdict = Verdict { fabric: second.id.clone(), agreed, quarantined: Vec::new(), redo_on: None };
+        if agreed {
+            self.authors.iter().chain([second]).for_each(|member| member.vouch_until(started_us));
+            return Ok(verdict);
+        }
+        dispatch.fleet.tally.add_mismatch();
+        let is_reference = |member: &Arc<Member>| member.kind == Kind::Reference;
+        let stands =
+            self.authors.iter().all(is_reference) || (!is_reference(second) && self.holds_on(dispatch, REFERENCE)?);
+        // Any of several authors may have spoiled the rows that the others went on from.
+        let wrong = if stands { std::slice::from_ref(second) } else { &self.authors };
+        for member in wrong.iter().filter(|member| !is_reference(member)) {
+            dispatch.fleet.quarantine(member, job_id);
+            verdict.quarantined.push(member.id.clone());
+        }
+        verdict.redo_on = (!stands).then(|| second.id.clone());
+        Ok(verdict)
+    }
+}
+
+/// Checks a job's result before it is answered.
+pub(super) fn check(dispatch: &mut Dispatch<'_>, witness: &Witness) -> Result<Verdict, JobError> {
+    let (id, started_us) = (dispatch.id.clone(), dispatch.started_us);
+    // A second fabric that fails is out of the running, so this ends.
+    loop {
+        let second = witness.second_fabric(dispatch, true)?.member;
+        match witness.check_on(dispatch, &second, (&id, started_us)) {
+            Err(_) if dispatch.has_failed(&second) => {}
+            verdict => return verdict,
+        }
+    }
+}

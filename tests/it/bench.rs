@@ -1,0 +1,1 @@
+//! `joulemux bench`.

@@ -1,0 +1,138 @@
+//! Devices that go wrong after they have been admitted.
+
+use serde_json::{Value, json};
+
+use crate::counters::{entries, predicate};
+use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, with};
+
+/// A machine whose verdicts and costs are known, so that its next start runs no kernel before a job.
+fn tested_machine() -> Machine {
+    let machine = Machine::new().without_vulkan().with("JOULEMUX_NO_IDLE_CALIBRATION", "true");
+    machine.serve("--model synthetic:tiny").stop();
+    machine.with("JOULEMUX_CROSS_CHECK_RATE", "0")
+}
+
+fn on_card(job: &Value) -> Value {
+    with(job, json!({"fabric": "cuda"}))
+}
+
+fn checked(job: &Value) -> Value {
+    with(job, json!({"cross_check": true}))
+}
+
+fn truth(service: &Service, job: &Value) -> Value {
+    service.job(&with(job, json!({"fabric": "reference"})))["output"].take()
+}
+
+#[test]
+fn a_cross_check_runs_on_a_second_fabric_and_is_billed() {
+    let machine = Machine::without_drivers();
+    let service = machine.serve("--model synthetic:tiny");
+    for job in [gemm("float32", 9, 300, 7), decode(12)] {
+        let response = service.job(&checked(&job));
+        assert_eq!(response["cross_check"], json!({"fabric": "reference", "agreed": true, "quarantined": []}));
+        let billed: Vec<_> = response["energy"]["parts"].as_array().unwrap().iter().map(|part| &part["fabric"]).collect();
+        assert_eq!(billed, ["cpu", "reference"]);
+        assert_eq!(predicate(&service, response["id"].as_str().unwrap())["bit_identity"], "cross_check");
+    }
+    let (status, problem) = service.post("/v1/jobs", with(&checked(&decode(2)), json!({"exclude": "reference"})).to_string().as_bytes());
+    assert!(status == 422 && problem["detail"].as_str().unwrap().contains("needs a second fabric"), "{problem}");
+}
+
+#[test]
+fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again() {
+    if !need_simulator() {
+        return;
+    }
+    let machine = tested_machine().with("CUDASIM_FLIP_FROM", "12");
+    let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
+    let expected = truth(&service, &job);
+    let sound = service.job(&checked(&on_card(&job)));
+    assert_eq!((&sound["cross_check"]["agreed"], &sound["output"]), (&json!(true), &expected));
+    let unchecked: Vec<Value> = (0..12).map(|_| service.job(&on_card(&job))).collect();
+    assert_ne!(unchecked[11]["output"], expected, "the fault has begun");
+
+    let caught = service.job(&checked(&on_card(&job)));
+    assert_eq!((&caught["output"], &caught["fabric"]), (&expected, &json!("cpu")));
+    assert_eq!(caught["cross_check"]["quarantined"], json!(["cuda:0"]));
+    assert!(caught["route"]["reason"] == "failover" && caught["warnings"][0].as_str().unwrap().contains("wrong result"));
+    let in_doubt = entries(&service, "quarantine")[0]["in_doubt"].take();
+    assert!(unchecked.iter().all(|response| in_doubt.as_array().unwrap().contains(&response["id"])), "{in_doubt}");
+    assert_eq!(service.post("/v1/jobs", on_card(&job).to_string().as_bytes()).1["code"], "fabric_unavailable");
+
+    assert!(machine.expect(1, "fabrics readmit cuda:0").1.contains("stays quarantined"));
+    drop(service);
+    let mended = machine.with("CUDASIM_FLIP_FROM", "4000000000");
+    let service = mended.serve("");
+    assert_eq!(service.fabric("cuda")["status"], "quarantined", "a restart does not end it");
+    mended.expect(0, "fabrics readmit cuda:0");
+    assert_eq!(service.job(&on_card(&job))["output"], expected);
+    let readmissions = entries(&service, "admission").into_iter().filter(|entry| entry["readmission"] == true);
+    assert_eq!(readmissions.map(|mut entry| entry["status"].take()).collect::<Vec<_>>(), ["admitted", "refused"]);
+}
+
+#[test]
+fn the_reference_blames_a_wrong_second_fabric_and_not_the_first() {
+    if need_simulator() {
+        let machine = tested_machine().with("CUDASIM_FLIP_FROM", "1");
+        let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
+        let response = service.job(&with(&checked(&job), json!({"fabric": "cpu"})));
+        assert_eq!(response["cross_check"], json!({"fabric": "cuda:0", "agreed": false, "quarantined": ["cuda:0"]}));
+        assert_eq!((&response["output"], &service.fabric("cpu")["status"]), (&truth(&service, &job), &json!("admitted")));
+    }
+}
+
+#[test]
+fn a_wrong_generation_is_made_again_elsewhere() {
+    if need_simulator() {
+        let machine = tested_machine().with("CUDASIM_FLIP_FROM", "100");
+        let service = machine.serve("--model synthetic:tiny");
+        let response = service.job(&checked(&on_card(&decode(12))));
+        assert_eq!((&response["output"], &response["fabric"]), (&truth(&service, &decode(12)), &json!("cpu")));
+        assert_eq!(service.fabric("cuda")["status"], "quarantined");
+    }
+}
+
+#[test]
+fn a_sampled_check_is_billed_apart_and_loads_no_model() {
+    if !need_simulator() {
+        return;
+    }
+    let machine = tested_machine().with("CUDASIM_FLIP_FROM", "1").with("JOULEMUX_CROSS_CHECK_RATE", "1");
+    let service = machine.serve("--model synthetic:tiny");
+    service.job(&with(&decode(4), json!({"fabric": "cpu"})));
+    let wrong = service.job(&on_card(&gemm("int8", 5, 64, 16)));
+    assert!(wrong["energy"]["parts"].as_array().unwrap().iter().all(|part| part["fabric"] == "cuda:0"));
+
+    let checks = eventually("the check", || Some(entries(&service, "cross_check")).filter(|checks| !checks.is_empty()));
+    assert_eq!((checks.len(), &checks[0]["job_id"], &checks[0]["status"]), (1, &wrong["id"], &json!("differed")));
+    assert!(checks[0]["energy"]["above_idle_uj"].as_u64() > Some(0));
+    assert_eq!(entries(&service, "quarantine")[0]["in_doubt"], json!([wrong["id"]]));
+    assert_eq!(service.fabric("reference")["models"], json!([]));
+}
+
+#[test]
+fn a_failed_allocation_moves_a_job_and_a_job_that_cannot_move_leaves_a_receipt() {
+    if !need_simulator() {
+        return;
+    }
+    let machine = tested_machine().with("CUDASIM_DEVICES", "2");
+    machine.serve("--model synthetic:tiny").stop();
+    let machine = machine.with("CUDASIM_OOM_ABOVE", "100000");
+    let (service, job) = (machine.serve("--model synthetic:tiny"), gemm("int8", 1, 600, 600));
+    let (status, problem) = service.post("/v1/jobs", with(&job, json!({"fabric": "cuda:0"})).to_string().as_bytes());
+    assert!(status == 422 && problem["detail"].as_str().unwrap().contains("out of memory"), "{problem}");
+    let failed = entries(&service, "receipt").remove(0);
+    assert_eq!((&failed["status"], &failed["error"]["code"]), (&json!("failed"), &json!("fabric_unavailable")));
+    assert!(failed["energy"]["above_idle_uj"].as_u64() > Some(0));
+
+    // The other card is given a queue, so that the one without memory is tried first.
+    let busy = with(&decode(400), json!({"fabric": "cuda:1", "prompt": "x".repeat(120)}));
+    let moved = std::thread::scope(|scope| {
+        scope.spawn(|| service.job(&busy));
+        let job = with(&job, json!({"fabric": "cuda", "objective": "latency"}));
+        eventually("a move", || Some(service.job(&job)).filter(|response| response["route"]["reason"] == "failover"))
+    });
+    assert_eq!((&moved["fabric"], &moved["output"]), (&json!("cuda:1"), &truth(&service, &job)));
+    assert_eq!(service.fabric("cuda")["status"], "admitted", "smaller work may still fit");
+}
