@@ -1,128 +1,154 @@
-//! What calibration learned about one fabric, and the time it implies for any size of work.
-
-use std::collections::BTreeMap;
-use std::ops::Add;
+//! All that is known of one fabric's time and power.
 
 use serde::{Deserialize, Serialize};
 
-use crate::Draw;
+use crate::curve::{Curve, Expected, Point, Reading, size_class};
+use crate::{Draw, Observed, Operation, Time, Work};
 
-/// Something that a fabric spends time on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Operation {
-    /// An int8 GEMM, with packing and transfers.
-    GemmI8,
-    /// An f32 GEMM, with packing and transfers.
-    GemmF32,
-    /// A softmax, with transfers.
-    Softmax,
-    /// A decode step of many rows.
-    Prefill,
-    /// A decode step of one row.
-    Decode,
-    /// Putting a model's weights on the fabric.
-    LoadWeights,
-    /// Reading KV rows from the fabric, or writing them to it.
-    MoveKv,
+/// What is added to the error of a time that is borrowed from another thread count.
+const BORROWED_TIME_ERROR: f64 = 1.0;
+
+/// One fabric's times and measured powers, by operation, thread count and size class.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Costs {
+    /// In order of operation and thread count.
+    curves: Vec<Curve>,
+    /// In order of [`Power::key`].
+    powers: Vec<Power>,
 }
 
-/// An operation and its size, in the unit that the operation was calibrated in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "described above")]
-pub struct Work {
-    pub operation: Operation,
-    pub size: u64,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Power {
+    operation: Operation,
+    threads: u32,
+    size_class: u32,
+    draw: Draw,
 }
 
-/// The two clocks that energy is charged by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Time {
-    /// Wall time on the fabric.
-    pub busy_ns: u64,
-    /// Host CPU time, over all threads that worked for it.
-    pub cpu_ns: u64,
-}
-
-impl Time {
-    /// The time of `count` such runs.
-    pub fn times(self, count: u64) -> Self {
-        Self { busy_ns: self.busy_ns.saturating_mul(count), cpu_ns: self.cpu_ns.saturating_mul(count) }
+impl Power {
+    fn key(&self) -> (u32, Operation, u32) {
+        (self.threads, self.operation, self.size_class)
     }
 }
 
-impl Add for Time {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { busy_ns: self.busy_ns.saturating_add(other.busy_ns), cpu_ns: self.cpu_ns.saturating_add(other.cpu_ns) }
-    }
-}
-
-/// One calibrated size of one operation.
+/// What has been learned of one size class of one operation at one thread count.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Point {
-    /// The time of one run.
+pub struct Cell {
+    /// The operation.
+    pub operation: Operation,
+    /// The size that `time` is for.
+    pub size: u64,
+    /// The thread count.
+    pub threads: u32,
+    /// The mean time of one run.
     pub time: Time,
+    /// The standard deviation of its wall time.
+    pub spread_percent: u32,
+    /// The runs since it was calibrated or last drifted, without outliers.
+    pub samples: u32,
     /// The power that a counter saw while it was repeated, if one has yet.
     pub draw: Option<Draw>,
 }
 
-/// One fabric's calibrated points, by operation and size.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Costs(BTreeMap<Operation, BTreeMap<u64, Point>>);
-
 impl Costs {
-    /// Adds or replaces a point.
-    pub fn insert(&mut self, work: Work, point: Point) {
-        self.0.entry(work.operation).or_default().insert(work.size, point);
+    /// Learns from one run that succeeded.
+    pub fn observe(&mut self, work: Work, threads: u32, time: Time) -> Observed {
+        self.curve_mut(work.operation, threads).observe(work.size, time)
     }
 
-    /// Every point, each operation's in order of size.
-    pub fn points(&self) -> impl Iterator<Item = (Work, &Point)> {
-        self.0
-            .iter()
-            .flat_map(|(&operation, points)| points.iter().map(move |(&size, point)| (Work { operation, size }, point)))
+    /// Replaces a cell's time by the median of `trials`, if there are any. Its power stays.
+    pub fn calibrate(&mut self, work: Work, threads: u32, trials: &[Time]) {
+        if !trials.is_empty() {
+            self.curve_mut(work.operation, threads).calibrate(work.size, trials);
+        }
     }
 
-    /// Whether the operation has been calibrated.
-    pub fn covers(&self, operation: Operation) -> bool {
-        self.0.contains_key(&operation)
+    /// Adds or replaces a cell's power.
+    pub fn set_draw(&mut self, work: Work, threads: u32, draw: Draw) {
+        let power = Power { operation: work.operation, threads, size_class: size_class(work.size), draw };
+        match self.find_power(work, threads) {
+            Ok(index) => self.powers[index] = power,
+            Err(index) => self.powers.insert(index, power),
+        }
     }
 
-    /// The time of one run: linear between points, and at the last slope beyond them. An operation
-    /// that was never calibrated has no time, and never a time of zero.
-    pub fn time(&self, work: Work) -> Option<Time> {
-        let points = self.0.get(&work.operation)?;
-        let mut below = points.range(..=work.size).rev().map(|(&size, point)| (size, point.time));
-        let above = points.range(work.size..).map(|(&size, point)| (size, point.time)).next();
-        let (low, high) = match (below.next(), above) {
-            (Some(low), Some(high)) => (low, high),
-            (None, smallest) => return smallest.map(|(_, time)| time),
-            (Some(largest), None) => (below.next().unwrap_or_default(), largest),
+    /// Whether the operation has been timed at this thread count.
+    pub fn covers(&self, operation: Operation, threads: u32) -> bool {
+        self.find_curve(operation, threads).is_ok()
+    }
+
+    /// The time of one run. An operation that never ran has no time, and never a time of zero.
+    pub fn time(&self, work: Work, threads: u32) -> Option<Time> {
+        Some(self.expect(work, threads)?.time())
+    }
+
+    /// The measured power that is nearest in thread count, then in operation, then in size.
+    pub fn draw(&self, work: Work, threads: u32) -> Option<&Draw> {
+        Some(self.nearest_draw(work, threads)?.0)
+    }
+
+    /// The power that was measured for this very cell.
+    pub fn own_draw(&self, work: Work, threads: u32) -> Option<&Draw> {
+        Some(&self.powers[self.find_power(work, threads).ok()?].draw)
+    }
+
+    /// Every cell, in order of operation, thread count and size.
+    pub fn cells(&self) -> impl Iterator<Item = Cell> {
+        self.curves.iter().flat_map(move |&Curve { operation, threads, ref points }| {
+            points.iter().map(move |&Point { size, clocks: [ref busy, ref cpu], .. }| Cell {
+                operation,
+                size,
+                threads,
+                time: Time { busy_ns: busy.mean_ns.round() as u64, cpu_ns: cpu.mean_ns.round() as u64 },
+                spread_percent: (100.0 * busy.spread()).round() as u32,
+                samples: busy.samples,
+                draw: self.own_draw(Work { operation, size }, threads).cloned(),
+            })
+        })
+    }
+
+    /// An untimed thread count borrows from the nearest, as if fewer threads were slower in
+    /// proportion, more were no faster, and neither saved CPU time.
+    pub(crate) fn expect(&self, work: Work, threads: u32) -> Option<Expected> {
+        if let Ok(index) = self.find_curve(work.operation, threads) {
+            return self.curves[index].expect(work.size);
+        }
+        let timed = self.curves.iter().filter(|curve| curve.operation == work.operation);
+        let nearest = timed.min_by_key(|curve| curve.threads.abs_diff(threads))?;
+        let [busy, cpu] = nearest.expect(work.size)?.clocks;
+        let borrow =
+            |clock: Reading, ratio: f64| Reading { ns: clock.ns * ratio, error: clock.error + BORROWED_TIME_ERROR };
+        let slowdown = (f64::from(nearest.threads) / f64::from(threads.max(1))).max(1.0);
+        Some(Expected { clocks: [borrow(busy, slowdown), borrow(cpu, 1.0)], samples: 0 })
+    }
+
+    /// The nearest power, and whether it was measured at this thread count.
+    pub(crate) fn nearest_draw(&self, work: Work, threads: u32) -> Option<(&Draw, bool)> {
+        let class = size_class(work.size);
+        let distance = |power: &&Power| {
+            (power.threads.abs_diff(threads), power.operation != work.operation, power.size_class.abs_diff(class))
         };
-        let along = |clock: fn(Time) -> u64| line((low.0, clock(low.1)), (high.0, clock(high.1)), work.size);
-        Some(Time { busy_ns: along(|time| time.busy_ns), cpu_ns: along(|time| time.cpu_ns) })
+        // If the operation was measured at this thread count, the nearest is a neighbour in the list.
+        let (Ok(index) | Err(index)) = self.find_power(work, threads);
+        let neighbours = self.powers.iter().skip(index.saturating_sub(1)).take(2);
+        let alike = neighbours.filter(|power| (power.threads, power.operation) == (threads, work.operation));
+        let nearest = alike.min_by_key(distance).or_else(|| self.powers.iter().min_by_key(distance))?;
+        Some((&nearest.draw, nearest.threads == threads))
     }
 
-    /// The measured power of the nearest size of this operation, or else of any operation.
-    pub fn draw(&self, work: Work) -> Option<&Draw> {
-        let distance = |point: Work| {
-            let ratio_log2 = point.size.max(1).ilog2().abs_diff(work.size.max(1).ilog2());
-            (point.operation != work.operation, ratio_log2)
-        };
-        let measured = self.points().filter_map(|(point, Point { draw, .. })| Some((distance(point), draw.as_ref()?)));
-        measured.min_by_key(|(distance, _)| *distance).map(|(_, draw)| draw)
+    fn find_power(&self, work: Work, threads: u32) -> Result<usize, usize> {
+        self.powers.binary_search_by_key(&(threads, work.operation, size_class(work.size)), Power::key)
     }
-}
 
-/// The height at `x >= low.0` of the line through two points.
-fn line(mut low: (u64, u64), high: (u64, u64), x: u64) -> u64 {
-    // Noise can make the last two points level or falling, which would make huge work free.
-    if x > high.0 && high.1 <= low.1 {
-        low = (0, 0);
+    fn find_curve(&self, operation: Operation, threads: u32) -> Result<usize, usize> {
+        self.curves.binary_search_by_key(&(operation, threads), |curve| (curve.operation, curve.threads))
     }
-    let (rise, run) = (i128::from(high.1) - i128::from(low.1), i128::from(high.0 - low.0).max(1));
-    let height = i128::from(low.1) + rise.saturating_mul((x - low.0).into()) / run;
-    u64::try_from(height).unwrap_or(u64::MAX)
+
+    fn curve_mut(&mut self, operation: Operation, threads: u32) -> &mut Curve {
+        let index = self.find_curve(operation, threads).unwrap_or_else(|index| {
+            self.curves.insert(index, Curve { operation, threads, points: Vec::new() });
+            index
+        });
+        &mut self.curves[index]
+    }
 }

@@ -1,24 +1,59 @@
 //! The cost model and the routing rule of joulemux.
 //!
-//! Everything here is a pure function of integers, so that an auditor can repeat a charge or a
-//! decision from its receipt. This crate has no clock, thread or I/O.
+//! Each fabric's [`Costs`] learn from its runs. A [`Tariff`] turns them into a [`Quote`] for a job,
+//! and [`route`] picks among the fabrics' [`Offer`]s. An [`Allowance`] pays for trying the others.
+//!
+//! This crate has no clock, thread, random source or I/O. The rule and [`Draw::charge`] use only
+//! integers, so that an auditor can repeat a decision or a charge from its receipt.
 //!
 //! ```
-//! use joulemux_scheduler::{Candidate, Method, Policy, Prediction, route};
+//! use joulemux_scheduler::*;
 //!
-//! let offer = |fabric: &str, energy_uj| {
-//!     let method = Method::Estimated;
-//!     Candidate::priced(fabric, Prediction { energy_uj, uncertainty_uj: 9, method, duration_us: 5, queue_us: 0 })
+//! let (domain, basis, method) = ("host".to_owned(), Basis::CpuTime, Method::Estimated);
+//! let host = Draw { domain, basis, method, active_mw: 3000, idle_mw: 700, uncertainty_percent: 100, calibration: None };
+//! let card = Draw { domain: "gpu".into(), basis: Basis::BusyTime, active_mw: 200_000, ..host.clone() };
+//! let work = Work { operation: Operation::Softmax, size: 4096 };
+//!
+//! let offer = |fabric, device, time| {
+//!     let mut costs = Costs::default();
+//!     costs.observe(work, 1, time);
+//!     let quote = Tariff { costs: &costs, host: &host, device, threads: &[1] }.quote(&[Item::times(work, 1)]);
+//!     Offer::priced(fabric, quote.unwrap(), 0)
 //! };
-//! let decision = route(vec![offer("cpu", 41), offer("cuda:0", 900)], &Policy::default())?;
-//! assert_eq!(decision.fabric, "cpu");
-//! # Ok::<(), joulemux_scheduler::RouteError>(())
+//! let offers = vec![
+//!     offer("cpu", None, Time { busy_ns: 9000, cpu_ns: 9000 }),
+//!     offer("cuda:0", Some(&card), Time { busy_ns: 5000, cpu_ns: 2000 }),
+//! ];
+//! let decision = route(offers, &Policy::default(), Situation::default())?;
+//! assert_eq!((&*decision.fabric, decision.prediction().unwrap().energy_uj), ("cpu", 27));
+//! assert_eq!(decision.repeat(&Policy::default(), RULE_VERSION), Ok(()));
+//! # Ok::<(), RouteError>(())
 //! ```
 
+mod allowance;
 mod costs;
+mod curve;
+mod decision;
 mod energy;
+mod explore;
+mod offer;
+mod policy;
+mod prediction;
+mod price;
+mod rent;
 mod route;
+mod running;
+mod work;
 
-pub use costs::{Costs, Operation, Point, Time, Work};
-pub use energy::{Basis, Bill, Draw, Energy, Method, Part};
-pub use route::{Candidate, Decision, Objective, Policy, Prediction, RULE_VERSION, Reason, RouteError, names, route};
+pub use allowance::{Allowance, Grant};
+pub use costs::{Cell, Costs};
+pub use decision::{Candidate, Decision, Reason};
+pub use energy::{Basis, Charge, Draw, Method};
+pub use offer::{Later, Offer};
+pub use policy::{Chance, Objective, Policy, Situation, names};
+pub use prediction::{Onward, Prediction};
+pub use price::{Item, Quote, Tariff};
+pub use rent::Rent;
+pub use route::{RULE_VERSION, RouteError, route};
+pub use running::Observed;
+pub use work::{Operation, Time, Work};

@@ -1,150 +1,18 @@
-//! The routing rule.
+//! The routing rule. It uses integers only, so that it repeats on any machine.
 
-use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
 
-use crate::Method;
+use crate::explore::explore;
+use crate::offer::{Ways, ways};
+use crate::policy::{Terms, kind_of};
+use crate::prediction::{MARGIN_PERCENT, best_way};
+use crate::{Candidate, Decision, Offer, Policy, Prediction, Reason, Situation, names};
 
-/// Names the rule below in receipts. A change of any decision is a new version.
-pub const RULE_VERSION: u32 = 1;
+/// Names the rule in receipts. A change of any decision is a new version.
+pub const RULE_VERSION: u32 = 2;
 
-/// The definition can be pinned, but is never chosen.
-const REFERENCE: &str = "reference";
 /// `max_slowdown` allows this much on top, so that it never decides between quick jobs.
 const SLOWDOWN_GRACE_US: u128 = 50_000;
-/// A generation moves only for this much gain, or it would flap between close fabrics.
-const MOVE_MARGIN_PERCENT: u128 = 10;
-
-/// What the router minimises.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Objective {
-    /// Energy above idle.
-    #[default]
-    Energy,
-    /// Queue time plus run time.
-    Latency,
-    /// The product of the two.
-    Edp,
-}
-
-/// What a job asks of the router.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Policy {
-    /// What to minimise.
-    pub objective: Objective,
-    /// Only this fabric, or only fabrics of this kind.
-    pub pin: Option<String>,
-    /// None of these fabrics or kinds.
-    pub exclude: Vec<String>,
-    /// Only fabrics expected to finish in this time.
-    pub deadline_ms: Option<u32>,
-    /// Only fabrics expected to take at most this share of the fastest one's time. 0 is no cap.
-    pub max_slowdown_percent: u32,
-    /// The fabric that a generation is running on.
-    pub incumbent: Option<String>,
-    /// Whether a fabric has just failed this job.
-    pub after_failure: bool,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            objective: Objective::Energy,
-            pin: None,
-            exclude: Vec::new(),
-            deadline_ms: None,
-            max_slowdown_percent: 1000,
-            incumbent: None,
-            after_failure: false,
-        }
-    }
-}
-
-/// What a job is expected to cost on one fabric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Prediction {
-    /// Above idle, host and device together, with whatever has to be moved there first.
-    pub energy_uj: u64,
-    /// The uncertainty of the power behind `energy_uj`.
-    pub uncertainty_uj: u64,
-    /// Where that power comes from.
-    pub method: Method,
-    /// Time on the fabric.
-    pub duration_us: u64,
-    /// Work that is ahead of the job there.
-    pub queue_us: u64,
-}
-
-impl Prediction {
-    fn finish_us(&self) -> u128 {
-        u128::from(self.duration_us) + u128::from(self.queue_us)
-    }
-
-    fn score(&self, objective: Objective) -> u128 {
-        match objective {
-            Objective::Energy => self.energy_uj.into(),
-            Objective::Latency => self.finish_us(),
-            Objective::Edp => self.finish_us().saturating_mul(self.energy_uj.into()),
-        }
-    }
-}
-
-/// A fabric that was considered.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Candidate {
-    /// The fabric's id.
-    pub fabric: String,
-    /// Its cost, if it could run the job.
-    #[serde(flatten)]
-    pub prediction: Option<Prediction>,
-    /// Why it was ruled out, if it was.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub excluded: Option<String>,
-}
-
-impl Candidate {
-    /// A fabric that can run the job.
-    pub fn priced(fabric: &str, prediction: Prediction) -> Self {
-        Self { fabric: fabric.into(), prediction: Some(prediction), excluded: None }
-    }
-
-    /// A fabric that cannot.
-    pub fn unusable(fabric: &str, reason: String) -> Self {
-        Self { fabric: fabric.into(), prediction: None, excluded: Some(reason) }
-    }
-
-    fn in_the_running(&self) -> Option<Prediction> {
-        self.prediction.filter(|_| self.excluded.is_none())
-    }
-}
-
-/// Why the winner won.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Reason {
-    /// No usable fabric does better on the objective.
-    Cheapest,
-    /// One does better, but the policy ruled it out.
-    Constrained,
-    /// The job named it.
-    Pinned,
-    /// It is the best of those left after a failure.
-    Failover,
-}
-
-/// Where a job goes, and what was considered.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Decision {
-    /// The winner.
-    pub fabric: String,
-    /// What was minimised.
-    pub objective: Objective,
-    /// Why it won.
-    pub reason: Reason,
-    /// Every fabric, in the order that breaks ties.
-    pub candidates: Vec<Candidate>,
-}
 
 /// No fabric may run the job.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -160,93 +28,160 @@ pub enum RouteError {
     Deadline { deadline_ms: u32, fabric: String, expected_ms: u128 },
 }
 
-/// Whether `name`, a fabric's id or a kind, stands for the fabric `id`.
-pub fn names(name: &str, id: &str) -> bool {
-    name == id || name == kind_of(id)
+/// Picks the fabric and thread count that do best on the objective, among those that the policy
+/// allows. Ties go to the earlier offer.
+pub fn route(offers: Vec<Offer>, policy: &Policy, situation: Situation) -> Result<Decision, RouteError> {
+    decide(ways(offers, Terms { policy, situation: &situation }), policy, situation)
 }
 
-fn kind_of(id: &str) -> &str {
-    id.split_once(':').map_or(id, |(kind, _)| kind)
+/// One way on one fabric, by their indices.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice<'a> {
+    pub(crate) fabric: usize,
+    pub(crate) index: usize,
+    pub(crate) way: &'a Prediction,
 }
 
-/// Picks the candidate that does best on the objective among those that the policy allows.
-pub fn route(mut candidates: Vec<Candidate>, policy: &Policy) -> Result<Decision, RouteError> {
-    rule_out(&mut candidates, |id, _| match &policy.pin {
-        Some(pin) => (!names(pin, id)).then(|| format!("the job is pinned to {pin}")),
-        None => (id == REFERENCE).then(|| "the reference runs only when pinned".into()),
-    });
-    let unconstrained = best(&candidates, |_, prediction| prediction.score(policy.objective));
-    rule_out(&mut candidates, |id, _| {
-        policy.exclude.iter().any(|name| names(name, id)).then(|| "the job excludes it".into())
-    });
+/// The fabrics' ways, and the terms that they compete on.
+pub(crate) struct Field<'a> {
+    pub(crate) terms: Terms<'a>,
+    fabrics: &'a [Ways],
+    /// The longest that a way may take, with its queue.
+    limit_us: u128,
+}
 
-    let (quickest, quickest_us) =
-        best(&candidates, |_, prediction| prediction.finish_us()).ok_or_else(|| unavailable(&candidates, policy))?;
-    if let Some(deadline_ms) = policy.deadline_ms {
-        let deadline_us = u128::from(deadline_ms) * 1000;
-        if quickest_us > deadline_us {
-            let fabric = candidates[quickest].fabric.clone();
-            return Err(RouteError::Deadline { deadline_ms, fabric, expected_ms: quickest_us.div_ceil(1000) });
+pub(crate) fn decide(mut fabrics: Vec<Ways>, policy: &Policy, situation: Situation) -> Result<Decision, RouteError> {
+    // A record lists each fabric's best way first, so the order that breaks ties is made here.
+    for ways in fabrics.iter_mut().filter_map(|(_, ways)| ways.as_mut().ok()) {
+        ways.sort_by(|a, b| (Reverse(a.threads), &a.then).cmp(&(Reverse(b.threads), &b.then)));
+    }
+    let field = Field::new(&fabrics, Terms { policy, situation: &situation })?;
+    let best = field.best();
+    let explored = explore(&field, best);
+    let (winner, reason) = explored.map_or_else(|| (best, field.reason(best.way)), |way| (way, Reason::Exploring));
+
+    let verdict = |fabric| if fabric == winner.fabric { (winner.index, None) } else { field.verdict(fabric) };
+    let verdicts: Vec<_> = (0..fabrics.len()).map(verdict).collect();
+    let (fabric, threads) = (fabrics[winner.fabric].0.clone(), winner.way.threads);
+    let instead_of_uj = explored.map(|_| best.way.energy_uj);
+    let candidate = |((fabric, ways), (index, excluded)): (Ways, _)| match ways {
+        Ok(mut ways) => Candidate { fabric, prediction: Some(ways.remove(index)), alternatives: ways, excluded },
+        Err(reason) => Candidate { fabric, prediction: None, alternatives: Vec::new(), excluded: Some(reason) },
+    };
+    let candidates = fabrics.into_iter().zip(verdicts).map(candidate).collect();
+    Ok(Decision { fabric, threads, objective: policy.objective, reason, instead_of_uj, situation, candidates })
+}
+
+impl<'a> Field<'a> {
+    fn new(fabrics: &'a [Ways], terms: Terms<'a>) -> Result<Self, RouteError> {
+        let unlimited = Self { terms, fabrics, limit_us: u128::MAX };
+        let quickest = unlimited.open_ways().min_by_key(|choice| choice.way.finish_us());
+        let quickest = quickest.ok_or_else(|| unlimited.unavailable())?;
+        let quickest_us = quickest.way.finish_us();
+        // A deadline does not end a job that has begun: one that is late takes the quickest way.
+        if let Some(deadline_ms) = terms.policy.deadline_ms
+            && quickest_us > terms.deadline_us()
+            && !terms.has_begun()
+        {
+            let expected_ms = (quickest_us + u128::from(terms.situation.elapsed_us)).div_ceil(1000);
+            return Err(RouteError::Deadline { deadline_ms, fabric: fabrics[quickest.fabric].0.clone(), expected_ms });
         }
-        rule_out(&mut candidates, |_, prediction| {
-            (prediction.finish_us() > deadline_us).then(|| "it would miss deadline_ms".into())
-        });
-    }
-    if policy.max_slowdown_percent != 0 {
-        let limit_us = quickest_us * u128::from(policy.max_slowdown_percent.max(100)) / 100 + SLOWDOWN_GRACE_US;
-        rule_out(&mut candidates, |_, prediction| {
-            (prediction.finish_us() > limit_us).then(|| "it is slower than max_slowdown allows".into())
-        });
+        let slowest_us = match terms.policy.max_slowdown_percent {
+            0 => u128::MAX,
+            percent => quickest_us * u128::from(percent.max(100)) / 100 + SLOWDOWN_GRACE_US,
+        };
+        Ok(Self { limit_us: slowest_us.min(terms.deadline_us().max(quickest_us)), ..unlimited })
     }
 
-    let with_margin = |id: &str, prediction: Prediction| {
-        let stays = policy.incumbent.as_deref() == Some(id);
-        prediction.score(policy.objective).saturating_mul(if stays { 100 - MOVE_MARGIN_PERCENT } else { 100 })
-    };
-    let (winner, _) = best(&candidates, with_margin).expect("the quickest fabric is never ruled out");
-    let reason = match unconstrained {
-        _ if policy.after_failure => Reason::Failover,
-        _ if policy.pin.is_some() => Reason::Pinned,
-        Some((index, _)) if index != winner => Reason::Constrained,
-        _ => Reason::Cheapest,
-    };
-    Ok(Decision { fabric: candidates[winner].fabric.clone(), objective: policy.objective, reason, candidates })
-}
+    fn ways(&self, fabric: usize) -> &'a [Prediction] {
+        self.fabrics[fabric].1.as_deref().unwrap_or_default()
+    }
 
-fn rule_out(candidates: &mut [Candidate], reason: impl Fn(&str, Prediction) -> Option<String>) {
-    for candidate in candidates {
-        if let Some(prediction) = candidate.in_the_running() {
-            candidate.excluded = reason(&candidate.fabric, prediction);
+    fn allowed_fabrics(&self) -> impl Iterator<Item = usize> {
+        (0..self.fabrics.len()).filter(|&fabric| self.terms.allows(&self.fabrics[fabric].0))
+    }
+
+    fn is_open(&self, way: &Prediction) -> bool {
+        way.finish_us() <= self.limit_us && way.then.as_ref().is_none_or(|then| self.terms.allows(&then.fabric))
+    }
+
+    /// Every way that the job may take.
+    pub(crate) fn open_ways(&self) -> impl Iterator<Item = Choice<'a>> {
+        let on = |fabric| self.ways(fabric).iter().enumerate().map(move |(index, way)| Choice { fabric, index, way });
+        self.allowed_fabrics().flat_map(on).filter(|choice| self.is_open(choice.way))
+    }
+
+    fn best_on(&self, fabric: usize, allowed: impl Fn(&Prediction) -> bool) -> Option<Choice<'a>> {
+        let index = best_way(self.ways(fabric), self.terms.policy.objective, allowed)?;
+        Some(Choice { fabric, index, way: &self.ways(fabric)[index] })
+    }
+
+    fn best(&self) -> Choice<'a> {
+        let with_margin = |choice: &Choice<'_>| {
+            let stays = self.terms.situation.incumbent.as_ref() == Some(&self.fabrics[choice.fabric].0);
+            choice.way.score(self.terms.policy.objective).saturating_mul(if stays { 100 - MARGIN_PERCENT } else { 100 })
+        };
+        let finalists = self.allowed_fabrics().filter_map(|fabric| self.best_on(fabric, |way| self.is_open(way)));
+        finalists.min_by_key(with_margin).expect("the quickest way is always open")
+    }
+
+    fn reason(&self, winner: &Prediction) -> Reason {
+        let is_beaten = |score: &dyn Fn(&Prediction) -> u128| {
+            let considered = (0..self.fabrics.len()).filter(|&fabric| self.terms.considers(&self.fabrics[fabric].0));
+            considered.filter_map(|fabric| self.best_on(fabric, |_| true)).any(|other| score(other.way) < score(winner))
+        };
+        let objective = self.terms.policy.objective;
+        if self.terms.situation.after_failure {
+            Reason::Failover
+        } else if self.terms.pin().is_some() {
+            Reason::Pinned
+        } else if is_beaten(&|way| way.score(objective)) {
+            Reason::Constrained
+        } else if winner.credit_uj > 0 && is_beaten(&|way| way.own_score(objective)) {
+            Reason::Amortized
+        } else {
+            Reason::Cheapest
         }
     }
-}
 
-/// The index and score of the first candidate in the running with the least score.
-fn best(candidates: &[Candidate], score: impl Fn(&str, Prediction) -> u128) -> Option<(usize, u128)> {
-    let scored =
-        |(index, candidate): (usize, &Candidate)| Some((index, score(&candidate.fabric, candidate.in_the_running()?)));
-    candidates.iter().enumerate().filter_map(scored).min_by_key(|&(_, score)| score)
-}
+    /// The index of the way to show for a fabric, and why the rule excludes the fabric, if it does.
+    fn verdict(&self, fabric: usize) -> (usize, Option<String>) {
+        let barred = self.barred(&self.fabrics[fabric].0);
+        if let (None, Some(choice)) = (&barred, self.best_on(fabric, |way| self.is_open(way))) {
+            return (choice.index, None);
+        }
+        let Some(choice) = self.best_on(fabric, |_| true) else { return (0, None) };
+        let is_late = self.ways(fabric).iter().all(|way| way.finish_us() > self.terms.deadline_us());
+        let too_slow = if is_late { "it would miss deadline_ms" } else { "it is slower than max_slowdown allows" };
+        (choice.index, barred.or_else(|| Some(too_slow.into())))
+    }
 
-fn unavailable(candidates: &[Candidate], policy: &Policy) -> RouteError {
-    let reasons = |wanted: &dyn Fn(&str) -> bool| {
-        let describe = |candidate: &Candidate| Some(format!("{}: {}", candidate.fabric, candidate.excluded.as_ref()?));
-        candidates
-            .iter()
-            .filter(|candidate| wanted(&candidate.fabric))
-            .filter_map(describe)
-            .collect::<Vec<_>>()
-            .join("; ")
-    };
-    RouteError::Unavailable(match &policy.pin {
-        None => format!("no fabric can run the job ({})", reasons(&|id| id != REFERENCE)),
-        // A kind without devices is listed under the kind's own name, with the reason.
-        Some(pin) => match reasons(&|id| names(pin, id) || id == kind_of(pin)) {
-            none if none.is_empty() => {
-                let ids: Vec<&str> = candidates.iter().map(|candidate| &*candidate.fabric).collect();
-                format!("there is no fabric `{pin}`; the fabrics are {}", ids.join(", "))
-            }
-            reasons => format!("the pinned fabric `{pin}` cannot run the job ({reasons})"),
-        },
-    })
+    fn barred(&self, id: &str) -> Option<String> {
+        match self.terms.pin() {
+            _ if self.terms.allows(id) => None,
+            _ if self.terms.considers(id) => Some("the job excludes it".into()),
+            Some(pin) => Some(format!("the job is pinned to {pin}")),
+            None => Some("the reference runs only when pinned".into()),
+        }
+    }
+
+    fn unavailable(&self) -> RouteError {
+        let reasons = |wanted: &dyn Fn(&str) -> bool| {
+            let describe = |(id, ways): &Ways| {
+                Some(format!("{id}: {}", ways.as_ref().err().cloned().or_else(|| self.barred(id))?))
+            };
+            self.fabrics.iter().filter(|(id, _)| wanted(id)).filter_map(describe).collect::<Vec<_>>().join("; ")
+        };
+        RouteError::Unavailable(match self.terms.pin() {
+            None => format!("no fabric can run the job ({})", reasons(&|id| self.terms.considers(id))),
+            // A kind without devices is listed under the kind's own name, with the reason.
+            Some(pin) => match reasons(&|id| names(pin, id) || id == kind_of(pin)) {
+                none if none.is_empty() => {
+                    let ids: Vec<&str> = self.fabrics.iter().map(|(id, _)| id.as_str()).collect();
+                    format!("there is no fabric `{pin}`; the fabrics are {}", ids.join(", "))
+                }
+                reasons => format!("the pinned fabric `{pin}` cannot run the job ({reasons})"),
+            },
+        })
+    }
 }

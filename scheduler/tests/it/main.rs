@@ -1,4 +1,1 @@
-//! The cost model, the bill and the routing rule.
-
-mod costs;
-mod route;
+//! The cost model and the routing rule.

@@ -1,0 +1,172 @@
+//! The time of one operation at one thread count: a cell for each size class that has run, and a
+//! fit for the others.
+
+use serde::{Deserialize, Serialize};
+
+use crate::running::{Observed, Running};
+use crate::{Operation, Time};
+
+/// A slope is taken only between sizes this far apart, or noise would decide it.
+const SLOPE_BASE_RATIO: u64 = 4;
+/// Beyond the largest cell, at least this share of its time is taken to grow with size. Two tiny
+/// sizes can take the same time, and would otherwise make huge work free.
+const LEAST_GROWING_SHARE: f64 = 0.25;
+/// What a fit adds to the error of the cells that it rests on: once, and per doubling beyond the largest.
+const FIT_ERROR: f64 = 0.15;
+/// A first sample is held back if it is this many times the most that the fit allows.
+const STRAY_FIRST_RATIO: f64 = 2.0;
+
+/// Two classes per doubling.
+pub(crate) fn size_class(size: u64) -> u32 {
+    let octave = size.max(2).ilog2();
+    2 * octave + (size >> (octave - 1) & 1) as u32
+}
+
+/// Wall time, then CPU time.
+fn clocks(time: Time) -> [f64; 2] {
+    [time.busy_ns as f64, time.cpu_ns as f64]
+}
+
+/// One clock's expected reading.
+#[derive(Clone, Copy)]
+pub(crate) struct Reading {
+    pub(crate) ns: f64,
+    /// The half-width of a 90% interval, as a share of `ns`.
+    pub(crate) error: f64,
+}
+
+/// The expected time of one run.
+#[derive(Clone, Copy)]
+pub(crate) struct Expected {
+    /// Wall time, then CPU time.
+    pub(crate) clocks: [Reading; 2],
+    /// The runs that vouch for it: none if it is fitted, or in doubt.
+    pub(crate) samples: u32,
+}
+
+impl Expected {
+    pub(crate) fn time(&self) -> Time {
+        let [busy_ns, cpu_ns] = self.clocks.map(|clock| (clock.ns + 0.5) as u64);
+        Time { busy_ns: busy_ns.max(1), cpu_ns }
+    }
+}
+
+/// One size class. Samples are scaled to the size that it began with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Point {
+    pub(crate) size: u64,
+    pub(crate) clocks: [Running; 2],
+    /// By what share another size has sped up since this one last ran.
+    doubt: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Curve {
+    pub(crate) operation: Operation,
+    pub(crate) threads: u32,
+    /// In order of size.
+    pub(crate) points: Vec<Point>,
+}
+
+impl Curve {
+    fn find(&self, size: u64) -> Result<usize, usize> {
+        self.points.binary_search_by_key(&size_class(size), |point| size_class(point.size))
+    }
+
+    /// Replaces a size class by at least one trial.
+    pub(crate) fn calibrate(&mut self, size: u64, trials: &[Time]) {
+        let clocks = [0, 1].map(|clock| Running::from_trials(trials.iter().map(|&time| clocks(time)[clock]).collect()));
+        let point = Point { size: size.max(1), clocks, doubt: 0.0 };
+        match self.find(size) {
+            Ok(index) => self.points[index] = point,
+            Err(index) => self.points.insert(index, point),
+        }
+    }
+
+    pub(crate) fn observe(&mut self, size: u64, time: Time) -> Observed {
+        let index = match self.find(size) {
+            Ok(index) => index,
+            Err(index) => return self.observe_first(index, size, time),
+        };
+        let (mut news, mut speed_up) = (Observed::Learned, 0.0_f64);
+        for (clock, sample_ns) in clocks(time).into_iter().enumerate() {
+            let scale = self.scale(index, clock, size, 0.0);
+            let running = &mut self.points[index].clocks[clock];
+            let (before_ns, was_settled) = (running.mean_ns, running.samples > 1);
+            let observed = running.observe(sample_ns / scale);
+            if observed == Observed::Drifted && was_settled {
+                speed_up = speed_up.max(1.0 - running.mean_ns / before_ns.max(1.0));
+            }
+            news = news.max(observed);
+        }
+        // A slowdown shows itself wherever the fabric is used. A speed-up matters most at the sizes
+        // where it is not, so those are put in doubt, which has them explored.
+        if speed_up > 0.0 {
+            self.points.iter_mut().for_each(|point| point.doubt = point.doubt.max(speed_up));
+        }
+        self.points[index].doubt = 0.0;
+        news
+    }
+
+    fn observe_first(&mut self, index: usize, size: u64, time: Time) -> Observed {
+        let (fit, samples_ns) = (self.expect(size), clocks(time));
+        let clocks = [0, 1].map(|clock| match fit.map(|fit| fit.clocks[clock]) {
+            Some(Reading { ns, error }) => {
+                Running::from_first(samples_ns[clock], ns, STRAY_FIRST_RATIO * ns * (1.0 + error))
+            }
+            None => Running::from_trials(vec![samples_ns[clock]]),
+        });
+        let is_held_back = clocks.iter().any(|running| running.samples == 0);
+        self.points.insert(index, Point { size: size.max(1), clocks, doubt: 0.0 });
+        if is_held_back { Observed::Outlier } else { Observed::Learned }
+    }
+
+    pub(crate) fn expect(&self, size: u64) -> Option<Expected> {
+        let last = self.points.len().checked_sub(1)?;
+        let place = self.find(size);
+        let clocks = [0, 1].map(|clock| {
+            let at = |index: usize| {
+                let Point { clocks, doubt, .. } = &self.points[index];
+                Reading { ns: clocks[clock].mean_ns, error: clocks[clock].error() + doubt }
+            };
+            match place {
+                Ok(index) => Reading { ns: at(index).ns * self.scale(index, clock, size, 0.0), ..at(index) },
+                // The smallest cell may be all fixed cost, or have none.
+                Err(0) => Reading { error: at(0).error + 1.0 - size as f64 / self.points[0].size as f64, ..at(0) },
+                Err(above) if above <= last => {
+                    let (low, high) = (at(above - 1), at(above));
+                    let (low_size, high_size) = (self.points[above - 1].size, self.points[above].size);
+                    let along = (size - low_size) as f64 / (high_size - low_size) as f64;
+                    Reading { ns: low.ns + along * (high.ns - low.ns), error: low.error.max(high.error) + FIT_ERROR }
+                }
+                Err(_) => {
+                    let doublings = f64::from(size_class(size) - size_class(self.points[last].size)) / 2.0;
+                    let ns = at(last).ns * self.scale(last, clock, size, LEAST_GROWING_SHARE);
+                    Reading { ns, error: at(last).error + FIT_ERROR * (1.0 + doublings) }
+                }
+            }
+        });
+        Some(Expected { clocks, samples: place.map_or(0, |index| self.points[index].trusted_samples()) })
+    }
+
+    /// How many times a cell's time `size` takes, if that time is a fixed cost plus a cost per unit.
+    fn scale(&self, index: usize, clock: usize, size: u64, least_growing_share: f64) -> f64 {
+        let point = &self.points[index];
+        let smaller = self.points[..index].iter().rfind(|other| other.size <= point.size / SLOPE_BASE_RATIO);
+        let larger = || self.points[index..].iter().find(|other| other.size / SLOPE_BASE_RATIO >= point.size);
+        let growing_share = smaller.or_else(larger).map_or(1.0, |other| {
+            let (own_ns, other_ns) = (point.clocks[clock].mean_ns, other.clocks[clock].mean_ns);
+            let ns_per_unit = (own_ns - other_ns) / (point.size as f64 - other.size as f64);
+            (ns_per_unit * point.size as f64 / own_ns.max(1.0)).clamp(least_growing_share, 1.0)
+        });
+        1.0 + growing_share * (size.max(1) as f64 / point.size as f64 - 1.0)
+    }
+}
+
+impl Point {
+    fn trusted_samples(&self) -> u32 {
+        let [busy, cpu] = &self.clocks;
+        let is_in_doubt = self.doubt > 0.0 || busy.open_question_ns().is_some() || cpu.open_question_ns().is_some();
+        if is_in_doubt { 0 } else { busy.samples.min(cpu.samples) }
+    }
+}

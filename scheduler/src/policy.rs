@@ -1,0 +1,119 @@
+//! What a decision depends on, besides the candidates.
+
+use serde::{Deserialize, Serialize};
+
+use crate::prediction::is_default;
+
+/// The definition can be pinned, but is never chosen.
+pub(crate) const REFERENCE: &str = "reference";
+
+/// What the router minimises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Objective {
+    /// Energy above idle.
+    #[default]
+    Energy,
+    /// Queue time plus run time.
+    Latency,
+    /// The product of the two.
+    Edp,
+}
+
+/// What a job asks of the router.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    /// What to minimise.
+    pub objective: Objective,
+    /// Only this fabric, or only fabrics of this kind.
+    pub pin: Option<String>,
+    /// None of these fabrics or kinds.
+    pub exclude: Vec<String>,
+    /// Only fabrics expected to finish in this time.
+    pub deadline_ms: Option<u32>,
+    /// Only fabrics expected to take at most this share of the fastest one's time. 0 is no cap.
+    pub max_slowdown_percent: u32,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            objective: Objective::Energy,
+            pin: None,
+            exclude: Vec::new(),
+            deadline_ms: None,
+            max_slowdown_percent: 1000,
+        }
+    }
+}
+
+/// What differs between the decisions of one job. Each decision records its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Situation {
+    /// Takes the place of the policy's pin, as for one step of a schedule.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pin: Option<String>,
+    /// The fabric that a generation is running on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub incumbent: Option<String>,
+    /// Whether a fabric has just failed this job.
+    #[serde(skip_serializing_if = "is_default")]
+    pub after_failure: bool,
+    /// How much of the deadline is gone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub elapsed_us: u64,
+    /// Without it, the decision never explores.
+    #[serde(skip_serializing_if = "is_default")]
+    pub chance: Option<Chance>,
+}
+
+/// What exploration depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chance {
+    /// A uniformly random number. The low ones explore.
+    pub draw: u32,
+    /// The most that exploring may add to the job's energy.
+    pub allowance_uj: u64,
+}
+
+/// A policy in a situation.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms<'a> {
+    pub(crate) policy: &'a Policy,
+    pub(crate) situation: &'a Situation,
+}
+
+impl<'a> Terms<'a> {
+    pub(crate) fn pin(self) -> Option<&'a str> {
+        self.situation.pin.as_deref().or(self.policy.pin.as_deref())
+    }
+
+    /// Whether the fabric is the pinned one or, without a pin, one that may be chosen.
+    pub(crate) fn considers(self, id: &str) -> bool {
+        self.pin().map_or(id != REFERENCE, |pin| names(pin, id))
+    }
+
+    pub(crate) fn allows(self, id: &str) -> bool {
+        self.considers(id) && !self.policy.exclude.iter().any(|name| names(name, id))
+    }
+
+    pub(crate) fn has_begun(self) -> bool {
+        self.situation.incumbent.is_some() || self.situation.after_failure
+    }
+
+    /// What is left of the deadline.
+    pub(crate) fn deadline_us(self) -> u128 {
+        let left_us = |deadline_ms| (u128::from(deadline_ms) * 1000).saturating_sub(self.situation.elapsed_us.into());
+        self.policy.deadline_ms.map_or(u128::MAX, left_us)
+    }
+}
+
+/// Whether `name`, a fabric's id or a kind, stands for the fabric `id`.
+pub fn names(name: &str, id: &str) -> bool {
+    name == id || name == kind_of(id)
+}
+
+pub(crate) fn kind_of(id: &str) -> &str {
+    id.split_once(':').map_or(id, |(kind, _)| kind)
+}
