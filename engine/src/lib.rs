@@ -52,6 +52,6 @@ pub use joulemux_model::Progress;
 pub use joulemux_scheduler::{Method, Operation};
 pub use limits::Limits;
 pub use replay::*;
-pub use statistics::{EnergyTotal, FabricLoad, JobCount, Statistics};
+pub use statistics::{EnergyTotal, FabricLoad, JobCount, Predicted, Snapshot, Statistics};
 pub use tensors::*;
 pub use verification::{CheckedReceipt, VerificationError, verify_receipt};

@@ -12,7 +12,7 @@ use crate::gauge::Gauge;
 use crate::rating::Rated;
 use crate::sampler::Sampler;
 use crate::sensor::{Discovery, Shortfall};
-use crate::{Baseline, Busy, Hold, MeterError, Rating, Share, Span, Statement, Window};
+use crate::{Baseline, Busy, Hold, MeterError, Rating, Share, Span, Statement};
 
 /// Hardware overshoots its power limit, and a short kernel the average that a counter shows, by less than this factor.
 const OVERSHOOT: u64 = 2;
@@ -205,12 +205,6 @@ impl Domain {
     pub fn recent_mw(&self) -> Option<u64> {
         let gauge = self.gauge.as_ref().filter(|gauge| gauge.check_running().is_ok())?;
         gauge.books().totals.recent_mw
-    }
-
-    /// Starts to measure. It blocks until the counter's next tick, so start the work after it returns.
-    pub fn start_window(&self) -> Result<Window, MeterError> {
-        self.wait_for_tick()?;
-        Ok(Window { gauge: Arc::clone(self.gauge()?), start_us: now_us(), _hold: self.hold() })
     }
 
     fn gauge(&self) -> Result<&Arc<Gauge>, MeterError> {

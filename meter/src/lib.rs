@@ -58,7 +58,6 @@ mod error;
 mod gauge;
 mod meters;
 mod sampler;
-mod window;
 
 #[cfg(test)]
 mod simulation;
@@ -73,5 +72,4 @@ pub use meters::Meters;
 pub use rating::Rating;
 pub use share::{Attribution, Division, Readings, Share};
 pub use statement::{CounterValue, Statement};
-pub use window::{Reading, Window};
 pub use work::Span;

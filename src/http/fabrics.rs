@@ -15,6 +15,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(list_fabrics))
         .routes(routes!(readmit_fabric))
         .routes(routes!(list_costs))
+        .routes(routes!(statistics))
         .routes(routes!(calibrate))
         .routes(routes!(bench))
 }
@@ -48,6 +49,13 @@ async fn readmit_fabric(
     responses((status = 200, description = "Every cost", body = ref("#/components/schemas/Costs"))))]
 async fn list_costs(State(service): State<Service>) -> Response {
     json(&json!({"costs": service.engine.costs()}))
+}
+
+/// Totals since the service started, and their last hour
+#[utoipa::path(get, path = "/v1/statistics", tag = "fabrics",
+    responses((status = 200, description = "Energy, jobs and load", body = ref("#/components/schemas/Statistics"))))]
+async fn statistics(State(service): State<Service>) -> Response {
+    json(&service.engine.statistics())
 }
 
 /// Calibrate every fabric afresh, whenever the machine is idle (operators)

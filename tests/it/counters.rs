@@ -31,22 +31,29 @@ impl Drop for FakeRapl {
 /// The CPU time of the `cpu` fabric's threads, as the kernel has counted it.
 pub(crate) fn fabric_cpu_ns(service: &Service) -> u64 {
     let threads = fs::read_dir(format!("/proc/{}/task", service.child.id())).unwrap().map(|task| task.unwrap().path());
-    let own = threads.filter(|task| fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with("jmx-cpu")));
-    own.map(|task| fs::read_to_string(task.join("schedstat")).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap())
-        .sum()
+    let own =
+        threads.filter(|task| fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with("jmx-cpu")));
+    own.map(|task| {
+        fs::read_to_string(task.join("schedstat")).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap()
+    })
+    .sum()
 }
 
 /// The energy of all the kernels that a simulated card has run, from `CUDASIM_TRUTH_FILE=truth`.
 pub(crate) fn card_uj(machine: &Machine, device: u64) -> f64 {
     let lines = fs::read_to_string(machine.path("truth")).unwrap();
     let kernels = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    kernels.filter(|kernel| kernel["device"] == device).map(|kernel| kernel["active_joules"].as_f64().unwrap() * 1e6).sum()
+    kernels
+        .filter(|kernel| kernel["device"] == device)
+        .map(|kernel| kernel["active_joules"].as_f64().unwrap() * 1e6)
+        .sum()
 }
 
 /// Calibrates one size on one fabric.
 #[track_caller]
 pub(crate) fn bench(service: &Service, fabric: &str, benchmark: Value) -> Value {
-    let (status, result) = service.post("/v1/bench", json!({"fabric": fabric, "benchmark": benchmark}).to_string().as_bytes());
+    let (status, result) =
+        service.post("/v1/bench", json!({"fabric": fabric, "benchmark": benchmark}).to_string().as_bytes());
     assert!(status == 200 && result["warnings"] == json!([]), "{result}");
     result
 }

@@ -31,11 +31,13 @@ fn a_cross_check_runs_on_a_second_fabric_and_is_billed() {
     for job in [gemm("float32", 9, 300, 7), decode(12)] {
         let response = service.job(&checked(&job));
         assert_eq!(response["cross_check"], json!({"fabric": "reference", "agreed": true, "quarantined": []}));
-        let billed: Vec<_> = response["energy"]["parts"].as_array().unwrap().iter().map(|part| &part["fabric"]).collect();
+        let billed: Vec<_> =
+            response["energy"]["parts"].as_array().unwrap().iter().map(|part| &part["fabric"]).collect();
         assert_eq!(billed, ["cpu", "reference"]);
         assert_eq!(predicate(&service, response["id"].as_str().unwrap())["bit_identity"], "cross_check");
     }
-    let (status, problem) = service.post("/v1/jobs", with(&checked(&decode(2)), json!({"exclude": "reference"})).to_string().as_bytes());
+    let (status, problem) =
+        service.post("/v1/jobs", with(&checked(&decode(2)), json!({"exclude": "reference"})).to_string().as_bytes());
     assert!(status == 422 && problem["detail"].as_str().unwrap().contains("needs a second fabric"), "{problem}");
 }
 
@@ -55,7 +57,9 @@ fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again()
     let caught = service.job(&checked(&on_card(&job)));
     assert_eq!((&caught["output"], &caught["fabric"]), (&expected, &json!("cpu")));
     assert_eq!(caught["cross_check"]["quarantined"], json!(["cuda:0"]));
-    assert!(caught["route"]["reason"] == "failover" && caught["warnings"][0].as_str().unwrap().contains("wrong result"));
+    assert!(
+        caught["route"]["reason"] == "failover" && caught["warnings"][0].as_str().unwrap().contains("wrong result")
+    );
     let in_doubt = entries(&service, "quarantine")[0]["in_doubt"].take();
     assert!(unchecked.iter().all(|response| in_doubt.as_array().unwrap().contains(&response["id"])), "{in_doubt}");
     assert_eq!(service.post("/v1/jobs", on_card(&job).to_string().as_bytes()).1["code"], "fabric_unavailable");
@@ -78,7 +82,10 @@ fn the_reference_blames_a_wrong_second_fabric_and_not_the_first() {
         let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
         let response = service.job(&with(&checked(&job), json!({"fabric": "cpu"})));
         assert_eq!(response["cross_check"], json!({"fabric": "cuda:0", "agreed": false, "quarantined": ["cuda:0"]}));
-        assert_eq!((&response["output"], &service.fabric("cpu")["status"]), (&truth(&service, &job), &json!("admitted")));
+        assert_eq!(
+            (&response["output"], &service.fabric("cpu")["status"]),
+            (&truth(&service, &job), &json!("admitted"))
+        );
     }
 }
 

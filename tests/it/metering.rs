@@ -25,7 +25,10 @@ impl Score {
     #[track_caller]
     fn assert_each_within(&self, share: f64) {
         for (figure, truth_uj) in &self.0 {
-            assert!((number(&figure["above_idle_uj"]) / truth_uj - 1.0).abs() <= share, "{truth_uj} is the truth of {figure}");
+            assert!(
+                (number(&figure["above_idle_uj"]) / truth_uj - 1.0).abs() <= share,
+                "{truth_uj} is the truth of {figure}"
+            );
         }
     }
 
@@ -35,7 +38,8 @@ impl Score {
             (number(&figure["above_idle_uj"]) - truth_uj).abs() <= number(&figure["uncertainty_uj"])
         };
         assert!(10 * self.0.iter().filter(is_inside).count() >= 9 * self.0.len(), "{:?}", self.0);
-        let relative = |(figure, _): &(Value, f64)| number(&figure["uncertainty_uj"]) / number(&figure["above_idle_uj"]);
+        let relative =
+            |(figure, _): &(Value, f64)| number(&figure["uncertainty_uj"]) / number(&figure["above_idle_uj"]);
         let mut uncertainties: Vec<f64> = self.0.iter().map(relative).collect();
         uncertainties.sort_by(f64::total_cmp);
         assert!(uncertainties[uncertainties.len() / 2] <= median_uncertainty, "{uncertainties:?}");
@@ -119,8 +123,12 @@ fn another_process_is_not_billed_to_a_job() {
     let beside = Score(vec![on_cpu(&service, &long)]);
     other.kill().and_then(|()| other.wait()).unwrap();
     beside.assert_each_within(0.05);
-    let (energy, relative) = (&beside.0[0].0, |energy: &Value| number(&energy["uncertainty_uj"]) / number(&energy["above_idle_uj"]));
-    assert!(energy["method"] == "apportioned" && relative(energy) > relative(&alone), "{energy} beside, and {alone} alone");
+    let (energy, relative) =
+        (&beside.0[0].0, |energy: &Value| number(&energy["uncertainty_uj"]) / number(&energy["above_idle_uj"]));
+    assert!(
+        energy["method"] == "apportioned" && relative(energy) > relative(&alone),
+        "{energy} beside, and {alone} alone"
+    );
     assert!(number(&energy["parts"][0]["share"]["window"]["other_load_cpu_ns"]) > 5e8, "{energy}");
 }
 
@@ -198,10 +206,14 @@ fn four_clients_on_one_card_share_its_counter() {
 
     let before_uj = card_uj(&machine, 0);
     let parts = std::thread::scope(|scope| {
-        [(); 4].map(|()| scope.spawn(|| service.job(&long)["energy"]["parts"][0].take())).map(|client| client.join().unwrap())
+        [(); 4]
+            .map(|()| scope.spawn(|| service.job(&long)["energy"]["parts"][0].take()))
+            .map(|client| client.join().unwrap())
     });
-    let (truth_uj, all_ns) = (card_uj(&machine, 0) - before_uj, parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>());
-    let together = Score(parts.iter().map(|part| (part.clone(), truth_uj * number(&part["time_ns"]) / all_ns)).collect());
+    let (truth_uj, all_ns) =
+        (card_uj(&machine, 0) - before_uj, parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>());
+    let together =
+        Score(parts.iter().map(|part| (part.clone(), truth_uj * number(&part["time_ns"]) / all_ns)).collect());
     assert!(parts.iter().all(|part| part["method"] == "apportioned"), "{parts:?}");
     together.assert_each_within(0.05);
 }
@@ -212,7 +224,11 @@ fn a_card_steps_down_from_its_counter_and_is_never_free() {
         return;
     }
     let mut machine = Machine::new().without_vulkan();
-    for (nvml, source, method) in [("no-energy", "nvml_power", "measured"), ("no-power", "estimate", "estimated"), ("absent", "estimate", "estimated")] {
+    for (nvml, source, method) in [
+        ("no-energy", "nvml_power", "measured"),
+        ("no-power", "estimate", "estimated"),
+        ("absent", "estimate", "estimated"),
+    ] {
         machine = machine.with("CUDASIM_NVML", nvml);
         assert_eq!(machine.json("fabrics --fabric cuda")["fabrics"][1]["meter"]["source"], source);
         let response = machine.json("run decode --model synthetic:tiny hi --max-tokens 2 --fabric cuda --measure");
@@ -241,7 +257,10 @@ fn a_counter_that_vanishes_gives_no_reading_until_it_is_back() {
     std::fs::rename(&zones, &hidden).unwrap();
     let blind = service.job(&job);
     assert!(!is_counted(&blind) && blind["energy"]["method"] == "estimated", "{blind}");
-    assert!(number(&blind["energy"]["above_idle_uj"]) > 1.0 && blind["warnings"][0].as_str().unwrap().contains("cannot read"));
+    assert!(
+        number(&blind["energy"]["above_idle_uj"]) > 1.0
+            && blind["warnings"][0].as_str().unwrap().contains("cannot read")
+    );
     std::fs::rename(&hidden, &zones).unwrap();
     eventually("the counter's return", || is_counted(&service.job(&job)).then_some(()));
 }

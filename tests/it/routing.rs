@@ -12,7 +12,8 @@ fn routes_after_bench(core_watts: &str, card_watts: &str) -> [Vec<Value>; 2] {
     let machine = Machine::quiet().with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", card_watts);
     // The portable kernels widen the margin, so that noise in the timing cannot close it.
     let machine = machine.with("JOULEMUX_ISA", "portable").with("JOULEMUX_NO_IDLE_CALIBRATION", "true");
-    let _counters = FakeRapl::start(&machine, &format!("--core-watts {core_watts} --ignore-thread cudasim --pid-file pid"));
+    let _counters =
+        FakeRapl::start(&machine, &format!("--core-watts {core_watts} --ignore-thread cudasim --pid-file pid"));
     let service = machine.serve("");
     std::fs::write(machine.path("pid"), service.child.id().to_string()).unwrap();
     [4, 300].map(|side| {
@@ -55,7 +56,8 @@ fn live_jobs_revise_the_costs_and_a_restart_keeps_them() {
     let machine = Machine::without_drivers().with("JOULEMUX_NO_IDLE_CALIBRATION", "true");
     let samples = |service: &Service| -> u64 {
         let costs = service.get_json("/v1/costs")["costs"].take();
-        let own = costs.as_array().unwrap().iter().filter(|cost| cost["operation"] == "gemm_i8" && cost["fabric"] == "cpu");
+        let own =
+            costs.as_array().unwrap().iter().filter(|cost| cost["operation"] == "gemm_i8" && cost["fabric"] == "cpu");
         own.map(|cost| cost["samples"].as_u64().unwrap()).sum()
     };
     let service = machine.serve("");
@@ -98,7 +100,8 @@ fn short_jobs_pass_a_long_one_on_the_same_fabric() {
     let (short, is_done) = (with(&gemm("int8", 2, 2, 2), json!({"fabric": "reference"})), AtomicBool::new(false));
     let (sliced, waits_us) = std::thread::scope(|scope| {
         let running = scope.spawn(|| (service.job(&long), is_done.store(true, SeqCst)).0);
-        let waits = std::iter::from_fn(|| (!is_done.load(SeqCst)).then(|| service.job(&short)["timing"]["queue_us"].as_u64()));
+        let waits =
+            std::iter::from_fn(|| (!is_done.load(SeqCst)).then(|| service.job(&short)["timing"]["queue_us"].as_u64()));
         let waits_us: Vec<_> = waits.flatten().collect();
         (running.join().unwrap(), waits_us)
     });

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::trial::Trial;
 use crate::energy::Evidence;
 use crate::fleet::{Fleet, Member};
+use crate::statistics::CALIBRATION;
 
 /// A live job is not the calibrated kernel in a warm loop. This is a judgement, not a measurement.
 const LIVE_JOB_PERCENT: u64 = 10;
@@ -53,7 +54,7 @@ impl Fleet {
             "trials": readings.iter().map(trial).collect::<Vec<_>>(),
         });
         draw.calibration = Some(self.record("calibration", &member.id, entry).map_err(|error| error.detail)?);
-        trials.iter().for_each(|trial| self.tally.add_energy("calibration", &trial.energy, trial.runs));
+        trials.iter().for_each(|trial| self.tally.add_energy(CALIBRATION, &trial.energy, trial.runs));
 
         let host = self.host.draw();
         let is_better =

@@ -65,10 +65,19 @@ impl Fleet {
             subject_sha256: Sha256::digest(subject).into(),
             predicate,
         };
-        let digest = statement.digest()?;
-        self.log
+        let bundle = self
+            .log
             .append(statement)
             .inspect_err(|error| tracing::warn!("cannot log the {kind} of {subject}: {error}"))?;
+        let bundle: Value = serde_json::from_str(&bundle).expect("a bundle is JSON");
+        let payload = base64::Engine::decode(
+            &base64::prelude::BASE64_STANDARD,
+            bundle["dsseEnvelope"]["payload"].as_str().unwrap_or_default(),
+        )
+        .unwrap_or_default();
+        let digest = Sha256::new_with_prefix(format!("DSSEv1 28 application/vnd.in-toto+json {} ", payload.len()))
+            .chain_update(payload)
+            .finalize();
         if kind != "meter" {
             self.books.lock().unwrap().entries_since = true;
         }
@@ -107,6 +116,10 @@ impl Fleet {
     /// Closes a period now and then, until the fleet stops.
     pub(super) fn keep_books(&self) {
         loop {
+            let members = self.admitted();
+            let domains = members.iter().flat_map(|member| member.domains());
+            let power = |domain: &Domain| Some((domain.info().domain.clone(), domain.recent_mw()?));
+            self.tally.take_snapshot(domains.filter_map(power).collect());
             std::thread::park_timeout(BUSY_PERIOD);
             if self.is_stopping() {
                 return;

@@ -87,6 +87,9 @@ impl Dispatch<'_> {
         before_receipt(Ok(&response))?;
         let bundle = self.append(identity, subject, [json!(response.signed), claims])?;
         self.count(identity, response.signed.status, Some(&response.signed.energy));
+        if self.policy.pin.is_none() && response.signed.route.situation.pin.is_none() {
+            self.fleet.tally.add_decision(&response.signed.route);
+        }
         response.receipt = Some(RawValue::from_string(bundle).expect("a bundle is JSON"));
         Ok(response)
     }

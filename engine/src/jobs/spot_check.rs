@@ -11,6 +11,7 @@ use super::cross_check::Witness;
 use super::dispatch::Dispatch;
 use super::random_bytes;
 use crate::fleet::{Fleet, time_text};
+use crate::statistics::CROSS_CHECK;
 use crate::{Cancel, JobError};
 
 /// A waiting check holds its job's operands. Beyond this many, samples are dropped.
@@ -71,7 +72,7 @@ fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sa
     }
     let verdict = witness.check_on(&mut dispatch, &second.member, (&job_id, started_us));
     let Some(energy) = dispatch.settle() else { return Ok(()) };
-    fleet.tally.add_energy("cross_check", &energy, 1);
+    fleet.tally.add_energy(CROSS_CHECK, &energy, 1);
     let entry = json!({
         "job_id": job_id,
         "status": match &verdict { Ok(verdict) if verdict.agreed => "agreed", Ok(_) => "differed", Err(_) => "failed" },
