@@ -118,6 +118,8 @@ impl Engine {
     pub(crate) fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError> {
         let Request { id, task, policy, nonce, caller, cancel, cross_check, measure } = request;
 
+        // No energy is spent on a job that could get no receipt.
+        self.log().check_writable()?;
         if measure {
             if matches!(&task, Task::Decode(task) if !task.schedule.is_empty()) {
                 return Err(JobError::invalid("measure repeats a job on one fabric; leave out fabric_schedule"));
@@ -158,18 +160,6 @@ impl Engine {
     /// The log of receipts and other signed entries.
     pub fn log(&self) -> &Log {
         &self.fleet.log
-    }
-
-    /// The bundle of a job, as JSON.
-    pub fn receipt(&self, job_id: &str) -> Result<String, JobError> {
-        self.log()
-            .bundle(job_id)?
-            .ok_or_else(|| JobError::new("not_found", format!("no job here has the id {job_id:?}")))
-    }
-
-    /// The keys that receipts are checked with.
-    pub fn public_keys(&self) -> &joulemux_receipts::PublicKeys {
-        self.log().public_keys()
     }
 
     /// Every fabric, and every kind that has none.

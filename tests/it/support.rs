@@ -88,7 +88,11 @@ impl Machine {
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_joulemux"));
         command.current_dir(self.folder.path()).args(arguments.split(' ')).stdin(Stdio::null());
-        command.env("JOULEMUX_DATA", "data").env("JOULEMUX_SYSFS", "sys").envs(self.variables.iter().cloned());
+        command
+            .env("JOULEMUX_STATE", "state")
+            .env("JOULEMUX_DATA", "data")
+            .env("JOULEMUX_SYSFS", "sys")
+            .envs(self.variables.iter().cloned());
         command
     }
 

@@ -65,19 +65,8 @@ impl Fleet {
             subject_sha256: Sha256::digest(subject).into(),
             predicate,
         };
-        let bundle = self
-            .log
-            .append(statement)
-            .inspect_err(|error| tracing::warn!("cannot log the {kind} of {subject}: {error}"))?;
-        let bundle: Value = serde_json::from_str(&bundle).expect("a bundle is JSON");
-        let payload = base64::Engine::decode(
-            &base64::prelude::BASE64_STANDARD,
-            bundle["dsseEnvelope"]["payload"].as_str().unwrap_or_default(),
-        )
-        .unwrap_or_default();
-        let digest = Sha256::new_with_prefix(format!("DSSEv1 28 application/vnd.in-toto+json {} ", payload.len()))
-            .chain_update(payload)
-            .finalize();
+        let digest = statement.digest()?;
+        self.log.append(statement).inspect_err(|error| tracing::warn!("cannot log the {kind} of {subject}: {error}"))?;
         if kind != "meter" {
             self.books.lock().unwrap().entries_since = true;
         }
