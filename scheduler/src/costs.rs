@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::curve::{Curve, Expected, Point, Reading, size_class};
+use crate::pace::Pace;
 use crate::{Draw, Observed, Operation, Time, Work};
 
 /// What is added to the error of a time that is borrowed from another thread count.
@@ -13,22 +14,8 @@ const BORROWED_TIME_ERROR: f64 = 1.0;
 pub struct Costs {
     /// In order of operation and thread count.
     curves: Vec<Curve>,
-    /// In order of [`Power::key`].
-    powers: Vec<Power>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Power {
-    operation: Operation,
-    threads: u32,
-    size_class: u32,
-    draw: Draw,
-}
-
-impl Power {
-    fn key(&self) -> (u32, Operation, u32) {
-        (self.threads, self.operation, self.size_class)
-    }
+    /// Of wall time, then of CPU time.
+    paces: [Pace; 2],
 }
 
 /// What has been learned of one size class of one operation at one thread count.
@@ -53,7 +40,15 @@ pub struct Cell {
 impl Costs {
     /// Learns from one run that succeeded.
     pub fn observe(&mut self, work: Work, threads: u32, time: Time) -> Observed {
-        self.curve_mut(work.operation, threads).observe(work.size, time)
+        let (ratios, mut news) = (self.curve_mut(work.operation, threads).pace(work.size, time), Observed::Learned);
+        let cell = (work.operation, threads, size_class(work.size));
+        for (clock, ratio) in ratios.into_iter().enumerate() {
+            if let Some(pace) = ratio.and_then(|ratio| self.paces[clock].vote(cell, ratio)) {
+                self.curves.iter_mut().for_each(|curve| curve.follow(clock, pace));
+                news = Observed::Drifted;
+            }
+        }
+        news.max(self.curve_mut(work.operation, threads).observe(work.size, time))
     }
 
     /// Replaces a cell's time by the median of `trials`, if there are any. Its power stays.
@@ -65,16 +60,16 @@ impl Costs {
 
     /// Adds or replaces a cell's power.
     pub fn set_draw(&mut self, work: Work, threads: u32, draw: Draw) {
-        let power = Power { operation: work.operation, threads, size_class: size_class(work.size), draw };
-        match self.find_power(work, threads) {
-            Ok(index) => self.powers[index] = power,
-            Err(index) => self.powers.insert(index, power),
+        let (draws, class) = (&mut self.curve_mut(work.operation, threads).draws, size_class(work.size));
+        match draws.binary_search_by_key(&class, |(class, _)| *class) {
+            Ok(index) => draws[index].1 = draw,
+            Err(index) => draws.insert(index, (class, draw)),
         }
     }
 
     /// Whether the operation has been timed at this thread count.
     pub fn covers(&self, operation: Operation, threads: u32) -> bool {
-        self.find_curve(operation, threads).is_ok()
+        self.curve(operation, threads).is_some_and(|curve| !curve.points.is_empty())
     }
 
     /// The time of one run. An operation that never ran has no time, and never a time of zero.
@@ -89,12 +84,13 @@ impl Costs {
 
     /// The power that was measured for this very cell.
     pub fn own_draw(&self, work: Work, threads: u32) -> Option<&Draw> {
-        Some(&self.powers[self.find_power(work, threads).ok()?].draw)
+        let (distance, draw) = self.curve(work.operation, threads)?.nearest_draw(work.size)?;
+        (distance == 0).then_some(draw)
     }
 
     /// Every cell, in order of operation, thread count and size.
     pub fn cells(&self) -> impl Iterator<Item = Cell> {
-        self.curves.iter().flat_map(move |&Curve { operation, threads, ref points }| {
+        self.curves.iter().flat_map(move |&Curve { operation, threads, ref points, .. }| {
             points.iter().map(move |&Point { size, clocks: [ref busy, ref cpu], .. }| Cell {
                 operation,
                 size,
@@ -110,10 +106,10 @@ impl Costs {
     /// An untimed thread count borrows from the nearest, as if fewer threads were slower in
     /// proportion, more were no faster, and neither saved CPU time.
     pub(crate) fn expect(&self, work: Work, threads: u32) -> Option<Expected> {
-        if let Ok(index) = self.find_curve(work.operation, threads) {
-            return self.curves[index].expect(work.size);
+        if let Some(own) = self.curve(work.operation, threads).and_then(|curve| curve.expect(work.size)) {
+            return Some(own);
         }
-        let timed = self.curves.iter().filter(|curve| curve.operation == work.operation);
+        let timed = self.curves.iter().filter(|curve| curve.operation == work.operation && !curve.points.is_empty());
         let nearest = timed.min_by_key(|curve| curve.threads.abs_diff(threads))?;
         let [busy, cpu] = nearest.expect(work.size)?.clocks;
         let borrow =
@@ -124,20 +120,17 @@ impl Costs {
 
     /// The nearest power, and whether it was measured at this thread count.
     pub(crate) fn nearest_draw(&self, work: Work, threads: u32) -> Option<(&Draw, bool)> {
-        let class = size_class(work.size);
-        let distance = |power: &&Power| {
-            (power.threads.abs_diff(threads), power.operation != work.operation, power.size_class.abs_diff(class))
-        };
-        // If the operation was measured at this thread count, the nearest is a neighbour in the list.
-        let (Ok(index) | Err(index)) = self.find_power(work, threads);
-        let neighbours = self.powers.iter().skip(index.saturating_sub(1)).take(2);
-        let alike = neighbours.filter(|power| (power.threads, power.operation) == (threads, work.operation));
-        let nearest = alike.min_by_key(distance).or_else(|| self.powers.iter().min_by_key(distance))?;
-        Some((&nearest.draw, nearest.threads == threads))
+        if let Some((_, own)) = self.curve(work.operation, threads).and_then(|curve| curve.nearest_draw(work.size)) {
+            return Some((own, true));
+        }
+        let measured = self.curves.iter().filter(|curve| !curve.draws.is_empty());
+        let nearest =
+            measured.min_by_key(|curve| (curve.threads.abs_diff(threads), curve.operation != work.operation))?;
+        Some((nearest.nearest_draw(work.size)?.1, nearest.threads == threads))
     }
 
-    fn find_power(&self, work: Work, threads: u32) -> Result<usize, usize> {
-        self.powers.binary_search_by_key(&(threads, work.operation, size_class(work.size)), Power::key)
+    fn curve(&self, operation: Operation, threads: u32) -> Option<&Curve> {
+        Some(&self.curves[self.find_curve(operation, threads).ok()?])
     }
 
     fn find_curve(&self, operation: Operation, threads: u32) -> Result<usize, usize> {
@@ -146,7 +139,7 @@ impl Costs {
 
     fn curve_mut(&mut self, operation: Operation, threads: u32) -> &mut Curve {
         let index = self.find_curve(operation, threads).unwrap_or_else(|index| {
-            self.curves.insert(index, Curve { operation, threads, points: Vec::new() });
+            self.curves.insert(index, Curve { operation, threads, points: Vec::new(), draws: Vec::new() });
             index
         });
         &mut self.curves[index]

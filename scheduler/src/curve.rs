@@ -1,10 +1,10 @@
-//! The time of one operation at one thread count: a cell for each size class that has run, and a
+//! The costs of one operation at one thread count: a cell for each size class that has run, and a
 //! fit for the others.
 
 use serde::{Deserialize, Serialize};
 
 use crate::running::{Observed, Running};
-use crate::{Operation, Time};
+use crate::{Draw, Operation, Time};
 
 /// A slope is taken only between sizes this far apart, or noise would decide it.
 const SLOPE_BASE_RATIO: u64 = 4;
@@ -15,10 +15,13 @@ const LEAST_GROWING_SHARE: f64 = 0.25;
 const FIT_ERROR: f64 = 0.15;
 /// A first sample is held back if it is this many times the most that the fit allows.
 const STRAY_FIRST_RATIO: f64 = 2.0;
+/// Shorter runs are mostly fixed costs, which say little about the pace of other work.
+const SHORTEST_VOTE_NS: f64 = 500_000.0;
 
 /// Two classes per doubling.
 pub(crate) fn size_class(size: u64) -> u32 {
-    let octave = size.max(2).ilog2();
+    let size = size.max(2);
+    let octave = size.ilog2();
     2 * octave + (size >> (octave - 1) & 1) as u32
 }
 
@@ -56,8 +59,10 @@ impl Expected {
 pub(crate) struct Point {
     pub(crate) size: u64,
     pub(crate) clocks: [Running; 2],
-    /// By what share another size has sped up since this one last ran.
+    /// By what share its time may be too high, going by other cells since it last ran.
     doubt: f64,
+    /// Whether a live run has borne out its time.
+    is_confirmed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,17 +71,28 @@ pub(crate) struct Curve {
     pub(crate) threads: u32,
     /// In order of size.
     pub(crate) points: Vec<Point>,
+    /// The measured powers, in order of their size class.
+    pub(crate) draws: Vec<(u32, Draw)>,
 }
 
 impl Curve {
     fn find(&self, size: u64) -> Result<usize, usize> {
-        self.points.binary_search_by_key(&size_class(size), |point| size_class(point.size))
+        let above = self.points.partition_point(|point| point.size < size);
+        let is_alike =
+            |index: &usize| self.points.get(*index).is_some_and(|point| size_class(point.size) == size_class(size));
+        [above.wrapping_sub(1), above].into_iter().find(is_alike).ok_or(above)
+    }
+
+    /// The nearest measured power, and how many size classes away it is.
+    pub(crate) fn nearest_draw(&self, size: u64) -> Option<(u32, &Draw)> {
+        let class = size_class(size);
+        self.draws.iter().map(|(other, draw)| (other.abs_diff(class), draw)).min_by_key(|(distance, _)| *distance)
     }
 
     /// Replaces a size class by at least one trial.
     pub(crate) fn calibrate(&mut self, size: u64, trials: &[Time]) {
         let clocks = [0, 1].map(|clock| Running::from_trials(trials.iter().map(|&time| clocks(time)[clock]).collect()));
-        let point = Point { size: size.max(1), clocks, doubt: 0.0 };
+        let point = Point { size: size.max(1), clocks, doubt: 0.0, is_confirmed: false };
         match self.find(size) {
             Ok(index) => self.points[index] = point,
             Err(index) => self.points.insert(index, point),
@@ -105,7 +121,23 @@ impl Curve {
             self.points.iter_mut().for_each(|point| point.doubt = point.doubt.max(speed_up));
         }
         self.points[index].doubt = 0.0;
+        self.points[index].is_confirmed |= news == Observed::Learned;
         news
+    }
+
+    /// On each clock, how many times its cell's mean a run took, if that is evidence of the fabric's pace.
+    pub(crate) fn pace(&self, size: u64, time: Time) -> [Option<f64>; 2] {
+        let index = self.find(size).ok().filter(|&index| self.points[index].is_confirmed);
+        [0, 1].map(|clock| {
+            let expected_ns = self.points[index?].clocks[clock].mean_ns * self.scale(index?, clock, size, 0.0);
+            (expected_ns >= SHORTEST_VOTE_NS).then(|| clocks(time)[clock].max(1.0) / expected_ns)
+        })
+    }
+
+    pub(crate) fn follow(&mut self, clock: usize, pace: f64) {
+        for point in &mut self.points {
+            point.doubt = point.clocks[clock].follow(pace);
+        }
     }
 
     fn observe_first(&mut self, index: usize, size: u64, time: Time) -> Observed {
@@ -117,7 +149,7 @@ impl Curve {
             None => Running::from_trials(vec![samples_ns[clock]]),
         });
         let is_held_back = clocks.iter().any(|running| running.samples == 0);
-        self.points.insert(index, Point { size: size.max(1), clocks, doubt: 0.0 });
+        self.points.insert(index, Point { size: size.max(1), clocks, doubt: 0.0, is_confirmed: false });
         if is_held_back { Observed::Outlier } else { Observed::Learned }
     }
 
@@ -156,8 +188,8 @@ impl Curve {
         let larger = || self.points[index..].iter().find(|other| other.size / SLOPE_BASE_RATIO >= point.size);
         let growing_share = smaller.or_else(larger).map_or(1.0, |other| {
             let (own_ns, other_ns) = (point.clocks[clock].mean_ns, other.clocks[clock].mean_ns);
-            let ns_per_unit = (own_ns - other_ns) / (point.size as f64 - other.size as f64);
-            (ns_per_unit * point.size as f64 / own_ns.max(1.0)).clamp(least_growing_share, 1.0)
+            let (rise_ns, run) = (own_ns - other_ns, point.size as f64 - other.size as f64);
+            (rise_ns * point.size as f64 / (run * own_ns.max(1.0))).clamp(least_growing_share, 1.0)
         });
         1.0 + growing_share * (size.max(1) as f64 / point.size as f64 - 1.0)
     }

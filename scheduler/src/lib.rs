@@ -37,6 +37,7 @@ mod decision;
 mod energy;
 mod explore;
 mod offer;
+mod pace;
 mod policy;
 mod prediction;
 mod price;

@@ -131,6 +131,9 @@ pub(crate) fn best_way(
     objective: Objective,
     allowed: impl Fn(&Prediction) -> bool,
 ) -> Option<usize> {
+    if let [only] = ways {
+        return allowed(only).then_some(0);
+    }
     let allowed = || ways.iter().enumerate().filter(|(_, way)| allowed(way));
     let (index, usual) = allowed().min_by_key(|(_, way)| (u32::MAX - way.threads, way.score(objective)))?;
     let is_proven = |way: &Prediction| {

@@ -51,9 +51,9 @@ impl<'a> Tariff<'a> {
     pub fn quote(&self, items: &[Item]) -> Option<Quote> {
         let mut predictions = Vec::with_capacity(self.threads.len());
         for &threads in self.threads {
-            let mut needed = items.iter().filter(|item| item.count > 0);
-            let nothing = Prediction { threads, ..Prediction::new(0, 0, Method::Calibrated) };
-            predictions.push(needed.try_fold(nothing, |sum, item| Some(sum.plus(&self.predict(item, threads)?)))?);
+            let mut parts = items.iter().filter(|item| item.count > 0).map(|item| self.predict(item, threads));
+            let first = parts.next().unwrap_or(Some(Prediction::new(0, 0, Method::Calibrated)))?;
+            predictions.push(Prediction { threads, ..parts.try_fold(first, |sum, part| Some(sum.plus(&part?)))? });
         }
         Quote::new(predictions)
     }
@@ -85,8 +85,8 @@ impl<'a> Tariff<'a> {
         }
         // Time and power err independently.
         let error_uj: f64 = (power_error_uj * power_error_uj + time_error_uj * time_error_uj).sqrt();
-        sum.uncertainty_uj = (error_uj.ceil() as u64).min(MAX_FIGURE);
-        sum.time_error_percent = (100.0 * time_error_uj / sum.energy_uj as f64).ceil() as u32;
+        sum.uncertainty_uj = (error_uj as u64).clamp(1, MAX_FIGURE);
+        sum.time_error_percent = (100.0 * time_error_uj / sum.energy_uj as f64 + 0.5) as u32;
         sum.borrowed_power &= sum.method != Method::Estimated;
         if work.operation == Operation::LoadWeights {
             sum.load_uj = sum.energy_uj;

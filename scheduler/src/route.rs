@@ -13,6 +13,8 @@ pub const RULE_VERSION: u32 = 2;
 
 /// `max_slowdown` allows this much on top, so that it never decides between quick jobs.
 const SLOWDOWN_GRACE_US: u128 = 50_000;
+/// Even a wild guess does not hold a generation against a greater gain than this.
+const MOST_MARGIN_PERCENT: u128 = 75;
 
 /// No fabric may run the job.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -72,6 +74,13 @@ pub(crate) fn decide(mut fabrics: Vec<Ways>, policy: &Policy, situation: Situati
     Ok(Decision { fabric, threads, objective: policy.objective, reason, instead_of_uj, situation, candidates })
 }
 
+/// The gain that a generation moves for. If its time here is only a guess, the gain must exceed the
+/// guess's error: a fabric that is left on too high a guess never gets to correct it.
+fn move_margin_percent(staying: &Prediction) -> u128 {
+    let error_percent = if staying.samples == 0 { staying.time_error_percent.into() } else { 0 };
+    u128::clamp(error_percent, MARGIN_PERCENT, MOST_MARGIN_PERCENT)
+}
+
 impl<'a> Field<'a> {
     fn new(fabrics: &'a [Ways], terms: Terms<'a>) -> Result<Self, RouteError> {
         let unlimited = Self { terms, fabrics, limit_us: u128::MAX };
@@ -119,7 +128,8 @@ impl<'a> Field<'a> {
     fn best(&self) -> Choice<'a> {
         let with_margin = |choice: &Choice<'_>| {
             let stays = self.terms.situation.incumbent.as_ref() == Some(&self.fabrics[choice.fabric].0);
-            choice.way.score(self.terms.policy.objective).saturating_mul(if stays { 100 - MARGIN_PERCENT } else { 100 })
+            let margin_percent = if stays { move_margin_percent(choice.way) } else { 0 };
+            choice.way.score(self.terms.policy.objective).saturating_mul(100 - margin_percent)
         };
         let finalists = self.allowed_fabrics().filter_map(|fabric| self.best_on(fabric, |way| self.is_open(way)));
         finalists.min_by_key(with_margin).expect("the quickest way is always open")

@@ -33,6 +33,8 @@ pub(crate) struct Running {
     pub(crate) mean_ns: f64,
     variance: f64,
     pub(crate) samples: u32,
+    /// The ratio by which this mean has drifted by itself since its fabric last changed pace.
+    drift: f64,
     /// The latest samples, while they are outliers on one side.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     outliers_ns: Vec<f64>,
@@ -45,16 +47,17 @@ impl Running {
         let mut deviations: Vec<f64> = trials_ns.iter().map(|trial_ns| (trial_ns - mean_ns).abs()).collect();
         // This turns a median deviation into the standard deviation of a normal distribution.
         let spread_ns = 1.4826 * median(&mut deviations);
-        Self { mean_ns, variance: spread_ns * spread_ns, samples: trials_ns.len() as u32, outliers_ns: Vec::new() }
+        let (variance, samples) = (spread_ns * spread_ns, trials_ns.len() as u32);
+        Self { mean_ns, variance, samples, drift: 1.0, outliers_ns: Vec::new() }
     }
 
     /// Starts at the first sample, unless that is over `limit_ns`: a first run may compile a kernel,
     /// and a fabric that looks dear gets no second run to correct it.
     pub(crate) fn from_first(sample_ns: f64, fitted_ns: f64, limit_ns: f64) -> Self {
         if sample_ns <= limit_ns + OUTLIER_Z * LEAST_SPREAD_NS {
-            Self { mean_ns: sample_ns, variance: 0.0, samples: 1, outliers_ns: Vec::new() }
+            Self::from_trials(vec![sample_ns])
         } else {
-            Self { mean_ns: fitted_ns, variance: 0.0, samples: 0, outliers_ns: vec![sample_ns] }
+            Self { samples: 0, outliers_ns: vec![sample_ns], ..Self::from_trials(vec![fitted_ns]) }
         }
     }
 
@@ -87,8 +90,19 @@ impl Running {
         if self.outliers_ns.len() < needed {
             return Observed::Outlier;
         }
-        *self = Self::from_trials(std::mem::take(&mut self.outliers_ns));
+        let afresh = Self::from_trials(std::mem::take(&mut self.outliers_ns));
+        *self = Self { drift: self.drift * afresh.mean_ns.max(1.0) / self.mean_ns.max(1.0), ..afresh };
         Observed::Drifted
+    }
+
+    /// Follows a change of the fabric's pace, as far as it has not already. Returns by what share the
+    /// mean may now be too high.
+    pub(crate) fn follow(&mut self, pace: f64) -> f64 {
+        let ratio = pace / self.drift.clamp(pace.min(1.0), pace.max(1.0));
+        let rise = (self.drift * ratio).max(pace);
+        (self.mean_ns, self.variance, self.drift) = (self.mean_ns * ratio, self.variance * ratio * ratio, 1.0);
+        self.outliers_ns.clear();
+        (1.0 - 1.0 / rise).max(0.0)
     }
 
     /// The standard deviation that was seen, as a share of the mean.
@@ -114,7 +128,7 @@ impl Running {
     }
 }
 
-fn median(values: &mut [f64]) -> f64 {
+pub(crate) fn median(values: &mut [f64]) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2]
 }
