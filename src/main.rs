@@ -13,7 +13,5 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet, so nothing reads the environment meanwhile.
     unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
 
-    let Err(error) = cli::Cli::parse().run() else { return ExitCode::SUCCESS };
-    eprintln!("error: {error:#}");
-    ExitCode::from(if error.is::<cli::UsageError>() { 2 } else { 1 })
+    cli::conclude(cli::Cli::parse().run()).into()
 }

@@ -1,5 +1,6 @@
 //! Reaches whoever holds the data folder: a running service, or else an engine in this process.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, thread};
@@ -9,12 +10,15 @@ use joulemux_engine::{Config, Engine, Error, FabricReport, Request, Status};
 use joulemux_receipts::PublicKeys;
 use serde::Deserialize;
 use serde_json::Value;
-use ureq::Agent;
+use tempfile::NamedTempFile;
 use ureq::http::Response;
+use ureq::{Agent, RequestBuilder};
 
 use super::progress;
 
 const POLL: Duration = Duration::from_millis(100);
+const URL_FILE: &str = "service.url";
+const TOKEN_FILE: &str = "service.token";
 
 pub(super) enum Backend {
     Local(Box<Engine>),
@@ -24,12 +28,13 @@ pub(super) enum Backend {
 /// The service that holds the data folder, reached with an operator's rights.
 pub(super) struct Service {
     url: String,
+    token: Option<String>,
     agent: Agent,
 }
 
 impl Service {
     pub(super) fn get(&self, path: &str) -> Result<String> {
-        text(accepted(self.agent.get(format!("{}{path}", self.url)).call())?)
+        text(accepted(self.authorize(self.agent.get(format!("{}{path}", self.url))).call())?)
     }
 
     pub(super) fn post(&self, path: &str, json: &str) -> Result<String> {
@@ -38,13 +43,48 @@ impl Service {
 
     /// Returns as soon as the answer begins.
     pub(super) fn post_for_stream(&self, path: &str, json: &str) -> Result<ureq::Body> {
-        accepted(self.agent.post(format!("{}{path}", self.url)).content_type("application/json").send(json))
+        let request = self.authorize(self.agent.post(format!("{}{path}", self.url)));
+        accepted(request.content_type("application/json").send(json))
+    }
+
+    fn authorize<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        match &self.token {
+            Some(token) => request.header("authorization", format!("Bearer {token}")),
+            None => request,
+        }
     }
 }
 
-/// Where a service leaves its address for commands that find the folder locked.
-pub(super) fn address_file(data_dir: &Path) -> PathBuf {
-    data_dir.join("service.url")
+/// The files that tell commands which find the folder locked how to reach its service. They go when this is dropped.
+pub(super) struct Signpost(PathBuf);
+
+impl Signpost {
+    pub(super) fn put_up(data_dir: &Path, url: &str, token: Option<&str>) -> Result<Self> {
+        let signpost = Self(data_dir.into());
+        signpost.take_down();
+        // A temporary file is its owner's alone, and appears whole.
+        let write = |name: &str, text: &str| -> io::Result<()> {
+            let mut file = NamedTempFile::new_in(data_dir)?;
+            file.write_all(text.as_bytes())?;
+            Ok(file.persist(data_dir.join(name)).map(drop)?)
+        };
+        let written = token.map_or(Ok(()), |token| write(TOKEN_FILE, token)).and_then(|()| write(URL_FILE, url));
+        written.with_context(|| format!("cannot write the service's address into {}", data_dir.display()))?;
+        Ok(signpost)
+    }
+
+    /// A file that stays does no harm: commands check whose address it is, and a token ends with its service.
+    fn take_down(&self) {
+        for name in [URL_FILE, TOKEN_FILE] {
+            let _ = fs::remove_file(self.0.join(name));
+        }
+    }
+}
+
+impl Drop for Signpost {
+    fn drop(&mut self) {
+        self.take_down();
+    }
 }
 
 impl Backend {
@@ -69,11 +109,16 @@ impl Backend {
 
     /// The service that holds this folder. An address left by a crash may now be another's.
     fn service(data_dir: &Path) -> Option<Self> {
-        let url = fs::read_to_string(address_file(data_dir)).ok()?;
+        let url = fs::read_to_string(data_dir.join(URL_FILE)).ok()?;
+        let token = fs::read_to_string(data_dir.join(TOKEN_FILE)).ok();
         let agent: Agent = Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
         let request = agent.get(format!("{url}/v1/keys")).config().timeout_global(Some(Duration::from_secs(5))).build();
         let keys: PublicKeys = serde_json::from_str(&text(accepted(request.call()).ok()?).ok()?).ok()?;
-        (keys.origin() == PublicKeys::load(data_dir).ok()?.origin()).then_some(Self::Service(Service { url, agent }))
+        (keys.origin() == PublicKeys::load(data_dir).ok()?.origin()).then_some(Self::Service(Service {
+            url,
+            token,
+            agent,
+        }))
     }
 
     /// Runs a job, and returns the response's JSON.

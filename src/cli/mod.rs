@@ -4,9 +4,9 @@ mod auditing;
 mod backend;
 mod devices;
 mod jobs;
+mod logging;
 mod progress;
 mod report;
-
 mod serve;
 mod settings;
 
@@ -15,7 +15,8 @@ use std::path::Path;
 use std::{fmt, fs};
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use settings::{Flags, Settings};
 
@@ -33,25 +34,44 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve the HTTP API
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     #[command(flatten)]
     Jobs(jobs::Command),
     #[command(flatten)]
     Devices(devices::Command),
     #[command(flatten)]
     Auditing(auditing::Command),
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: Shell },
 }
 
 impl Cli {
     pub(crate) fn run(self) -> Result<()> {
         let settings = Settings::resolve(self.flags)?;
+        logging::start(settings.log, matches!(self.command, Command::Serve(_)));
         match self.command {
-            Command::Serve(args) => serve::serve(settings, args),
+            Command::Serve(args) => serve::serve(settings, *args),
             Command::Jobs(command) => command.run(settings),
             Command::Devices(command) => command.run(settings),
             Command::Auditing(command) => command.run(settings),
+            Command::Completions { shell } => print_completions(shell),
         }
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
+    print(String::from_utf8(script)?.trim_end())
+}
+
+/// Reports a command's error, and gives the exit code.
+pub(crate) fn conclude(result: Result<()>) -> u8 {
+    if let Err(error) = &result {
+        logging::fatal(error);
+    }
+    logging::flush();
+    result.map_or_else(|error| if error.is::<UsageError>() { 2 } else { 1 }, |()| 0)
 }
 
 /// A wrong flag or setting that the argument parser cannot see. It gives exit code 2.

@@ -15,7 +15,7 @@ pub(super) fn load_models(engine: &Engine) -> Result<()> {
         if bar.message() != task {
             *bar = ProgressBar::new(total_bytes).with_style(style.clone()).with_message(task.to_owned());
             if bar.is_hidden() {
-                eprintln!("{task}");
+                super::logging::announce(task);
             }
         }
         bar.set_length(total_bytes);

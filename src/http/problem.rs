@@ -1,8 +1,9 @@
 //! Errors as RFC 9457 problems, with the `error` object that OpenAI's clients read.
 
+use axum::Extension;
 use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 use joulemux_engine::JobError;
 use serde_json::{Value, json};
@@ -14,17 +15,27 @@ const MAX_DETAIL_BYTES: usize = 2000;
 pub(super) struct Problem {
     code: &'static str,
     detail: String,
-    param: Option<String>,
 }
 
+/// Tells the log why a request failed. The detail stays out of the log, since it may quote a prompt.
+#[derive(Clone, Copy)]
+pub(super) struct Code(pub(super) &'static str);
+
 impl Problem {
-    /// A detail that opens with `field: ` names the field at fault.
     pub(super) fn new(code: &'static str, detail: impl Into<String>) -> Self {
         let mut detail = detail.into();
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL_BYTES));
-        let is_field = |text: &&str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.[]".contains(&byte));
-        let param = detail.split_once(": ").map(|(field, _)| field).filter(is_field).map(Into::into);
-        Self { code, detail, param }
+        Self { code, detail }
+    }
+
+    /// The field at fault, if the detail opens with one, as in `a.shape: …` or `top_p is …`.
+    fn param(&self) -> Option<&str> {
+        let (word, rest) = self.detail.split_once(' ')?;
+        let has_verb = ["is ", "has ", "holds ", "names "].iter().any(|verb| rest.starts_with(verb));
+        let field = word.strip_suffix(':').or(has_verb.then_some(word))?.trim_matches('`');
+        let is_name = field.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'.' | b'[' | b']'));
+        let is_about_a_field = matches!(self.status().as_u16(), 400 | 413 | 422) && self.code != "fabric_unavailable";
+        (is_about_a_field && is_name && !["there", "this", "that", "it"].contains(&field)).then_some(field)
     }
 
     fn status(&self) -> StatusCode {
@@ -35,7 +46,7 @@ impl Problem {
             "not_found" => StatusCode::NOT_FOUND,
             "method_not_allowed" => StatusCode::METHOD_NOT_ALLOWED,
             "timeout" => StatusCode::REQUEST_TIMEOUT,
-            "conflict" => StatusCode::CONFLICT,
+            "conflict" | "cancelled" => StatusCode::CONFLICT,
             "too_large" => StatusCode::PAYLOAD_TOO_LARGE,
             "overloaded" => StatusCode::TOO_MANY_REQUESTS,
             "internal" => StatusCode::INTERNAL_SERVER_ERROR,
@@ -46,7 +57,7 @@ impl Problem {
 
     /// The body of the answer. A stream that has begun sends it as its last event.
     pub(super) fn to_json(&self) -> Value {
-        let (Self { code, detail, param }, status) = (self, self.status());
+        let (Self { code, detail }, status) = (self, self.status());
         let kind = match status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
@@ -60,7 +71,7 @@ impl Problem {
             "status": status.as_u16(),
             "code": code,
             "detail": detail,
-            "error": {"message": detail, "type": kind, "code": code, "param": param},
+            "error": {"message": detail, "type": kind, "code": code, "param": self.param()},
         })
     }
 }
@@ -85,12 +96,21 @@ impl From<QueryRejection> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
+        // These details are the service's own words.
+        match self.code {
+            "internal" => tracing::error!("{}", self.detail),
+            "unavailable" => tracing::debug!("{}", self.detail),
+            _ => {}
+        }
         let hint = match self.code {
             "overloaded" | "unavailable" => Some([(RETRY_AFTER, "1")]),
             "unauthorized" => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            // OpenAI's clients would otherwise run the job twice more.
+            "cancelled" | "internal" => Some([(HeaderName::from_static("x-should-retry"), "false")]),
             _ => None,
         };
         let body = format!("{}\n", self.to_json());
-        (self.status(), hint, [(CONTENT_TYPE, "application/problem+json")], body).into_response()
+        (self.status(), hint, Extension(Code(self.code)), [(CONTENT_TYPE, "application/problem+json")], body)
+            .into_response()
     }
 }

@@ -1,24 +1,54 @@
 //! What every handler shares, and the way from a handler to a thread that may block.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use joulemux_engine::{Desk, Engine};
 use tokio::sync::Semaphore;
 
-use super::Problem;
-
-const MAX_REQUESTS_IN_FLIGHT: usize = 256;
+use super::memory::BodyMemory;
+use super::metrics::Metrics;
+use super::{Limits, Problem};
 
 #[derive(Clone)]
-pub(crate) struct Service {
+pub(crate) struct Service(Arc<Shared>);
+
+pub(crate) struct Shared {
     pub(super) engine: Arc<Engine>,
     pub(super) desk: Arc<Desk>,
-    in_flight: Arc<Semaphore>,
+    pub(super) limits: Limits,
+    pub(super) body_memory: Arc<BodyMemory>,
+    pub(super) metrics: Metrics,
+    threads: Arc<Semaphore>,
+}
+
+impl Deref for Service {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
 }
 
 impl Service {
-    pub(crate) fn new(desk: Arc<Desk>) -> Self {
-        Self { engine: Arc::clone(desk.engine()), desk, in_flight: Arc::new(Semaphore::new(MAX_REQUESTS_IN_FLIGHT)) }
+    pub(crate) fn new(desk: Arc<Desk>, limits: Limits) -> Self {
+        Self(Arc::new(Shared {
+            engine: Arc::clone(desk.engine()),
+            desk,
+            body_memory: Arc::new(BodyMemory::new(limits.body_memory_bytes)),
+            metrics: Metrics::new(),
+            threads: Arc::new(Semaphore::new(limits.requests as usize)),
+            limits,
+        }))
+    }
+
+    pub(super) fn in_flight(&self) -> u64 {
+        self.limits.requests - self.threads.available_permits() as u64
+    }
+
+    /// Returns when no work is left.
+    pub(super) async fn idle(&self) {
+        let _ = self.threads.acquire_many(self.limits.requests as u32).await;
     }
 
     /// Runs `work` on a thread that may block, and waits for it.
@@ -35,8 +65,8 @@ impl Service {
         &self,
         work: W,
     ) -> Result<impl Future<Output = Result<T, Problem>> + Send + use<T, W>, Problem> {
-        let permit = Arc::clone(&self.in_flight).try_acquire_owned().map_err(|_| {
-            Problem::new("overloaded", format!("{MAX_REQUESTS_IN_FLIGHT} requests are in flight; try again shortly"))
+        let permit = Arc::clone(&self.threads).try_acquire_owned().map_err(|_| {
+            Problem::new("overloaded", format!("{} requests are in flight; try again shortly", self.limits.requests))
         })?;
         let (service, span) = (self.clone(), tracing::Span::current());
         let thread = tokio::task::spawn_blocking(move || {

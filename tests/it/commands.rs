@@ -44,6 +44,8 @@ fn a_failure_exits_with_1_and_wrong_usage_with_2() {
     let machine = Machine::without_drivers();
     machine.write_matrix("a.npy", &[1, 2, 3, 4, 5, 6]);
     fs::write(machine.path("typo.toml"), "treads = 1").unwrap();
+    fs::write(machine.path("limit.toml"), "[limits]\nmax_body = 1").unwrap();
+    fs::write(machine.path("zero.toml"), "[limits]\nmax_requests = 0").unwrap();
     for (code, arguments, cause) in [
         (1, "keys export trust", "no keys"),
         (1, "run gemm a.npy a.npy -o c.npy", "shape_mismatch"),
@@ -63,6 +65,15 @@ fn a_failure_exits_with_1_and_wrong_usage_with_2() {
         (2, "fabrics --isa mmx", "no instruction set `mmx`"),
         (2, "fabrics --config typo.toml", "unknown field `treads`"),
         (2, "serve --listen 0.0.0.0:0", "not a loopback address"),
+        (2, "serve --listen 7878", "an address and a port"),
+        (2, "serve --tokens missing", "cannot read missing"),
+        (2, "serve --tokens typo.toml", "typo.toml: line 1: a token has 16 or more"),
+        (2, "serve --tls-cert typo.toml", "both --tls-cert and --tls-key"),
+        (2, "serve --tls-cert typo.toml --tls-key typo.toml", "no PEM certificate"),
+        (2, "serve --max-connections 0", "0 is not in 1.."),
+        (2, "serve --config limit.toml", "no limit `max_body`"),
+        (2, "serve --config zero.toml", "`max_requests` is 0"),
+        (2, "fabrics --cross-check-rate 5", "from 0 to 1"),
     ] {
         let (_, error) = machine.expect(code, arguments);
         assert!(error.contains(cause), "{arguments}: {error}");
@@ -86,4 +97,22 @@ fn a_flag_beats_a_variable_which_beats_the_config_file() {
     let machine = machine.with("JOULEMUX_THREADS", "2");
     assert!(device(&machine, "").ends_with("(portable, 2 threads)"));
     assert!(device(&machine, " --threads 1").ends_with("(portable, 1 thread)"));
+}
+
+#[test]
+fn a_config_file_may_be_utf_16_and_its_paths_start_at_its_folder() {
+    let machine = Machine::without_drivers();
+    fs::create_dir(machine.path("etc")).unwrap();
+    let text = "\u{feff}tokens = 'callers'\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    fs::write(machine.path("etc/settings.toml"), text.collect::<Vec<_>>()).unwrap();
+    assert!(machine.expect(2, "serve --config etc/settings.toml").1.contains("cannot read etc/callers"));
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    let machine = Machine::without_drivers();
+    for shell in ["bash", "zsh", "fish"] {
+        let (script, _) = machine.expect(0, &format!("completions {shell}"));
+        assert!(["softmax", "tls-cert", "max-connections"].iter().all(|word| script.contains(word)), "{shell}");
+    }
 }

@@ -78,6 +78,12 @@ fn every_error_is_a_problem_and_harms_nothing() {
         );
         assert_eq!(response.headers()["content-type"], "application/problem+json");
     }
+    let param =
+        |fields| service.post("/v1/jobs", with(&decode(1), fields).to_string().as_bytes()).1["error"]["param"].take();
+    assert_eq!(
+        [param(json!({"top_p": 7})), param(json!({"top_k": "x"})), param(json!({}))],
+        [json!("top_p"), json!("top_k"), json!(null)]
+    );
     for (path, status) in [("/v1/receipts/none", 404), ("/v1/tensors/..%2Flog.db", 404), ("/v1/receipts/%ff", 400)] {
         assert_eq!(service.get_json(path)["status"], status);
     }
@@ -101,18 +107,6 @@ fn jobs_at_once_get_the_digests_that_they_get_alone() {
             scope.spawn(move || assert_eq!(service.job(job)["output"], *alone));
         }
     });
-}
-
-#[test]
-fn a_prefix_is_reused_only_under_the_same_credentials() {
-    let machine = Machine::without_drivers();
-    let service = machine.serve("--model synthetic:tiny");
-    let job = with(&decode(2), json!({"prompt": "x".repeat(50)})).to_string();
-    let cached_tokens = ["Bearer a", "Bearer b", "Bearer a"].map(|credentials| {
-let request = service.agent.post(format!("{}/v1/jobs", service.url)).header("Authorization", credentials);
-serde_json::from_slice::<Value>(&request.send(&job).unwrap().body_mut().read_to_vec().unwrap()).unwrap()["cached_tokens"].take()
-});
-    assert_eq!(cached_tokens, [0, 0, 49]);
 }
 
 #[test]

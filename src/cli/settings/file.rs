@@ -1,0 +1,59 @@
+//! The config file.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::cli::logging::{Format, Level};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(in crate::cli) struct File {
+    pub(super) data: Option<PathBuf>,
+    pub(super) sysfs: Option<PathBuf>,
+    pub(super) fabric: Option<String>,
+    pub(super) threads: Option<NonZeroU16>,
+    pub(super) isa: Option<String>,
+    pub(super) cross_check_rate: Option<f64>,
+    pub(super) resident_weights_mib: Option<u32>,
+    pub(super) log_format: Option<Format>,
+    pub(super) log_level: Option<Level>,
+    pub(in crate::cli) listen: Option<String>,
+    pub(in crate::cli) models: Vec<String>,
+    pub(in crate::cli) prefix_cache_mib: Option<u32>,
+    pub(in crate::cli) tokens: Option<PathBuf>,
+    pub(in crate::cli) tls_cert: Option<PathBuf>,
+    pub(in crate::cli) tls_key: Option<PathBuf>,
+    pub(in crate::cli) allow_hosts: Vec<String>,
+    pub(in crate::cli) limits: BTreeMap<String, u64>,
+}
+
+impl File {
+    /// Its paths are relative to its own folder, so that they mean the same to every command.
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let mut file: Self = toml::from_str(&read_text(path)?)?;
+        let Self { data, sysfs, tokens, tls_cert, tls_key, .. } = &mut file;
+        for setting in [data, sysfs, tokens, tls_cert, tls_key].into_iter().flatten() {
+            *setting = path.parent().unwrap_or(path).join(&setting);
+        }
+        super::limits::check_keys(&file.limits)?;
+        Ok(file)
+    }
+}
+
+/// Reads text as any editor may have saved it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+pub(in crate::cli) fn read_text(path: &Path) -> Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, []) = bytes.as_chunks() else { return None };
+        char::decode_utf16(units.iter().copied().map(unit)).map(Result::ok).collect()
+    };
+    let text = match std::fs::read(path)?.as_slice() {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
+    };
+    text.context("it is not text; save it as UTF-8")
+}

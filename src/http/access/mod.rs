@@ -1,0 +1,47 @@
+//! Who may reach the service. A route needs a caller unless it is listed here as open.
+
+mod caller;
+mod origin;
+mod tls;
+mod tokens;
+
+use axum::http::HeaderMap;
+
+pub(super) use caller::{Caller, Role};
+pub(crate) use tls::Tls;
+pub(crate) use tokens::Tokens;
+
+use super::Problem;
+
+/// The rules of one listener.
+#[derive(Default)]
+pub(crate) struct Access {
+    /// Without them everybody is one caller, so the listener must be on loopback.
+    pub(crate) tokens: Option<Tokens>,
+    pub(crate) tls: Option<Tls>,
+    /// Names other than loopback's that a service without tokens answers to.
+    pub(crate) hosts: Vec<String>,
+}
+
+impl Access {
+    /// The caller of a request to `route`, or `None` on an open route.
+    pub(super) fn admit(&self, route: &str, headers: &HeaderMap) -> Result<Option<Caller>, Problem> {
+        match &self.tokens {
+            Some(_) if is_open(route) => Ok(None),
+            Some(tokens) => tokens.identify(headers).map(Some),
+            None if is_health_check(route) => Ok(None),
+            None => origin::check(headers, &self.hosts, is_open(route)).map(|()| Some(Caller::local())),
+        }
+    }
+}
+
+pub(super) fn is_health_check(route: &str) -> bool {
+    matches!(route, "/healthz" | "/readyz")
+}
+
+/// These hold nothing of any caller: only public keys, hashes and fixed text.
+pub(super) fn is_open(route: &str) -> bool {
+    is_health_check(route)
+        || matches!(route, "/" | "/openapi.json" | "/v1/keys" | "/log/checkpoint")
+        || route.starts_with("/log/tile/")
+}

@@ -1,0 +1,32 @@
+//! The certificate that the service shows.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{Error, ServerConfig};
+
+pub(crate) struct Tls(pub(in crate::http) TlsAcceptor);
+
+impl Tls {
+    /// The chain starts with the service's own certificate.
+    pub(crate) fn from_pem(chain: &str, key: &str) -> Result<Self> {
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>()?;
+        ensure!(!chain.is_empty(), "the certificate file holds no PEM certificate");
+        // The cause may quote the key.
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+            .map_err(|_| anyhow!("the key file holds no PEM private key without a passphrase"))?;
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far longer build")]
+        let builder = ServerConfig::builder_with_provider(ring::default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
+        let mut config = match builder.with_single_cert(chain, key) {
+            Err(Error::InconsistentKeys(_)) => Err(anyhow!("the key is not that of the first certificate")),
+            other => Ok(other?),
+        }?;
+        config.alpn_protocols = vec![b"http/1.1".into()];
+        Ok(Self(Arc::new(config).into()))
+    }
+}

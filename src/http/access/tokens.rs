@@ -1,0 +1,119 @@
+//! Bearer tokens. Only their digests are kept, and no message quotes one.
+
+use anyhow::{Context, Result, ensure};
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::{Caller, Role};
+use crate::http::Problem;
+
+const MIN_TOKEN_BYTES: usize = 16;
+const MAX_NAME_BYTES: usize = 64;
+const EXAMPLE: &str = r#"echo "alice $(openssl rand -hex 32) operator" >> tokens"#;
+
+#[derive(Debug)]
+pub(crate) struct Tokens(Vec<([u8; 32], Caller)>);
+
+impl Tokens {
+    /// Reads lines of `NAME TOKEN [ROLE]...`, where the token may be given as `sha256:HEX`.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let mut entries: Vec<([u8; 32], Caller)> = Vec::new();
+        for (line, number) in text.lines().zip(1..) {
+            let words: Vec<&str> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+            if !words.is_empty() {
+                let entry = parse_entry(&words).with_context(|| format!("line {number}"))?;
+                ensure!(entries.iter().all(|known| known.0 != entry.0), "line {number}: this token is listed twice");
+                entries.push(entry);
+            }
+        }
+        ensure!(!entries.is_empty(), "it lists no token; add one with: {EXAMPLE}");
+        Ok(Self(entries))
+    }
+
+    /// One token, for the commands run on this machine.
+    pub(crate) fn local(token: &str) -> Self {
+        Self(vec![(Sha256::digest(token).into(), Caller::local())])
+    }
+
+    pub(super) fn identify(&self, headers: &HeaderMap) -> Result<Caller, Problem> {
+        let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let (_, token) = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(missing)?;
+        // Digests all have one length, and each is compared whole, so the time tells nothing of any token.
+        let digest = Sha256::digest(token.trim());
+        let matching =
+            self.0.iter().filter(|(known, _)| known.ct_eq(&digest).into()).fold(None, |_, entry| Some(entry));
+        let unknown = || Problem::new("unauthorized", "this token is not known here; ask the operator for another");
+        matching.map(|(_, caller)| caller.clone()).ok_or_else(unknown)
+    }
+}
+
+pub(super) fn missing() -> Problem {
+    Problem::new("unauthorized", "this route needs a token; send the header `Authorization: Bearer TOKEN`")
+}
+
+fn parse_entry(words: &[&str]) -> Result<([u8; 32], Caller)> {
+    let ([name, token], roles) = words.split_first_chunk().context("expected NAME TOKEN, and then any roles")?;
+    ensure!(
+        name.len() <= MAX_NAME_BYTES
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._@-".contains(&byte)),
+        "a name has up to {MAX_NAME_BYTES} letters, digits and `._@-`"
+    );
+    let mut digest = Sha256::digest(token).into();
+    match token.strip_prefix("sha256:") {
+        Some(text) => digest = hex::FromHex::from_hex(text).ok().context("`sha256:` needs 64 hex digits after it")?,
+        None => ensure!(
+            token.len() >= MIN_TOKEN_BYTES && token.bytes().all(|byte| byte.is_ascii_graphic()),
+            "a token has {MIN_TOKEN_BYTES} or more ASCII characters; `openssl rand -hex 32` makes one"
+        ),
+    }
+    let roles: Option<Vec<Role>> =
+        roles.iter().map(|word| Role::ALL.into_iter().find(|role| role.name() == *word)).collect();
+    Ok((digest, Caller::new(name, &roles.context("the only roles are `operator` and `auditor`")?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::subsequence;
+
+    use super::*;
+
+    fn bearing(token: &str) -> HeaderMap {
+        HeaderMap::from_iter([(AUTHORIZATION, format!("bearer {token}").parse().unwrap())])
+    }
+
+    proptest! {
+        #![proptest_config(crate::http::seeded())]
+
+        #[test]
+        fn each_token_names_its_caller_and_no_other_text_does(
+            entries in prop::collection::btree_map(
+                "[!$-~][!-~]{15,40}", ("[a-z._@-]{1,9}", subsequence(&Role::ALL, 0..=2), any::<bool>()), 1..5),
+            gap in "[ \t]{1,3}",
+            line_end in "( # a note)?\r?\n(# a line\n|\n)?",
+        ) {
+            let digest = |token| format!("sha256:{}", hex::encode(Sha256::digest(token)));
+            let lines = entries.iter().map(|(token, (name, roles, is_hashed))| {
+                let roles = roles.iter().map(|role| role.name()).collect::<Vec<_>>().join(&gap);
+                [name, &gap, &if *is_hashed { digest(token) } else { token.clone() }, &gap, &roles, &line_end].map(String::as_str).concat()
+            });
+            let tokens = Tokens::parse(&lines.collect::<String>()).unwrap();
+            for (token, (name, roles, _)) in &entries {
+                prop_assert_eq!(tokens.identify(&bearing(token)).unwrap(), Caller::new(name, roles));
+                for wrong in [&token[1..], &format!("{token}0"), &digest(token), name, ""] {
+                    prop_assert!(tokens.identify(&bearing(wrong)).is_err());
+                }
+            }
+        }
+
+        #[test]
+        fn a_fault_quotes_no_secret(text in "((SECRET[0-9]{0,20}|sha256:SECRET|operator|é|#)[ \n]){0,8}") {
+            if let Err(error) = Tokens::parse(&text) {
+                let message = format!("{error:#}");
+                prop_assert!(!message.contains("SECRET"));
+            }
+        }
+    }
+}

@@ -1,1 +1,0 @@
-//! Tokens, TLS, limits, logs and metrics.
