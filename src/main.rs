@@ -12,6 +12,9 @@ fn main() -> ExitCode {
     // adapter is listed anyway, so the layer is not needed.
     // SAFETY: no other thread exists yet, so nothing reads the environment meanwhile.
     unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    // A write past `ulimit -f` then fails as one to a full disk does, and does not end the process.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 
     cli::conclude(cli::Cli::parse().run()).into()
 }

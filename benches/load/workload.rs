@@ -56,7 +56,8 @@ pub(crate) struct Jobs {
 impl Jobs {
     pub(crate) fn new(model: &str) -> Self {
         let int8 = |rows, cols| json!({"dtype": "int8", "shape": [rows, cols], "data": int8s(1, rows * cols)});
-        let float32 = |rows, cols| json!({"dtype": "float32", "shape": [rows, cols], "data": floats(2, rows * cols, [-3, 2])});
+        let float32 =
+            |rows, cols| json!({"dtype": "float32", "shape": [rows, cols], "data": floats(2, rows * cols, [-3, 2])});
         let messages = json!([{"role": "user", "content": "Why is the sky blue?"}]);
         Self {
             small: json!({"op": "gemm", "a": int8(4, 4), "b": int8(4, 4)}).to_string(),

@@ -1,5 +1,6 @@
 //! `/metrics`, for Prometheus. No label names a job or a caller.
 
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use axum::extract::State;
@@ -7,9 +8,9 @@ use axum::http::Method;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use prometheus_client::encoding::text::encode;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use utoipa_axum::routes;
@@ -51,6 +52,7 @@ pub(super) fn routes() -> Routes {
     responses((status = 200, description = "OpenMetrics text", content_type = "application/openmetrics-text")))]
 async fn metrics(State(service): State<Service>) -> Response {
     let mut registry = Registry::default();
+    register_engine(registry.sub_registry_with_prefix("joulemux"), &service);
     register_desk(registry.sub_registry_with_prefix("joulemux"), &service);
     register_http(registry.sub_registry_with_prefix("joulemux_http"), &service);
     if let Some(bytes) = resident_bytes() {
@@ -59,6 +61,38 @@ async fn metrics(State(service): State<Service>) -> Response {
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes any text");
     ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+}
+
+fn register_engine(registry: &mut Registry, service: &Service) {
+    let statistics = service.engine.statistics();
+    let [above_idle, total] = [(); 2].map(|()| Family::<Labels<3>, Counter<f64, AtomicU64>>::default());
+    for energy in statistics.energy {
+        let labels = [("fabric", energy.fabric), ("operation", energy.operation.into()), ("method", energy.method)];
+        above_idle.get_or_create(&labels).inc_by(energy.above_idle_uj as f64 / 1e6);
+        total.get_or_create(&labels).inc_by(energy.total_uj as f64 / 1e6);
+    }
+    registry.register("energy_above_idle_joules", "Energy above idle power", above_idle);
+    registry.register("energy_joules", "Energy, with a share of idle power", total);
+
+    let jobs = Family::<Labels<2>, Counter>::default();
+    for job in statistics.jobs {
+        jobs.get_or_create(&[("operation", job.operation.into()), ("status", job.status.into())]).inc_by(job.count);
+    }
+    registry.register("jobs", "Jobs that have ended", jobs);
+
+    let [queues, kv_tokens] = [(); 2].map(|()| Family::<Labels<1>, Gauge<u64, AtomicU64>>::default());
+    for load in statistics.fabrics {
+        let labels = [("fabric", load.fabric)];
+        queues.get_or_create(&labels).set(load.queue_depth);
+        kv_tokens.get_or_create(&labels).set(load.kv_tokens);
+    }
+    registry.register("queue_depth", "Tasks waiting for a fabric", queues);
+    registry.register("kv_tokens", "Tokens whose keys and values a fabric holds", kv_tokens);
+    registry.register(
+        "mismatches",
+        "Cross-checks in which two fabrics disagreed",
+        ConstCounter::new(statistics.mismatches),
+    );
 }
 
 fn register_desk(registry: &mut Registry, service: &Service) {

@@ -28,7 +28,7 @@ use crate::http::{self, Access, Server, Service, Tokens};
 const OTHER_OPEN_FILES: u64 = 256;
 /// For starting and stopping, beside the threads of requests.
 const OTHER_THREADS: usize = 4;
-/// How long jobs that were cancelled at the end of the drain get to leave a receipt and an answer.
+/// How long jobs that were cancelled at the end of the drain get to leave a receipt, and then the engine to close.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 
 pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
@@ -119,7 +119,6 @@ fn start_up(engine: &Engine, first_steps: &str) -> Result<()> {
     }
     engine.place_models()?;
     engine.check_ready()?;
-    engine.measure_power_when_idle();
     logging::announce(if logging::is_only_json() { "ready" } else { first_steps });
     Ok(())
 }
@@ -131,11 +130,13 @@ async fn drain(server: &Server, desk: &Arc<Desk>, limit: Duration) {
     if timeout_at(deadline, server.drained()).await.is_err() {
         tracing::warn!("cancelling the jobs that did not end within {} s", limit.as_secs());
     }
-    let (grace, desk) = (deadline.saturating_duration_since(Instant::now()), Arc::clone(desk));
+    let (grace, desk, engine) =
+        (deadline.saturating_duration_since(Instant::now()), Arc::clone(desk), Arc::clone(desk.engine()));
     let ended = async { tokio::join!(spawn_blocking(move || desk.drain(grace)), server.drained()) };
     if timeout(grace + LAST_WORDS, ended).await.is_err() {
         tracing::warn!("leaving the requests and jobs that still have not ended");
     }
+    let _ = timeout(LAST_WORDS, spawn_blocking(move || engine.close())).await;
 }
 
 /// Raises the limit on open files as far as `wanted` connections need, and returns how many fit.

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::BoolishValueParser;
 use joulemux_engine::Config;
 
 use crate::cli::settings::{LimitFlags, Settings, read_text};
@@ -23,6 +24,9 @@ pub(in crate::cli) struct Args {
     /// KV memory that each model may keep for later prompts [default: 32, or an eighth of its weights]
     #[arg(long, env = "JOULEMUX_PREFIX_CACHE_MIB", value_name = "MIB")]
     prefix_cache_mib: Option<u32>,
+    /// Do not measure the fabrics' power when the machine is idle; `calibrate` still does
+    #[arg(long, env = "JOULEMUX_NO_IDLE_CALIBRATION", value_parser = BoolishValueParser::new())]
+    no_idle_calibration: bool,
     /// Require bearer tokens, from a file with lines of `NAME TOKEN [operator] [auditor]`
     #[arg(long, env = "JOULEMUX_TOKENS", value_name = "FILE")]
     tokens: Option<PathBuf>,
@@ -58,6 +62,7 @@ impl Options {
     pub(super) fn resolve(Settings { mut engine, file, .. }: Settings, args: Args) -> Result<Self> {
         let first_given = |flags: Vec<String>, keys| if flags.is_empty() { keys } else { flags };
         engine.models = first_given(args.models, file.models);
+        engine.calibrate_when_idle = !(args.no_idle_calibration || file.no_idle_calibration);
         engine.prefix_cache_bytes = args.prefix_cache_mib.or(file.prefix_cache_mib).map(|mib| u64::from(mib) << 20);
 
         let address = match args.listen.or(file.listen) {

@@ -24,6 +24,7 @@ pub(in crate::cli) struct File {
     pub(in crate::cli) listen: Option<String>,
     pub(in crate::cli) models: Vec<String>,
     pub(in crate::cli) prefix_cache_mib: Option<u32>,
+    pub(in crate::cli) no_idle_calibration: bool,
     pub(in crate::cli) tokens: Option<PathBuf>,
     pub(in crate::cli) tls_cert: Option<PathBuf>,
     pub(in crate::cli) tls_key: Option<PathBuf>,
