@@ -3,16 +3,16 @@
 //! It holds each matrix's int8 rows and then its scales, the SHA-256 of the checkpoint, and a
 //! BLAKE3 checksum of all that. It appears whole or not at all, and is checked whenever it is opened.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use joulemux_kernels::decode::{Linear, Scale, WeightSource};
-use tempfile::NamedTempFile;
 
 use crate::Error;
+use crate::draft::{Draft, folder_of};
 
 pub(crate) struct Converted {
     pub(crate) linears: Vec<Linear>,
@@ -54,16 +54,15 @@ impl WeightSource for FileValues {
 
 pub(crate) struct Writer {
     path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+    file: BufWriter<Draft>,
     checksum: blake3::Hasher,
 }
 
 impl Writer {
     pub(crate) fn create(path: &Path) -> Result<Self, Error> {
-        let folder = path.parent().expect("the cache file lies in a folder");
-        let file = fs::create_dir_all(folder).and_then(|()| NamedTempFile::new_in(folder)).map_err(|error| {
+        let file = Draft::of(path).map_err(|error| {
             let fix = format!("{error}; set JOULEMUX_CACHE to a folder that can hold converted models");
-            Error::file(folder)(io::Error::new(error.kind(), fix))
+            Error::file(folder_of(path))(io::Error::new(error.kind(), fix))
         })?;
         Ok(Self { path: path.into(), file: BufWriter::with_capacity(1 << 20, file), checksum: blake3::Hasher::new() })
     }
@@ -76,7 +75,7 @@ impl Writer {
     pub(crate) fn finish(mut self, source_sha256: [u8; 32]) -> Result<(), Error> {
         self.write(&source_sha256)?;
         self.write(self.checksum.finalize().as_bytes())?;
-        let persist = || Ok(self.file.into_inner()?.persist(&self.path)?);
-        persist().map(drop).map_err(Error::file(&self.path))
+        let publish = || self.file.into_inner().map_err(io::IntoInnerError::into_error)?.publish();
+        publish().map_err(Error::file(&self.path))
     }
 }

@@ -1,30 +1,79 @@
-//! Reads the tensors of a safetensors file as Q32 integers, a few rows at a time.
+//! Reads the tensors of one or more safetensors files as Q32 integers, a few rows at a time.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use joulemux_kernels::fixed::round_shift;
+use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
-use crate::Error;
+use crate::{Error, shards};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Weights are below 2^14, so that a rotated Q32 row stays far inside 64 bits.
 const MAX_EXPONENT: i32 = 13;
 
 pub(crate) struct Checkpoint {
+    folder: PathBuf,
+    /// Sorted by name.
+    shards: Vec<Shard>,
+    shard_of_tensor: HashMap<String, usize>,
+}
+
+impl Checkpoint {
+    pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
+        let shards = shards::files(folder)?.into_iter().map(|name| Shard::open(folder, name));
+        let (shards, mut shard_of_tensor) = (shards.collect::<Result<Vec<_>, _>>()?, HashMap::new());
+        for (index, shard) in shards.iter().enumerate() {
+            for tensor in shard.metadata.offset_keys() {
+                // So the shards alone decide the answers, and the digest need not cover their index.
+                if let Some(other) = shard_of_tensor.insert(tensor.clone(), index) {
+                    let detail = format!("the tensor {tensor} is also in {}", shards[other].name);
+                    return Err(Error::malformed(&shard.path, detail));
+                }
+            }
+        }
+        Ok(Self { folder: folder.into(), shards, shard_of_tensor })
+    }
+
+    /// Changes when a file is replaced or written to, without reading it.
+    pub(crate) fn identity(&self) -> Result<String, Error> {
+        self.shards.iter().map(Shard::identity).collect()
+    }
+
+    /// The SHA-256 of the one file, or of what `sha256sum` prints for the shards.
+    pub(crate) fn sha256(&self) -> Result<[u8; 32], Error> {
+        if let [shard] = &self.shards[..] {
+            return shard.sha256();
+        }
+        let lines =
+            self.shards.par_iter().map(|shard| Ok(format!("{}  {}\n", hex::encode(shard.sha256()?), shard.name)));
+        Ok(Sha256::digest(lines.collect::<Result<String, Error>>()?).into())
+    }
+
+    /// A range of the values of a tensor, which must have this shape.
+    pub(crate) fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
+        let missing = || Error::malformed(&self.folder, format!("the tensor {name} is missing"));
+        self.shards[*self.shard_of_tensor.get(name).ok_or_else(missing)?].read(name, shape, values)
+    }
+}
+
+struct Shard {
+    name: String,
     path: PathBuf,
     file: File,
     metadata: Metadata,
     data_start: u64,
 }
 
-impl Checkpoint {
-    pub(crate) fn open(path: &Path) -> Result<Self, Error> {
+impl Shard {
+    fn open(folder: &Path, name: String) -> Result<Self, Error> {
+        let path = &folder.join(&name);
         let file = File::open(path).map_err(Error::file(path))?;
         let file_bytes = file.metadata().map_err(Error::file(path))?.len();
         let damaged = |detail: String| Error::malformed(path, format!("not a whole safetensors file: {detail}"));
@@ -42,11 +91,10 @@ impl Checkpoint {
             let held = file_bytes - data_start;
             return Err(damaged(format!("it holds {held} bytes of tensors, not {}", metadata.data_len())));
         }
-        Ok(Self { path: path.into(), file, metadata, data_start })
+        Ok(Self { name, path: path.into(), file, metadata, data_start })
     }
 
-    /// Changes when the file is replaced or written to, without reading it.
-    pub(crate) fn identity(&self) -> Result<String, Error> {
+    fn identity(&self) -> Result<String, Error> {
         let describe = || {
             let metadata = self.file.metadata()?;
             Ok(format!("{:?} {} {:?}", self.path.canonicalize()?, metadata.len(), metadata.modified()?))
@@ -54,7 +102,7 @@ impl Checkpoint {
         describe().map_err(Error::file(&self.path))
     }
 
-    pub(crate) fn sha256(&self) -> Result<[u8; 32], Error> {
+    fn sha256(&self) -> Result<[u8; 32], Error> {
         let (mut digest, mut buffer, mut offset) = (Sha256::new(), vec![0; 1 << 20], 0);
         loop {
             match self.file.read_at(&mut buffer, offset).map_err(Error::file(&self.path))? {
@@ -67,10 +115,9 @@ impl Checkpoint {
         }
     }
 
-    /// A range of the values of a tensor, which must have this shape.
-    pub(crate) fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
+    fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
         let fault = |detail: String| Error::malformed(&self.path, format!("the tensor {name} {detail}"));
-        let info = self.metadata.info(name).ok_or_else(|| fault("is missing".into()))?;
+        let info = self.metadata.info(name).expect("the shard lists the tensor");
         if info.shape != shape {
             return Err(fault(format!("has shape {:?}, but config.json implies {shape:?}", info.shape)));
         }
@@ -103,4 +150,35 @@ fn to_q32(patterns: impl Iterator<Item = u32>, exponent_bits: u32, mantissa_bits
     };
     let values = patterns.map(decode).collect();
     (largest_exponent <= MAX_EXPONENT).then_some(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// A float64 holds each of these values, and its product with 2^32, exactly.
+    fn expected(value: f64) -> Option<Vec<i64>> {
+        (value.abs() < 16_384.0).then(|| vec![(value * 2f64.powi(32)).round() as i64])
+    }
+
+    #[test]
+    fn every_16_bit_pattern_is_rounded_to_q32_or_refused() {
+        for bits in 0..1u32 << 16 {
+            assert_eq!(to_q32([bits].into_iter(), 8, 7), expected(f32::from_bits(bits << 16).into()), "bf16 {bits:#x}");
+            // Moved into a float32, the bits of an f16 stand for its value over 2^112.
+            let f16 = f64::from(f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13)) * 2f64.powi(112);
+            assert_eq!(to_q32([bits].into_iter(), 5, 10), expected(f16), "f16 {bits:#x}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn any_f32_is_rounded_to_q32_or_refused(bits: u32) {
+            prop_assert_eq!(to_q32([bits].into_iter(), 8, 23), expected(f32::from_bits(bits).into()));
+        }
+    }
 }

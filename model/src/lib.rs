@@ -15,13 +15,16 @@ mod cache;
 mod chat;
 mod checkpoint;
 mod config;
+mod convert;
+mod draft;
 mod error;
+mod heads;
 mod hub;
-mod llama;
 mod logprobs;
 mod model;
 mod quantize;
 mod sampler;
+mod shards;
 mod synthetic;
 mod text;
 
@@ -31,3 +34,10 @@ pub use logprobs::Logprob;
 pub use model::{Digests, Folders, Model, Progress};
 pub use sampler::Sampler;
 pub use text::Speller;
+
+/// The settings of this crate's property tests, which draw the same cases on every run.
+#[cfg(test)]
+fn seeded_cases() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases: 1024, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}

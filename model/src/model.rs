@@ -11,17 +11,19 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::chat::ChatTemplate;
-use crate::config::{Config, generation_end_tokens};
+use crate::config::{Config, GenerationConfig};
 use crate::text::Tokenizer;
-use crate::{Error, hub, llama, synthetic};
+use crate::{Error, convert, hub, synthetic};
 
 /// Where models are kept and fetched from.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Folders {
     /// The Hugging Face cache, shared with other tools.
     pub hub_cache: PathBuf,
     /// The hub's address, or `None` to stay offline.
     pub hub_url: Option<String>,
+    /// Opens private and gated models. It is sent to `hub_url` alone.
+    pub hub_token: Option<String>,
     /// Converted weights. They can be deleted at any time that no service runs.
     pub converted: PathBuf,
 }
@@ -30,13 +32,18 @@ impl Folders {
     /// The places that the Hugging Face variables and `JOULEMUX_CACHE` name, or their defaults.
     pub fn from_env() -> Self {
         let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let trimmed = |text: String| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+        let text = |name| env::var(name).ok().and_then(trimmed);
         let cache = dirs::cache_dir().unwrap_or_else(env::temp_dir);
         let hub_home = path("HF_HOME").unwrap_or_else(|| cache.join("huggingface"));
         let offline =
-            env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+            text("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+        // This is where `hf auth login` leaves the token.
+        let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home.join("token"));
         Self {
             hub_cache: path("HF_HUB_CACHE").unwrap_or_else(|| hub_home.join("hub")),
-            hub_url: (!offline).then(|| env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into())),
+            hub_url: (!offline).then(|| text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into())),
+            hub_token: text("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok().and_then(trimmed)),
             converted: path("JOULEMUX_CACHE").unwrap_or_else(|| cache.join("joulemux")).join("models"),
         }
     }
@@ -56,10 +63,13 @@ pub struct Progress<'a> {
 /// The SHA-256, in hex, of everything that decides a model's answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Digests {
-    /// Of `model.safetensors`; for a synthetic model, of its seed.
+    /// Of `model.safetensors`, or of what `sha256sum` prints for the shards in the order of their
+    /// names. For a synthetic model, of its seed.
     pub weights: String,
     /// Of `config.json`; for a synthetic model, of its shape.
     pub config: String,
+    /// Of `generation_config.json`, whose end tokens decide where an answer stops.
+    pub generation_config: Option<String>,
     /// Of `tokenizer.json`. The byte tokenizer has none.
     pub tokenizer: Option<String>,
     /// Of the chat template's text.
@@ -85,14 +95,16 @@ impl Model {
         let config = Config::read(&folder)?;
         let tokenizer_path = folder.join("tokenizer.json");
         let tokenizer_json = fs::read(&tokenizer_path).map_err(Error::file(&tokenizer_path))?;
-        let tokenizer =
-            Tokenizer::from_json(&tokenizer_json).map_err(|error| Error::malformed(&tokenizer_path, error))?;
+        let tokenizer = Tokenizer::from_json(without_byte_order_mark(&tokenizer_json))
+            .map_err(|error| Error::malformed(&tokenizer_path, error))?;
         let chat_template = ChatTemplate::read(&folder)?;
-        let end_tokens = generation_end_tokens(&folder)?.unwrap_or_else(|| config.end_tokens.clone());
-        let (plan, weights) = llama::convert(&folder, &config, &folders.converted, progress)?;
+        let generation = GenerationConfig::read(&folder)?;
+        let end_tokens = generation.end_tokens.unwrap_or_else(|| config.end_tokens.clone());
+        let (plan, weights) = convert::convert(&folder, &config, &folders.converted, progress)?;
         let digests = Digests {
             weights,
             config: config.digest,
+            generation_config: generation.digest,
             tokenizer: Some(sha256_hex(&tokenizer_json)),
             chat_template: chat_template.as_ref().map(ChatTemplate::digest),
         };
@@ -119,10 +131,21 @@ pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
-/// A text file that a model may leave out.
+/// Whether a name from the user, the hub or a model's files is safe as one part of a path or an address.
+pub(crate) fn is_plain(name: &str) -> bool {
+    !name.is_empty()
+        && !name.starts_with('.')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+pub(crate) fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+/// A text file that a model may leave out, without a byte-order mark and with CRLF as LF.
 pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, Error> {
     match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text)),
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Error::file(path)(error)),
     }

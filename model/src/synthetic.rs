@@ -27,6 +27,7 @@ pub(crate) fn model(size: &str) -> Result<Model, Error> {
     let digests = Digests {
         weights: sha256_hex(format!("synthetic:{size} seed {SEED}").as_bytes()),
         config: sha256_hex(&serde_json::to_vec(&shape).expect("a shape is plain integers")),
+        generation_config: None,
         tokenizer: None,
         chat_template: None,
     };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joulemux_fabrics::{Fabric, RunError, Sequences, conform, run_tensor};
 use joulemux_kernels::conformance::{DecodeCase, DecodeStep, Input};
-use joulemux_kernels::decode::{Shape, Slot};
+use joulemux_kernels::decode::{SeededHeads, Shape, Slot};
 use joulemux_kernels::{Tensor, TensorPlan, Values, random};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -86,29 +86,56 @@ on_every_fabric!(softmax_agrees);
 fn models() -> impl Strategy<Value = DecodeCase> {
     let heads = select(vec![(4, 4, 16), (2, 1, 32), (4, 2, 48), (3, 1, 64), (10, 2, 32), (1, 1, 128), (1, 1, 256)]);
     let spread_bits = select(vec![0, 1, 3, 6, 10, 16, 24, 40, 100]);
-    (1..=2usize, 1..=3usize, 1..=5usize, heads, 1..100usize, any::<(u64, bool)>(), spread_bits).prop_map(
-        |(layers, hidden, intermediate, (heads, kv_heads, head_dim), vocabulary, (seed, tied_head), spread_bits)| {
+    let stage = select(vec![SeededHeads::Plain, SeededHeads::Biases, SeededHeads::Norms]);
+    let weights = (any::<(u64, bool)>(), spread_bits, stage);
+    (1..=2usize, 1..=3usize, 1..=5usize, heads, 1..100usize, weights).prop_map(
+        |(layers, hidden, intermediate, (heads, kv_heads, head_dim), vocabulary, weights)| {
+            let ((seed, tied_head), spread_bits, stage) = weights;
             let (hidden, intermediate) = (64 * hidden, 64 * intermediate);
             let shape = Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context: 64 };
-            DecodeCase { shape, seed, spread_bits, tied_head, steps: Vec::new() }
+            DecodeCase { shape, seed, spread_bits, tied_head, heads: stage, steps: Vec::new() }
         },
     )
 }
 
+fn assert_decodes_alike(fabric: &dyn Fabric, case: DecodeCase) {
+    let input = Input::Decode(case);
+    let expected = conform::output(&*reference(), &input).unwrap();
+    assert_same_bytes(fabric, &expected, &conform::output(fabric, &input).unwrap());
+}
+
 fn decode_agrees(fabric: &dyn Fabric) {
-    check(24, (models(), 1..20u32, 1..4u32), |(model, long, short)| {
+    check(36, (models(), 1..20u32, 1..4u32), |(model, long, short)| {
         let steps = vec![
             DecodeStep::Run(vec![(0, 0, long, 1), (1, 0, short, short)]),
             DecodeStep::Copy(0, 2, [0, long]),
             DecodeStep::Run(vec![(1, short, 1, 1), (2, long, 1, 1), (0, long - 1, 2, 0)]),
             DecodeStep::Run(vec![(0, long + 1, 1, 1)]),
         ];
-        let input = Input::Decode(DecodeCase { steps, ..model });
-        let expected = conform::output(&*reference(), &input).unwrap();
-        assert_same_bytes(fabric, &expected, &conform::output(fabric, &input).unwrap());
+        assert_decodes_alike(fabric, DecodeCase { steps, ..model });
     });
 }
 on_every_fabric!(decode_agrees);
+
+/// Each width of Qwen2.5 and Qwen3, beside narrow ones that keep the simulator quick.
+fn the_sizes_of_real_models_agree(fabric: &dyn Fabric) {
+    for (stage, [hidden, intermediate, heads, kv_heads, head_dim, vocabulary]) in [
+        (SeededHeads::Biases, [896, 64, 14, 2, 64, 17]),
+        (SeededHeads::Biases, [64, 4864, 28, 4, 128, 151_936]),
+        (SeededHeads::Biases, [1536, 64, 1, 1, 128, 17]),
+        (SeededHeads::Biases, [64, 8960, 12, 2, 128, 17]),
+        (SeededHeads::Biases, [3584, 64, 1, 1, 128, 17]),
+        (SeededHeads::Norms, [64, 18_944, 16, 8, 128, 17]),
+    ] {
+        let shape = Shape { layers: 1, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context: 131_072 };
+        let steps = vec![DecodeStep::Run(vec![(0, 0, 2, 1)])];
+        assert_decodes_alike(
+            fabric,
+            DecodeCase { shape, seed: 1, spread_bits: 0, tied_head: true, heads: stage, steps },
+        );
+    }
+}
+on_every_fabric!(the_sizes_of_real_models_agree);
 
 fn a_cache_moves_both_ways(fabric: &dyn Fabric) {
     check(4, models(), |model| {

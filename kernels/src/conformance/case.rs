@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::decode::{Plan, Row, Shape, Slot, seeded_plan};
+use crate::decode::{Plan, Row, SeededHeads, Shape, Slot, seeded_plan_with};
 use crate::random::{self, random64};
 use crate::{Dtype, Refusal, Tensor, Values};
 
@@ -102,10 +102,13 @@ pub struct DecodeCase {
     pub shape: Shape,
     /// Seeds the weights and the tokens.
     pub seed: u64,
-    /// See [`seeded_plan`].
+    /// See [`crate::decode::seeded_plan`].
     pub spread_bits: u32,
     /// Whether the head is the embedding.
     pub tied_head: bool,
+    /// What happens to the heads before RoPE.
+    #[serde(default)]
+    pub heads: SeededHeads,
     /// What happens, in order.
     pub steps: Vec<DecodeStep>,
 }
@@ -124,7 +127,7 @@ pub enum DecodeStep {
 impl DecodeCase {
     /// The model.
     pub fn plan(&self) -> Result<Plan, Refusal> {
-        seeded_plan(self.shape, self.seed, self.spread_bits, self.tied_head)
+        seeded_plan_with(self.heads, self.shape, self.seed, self.spread_bits, self.tied_head)
     }
 
     /// The rows of a [`DecodeStep::Run`].

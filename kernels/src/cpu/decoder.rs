@@ -12,7 +12,7 @@ use super::gemm_i8::PackedLinears;
 use super::kv_cache::HeadCache;
 use super::simd::{Isa, with_simd};
 use super::stages;
-use crate::decode::{Epilogue, KvRows, Op, Plan, Row, Slot};
+use crate::decode::{Epilogue, HeadStage, KvRows, Op, Plan, Row, Shape, Slot};
 use crate::fixed::{KEY_BITS, VALUE_BITS};
 use crate::tables::tables;
 
@@ -90,7 +90,7 @@ impl Decoder {
                 }
                 Op::Linear { linear, epilogue } => self.linear(linear, epilogue, count, logits),
                 Op::Rope { layer } => {
-                    self.turn_and_pack(count);
+                    self.turn_and_pack(layer, count);
                     self.append_to_caches(layer, rows);
                 }
                 Op::Attend { layer } => self.attend(layer, rows),
@@ -138,9 +138,9 @@ impl Decoder {
         }
     }
 
-    fn turn_and_pack(&mut self, count: usize) {
+    fn turn_and_pack(&mut self, layer: usize, count: usize) {
         let (isa, shape, r) = (self.isa, self.plan.shape(), &mut self.registers);
-        let (width, head_dim) = (shape.qkv_width(), shape.head_dim);
+        let (width, head_dim, stage) = (shape.qkv_width(), shape.head_dim, &self.plan.head_stages()[layer]);
         let per_row = (
             r.qkv[..count * width].par_chunks_mut(width),
             r.angles.par_chunks(head_dim),
@@ -152,12 +152,7 @@ impl Decoder {
             with_simd!(
                 isa,
                 for (index, ((head, packed), exponent)) in heads.enumerate() {
-                    let bits = if index < shape.heads + shape.kv_heads {
-                        stages::rope(head, angles);
-                        if index < shape.heads { shape.query_bits() } else { KEY_BITS }
-                    } else {
-                        VALUE_BITS
-                    };
+                    let bits = turn(head, index, shape, stage, angles);
                     *exponent = stages::pack_narrow(head, bits, 0, packed);
                 }
             );
@@ -235,6 +230,25 @@ impl Decoder {
     pub fn release(&mut self, slot: Slot) {
         self.slots.remove(&slot);
     }
+}
+
+/// Brings head `index` of `qkv` to its final Q16 values, and returns the bits that it is packed to.
+#[inline(always)]
+fn turn(head: &mut [i32], index: usize, shape: &Shape, stage: &HeadStage, angles: &[i32]) -> i32 {
+    let biases = stage.biases(shape, index).unwrap_or_default();
+    stages::apply_biases(head, biases, i32::saturating_add);
+    if index >= shape.heads + shape.kv_heads {
+        return VALUE_BITS;
+    }
+    if let Some(norm) = stage.norm(shape, index) {
+        stages::head_norm(head, norm);
+    }
+    stages::rope(head, angles);
+    if index < shape.heads {
+        return shape.query_bits();
+    }
+    stages::apply_biases(head, biases, i32::saturating_sub);
+    KEY_BITS
 }
 
 fn caches<'a>(slots: &'a mut HashMap<Slot, Vec<HeadCache>>, plan: &Plan, slot: Slot) -> &'a mut [HeadCache] {

@@ -84,16 +84,45 @@ pub(super) fn embed(weights: impl Iterator<Item = i8>, scale: Scale, residual: &
     }
 }
 
+/// The reciprocal of the length of a Q24 vector that was packed by `shift`.
+#[inline(always)]
+fn inverse_length(packed: &[i32], shift: i32, norm: &Norm) -> (i64, i32) {
+    let squares = packed.iter().fold(0u64, |sum, &m| sum.wrapping_add(widening_mul(m, m) as u64));
+    reciprocal((squares + (norm.epsilon >> (2 * shift))).isqrt())
+}
+
+#[inline(always)]
+fn unit_times_gain(packed: i32, (inverse, inverse_shift): (i64, i32), gain: i32) -> i64 {
+    widening_mul(round_shift(widening_mul(packed, inverse as i32), inverse_shift - 24) as i32, gain)
+}
+
+#[inline(always)]
+pub(super) fn head_norm(head: &mut [i32], norm: &Norm) {
+    let magnitudes = head.iter().fold(0, |bits, value| bits | value.unsigned_abs());
+    let shift = (bit_length(u64::from(magnitudes) << 8) - 24).max(0);
+    head.iter_mut().for_each(|value| *value = round_shift(i64::from(*value) << 8, shift) as i32);
+    let inverse = inverse_length(head, shift, norm);
+    for (value, &gain) in head.iter_mut().zip(&norm.gain) {
+        *value = saturate(round_shift(unit_times_gain(*value, inverse, gain), 23 - 16 - norm.exponent));
+    }
+}
+
+/// Replaces each value of a head by `combine(value, bias)`, which saturates.
+#[inline(always)]
+pub(super) fn apply_biases(head: &mut [i32], biases: &[i32], combine: impl Fn(i32, i32) -> i32) {
+    for (value, &bias) in head.iter_mut().zip(biases) {
+        *value = combine(*value, bias).max(-i32::MAX);
+    }
+}
+
 /// Writes the activation and returns its exponent. `scratch` is as long as the row.
 #[inline(always)]
 pub(super) fn rms_norm(residual: &[i64], norm: &Norm, scratch: &mut [i32], activation: &mut [i16]) -> i32 {
     let shift = pack_wide(residual, scratch);
-    let squares = scratch.iter().fold(0u64, |sum, &m| sum.wrapping_add(widening_mul(m, m) as u64));
-    let (inverse, inverse_shift) = reciprocal((squares + (norm.epsilon >> (2 * shift))).isqrt());
+    let inverse = inverse_length(scratch, shift, norm);
     let mut magnitudes = 0;
     for (value, &gain) in scratch.iter_mut().zip(&norm.gain) {
-        let unit_q24 = round_shift(widening_mul(*value, inverse as i32), inverse_shift - 24) as i32;
-        *value = round_shift(widening_mul(unit_q24, gain), 23) as i32;
+        *value = round_shift(unit_times_gain(*value, inverse, gain), 23) as i32;
         magnitudes |= value.unsigned_abs();
     }
     let repack_shift = (bit_length(magnitudes.into()) - 24).max(0);

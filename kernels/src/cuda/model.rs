@@ -7,7 +7,7 @@ use std::io;
 use super::Address;
 use super::launch::offset;
 use super::step::{MAX_SPLIT_BLOCKS, ROW_WORDS};
-use crate::decode::{MAX_STEP_ROWS, Plan, Shape};
+use crate::decode::{HeadStage, MAX_STEP_ROWS, Plan, Shape};
 use crate::tables::{Table, tables};
 
 /// Weights pass through host memory in pieces of at most this size.
@@ -46,6 +46,7 @@ pub(super) struct Registers {
 pub struct ModelLayout {
     pub(super) linears: Vec<LinearAddresses>,
     pub(super) norms: Vec<NormAddresses>,
+    pub(super) head_stages: Vec<Address>,
     pub(super) tables: Address,
     pub(super) rope_steps: Address,
     pub(super) registers: Registers,
@@ -76,9 +77,10 @@ impl ModelLayout {
             epsilon: take(size_of_val(&norm.epsilon)),
         });
         let norms = norms.collect();
+        let head_stages = plan.head_stages().iter().map(|stage| take(size_of_val(&stage.words()[..]))).collect();
         let (tables, rope_steps) = (take(3 * size_of::<Table>()), take(size_of_val(plan.rope_steps())));
         let registers = Registers::new(plan.shape(), take);
-        Self { linears, norms, tables, rope_steps, registers, size_bytes }
+        Self { linears, norms, head_stages, tables, rope_steps, registers, size_bytes }
     }
 
     /// Where a step's [`super::row_table`] goes.
@@ -103,6 +105,11 @@ impl ModelLayout {
         for (norm, at) in plan.norms().iter().zip(&self.norms) {
             write(at.gain, bytemuck::cast_slice(&norm.gain))?;
             write(at.epsilon, &norm.epsilon.to_le_bytes())?;
+        }
+        for (stage, &at) in plan.head_stages().iter().zip(&self.head_stages) {
+            if *stage != HeadStage::Plain {
+                write(at, bytemuck::cast_slice(&stage.words()))?;
+            }
         }
         for (linear, at) in plan.linears().iter().zip(&self.linears) {
             write(at.scales, bytemuck::cast_slice(&linear.scales))?;
@@ -143,7 +150,7 @@ impl Registers {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decode::seeded_plan;
+    use crate::decode::{SeededHeads, seeded_plan_with};
 
     #[test]
     fn constants_go_in_small_pieces_that_do_not_overlap() {
@@ -157,7 +164,7 @@ mod tests {
             vocabulary: 4000,
             context: 8,
         };
-        let plan = seeded_plan(shape, 1, 0, true).unwrap();
+        let plan = seeded_plan_with(SeededHeads::Biases, shape, 1, 0, true).unwrap();
         let layout = ModelLayout::new(&plan, 4096);
         let mut pieces = Vec::new();
         let record = |address, bytes: &[u8]| {

@@ -142,8 +142,10 @@ impl Step<'_> {
 
     fn rope(&mut self, layer: usize) {
         let (r, shape) = (&self.layout.registers, self.plan.shape());
-        let addresses = [r.rows, r.qkv, self.layout.rope_steps, self.layout.tables, r.query, r.query_exponents];
-        let words = [&self.cache(layer)[..], &[word(self.rows), shape.query_bits().cast_unsigned()]].concat();
+        let (stage, constants) = (word(self.plan.head_stages()[layer].number()), self.layout.head_stages[layer]);
+        let addresses =
+            [r.rows, r.qkv, constants, self.layout.rope_steps, self.layout.tables, r.query, r.query_exponents];
+        let words = [&self.cache(layer)[..], &[word(self.rows), shape.query_bits().cast_unsigned(), stage]].concat();
         let warps = self.rows * (shape.heads + 2 * shape.kv_heads);
         self.launches.push(Launch::new(Function::ROPE, warps.div_ceil(4), 4 * 32, &addresses, &words));
     }

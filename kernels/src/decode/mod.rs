@@ -1,14 +1,16 @@
-//! The Llama decode step as data: a [`Plan`] of coarse operations over converted weights.
+//! The decode step of Llama and its relatives, as data: a [`Plan`] of coarse operations over converted weights.
 
+mod head_stage;
 mod kv;
 mod plan;
 mod seeded;
 mod shape;
 mod weights;
 
+pub use head_stage::HeadStage;
 pub use kv::KvRows;
 pub use plan::{Epilogue, Op, Plan};
-pub use seeded::seeded_plan;
+pub use seeded::{SeededHeads, seeded_plan, seeded_plan_with};
 pub use shape::Shape;
 pub use weights::{Layer, Linear, Norm, Scale, WeightSource, Weights};
 

@@ -1,6 +1,6 @@
 //! The model, written once as a straight list of operations.
 
-use super::{Linear, Norm, Shape, Weights};
+use super::{HeadStage, Linear, Norm, Shape, Weights};
 use crate::Refusal;
 
 /// One coarse operation, applied to every row of a step.
@@ -19,7 +19,8 @@ pub enum Op {
     Rotate { width: usize, exponent: i32 },
     /// A matrix times `activation`.
     Linear { linear: usize, epilogue: Epilogue },
-    /// Turns and packs `qkv` → `query`, and the layer's cache at the row's position.
+    /// Applies the layer's [`HeadStage`] to `qkv`, then turns and packs it → `query`, and the layer's
+    /// cache at the row's position.
     Rope { layer: usize },
     /// `query` against the layer's cache → `wide`, in Q24.
     Attend { layer: usize },
@@ -46,11 +47,12 @@ pub struct Plan {
     ops: Vec<Op>,
     linears: Vec<Linear>,
     norms: Vec<Norm>,
+    head_stages: Vec<HeadStage>,
     rope_steps: Vec<u32>,
 }
 
 impl Plan {
-    /// The Llama step over these weights.
+    /// The step over these weights.
     pub fn new(shape: Shape, weights: Weights) -> Result<Self, Refusal> {
         shape.check()?;
         let Weights { embedding, layers, final_norm, head, rope_steps } = weights;
@@ -58,14 +60,15 @@ impl Plan {
             return Err(Refusal::ShapeMismatch(format!("the layers or RoPE steps do not match {shape:?}")));
         }
         let Shape { hidden, intermediate, vocabulary, .. } = shape;
-        let mut plan = Self { shape, ops: Vec::new(), linears: Vec::new(), norms: Vec::new(), rope_steps };
+        let (ops, linears, norms, head_stages) = Default::default();
+        let mut plan = Self { shape, ops, linears, norms, head_stages, rope_steps };
 
         let embedding = plan.add_matrix(embedding, vocabulary, hidden)?;
         plan.ops.push(Op::Embed { linear: embedding });
         for (layer, block) in layers.into_iter().enumerate() {
             plan.norm(block.attention_norm)?;
             plan.linear(block.qkv, shape.qkv_width(), hidden, Epilogue::Qkv)?;
-            plan.ops.push(Op::Rope { layer });
+            plan.rope(layer, block.head_stage)?;
             plan.ops.push(Op::Attend { layer });
             plan.ops.push(Op::Rotate { width: shape.query_width(), exponent: -24 });
             plan.linear(block.output, hidden, shape.query_width(), Epilogue::Residual)?;
@@ -104,6 +107,11 @@ impl Plan {
         &self.norms
     }
 
+    /// One for each layer.
+    pub fn head_stages(&self) -> &[HeadStage] {
+        &self.head_stages
+    }
+
     /// See [`crate::tables::rope_steps`].
     pub fn rope_steps(&self) -> &[u32] {
         &self.rope_steps
@@ -136,13 +144,18 @@ impl Plan {
         Ok(index)
     }
 
+    fn rope(&mut self, layer: usize, stage: HeadStage) -> Result<(), Refusal> {
+        if !stage.fits(&self.shape) {
+            return Err(Refusal::Invalid(format!("the biases or head norms of layer {layer} are out of range")));
+        }
+        self.head_stages.push(stage);
+        self.ops.push(Op::Rope { layer });
+        Ok(())
+    }
+
     fn norm(&mut self, norm: Norm) -> Result<(), Refusal> {
         let index = self.norms.len();
-        let in_range = norm.gain.len() == self.shape.hidden
-            && norm.gain.iter().all(|gain| gain.unsigned_abs() <= 1 << 23)
-            && norm.exponent.unsigned_abs() <= 256
-            && (1 << 32..=1 << 52).contains(&norm.epsilon);
-        if !in_range {
+        if !norm.fits(self.shape.hidden) {
             return Err(Refusal::Invalid(format!("norm {index} has a gain or an epsilon out of range")));
         }
         self.norms.push(norm);

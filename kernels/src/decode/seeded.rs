@@ -3,10 +3,23 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Layer, Linear, Norm, Plan, Scale, Shape, WeightSource, Weights};
+use serde::Deserialize;
+
+use super::{HeadStage, Layer, Linear, Norm, Plan, Scale, Shape, WeightSource, Weights};
 use crate::Refusal;
 use crate::random::random64;
 use crate::tables::{ONE, rope_steps};
+
+/// Which [`HeadStage`] the layers of a seeded model have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "each is named after its stage")]
+pub enum SeededHeads {
+    #[default]
+    Plain,
+    Biases,
+    Norms,
+}
 
 /// A model with random weights, which are made when they are read and take no memory until then.
 ///
@@ -14,6 +27,17 @@ use crate::tables::{ONE, rope_steps};
 /// each matrix and row is scaled by a random power of two within that many bits (at most 100),
 /// which reaches the saturations and clamped shifts that trained models seldom do.
 pub fn seeded_plan(shape: Shape, seed: u64, spread_bits: u32, tied_head: bool) -> Result<Plan, Refusal> {
+    seeded_plan_with(SeededHeads::Plain, shape, seed, spread_bits, tied_head)
+}
+
+/// As [`seeded_plan`], with a stage for its heads.
+pub fn seeded_plan_with(
+    heads: SeededHeads,
+    shape: Shape,
+    seed: u64,
+    spread_bits: u32,
+    tied_head: bool,
+) -> Result<Plan, Refusal> {
     shape.check()?;
     let mut draw = Draw { seed, position: 0, spread_bits };
     let Shape { hidden, intermediate, vocabulary, .. } = shape;
@@ -22,6 +46,13 @@ pub fn seeded_plan(shape: Shape, seed: u64, spread_bits: u32, tied_head: bool) -
         .map(|_| Layer {
             attention_norm: draw.norm(hidden),
             qkv: draw.linear(shape.qkv_width(), hidden),
+            head_stage: match heads {
+                SeededHeads::Plain => HeadStage::Plain,
+                SeededHeads::Biases => HeadStage::Biases(draw.biases(shape.qkv_width())),
+                SeededHeads::Norms => {
+                    HeadStage::Norms { query: draw.norm(shape.head_dim), key: draw.norm(shape.head_dim) }
+                }
+            },
             output: draw.linear(hidden, shape.query_width()),
             feed_forward_norm: draw.norm(hidden),
             gate_up: draw.linear(2 * intermediate, hidden),
@@ -30,7 +61,7 @@ pub fn seeded_plan(shape: Shape, seed: u64, spread_bits: u32, tied_head: bool) -
         .collect();
     let final_norm = draw.norm(hidden);
     let head = (!tied_head).then(|| draw.linear(vocabulary, hidden));
-    let rope_steps = rope_steps(10_000 * ONE, shape.head_dim);
+    let rope_steps = rope_steps(10_000 * ONE, shape.head_dim, None);
     Plan::new(shape, Weights { embedding, layers, final_norm, head, rope_steps })
 }
 
@@ -57,6 +88,10 @@ impl Draw {
             .map(|_| Scale { multiplier: (self.next() >> 34) as i32 | (1 << 30), shift: shift + self.jitter() / 2 })
             .collect();
         Linear { inputs, scales, source: Arc::new(SeededValues { seed: self.next() }) }
+    }
+
+    fn biases(&mut self, count: usize) -> Vec<i32> {
+        (0..count).map(|_| self.next() as i32 >> (15 + self.jitter()).clamp(0, 31)).collect()
     }
 
     fn norm(&mut self, width: usize) -> Norm {

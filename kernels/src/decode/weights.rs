@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::HeadStage;
+
 /// Supplies the int8 values of one matrix, row-major.
 pub trait WeightSource: Send + Sync {
     /// Fills `values`, starting `offset` values into the matrix.
@@ -62,13 +64,25 @@ pub struct Norm {
     pub epsilon: u64,
 }
 
+impl Norm {
+    pub(super) fn fits(&self, width: usize) -> bool {
+        self.gain.len() == width
+            && self.gain.iter().all(|gain| gain.unsigned_abs() <= 1 << 23)
+            && self.exponent.unsigned_abs() <= 256
+            && (1 << 32..=1 << 52).contains(&self.epsilon)
+    }
+}
+
 /// The weights of one transformer block.
 #[derive(Clone)]
 pub struct Layer {
     /// Before attention.
     pub attention_norm: Norm,
-    /// Query rows, then key rows, then value rows. The query scales include `log2(e) / sqrt(head_dim)`.
+    /// Query rows, then key rows, then value rows. The query scales include `log2(e) / sqrt(head_dim)`,
+    /// unless a norm follows.
     pub qkv: Linear,
+    /// Between that projection and RoPE.
+    pub head_stage: HeadStage,
     /// Attention's output projection.
     pub output: Linear,
     /// Before the feed-forward block.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::attention::{PackedHead, attend};
-use super::stages::{Activation, embed, linear, rms_norm, rope, rotate, swiglu};
+use super::stages::{Activation, add_biases, embed, head_norm, linear, rms_norm, rope, rotate, swiglu};
 use crate::decode::{Epilogue, KvRows, Op, Plan, Row, Slot};
 use crate::fixed::{KEY_BITS, RESIDUAL_MAX, VALUE_BITS, saturate};
 
@@ -53,17 +53,7 @@ impl Decoder {
                 Op::Norm { norm } => r.activation = rms_norm(&r.residual, &plan.norms()[norm]),
                 Op::Rotate { width, exponent } => r.activation = rotate(&r.wide[..width], exponent),
                 Op::Linear { linear, epilogue } => self.linear(linear, epilogue, &mut r),
-                Op::Rope { layer } => {
-                    let heads: Vec<&[i32]> = r.qkv.chunks_exact(shape.head_dim).collect();
-                    let (queries, rest) = heads.split_at(shape.heads);
-                    let (keys, values) = rest.split_at(shape.kv_heads);
-                    let turn = |head, bits| PackedHead::new(&rope(head, row.position, plan.rope_steps()), bits);
-                    r.query = queries.iter().map(|query| turn(query, shape.query_bits())).collect();
-                    for (cache, (key, value)) in self.slot(row.slot)[layer].iter_mut().zip(keys.iter().zip(values)) {
-                        cache.truncate(row.position as usize);
-                        cache.push((turn(key, KEY_BITS), PackedHead::new(value, VALUE_BITS)));
-                    }
-                }
+                Op::Rope { layer } => r.query = self.rope(layer, row, &r.qkv),
                 Op::Attend { layer } => {
                     let (caches, group) = (&self.slot(row.slot)[layer], shape.heads / shape.kv_heads);
                     let heads = r.query.iter().enumerate();
@@ -74,6 +64,25 @@ impl Decoder {
             }
         }
         r.logits
+    }
+
+    /// Caches the row's keys and values, and returns its queries.
+    fn rope(&mut self, layer: usize, row: Row, qkv: &[i32]) -> Vec<PackedHead> {
+        let plan = Arc::clone(&self.plan);
+        let (shape, stage) = (plan.shape(), &plan.head_stages()[layer]);
+        let head = |index: usize| {
+            let head = &qkv[index * shape.head_dim..][..shape.head_dim];
+            let head = stage.biases(shape, index).map_or(head.to_vec(), |biases| add_biases(head, biases, 1));
+            stage.norm(shape, index).map(|norm| head_norm(&head, norm)).unwrap_or(head)
+        };
+        let turned = |index| rope(&head(index), row.position, plan.rope_steps());
+        for (index, cache) in (shape.heads..).zip(&mut self.slot(row.slot)[layer]) {
+            let key = turned(index);
+            let key = stage.biases(shape, index).map(|biases| add_biases(&key, biases, -1)).unwrap_or(key);
+            cache.truncate(row.position as usize);
+            cache.push((PackedHead::new(&key, KEY_BITS), PackedHead::new(&head(index + shape.kv_heads), VALUE_BITS)));
+        }
+        (0..shape.heads).map(|index| PackedHead::new(&turned(index), shape.query_bits())).collect()
     }
 
     fn linear(&self, index: usize, epilogue: Epilogue, r: &mut Registers) {

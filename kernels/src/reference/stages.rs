@@ -20,12 +20,28 @@ pub(super) fn embed(row: &[i8], scale: Scale) -> Vec<i64> {
 }
 
 pub(super) fn rms_norm(residual: &[i64], norm: &Norm) -> Activation {
-    let (packed, shift) = pack(residual, 24, 0);
+    let gained: Vec<i64> = unit_times_gain(residual, norm).into_iter().map(|value| round_shift(value, 23)).collect();
+    rotate(&gained, norm.exponent)
+}
+
+/// RMSNorm of one head, from Q16 to Q16.
+pub(super) fn head_norm(head: &[i32], norm: &Norm) -> Vec<i32> {
+    let q24: Vec<i64> = head.iter().map(|&value| i64::from(value) << 8).collect();
+    unit_times_gain(&q24, norm).into_iter().map(|value| saturate(round_shift(value, 23 - 16 - norm.exponent))).collect()
+}
+
+/// The norm of a Q24 vector, which stands for its integers times `2^(norm.exponent - 23)`.
+fn unit_times_gain(x: &[i64], norm: &Norm) -> Vec<i64> {
+    let (packed, shift) = pack(x, 24, 0);
     let squares = packed.iter().map(|&m| (m * m) as u64).sum::<u64>() + (norm.epsilon >> (2 * shift));
     let (inverse, inverse_shift) = reciprocal(squares.isqrt());
     let unit_q24 = packed.iter().map(|&m| round_shift(m * inverse, inverse_shift - 24));
-    let gained = unit_q24.zip(&norm.gain).map(|(unit, &gain)| round_shift(unit * i64::from(gain), 23));
-    rotate(&gained.collect::<Vec<_>>(), norm.exponent)
+    unit_q24.zip(&norm.gain).map(|(unit, &gain)| unit * i64::from(gain)).collect()
+}
+
+/// Adds the biases to a head, or with a `sign` of -1 subtracts them.
+pub(super) fn add_biases(head: &[i32], biases: &[i32], sign: i64) -> Vec<i32> {
+    head.iter().zip(biases).map(|(&value, &bias)| saturate(i64::from(value) + sign * i64::from(bias))).collect()
 }
 
 /// Rotates `x * 2^exponent` and packs it so that no partial sum of a linear map leaves 32 bits:

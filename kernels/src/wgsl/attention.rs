@@ -6,7 +6,7 @@ use super::job::split;
 use super::product::VECTOR_BYTES;
 use super::step::{Step, VALUE_WORK};
 use super::{Buffer, Cache, Shader};
-use crate::decode::{Shape, Slot};
+use crate::decode::{HeadStage, Shape, Slot};
 
 const TERM_BYTES: usize = 8;
 /// What one channel of one key or value costs, in int8 multiply-adds.
@@ -24,6 +24,9 @@ impl Step<'_> {
         let shape = *self.plan.shape();
         let Shape { heads, kv_heads, head_dim, .. } = shape;
         let cache = Cache::new(self.target, shape);
+        let (query_bits, stage) = (shape.query_bits() as usize, &self.plan.head_stages()[layer]);
+        // A plain layer reads no constants, but every binding needs a buffer.
+        let constants = if *stage == HeadStage::Plain { Buffer::Tables } else { Buffer::HeadStage { layer } };
         self.need_register(Buffer::Queries, heads * (2 * head_dim + VECTOR_BYTES));
         for run in self.runs() {
             for piece in cache.layer_pieces(run.slot, layer, run.positions.clone()) {
@@ -33,8 +36,8 @@ impl Step<'_> {
                 self.launch(
                     Shader::Rope,
                     [heads + 2 * kv_heads, rows],
-                    &[heads, kv_heads, head_dim, shape.query_bits() as usize, first_row, first, piece.segment_start],
-                    &[Buffer::Tables, Buffer::Qkv, Buffer::Queries, piece.buffer],
+                    &[heads, kv_heads, head_dim, query_bits, first_row, first, piece.segment_start, stage.number()],
+                    &[Buffer::Tables, Buffer::Qkv, Buffer::Queries, piece.buffer, constants],
                     rows * shape.qkv_width() * VALUE_WORK,
                 );
             }

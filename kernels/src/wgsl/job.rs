@@ -66,6 +66,7 @@ pub enum Buffer {
     Weights { linear: usize, part: usize },
     Scales { linear: usize, part: usize },
     Gains { norm: usize },
+    HeadStage { layer: usize },
     Cache { slot: u64, layer: usize, segment: usize },
     Tokens,
     KeptRows,

@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_vec};
 
 use super::job::{split, whole_units};
 use super::{Buffer, Job, Target};
-use crate::decode::{Linear, MAX_STEP_ROWS, Plan, Scale};
+use crate::decode::{HeadStage, Linear, MAX_STEP_ROWS, Plan, Scale};
 use crate::tables::tables;
 
 /// Makes a model resident. A part of a matrix is read only when its job is asked for.
@@ -37,6 +37,9 @@ fn constants_job(plan: &Plan) -> Job<'_> {
     job.fill_resident(Buffer::Tables, cast_slice(&words).to_vec());
     for (norm, constants) in plan.norms().iter().enumerate() {
         job.fill_resident(Buffer::Gains { norm }, cast_slice(&constants.gain));
+    }
+    for (layer, stage) in plan.head_stages().iter().enumerate().filter(|(_, stage)| **stage != HeadStage::Plain) {
+        job.fill_resident(Buffer::HeadStage { layer }, cast_slice(&stage.words()).to_vec());
     }
     job
 }

@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use joulemux_kernels::conformance::{self, Expected, first_difference};
-use joulemux_kernels::tables::tables;
+use joulemux_kernels::tables::{ONE, RopeScaling, rope_steps, tables};
 use joulemux_kernels::{Tensor, TensorPlan, Values};
 use sha2::{Digest, Sha256};
 
@@ -18,6 +18,21 @@ fn the_tables_have_their_committed_digest_and_follow_their_functions() {
         assert_close(tables.sigmoid(x), 1.0 / (1.0 + (-f64::from(x) / 65_536.0).exp2()));
         let phase = i as u32 * 65_521;
         assert_close(tables.sin_cos(phase).1, (f64::from(phase) / 2f64.powi(32) * std::f64::consts::TAU).cos());
+    }
+}
+
+#[test]
+fn the_rope_steps_of_llama_3_follow_their_formula() {
+    for (factor, head_dim) in [(8u32, 128), (32, 64)] {
+        let factor_q32 = u64::from(factor) << 32;
+        let scaling =
+            RopeScaling { factor_q32, slow_turns_q32: 1 << 32, fast_turns_q32: 4 << 32, original_context: 8192 };
+        for (pair, step) in rope_steps(500_000 * ONE, head_dim, Some(scaling)).into_iter().enumerate() {
+            let turns = 500_000f64.powf(-2.0 * pair as f64 / head_dim as f64) / std::f64::consts::TAU;
+            let kept = ((8192.0 * turns - 1.0) / 3.0).clamp(0.0, 1.0);
+            let exact = turns * (kept + (1.0 - kept) / f64::from(factor)) * 2f64.powi(32);
+            assert!((f64::from(step) - exact).abs() < 0.501, "pair {pair}: {step}, not {exact}");
+        }
     }
 }
 

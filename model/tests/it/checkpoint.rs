@@ -1,4 +1,4 @@
-//! A small seeded Llama checkpoint, written as transformers would write it.
+//! Small seeded checkpoints, written as transformers would write them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,20 +10,23 @@ use joulemux_kernels::{random, reference};
 use joulemux_model::{Error, Folders, Model};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub(crate) const FAMILIES: [&str; 4] = ["llama3", "mistral", "qwen2", "qwen3"];
 pub(crate) const TOKENS: [u32; 12] = [3, 14, 15, 9, 26, 5, 35, 8, 9, 7, 9, 32];
 
 pub(crate) struct Checkpoint {
     pub(crate) config: Value,
     pub(crate) tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
     pub(crate) dtype: Dtype,
+    pub(crate) shards: usize,
     pub(crate) scratch: TempDir,
 }
 
 impl Checkpoint {
-    /// Every weight is exact in bf16 and in f16.
+    /// A plain Llama.
     pub(crate) fn new() -> Self {
         let config = json!({
             "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 192,
@@ -48,31 +51,20 @@ impl Checkpoint {
         }
         let tensors = shapes.into_iter().zip(0..).map(|((name, shape), seed)| {
             let exponents = if shape.len() == 1 { [-1, 0] } else { [-6, -3] };
-            let values = random::floats(seed, shape.iter().product(), exponents);
-            let values = values.into_iter().map(|value| f32::from_bits(value.to_bits() & 0xFFFF_0000)).collect();
-            (format!("{name}.weight"), (shape, values))
+            (format!("{name}.weight"), Recipe { shape, seed, exponents, ..Recipe::default() })
         });
-        Self { config, tensors: tensors.collect(), dtype: Dtype::BF16, scratch: TempDir::new().unwrap() }
+        Self::from_recipes(config, tensors.collect())
+    }
+
+    fn from_recipes(config: Value, recipes: BTreeMap<String, Recipe>) -> Self {
+        let tensors = recipes.into_iter().map(|(name, recipe)| (name, (recipe.shape.clone(), recipe.values())));
+        Self { config, tensors: tensors.collect(), dtype: Dtype::BF16, shards: 1, scratch: TempDir::new().unwrap() }
     }
 
     pub(crate) fn write(&self) -> PathBuf {
         let folder = self.scratch.path().join("model");
         fs::create_dir_all(&folder).unwrap();
-        let encode = |value: &f32| match (self.dtype, value.to_bits()) {
-            (Dtype::BF16, bits) => ((bits >> 16) as u16).to_le_bytes().to_vec(),
-            (Dtype::F16, bits) => {
-                ((((bits >> 16) & 0x8000) | (((bits & 0x7FFF_FFFF) >> 13) - (112 << 10))) as u16).to_le_bytes().to_vec()
-            }
-            (_, bits) => bits.to_le_bytes().to_vec(),
-        };
-        let bytes: Vec<Vec<u8>> =
-            self.tensors.values().map(|(_, values)| values.iter().flat_map(encode).collect()).collect();
-        let views = self
-            .tensors
-            .iter()
-            .zip(&bytes)
-            .map(|((name, (shape, _)), bytes)| (name, TensorView::new(self.dtype, shape.clone(), bytes).unwrap()));
-        fs::write(folder.join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
+        self.write_weights(&folder);
         fs::write(folder.join("config.json"), self.config.to_string()).unwrap();
         let vocabulary: BTreeMap<String, u32> = (0..40).map(|id| (format!("w{id}"), id)).collect();
         let tokenizer = json!({
@@ -84,10 +76,42 @@ impl Checkpoint {
         folder
     }
 
+    /// The shards take turns, so that no layer lies in one file.
+    fn write_weights(&self, folder: &Path) {
+        let encode = |value: &f32| match (self.dtype, value.to_bits()) {
+            (Dtype::BF16, bits) => ((bits >> 16) as u16).to_le_bytes().to_vec(),
+            (Dtype::F16, bits) => {
+                ((((bits >> 16) & 0x8000) | (((bits & 0x7FFF_FFFF) >> 13) - (112 << 10))) as u16).to_le_bytes().to_vec()
+            }
+            (_, bits) => bits.to_le_bytes().to_vec(),
+        };
+        let bytes: Vec<Vec<u8>> =
+            self.tensors.values().map(|(_, values)| values.iter().flat_map(encode).collect()).collect();
+        let mut weight_map = BTreeMap::new();
+        for shard in 0..self.shards {
+            let file = match self.shards {
+                1 => "model.safetensors".into(),
+                shards => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
+            };
+            let views =
+                self.tensors.iter().zip(&bytes).skip(shard).step_by(self.shards).map(|((name, (shape, _)), bytes)| {
+                    weight_map.insert(name, file.clone());
+                    (name, TensorView::new(self.dtype, shape.clone(), bytes).unwrap())
+                });
+            let serialized = safetensors::serialize(views, None).unwrap();
+            fs::write(folder.join(file), serialized).unwrap();
+        }
+        if self.shards > 1 {
+            let index = json!({"metadata": {}, "weight_map": weight_map});
+            fs::write(folder.join("model.safetensors.index.json"), index.to_string()).unwrap();
+        }
+    }
+
     pub(crate) fn folders(&self) -> Folders {
         Folders {
             hub_cache: self.scratch.path().join("hub"),
             hub_url: None,
+            hub_token: None,
             converted: self.scratch.path().join("converted"),
         }
     }
@@ -98,6 +122,58 @@ impl Checkpoint {
 
     pub(crate) fn load(&self) -> Result<Model, Error> {
         self.load_from(&self.write())
+    }
+}
+
+/// `Recipe` of `tools/numerics/families.py`.
+#[derive(Default, Deserialize)]
+struct Recipe {
+    shape: Vec<usize>,
+    seed: u64,
+    exponents: [i32; 2],
+    row_powers: BTreeMap<usize, i32>,
+    positive_rows: Vec<usize>,
+}
+
+impl Recipe {
+    /// Every value is exact in bf16 and in f16.
+    fn values(&self) -> Vec<f32> {
+        let row_length: usize = self.shape[1..].iter().product();
+        let values = random::floats(self.seed, self.shape[0] * row_length, self.exponents).into_iter().enumerate();
+        let value = |(index, value): (usize, f32)| {
+            let power = self.row_powers.get(&(index / row_length)).unwrap_or(&0);
+            let value = if self.positive_rows.contains(&(index / row_length)) { value.abs() } else { value };
+            f32::from_bits((value.to_bits() & 0xFFFF_0000).wrapping_add_signed(power << 23))
+        };
+        values.map(value).collect()
+    }
+}
+
+/// One of [`FAMILIES`]: a model with outliers, and the logits that transformers gives for some tokens.
+pub(crate) struct Family {
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) logits: Vec<Vec<f64>>,
+}
+
+impl Family {
+    pub(crate) fn read(name: &str) -> Self {
+        let files = [
+            include_str!("../data/llama3.json"),
+            include_str!("../data/mistral.json"),
+            include_str!("../data/qwen2.json"),
+            include_str!("../data/qwen3.json"),
+        ];
+        let file: Value =
+            serde_json::from_str(files[FAMILIES.iter().position(|family| *family == name).unwrap()]).unwrap();
+        Self {
+            checkpoint: Checkpoint::from_recipes(
+                file["config"].clone(),
+                Deserialize::deserialize(&file["tensors"]).unwrap(),
+            ),
+            tokens: Deserialize::deserialize(&file["tokens"]).unwrap(),
+            logits: Deserialize::deserialize(&file["logits"]).unwrap(),
+        }
     }
 }
 

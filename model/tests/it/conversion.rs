@@ -2,8 +2,12 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use joulemux_model::Model;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use safetensors::Dtype;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use crate::checkpoint::{Checkpoint, TOKENS, logits};
 
@@ -53,6 +57,17 @@ fn what_would_give_wrong_answers_is_refused_by_name() {
     for (field, value, cause) in [
         ("model_type", json!("gpt2"), "model_type is \"gpt2\""),
         ("rope_scaling", json!({"rope_type": "yarn"}), "rope_scaling.rope_type is \"yarn\""),
+        ("rope_scaling", json!({"type": "linear", "factor": 2}), "rope_scaling.rope_type is \"linear\""),
+        ("rope_parameters", json!({"rope_type": "longrope"}), "rope_parameters.rope_type is \"longrope\""),
+        ("rope_scaling", json!({"rope_type": "llama3", "low_freq_factor": 1}), "has no factor"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor of 0.5"),
+        ("model_type", json!("qwen3_moe"), "model_type is \"qwen3_moe\""),
+        ("model_type", json!("qwen2"), "q_proj.bias is missing"),
+        ("model_type", json!("qwen3"), "q_norm.weight is missing"),
+        ("architectures", json!(["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        ("quantization_config", json!({"quant_method": "awq", "bits": 4}), "already quantised with awq"),
+        ("quantization", json!({"group_size": 64, "bits": 4}), "already quantised"),
+        ("sliding_window", json!(0), "sliding_window is 0"),
         ("attention_bias", json!(true), "attention_bias is true"),
         ("hidden_act", json!("gelu"), "hidden_act is \"gelu\""),
         ("hidden_size", json!(100), "hidden size is 100"),
@@ -68,6 +83,89 @@ fn what_would_give_wrong_answers_is_refused_by_name() {
             checkpoint.tensors.get_mut(name).unwrap().1[99] = value
         });
     }
+}
+
+#[test]
+fn a_byte_order_mark_and_crlf_change_nothing() {
+    let checkpoint = Checkpoint { shards: 2, ..Checkpoint::new() };
+    let folder = checkpoint.write();
+    fs::write(folder.join("generation_config.json"), r#"{"eos_token_id": [0, 7]}"#).unwrap();
+    fs::write(folder.join("tokenizer_config.json"), "{}").unwrap();
+    fs::write(folder.join("chat_template.jinja"), "w1\nw2").unwrap();
+    let describe = || {
+        let model = checkpoint.load_from(&folder).unwrap();
+        let end_tokens: Vec<u32> = (0..40).filter(|&token| model.is_end_token(token)).collect();
+        (end_tokens, model.digests().chat_template.clone(), model.encode("w3 w9").unwrap(), logits(&model, &TOKENS))
+    };
+    let expected = describe();
+    assert_eq!(expected.0, [0, 7]);
+    let digest = hex::encode(Sha256::digest(fs::read(folder.join("generation_config.json")).unwrap()));
+    assert_eq!(checkpoint.load_from(&folder).unwrap().digests().generation_config, Some(digest));
+    for path in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.extension().unwrap() != "safetensors" {
+            let text = fs::read_to_string(&path).unwrap().replace(',', ",\n").replace('\n', "\r\n");
+            fs::write(&path, format!("\u{feff}{text}")).unwrap();
+        }
+    }
+    assert_eq!(describe(), expected);
+}
+
+#[test]
+fn every_shard_is_in_the_digest_and_a_faulty_one_is_named() {
+    let checkpoint = Checkpoint { shards: 2, ..Checkpoint::new() };
+    let folder = checkpoint.write();
+    let names = [1, 2].map(|shard| format!("model-0000{shard}-of-00002.safetensors"));
+    let line =
+        |name: &String| format!("{}  {name}\n", hex::encode(Sha256::digest(fs::read(folder.join(name)).unwrap())));
+    let digest = hex::encode(Sha256::digest(names.iter().map(line).collect::<String>()));
+    assert_eq!(checkpoint.load_from(&folder).unwrap().digests().weights, digest);
+
+    let error = || checkpoint.load_from(&folder).err().unwrap().to_string();
+    fs::copy(folder.join(&names[0]), folder.join(&names[1])).unwrap();
+    assert!(error().contains(&format!("is also in {}", names[0])), "{}", error());
+    fs::remove_file(folder.join(&names[1])).unwrap();
+    assert!(error().contains(&names[1]), "{}", error());
+}
+
+#[test]
+fn a_changed_header_or_converted_file_gives_an_error_or_the_same_logits() {
+    let checkpoint = Checkpoint::new();
+    let folder = checkpoint.write();
+    let (weights, expected) = (folder.join("model.safetensors"), logits(&checkpoint.load_from(&folder).unwrap(), &[3]));
+    let converted = fs::read_dir(checkpoint.folders().converted).unwrap().next().unwrap().unwrap().path();
+    let config = Config { cases: 64, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() };
+    let header_bytes = 8 + u64::from_le_bytes(*fs::read(&weights).unwrap().first_chunk().unwrap()) as usize;
+    for (path, span, may_fail) in [(&converted, usize::MAX, false), (&weights, header_bytes, true)] {
+        let whole = fs::read(path).unwrap();
+        let property = |(at, byte): (Index, u8)| {
+            let mut bytes = whole.clone();
+            bytes[at.index(span.min(whole.len()))] = byte;
+            fs::write(path, bytes).unwrap();
+            match checkpoint.load_from(&folder) {
+                Ok(model) => prop_assert_eq!(&logits(&model, &[3]), &expected),
+                Err(error) => {
+                    prop_assert!(may_fail && error.to_string().contains(folder.to_str().unwrap()), "{}", error)
+                }
+            }
+            Ok(())
+        };
+        TestRunner::new(config.clone()).run(&(any::<Index>(), select(&b"0189,-[\"\xff"[..])), property).unwrap();
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_conversion_has_no_file_until_it_is_whole() {
+    let checkpoint = Checkpoint::new();
+    let (folder, folders, reported) = (checkpoint.write(), checkpoint.folders(), AtomicBool::new(false));
+    let files = || fs::read_dir(&folders.converted).unwrap().count();
+    // What is there during a report is what a kill at that moment would leave.
+    let look = |_: joulemux_model::Progress<'_>| {
+        reported.store(true, Ordering::Relaxed);
+        assert_eq!(files(), 0);
+    };
+    Model::load(folder.to_str().unwrap(), &folders, &look).unwrap();
+    assert_eq!((reported.into_inner(), files()), (true, 1));
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 mod checkpoint;
 mod conversion;
+mod families;
 mod float_model;
 mod hub;
+mod mock_hub;
 mod smollm2;
 mod text;

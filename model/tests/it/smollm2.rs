@@ -11,7 +11,7 @@ use crate::checkpoint::logits;
 fn smollm2_gives_its_committed_logits() {
     let required = std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default().split(',').any(|name| name == "model");
     let folders = Folders::from_env();
-    let folders = Folders { hub_url: folders.hub_url.clone().filter(|_| required), ..folders };
+    let folders = Folders { hub_url: folders.hub_url.clone().filter(|_| required), hub_token: None, ..folders };
     let model = match Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", &folders, &|_| ()) {
         Err(Error::NotFound(_)) if !required => {
             let _ = writeln!(std::io::stderr(), "skipped: SmolLM2-135M-Instruct is not in the Hugging Face cache");

@@ -16,9 +16,15 @@ struct Cache {
     INLINE u32 exponent(u32 part) const { return channels(2 * kv_heads) + part; }
 };
 
+// `HeadStage::number`.
+enum HeadStage : u32 { PLAIN, BIASES, NORMS };
+// A norm's exponent and epsilon come before its gain.
+constexpr u32 NORM_HEADER = 3;
+
 struct Rope {
     const Row* rows;
     const int* qkv;
+    const int* constants;  // `HeadStage::words`.
     const u32* steps;
     const Tables* tables;
     i8* query;  // Each eight channels are their low planes, then their high planes.
@@ -26,11 +32,51 @@ struct Rope {
     Cache cache;
     u32 row_count;
     int query_bits;
+    HeadStage stage;
 };
+
+// A lane's share of a head. RoPE pairs each channel of the first half with one of the second.
+constexpr u32 PAIRS = MAX_HEAD_DIM / 2 / WARP;
+using Pairs = int2[PAIRS];
+
+template <class Visit>
+INLINE void for_each_pair(Pairs& pairs, u32 half, Visit visit) {
+#pragma unroll
+    for (u32 i = 0; i < PAIRS; i++) {
+        const u32 channel = i * WARP + threadIdx.x % WARP;
+        if (channel < half) visit(channel, pairs[i]);
+    }
+}
+
+INLINE int2 load_pair(const int* head, u32 channel, u32 half) { return {head[channel], head[half + channel]}; }
+
+INLINE int2 add_biases(int2 x, int2 biases, i64 sign) {
+    return {saturate_i32(x.x + sign * biases.x), saturate_i32(x.y + sign * biases.y)};
+}
+
+// `reference::stages::head_norm`. The whole warp must call it.
+INLINE void normalise(Pairs& pairs, u32 half, const int* norm) {
+    u32 magnitudes = 0;
+    for_each_pair(pairs, half, [&](u32, int2 x) { magnitudes |= abs(x.x) | abs(x.y); });
+    const int shift = max(team_max(bit_length(u64(magnitudes) << 8), WARP) - 24, 0);
+    u64 squares = 0;
+    for_each_pair(pairs, half, [&](u32, int2& x) {
+        x = {int(round_shift(x.x * 256ll, shift)), int(round_shift(x.y * 256ll, shift))};
+        squares += i64(x.x) * x.x + i64(x.y) * x.y;
+    });
+    const Reciprocal inverse = inverse_length(team_sum(squares, WARP), u64(u32(norm[2])) << 32 | u32(norm[1]), shift);
+    const int to_q16 = 7 - norm[0];
+    const auto q16 = [&](int x, int gain) {
+        return saturate_i32(round_shift(unit_times_gain(x, inverse, gain), to_q16));
+    };
+    for_each_pair(pairs, half, [&](u32 channel, int2& x) {
+        const int2 gain = load_pair(norm + NORM_HEADER, channel, half);
+        x = {q16(x.x, gain.x), q16(x.y, gain.y)};
+    });
+}
 
 // A warp turns and packs one query, key or value.
 KERNEL(128) rope(const Rope p) {
-    constexpr u32 PAIRS = MAX_HEAD_DIM / 2 / WARP;
     const Cache& cache = p.cache;
     const u32 index = grid_thread() / WARP, lane = threadIdx.x % WARP, half = cache.head_dim / 2;
     const u32 row_heads = cache.heads + 2 * cache.kv_heads, row_index = index / row_heads, head = index % row_heads;
@@ -38,29 +84,33 @@ KERNEL(128) rope(const Rope p) {
     const Row row = p.rows[row_index];
     const bool is_query = head < cache.heads, is_value = head >= cache.heads + cache.kv_heads;
 
-    int2 pairs[PAIRS] = {};
+    Pairs pairs = {};
+    const int* biases = p.constants + head * cache.head_dim;
+    for_each_pair(pairs, half, [&](u32 channel, int2& x) {
+        x = load_pair(p.qkv + index * cache.head_dim, channel, half);
+        if (p.stage == BIASES) x = add_biases(x, load_pair(biases, channel, half), 1);
+    });
+    if (p.stage == NORMS && !is_value) {
+        normalise(pairs, half, p.constants + (is_query ? 0 : NORM_HEADER + cache.head_dim));
+    }
+
     u32 magnitudes = 0;
-#pragma unroll
-    for (u32 i = 0; i < PAIRS; i++) {
-        const u32 channel = i * WARP + lane;
-        if (channel >= half) break;
-        const int a = p.qkv[index * cache.head_dim + channel], b = p.qkv[index * cache.head_dim + half + channel];
+    for_each_pair(pairs, half, [&](u32 channel, int2& x) {
         const u32 phase = row.position * p.steps[channel];
         const i64 sin = sine(p.tables, phase), cos = sine(p.tables, phase + (1u << 30));
         const auto q16 = [](i64 x) { return saturate_i32(round_shift(x, 22)); };
-        pairs[i] = is_value ? int2{a, b} : int2{q16(a * cos - b * sin), q16(b * cos + a * sin)};
-        magnitudes |= abs(pairs[i].x) | abs(pairs[i].y);
-    }
+        if (!is_value) x = {q16(x.x * cos - x.y * sin), q16(x.y * cos + x.x * sin)};
+        if (p.stage == BIASES && !is_query && !is_value) x = add_biases(x, load_pair(biases, channel, half), -1);
+        magnitudes |= abs(x.x) | abs(x.y);
+    });
     const int bits = is_query ? p.query_bits : is_value ? VALUE_BITS : KEY_BITS;
     const int shift = max(team_max(bit_length(magnitudes), WARP) - bits, 0);
 
     const auto for_each_channel = [&](auto store) {
-#pragma unroll
-        for (u32 i = 0; i < PAIRS; i++) {
-            if (i * WARP + lane >= half) break;
-            store(i * WARP + lane, int(round_shift(pairs[i].x, shift)));
-            store(i * WARP + lane + half, int(round_shift(pairs[i].y, shift)));
-        }
+        for_each_pair(pairs, half, [&](u32 channel, int2 x) {
+            store(channel, int(round_shift(x.x, shift)));
+            store(channel + half, int(round_shift(x.y, shift)));
+        });
     };
     if (is_query) {
         const u32 query = row_index * cache.heads + head;

@@ -38,6 +38,22 @@ INLINE Reciprocal reciprocal(u64 z) {
     return {int((1ull << 59) / top), bits + 29};
 }
 
+// For x < 2^63 the rounded root is within one of the answer, and integers settle it.
+INLINE u64 integer_sqrt(u64 x) {
+    u64 root = __double2ull_rz(__dsqrt_rn(__ull2double_rn(x)));
+    root -= root * root > x;
+    return root + ((root + 1) * (root + 1) <= x);
+}
+
+// From the sum of the squares of a Q24 vector that was packed by `shift`.
+INLINE Reciprocal inverse_length(u64 squares, u64 epsilon, int shift) {
+    return reciprocal(integer_sqrt(squares + (epsilon >> (2 * shift))));
+}
+
+INLINE i64 unit_times_gain(int packed, Reciprocal inverse, int gain) {
+    return i64(int(round_shift(i64(packed) * inverse.value, inverse.shift - 24))) * gain;
+}
+
 INLINE int interpolate(const int* table, u32 x, u32 low_bits) {
     const int* entry = table + (x >> low_bits & 1023);
     const int low = __ldg(entry), high = __ldg(entry + 1), fraction = x & ((1 << low_bits) - 1);

@@ -135,13 +135,6 @@ KERNEL(1024) rotate(const Rotate p) {
     rotate_row(p, [&](u32 eighth, i64(&x)[8]) { load_eighth(p.input + blockIdx.x * p.width, eighth, x); });
 }
 
-// For x < 2^63 the rounded root is within one of the answer, and integers settle it.
-INLINE u64 integer_sqrt(u64 x) {
-    u64 root = __double2ull_rz(__dsqrt_rn(__ull2double_rn(x)));
-    root -= root * root > x;
-    return root + ((root + 1) * (root + 1) <= x);
-}
-
 KERNEL(1024) rms_norm(const Rotate p) {
     const auto load = [&](u32 eighth, i64(&x)[8]) { load_eighth(p.input + blockIdx.x * p.width, eighth, x); };
     const u64 epsilon = *p.epsilon;
@@ -157,11 +150,10 @@ KERNEL(1024) rms_norm(const Rotate p) {
             squares += i64(packed) * packed;
         }
     });
-    const Reciprocal inverse = reciprocal(integer_sqrt(team_sum(squares, blockDim.x) + (epsilon >> (2 * shift))));
+    const Reciprocal inverse = inverse_length(team_sum(squares, blockDim.x), epsilon, shift);
 
     const auto gained = [&](i64 x, int gain) {
-        const int packed = round_shift(x, shift), unit = round_shift(i64(packed) * inverse.value, inverse.shift - 24);
-        return round_shift(i64(unit) * gain, 23);
+        return round_shift(unit_times_gain(round_shift(x, shift), inverse, gain), 23);
     };
     rotate_row(p, [&](u32 eighth, i64(&x)[8]) {
         load(eighth, x);

@@ -2,18 +2,8 @@
 
 @group(0) @binding(5) var<storage> gains: array<vec4i>;
 
-fn square_root(x: I64) -> u32 {
-    var root = 0u;
-    for (var bit = 1u << 31u; bit != 0u; bit >>= 1u) {
-        let trial = root | bit;
-        root = select(trial, root, above64(unsigned_product(trial, trial), x));
-    }
-    return root;
-}
-
 fn gained(value: i32, inverse: Reciprocal, gain: i32) -> i32 {
-    let unit_q24 = i32(round_shift(product(value, inverse.value), inverse.shift - 24).x);
-    return i32(round_shift(product(unit_q24, gain), 23).x);
+    return i32(round_shift(unit_times_gain(value, inverse, gain), 23).x);
 }
 
 fn run(item: vec2u, lane: u32) {
@@ -27,8 +17,7 @@ fn run(item: vec2u, lane: u32) {
         squares = add64(squares, add64(product(m.x, m.x), product(m.y, m.y)));
         squares = add64(squares, add64(product(m.z, m.z), product(m.w, m.w)));
     }
-    squares = add64(team_sum64(lane, squares), shift_right64(args.epsilon, u32(2 * shift)));
-    let inverse = reciprocal(I64(square_root(squares), 0u));
+    let inverse = inverse_length(team_sum64(lane, squares), args.epsilon, shift);
 
     var bits = 0u;
     for (var i = lane; i < args.quads; i += LANES) {

@@ -12,6 +12,8 @@ struct Args {
     first_row: u32,
     first_position: u32,
     segment_start: u32,
+    // `HeadStage::number`.
+    stage: u32,
 }
 
 @group(0) @binding(1) var<storage> tables: array<i32>;
@@ -19,6 +21,8 @@ struct Args {
 // Words rather than vectors, because the key's team and the value's each store one exponent.
 @group(0) @binding(3) var<storage, read_write> queries: array<u32>;
 @group(0) @binding(4) var<storage, read_write> cache: array<u32>;
+// `HeadStage::words`.
+@group(0) @binding(5) var<storage> constants: array<i32>;
 
 fn turn(x: vec2i, phase: u32) -> vec2i {
     let s = sine(phase);
@@ -37,14 +41,22 @@ fn run(item: vec2u, lane: u32) {
     let start = (row * args.items.x + item.x) * args.head_dim;
     let pairs = args.head_dim >> 1u;
 
+    if args.stage == NORMS && !is_value {
+        normalise_head(start, is_query, lane);
+    }
     var bits = 0u;
     for (var i = lane; i < pairs; i += LANES) {
-        var x = vec2i(qkv[start + i], qkv[start + pairs + i]);
+        var x = channel_pair(start, i);
+        if args.stage == BIASES {
+            x = with_biases(x, item.x, i, false);
+        }
         if !is_value {
             x = turn(x, position * u32(tables[ROPE_STEPS + i]));
-            qkv[start + i] = x.x;
-            qkv[start + pairs + i] = x.y;
         }
+        if args.stage == BIASES && !is_query && !is_value {
+            x = with_biases(x, item.x, i, true);
+        }
+        store_pair(start, i, x);
         let m = magnitudes(x.xyxy);
         bits |= m.x | m.y;
     }

@@ -1,18 +1,18 @@
-//! Which tensors of a Llama checkpoint make each matrix of the plan.
+//! Which tensors of a checkpoint make each matrix of the plan.
 
 use std::ops::Range;
 use std::path::Path;
 
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_kernels::decode::{Layer, Plan, Scale, Weights};
-use joulemux_kernels::tables::{LN_2, LOG2_E, ONE, rope_steps};
+use joulemux_kernels::tables::{LN_2, LOG2_E, ONE};
 use rayon::prelude::*;
 
 use crate::cache::{self, Converted, Writer};
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
+use crate::config::{Config, Family};
 use crate::model::sha256_hex;
-use crate::{Error, Progress, quantize};
+use crate::{Error, Progress, heads, quantize};
 
 /// Conversion works on this many rows at a time, so that it needs little memory.
 const ROWS_PER_BATCH: usize = 1024;
@@ -38,16 +38,17 @@ impl Recipe {
 fn recipes(config: &Config) -> Vec<Recipe> {
     let shape = &config.shape;
     let plain = |name: String, outputs, inputs| Recipe { inputs, groups: vec![vec![(name, outputs, ONE)]] };
-    // Scores and gates are in base 2. The up projection takes the gate's factor out again.
-    let score_factor = (((LOG2_E as u128) << 60) / root_q60(shape.head_dim)) as i128;
+    // A norm would cancel the factor, so there its gain takes it.
+    let query_factor = if config.family == Family::Qwen3 { ONE } else { heads::score_factor(shape.head_dim) };
     let mut recipes = vec![plain("model.embed_tokens.weight".into(), shape.vocabulary, shape.hidden)];
     for layer in 0..shape.layers {
         let name = |part: &str| format!("model.layers.{layer}.{part}_proj.weight");
         let qkv = vec![
-            vec![(name("self_attn.q"), shape.query_width(), score_factor)],
+            vec![(name("self_attn.q"), shape.query_width(), query_factor)],
             vec![(name("self_attn.k"), shape.kv_width(), ONE)],
             vec![(name("self_attn.v"), shape.kv_width(), ONE)],
         ];
+        // Gates are in base 2. The up projection takes that factor out again.
         let gate_up = vec![(name("mlp.gate"), shape.intermediate, LOG2_E), (name("mlp.up"), shape.intermediate, LN_2)];
         recipes.extend([
             Recipe { inputs: shape.hidden, groups: qkv },
@@ -60,56 +61,70 @@ fn recipes(config: &Config) -> Vec<Recipe> {
     recipes
 }
 
-/// The square root of a head's size. The largest, 256, would overflow in Q120.
-fn root_q60(head_dim: usize) -> u128 {
-    (head_dim as u128).checked_mul(1 << 120).map_or(16 << 60, u128::isqrt)
-}
-
-/// The plan of the model in `folder`, and the SHA-256 of its weights file.
+/// The plan of the model in `folder`, and the digest of its weights.
 pub(crate) fn convert(
     folder: &Path,
     config: &Config,
     cache_folder: &Path,
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<(Plan, String), Error> {
-    let checkpoint = Checkpoint::open(&folder.join("model.safetensors"))?;
-    let recipes = recipes(config);
-    let sizes: Vec<_> = recipes.iter().map(|recipe| (recipe.outputs(), recipe.inputs)).collect();
-    let key = format!("{ARITHMETIC_VERSION} {} {}", config.digest, checkpoint.identity()?);
-    let path = cache_folder.join(format!("{}.bin", sha256_hex(key.as_bytes())));
-    let Converted { linears, source_sha256 } = match cache::read(&path, &sizes) {
-        Ok(converted) => converted,
-        // Missing or damaged, it is only a cache.
-        Err(_) => {
-            let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| "jmx-convert".into()).build();
-            let pool = pool.map_err(|error| Error::file(&path)(std::io::Error::other(error)))?;
-            pool.install(|| write_cache(&checkpoint, &recipes, &path, progress))?;
-            cache::read(&path, &sizes).map_err(Error::file(&path))?
-        }
-    };
-
+    let checkpoint = Checkpoint::open(folder)?;
+    // The small tensors come first, so that a checkpoint which lacks one is refused before the long work.
     let shape = config.shape;
     let norm = |name: &str| {
         let gain = checkpoint.read(&format!("model.{name}.weight"), &[shape.hidden], 0..shape.hidden)?;
         Ok::<_, Error>(quantize::norm(&gain, config.norm_epsilon))
     };
+    let constants = |layer| {
+        let norm = |name| norm(&format!("layers.{layer}.{name}_layernorm"));
+        Ok((norm("input")?, heads::stage(&checkpoint, config, layer)?, norm("post_attention")?))
+    };
+    let constants = (0..shape.layers).map(constants).collect::<Result<Vec<_>, Error>>()?;
+    let final_norm = norm("norm")?;
+
+    let Converted { linears, source_sha256 } = matrices(&checkpoint, config, cache_folder, progress)?;
     let mut linears = linears.into_iter();
     let mut next = || linears.next().expect("there is one matrix per recipe");
     let embedding = next();
-    let layer = |layer| {
-        Ok(Layer {
-            attention_norm: norm(&format!("layers.{layer}.input_layernorm"))?,
-            qkv: next(),
-            output: next(),
-            feed_forward_norm: norm(&format!("layers.{layer}.post_attention_layernorm"))?,
-            gate_up: next(),
-            down: next(),
-        })
+    let layer = |(attention_norm, head_stage, feed_forward_norm)| Layer {
+        attention_norm,
+        qkv: next(),
+        head_stage,
+        output: next(),
+        feed_forward_norm,
+        gate_up: next(),
+        down: next(),
     };
-    let layers = (0..shape.layers).map(layer).collect::<Result<_, Error>>()?;
-    let rope_steps = rope_steps(config.rope_theta_q60, shape.head_dim);
-    let weights = Weights { embedding, layers, final_norm: norm("norm")?, head: linears.next(), rope_steps };
+    let layers = constants.into_iter().map(layer).collect();
+    let weights =
+        Weights { embedding, layers, final_norm, head: linears.next(), rope_steps: config.rope_steps.clone() };
     Ok((Plan::new(shape, weights)?, hex::encode(source_sha256)))
+}
+
+/// One matrix for each recipe, from the cache or else converted into it.
+fn matrices(
+    checkpoint: &Checkpoint,
+    config: &Config,
+    cache_folder: &Path,
+    progress: &(dyn Fn(Progress<'_>) + Sync),
+) -> Result<Converted, Error> {
+    let recipes = recipes(config);
+    // Reading nothing still checks a tensor's name, shape and type.
+    for recipe in &recipes {
+        for (name, height, _) in recipe.groups.iter().flatten() {
+            checkpoint.read(name, &[*height, recipe.inputs], 0..0)?;
+        }
+    }
+    let sizes: Vec<_> = recipes.iter().map(|recipe| (recipe.outputs(), recipe.inputs)).collect();
+    let key = format!("{ARITHMETIC_VERSION} {} {}", config.digest, checkpoint.identity()?);
+    let path = cache_folder.join(format!("{}.bin", sha256_hex(key.as_bytes())));
+    // Missing or damaged, it is only a cache.
+    cache::read(&path, &sizes).or_else(|_| {
+        let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| "jmx-convert".into()).build();
+        let pool = pool.map_err(|error| Error::file(&path)(std::io::Error::other(error)))?;
+        pool.install(|| write_cache(checkpoint, &recipes, &path, progress))?;
+        cache::read(&path, &sizes).map_err(Error::file(&path))
+    })
 }
 
 fn write_cache(

@@ -1,0 +1,75 @@
+//! The RoPE settings, in the spellings of transformers 4 and 5.
+
+use joulemux_kernels::tables::{ONE, RopeScaling, rope_steps};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::decimal::scaled;
+use super::family::unsupported;
+use crate::Error;
+
+const ONE_Q32: i128 = 1 << 32;
+
+/// The top level of `config.json`.
+#[derive(Deserialize)]
+pub(super) struct RopeJson<'a> {
+    #[serde(borrow)]
+    rope_theta: Option<&'a RawValue>,
+    partial_rotary_factor: Option<&'a RawValue>,
+    rope_scaling: Option<Parameters<'a>>,
+    rope_parameters: Option<Parameters<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Parameters<'a> {
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    older_type: Option<String>,
+    #[serde(borrow)]
+    rope_theta: Option<&'a RawValue>,
+    partial_rotary_factor: Option<&'a RawValue>,
+    factor: Option<&'a RawValue>,
+    low_freq_factor: Option<&'a RawValue>,
+    high_freq_factor: Option<&'a RawValue>,
+    original_max_position_embeddings: Option<&'a RawValue>,
+}
+
+impl RopeJson<'_> {
+    /// See [`rope_steps`].
+    pub(super) fn steps(self, head_dim: usize) -> Result<Vec<u32>, Error> {
+        let (key, parameters) = match self.rope_scaling {
+            Some(parameters) => ("rope_scaling", parameters),
+            None => ("rope_parameters", self.rope_parameters.unwrap_or_default()),
+        };
+        let scaling = match parameters.rope_type.as_deref().or(parameters.older_type.as_deref()) {
+            None | Some("default") => None,
+            Some("llama3") => Some(parameters.llama3(key)?),
+            Some(other) => return Err(unsupported(&format!("{key}.rope_type"), &other.into(), "default or llama3")),
+        };
+        if let Some(share) = parameters.partial_rotary_factor.or(self.partial_rotary_factor) {
+            scaled("partial_rotary_factor", share, ONE, ONE..=ONE)?;
+        }
+        let theta_q60 = match parameters.rope_theta.or(self.rope_theta) {
+            Some(theta) => scaled("rope_theta", theta, ONE, ONE..=ONE << 40)?,
+            None => 10_000 * ONE,
+        };
+        Ok(rope_steps(theta_q60, head_dim, scaling))
+    }
+}
+
+impl Parameters<'_> {
+    fn llama3(&self, key: &str) -> Result<RopeScaling, Error> {
+        let at_least = |name: &str, number: Option<&RawValue>, scale: i128, least: i128| {
+            let missing = || Error::Unsupported(format!("the model's {key} is of type llama3, but has no {name}"));
+            scaled(&format!("{key}.{name}"), number.ok_or_else(missing)?, scale, least..=scale << 30)
+        };
+        let slow_turns_q32 = at_least("low_freq_factor", self.low_freq_factor, ONE_Q32, 0)?;
+        Ok(RopeScaling {
+            factor_q32: at_least("factor", self.factor, ONE_Q32, ONE_Q32)? as u64,
+            slow_turns_q32: slow_turns_q32 as u64,
+            fast_turns_q32: at_least("high_freq_factor", self.high_freq_factor, ONE_Q32, slow_turns_q32 + 1)? as u64,
+            original_context: at_least("original_max_position_embeddings", self.original_max_position_embeddings, 1, 1)?
+                as u32,
+        })
+    }
+}
