@@ -169,15 +169,19 @@ class Check:
         met = abs(found.billed_j - found.counted_j) <= found.uncertainty_j
         self.rows.append((name, ours, theirs, f"{found.billed_j / found.counted_j:.2f}x", "within +-", met))
 
+    def calibrate(self) -> None:
+        self.bench("gemm", *[self.sizes.energy_side] * 3, "--dtype", "float32")
+        self.joulemux.run("bench", "decode", "--model", self.sizes.model)
+
     def measure(self) -> None:
         peer = self.attempt("loading PyTorch", partial(Peer, not self.smoke, self.sizes.timing_s))
         self.notes += [peer.name] if peer else []
         self.kernels(peer)
         copy_gb_per_s = self.copy(peer)
-        self.attempt("calibration", partial(self.joulemux.run, "calibrate"))
         if service := self.attempt(f"serving {self.sizes.model}", partial(Service, self.joulemux, self.sizes.model)):
             with closing(service):
                 self.decode(service, copy_gb_per_s)
+                self.attempt("calibration", self.calibrate)
                 self.joules("energy above idle, f32 GEMMs", service, partial(self.gemm_job, service))
                 self.joules("energy above idle, decode", service, self.decode_job)
 

@@ -23,30 +23,22 @@ class Comparison:
 def compare(service: Service, job: dict[str, Any], window_s: float) -> Comparison:
     counter = Counter()
     service.post("/v1/jobs", job)
-    rest(service, job, SETTLE_S)
+    time.sleep(SETTLE_S)
     idle_start = counter.next_tick()
-    rest(service, job, window_s / 2)
+    time.sleep(window_s / 2)
     start = counter.next_tick()
     idle_w = (start.joules - idle_start.joules) / (start.time_s - idle_start.time_s)
 
     parts: list[Any] = []
     while time.monotonic() < start.time_s + window_s:
         parts += [part for part in service.post("/v1/jobs", job)["energy"]["parts"] if part["domain"] != "host"]
-    rest(service, job, SETTLE_S)
+    time.sleep(SETTLE_S)
     end = counter.next_tick()
 
-    if {part["method"] for part in parts} != {"calibrated"}:
-        raise RuntimeError("the GPU's energy is estimated, not calibrated")
+    if any(part["method"] == "estimated" for part in parts):
+        raise RuntimeError("the GPU's energy is only estimated")
     counted_j = end.joules - start.joules - idle_w * (end.time_s - start.time_s)
     if counted_j <= 0:
         raise RuntimeError(f"the counter saw nothing above the idle {idle_w:.0f} W")
     billed_j, uncertainty_j = (sum(part[key] for part in parts) / 1e6 for key in ("above_idle_uj", "uncertainty_uj"))
     return Comparison(billed_j, uncertainty_j, counted_j)
-
-
-def rest(service: Service, job: dict[str, Any], duration_s: float) -> None:
-    """Leaves the GPU idle. Asking for routes runs nothing, but keeps the service from resuming a calibration."""
-    deadline = time.monotonic() + duration_s
-    while time.monotonic() < deadline:
-        service.post("/v1/route", job)
-        time.sleep(0.2)

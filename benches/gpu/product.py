@@ -20,6 +20,8 @@ class Joulemux:
         self.binary, self.folder = binary, folder
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("JOULEMUX_")}
         self.environment |= {"JOULEMUX_DATA": str(folder / "data"), "JOULEMUX_CACHE": str(folder / "cache")}
+        # Calibration in the background would be on the counter that the jobs are compared with.
+        self.environment["JOULEMUX_NO_IDLE_CALIBRATION"] = "true"
 
     def run(self, *arguments: object, fabric: str = FABRIC, kernels: str = "") -> Any:
         """A command's JSON. A failure raises with the command's own reasons."""

@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Thread
 from typing import Any
 
 Trial = Callable[[], float]
@@ -58,7 +59,8 @@ class Service:
 
 @contextmanager
 def serve(command: list[str], model: str) -> Iterator[Service]:
-    arguments = [*command, "serve", "--listen", "127.0.0.1:0", "--model", model]
+    # Calibration would take the cores whenever it is the peer's turn.
+    arguments = [*command, "serve", "--listen", "127.0.0.1:0", "--model", model, "--no-idle-calibration"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
@@ -68,6 +70,8 @@ def serve(command: list[str], model: str) -> Iterator[Service]:
                     break
             else:
                 raise RuntimeError(f"joulemux did not start:\n{log}")
+            # A full pipe would stop the service.
+            Thread(target=lambda: list(process.stderr or []), daemon=True).start()
             yield Service(log.split("listening on ")[1].split()[0], model)
         finally:
             process.kill()
