@@ -18,6 +18,18 @@ pub(super) fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from).replace(char::is_control, " ")
 }
 
+/// A value for a CSV file. A spreadsheet would run a text that opens like a formula, so such a text gets an apostrophe.
+pub(super) fn csv_cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) => {
+            format!("'{text}")
+        }
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
 /// A count of millionths of `unit`, to three or four digits.
 pub(super) fn quantity(millionths: &Value, unit: &str) -> String {
     match millionths.as_u64() {
