@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use joulemux_kernels::MAX_TENSOR_BYTES;
-use serde::Deserialize;
 
 const GIB: u64 = 1 << 30;
 const DAY_S: u64 = 24 * 60 * 60;
@@ -11,8 +10,7 @@ const DAY_S: u64 = 24 * 60 * 60;
 const LONGEST_LIFETIME_S: u64 = 36_500 * DAY_S;
 
 /// The stated limits of an engine.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Limits {
     /// The size of one operand or result. The default is also the most that the kernels take.

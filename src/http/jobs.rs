@@ -170,3 +170,25 @@ fn prefers(header: &[u8], name: &str) -> bool {
     let mut names = header.split(divides).filter_map(|preference| preference.split(|byte| b"=;".contains(byte)).next());
     names.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::http::seeded())]
+
+        #[test]
+        fn a_preference_counts_only_as_a_name_in_the_list(
+            mut listed in prop::collection::vec(r#" ?(wait=10|x-respond-async|a; respond-async|a="(\\"|\\\\|b)*, respond-async, ") ?"#, 0..4),
+            wanted in "[ \t]?(?i-u:respond-async)( |;a=b|=)?",
+            place in any::<prop::sample::Index>(),
+        ) {
+            prop_assert!(!prefers(listed.join(",").as_bytes(), "respond-async"));
+            listed.insert(place.index(listed.len() + 1), wanted);
+            prop_assert!(prefers(listed.join(",").as_bytes(), "respond-async"));
+        }
+    }
+}

@@ -1,1 +1,197 @@
-//! Jobs that outlive their request.
+//! Jobs that outlive their request, over HTTP. The engine's own tests hold a fabric still for the finer points.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use ureq::http::{HeaderMap, Request};
+
+use crate::support::{Machine, Service, decode, eventually, gemm, statement, with};
+
+const ASYNC: (&str, &str) = ("prefer", "wait=5, respond-async");
+
+struct Reply {
+    status: u16,
+    headers: HeaderMap,
+    body: Value,
+}
+
+fn send(service: &Service, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+    let (method, path) = route.split_once(' ').unwrap();
+    let request = Request::builder().method(method).uri(format!("{}{path}", service.url));
+    let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+    let (head, mut body) = service.agent.run(request.body(body).unwrap()).unwrap().into_parts();
+    let body = serde_json::from_slice(&body.read_to_vec().unwrap()).unwrap_or_default();
+    Reply { status: head.status.as_u16(), headers: head.headers, body }
+}
+
+fn submit(service: &Service, headers: &[(&str, &str)], job: &Value) -> Reply {
+    send(service, "POST /v1/jobs", headers, job.to_string().as_bytes())
+}
+
+/// Returns the job's path.
+fn enqueue(service: &Service, job: &Value) -> String {
+    let reply = submit(service, &[ASYNC], job);
+    assert_eq!(reply.status, 202, "{}", reply.body);
+    reply.headers["location"].to_str().unwrap().into()
+}
+
+fn ended(service: &Service, path: &str) -> Value {
+    let has_ended = |job: &Value| job["status"] != "queued" && job["status"] != "running";
+    eventually("the job's end", || Some(service.get_json(path)).filter(has_ended))
+}
+
+/// Takes thousands of times as long as a request does.
+fn long_generation() -> Value {
+    with(&decode(2000), json!({"ignore_eos": true, "fabric": "reference"}))
+}
+
+/// Sends a job and returns the open connection, without reading from it.
+fn send_and_hold(service: &Service, header: &str, job: &Value) -> TcpStream {
+    let (mut connection, job) = (TcpStream::connect(&service.url["http://".len()..]).unwrap(), job.to_string());
+    let head = format!("POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n{header}Content-Length: {}", job.len());
+    connection.write_all(format!("{head}\r\n\r\n{job}").as_bytes()).unwrap();
+    connection
+}
+
+fn path_of_newest(service: &Service, count: usize) -> String {
+    let page =
+        eventually("the job", || Some(service.get_json("/v1/jobs")).filter(|page| page["jobs"][count - 1].is_object()));
+    format!("/v1/jobs/{}", page["jobs"][0]["id"].as_str().unwrap())
+}
+
+#[track_caller]
+fn assert_receipt_binds_transcript(service: &Service, path: &str) {
+    let (job, (_, transcript)) = (service.get_json(path), service.get(&format!("{path}/transcript")));
+    assert!(statement(&job["receipt"]).contains(&hex::encode(Sha256::digest(transcript))), "{job}");
+    assert_eq!(job["receipt"], service.get_json(&path.replace("jobs", "receipts")));
+}
+
+#[test]
+fn an_asynchronous_job_gives_what_a_synchronous_one_does() {
+    let machine = Machine::without_drivers();
+    let service = machine.serve("--model synthetic:tiny");
+    for job in [gemm("float32", 3, 4, 5), decode(8)] {
+        let Reply { status, headers, body } = submit(&service, &[ASYNC], &job);
+        let path = format!("/v1/jobs/{}", body["id"].as_str().unwrap());
+        assert_eq!((status, &body["status"], &body["op"]), (202, &json!("queued"), &job["op"]));
+        assert!(headers["location"] == path && headers["retry-after"] == "1");
+        assert_eq!(ended(&service, &path)["output"], service.job(&job)["output"]);
+    }
+    assert_receipt_binds_transcript(&service, &path_of_newest(&service, 4));
+
+    assert_eq!(submit(&service, &[ASYNC], &with(&decode(8), json!({"fabric": "cuda"}))).status, 422);
+    let first = service.get_json("/v1/jobs?limit=3");
+    let rest = service.get_json(&format!("/v1/jobs?status=succeeded&cursor={}", first["next"].as_str().unwrap()));
+    assert_eq!((&rest["jobs"][0]["op"], &rest["jobs"][1], &rest["next"]), (&json!("gemm"), &Value::Null, &Value::Null));
+    for (path, status) in [("?limit=0", 400), ("?status=done", 400), ("?cursor=x", 422), ("/none", 404)] {
+        assert_eq!(service.get_json(&format!("/v1/jobs{path}"))["status"], status, "{path}");
+    }
+}
+
+#[test]
+fn a_full_queue_says_when_to_retry_and_its_jobs_can_be_cancelled() {
+    let machine = Machine::without_drivers();
+    let service = machine.serve("--model synthetic:tiny --max-queued-jobs 1 --max-running-jobs 1");
+    let [running, queued] = [(); 2].map(|()| enqueue(&service, &long_generation()));
+    let refused = submit(&service, &[ASYNC], &long_generation());
+    assert!(refused.status == 429 && refused.headers.contains_key("retry-after"), "{}", refused.body);
+    service.job(&gemm("int8", 2, 2, 2));
+
+    for path in [&queued, &running] {
+        assert_eq!(send(&service, &format!("DELETE {path}"), &[], b"").status, 200);
+        assert_eq!(ended(&service, path)["status"], "cancelled");
+    }
+    assert_eq!(service.get_json(&queued)["receipt"], Value::Null);
+}
+
+#[test]
+fn accepted_jobs_survive_sigterm_and_sigkill_with_one_receipt_each() {
+    let (machine, arguments) = (Machine::without_drivers(), "--model synthetic:tiny --max-running-jobs 2");
+    let (job, mut paths) = (with(&decode(60), json!({"seed": null, "ignore_eos": true})), Vec::new());
+    let mut seen = Vec::new();
+    for signal in ["-KILL", "-TERM", "-KILL"] {
+        let mut service = machine.serve(arguments);
+        paths.extend([(); 8].map(|()| enqueue(&service, &job)));
+        seen.push((paths[seen.len()].clone(), ended(&service, &paths[seen.len()])));
+        paths.push(enqueue(&service, &job));
+        assert!(Command::new("kill").args([signal, &service.child.id().to_string()]).status().unwrap().success());
+        assert_eq!(service.child.wait().unwrap().success(), signal == "-TERM");
+    }
+    let service = machine.serve(arguments);
+    for path in &paths {
+        assert_eq!(ended(&service, path)["status"], "succeeded");
+        assert_receipt_binds_transcript(&service, path);
+    }
+    seen.iter().for_each(|(path, answer)| assert_eq!(service.get_json(path), *answer));
+    assert_eq!(service.get_json("/v1/jobs")["jobs"].as_array().unwrap().len(), paths.len());
+}
+
+#[test]
+fn a_retry_with_its_key_makes_no_second_job_even_after_sigkill() {
+    let (machine, key) = (Machine::without_drivers(), [("idempotency-key", "order-7")]);
+    let job = gemm("int8", 2, 2, 2);
+    let first = submit(&machine.serve(""), &key, &job);
+
+    let service = machine.serve("");
+    let again = submit(&service, &[("idempotency-key", "\"order-7\"")], &job);
+    assert_eq!((again.status, &again.body), (200, &first.body));
+    assert!(again.headers["idempotent-replayed"] == "true" && !first.headers.contains_key("idempotent-replayed"));
+    assert_eq!(submit(&service, &key, &gemm("int8", 2, 2, 3)).status, 422);
+    assert_eq!(submit(&service, &[("idempotency-key", "\"open")], &job).status, 400);
+    assert_eq!(service.get_json("/v1/jobs")["jobs"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_client_that_leaves_cancels_its_job_unless_it_sent_a_key() {
+    let machine = Machine::without_drivers();
+    let service = machine.serve("--model synthetic:tiny");
+    let keyed = with(&long_generation(), json!({"max_tokens": 300}));
+    let connection = send_and_hold(&service, "Idempotency-Key: k\r\n", &keyed);
+    let path = path_of_newest(&service, 1);
+    drop(connection);
+    assert_eq!(ended(&service, &path)["status"], "succeeded");
+    assert_eq!(submit(&service, &[("idempotency-key", "k")], &keyed).body, service.get_json(&path));
+
+    let connection = send_and_hold(&service, "", &long_generation());
+    let path = path_of_newest(&service, 2);
+    drop(connection);
+    // A job that is stopped before it spends anything leaves no record.
+    let job = ended(&service, &path);
+    assert!(job["status"] == "cancelled" && job["receipt"].is_object() || job["code"] == "not_found", "{job}");
+}
+
+#[test]
+fn a_caller_has_only_its_own_jobs_and_tensors_and_only_an_operator_may_measure() {
+    let machine = Machine::without_drivers();
+    std::fs::write(machine.path("tokens"), "ann ann-ann-ann-ann-ann\nbob bob-bob-bob-bob-bob\n").unwrap();
+    let service = machine.serve("--model synthetic:tiny --tokens tokens");
+    let (ann, bob) =
+        ([("authorization", "Bearer ann-ann-ann-ann-ann")], [("authorization", "Bearer bob-bob-bob-bob-bob")]);
+    machine.write_matrix("a.npy", &[1, 2, 3, 4]);
+    let stored = send(&service, "POST /v1/tensors", &ann, &std::fs::read(machine.path("a.npy")).unwrap()).body;
+    let tensor = format!("/v1/tensors/{}", stored["ref"].as_str().unwrap());
+    let job = format!("/v1/jobs/{}", submit(&service, &ann, &decode(2)).body["id"].as_str().unwrap());
+
+    for list in ["jobs", "tensors"] {
+        let count =
+            |caller| send(&service, &format!("GET /v1/{list}"), caller, b"").body[list].as_array().unwrap().len();
+        assert_eq!((count(&ann), count(&bob)), (1, 0));
+    }
+    for (route, status) in [
+        (format!("GET {job}"), 200),
+        (format!("GET {job}/transcript"), 200),
+        (format!("DELETE {job}"), 200),
+        (format!("GET {tensor}"), 200),
+        (format!("DELETE {tensor}"), 204),
+    ] {
+        assert_eq!([bob, ann].map(|caller| send(&service, &route, &caller, b"").status), [404, status], "{route}");
+    }
+    let measured = with(&gemm("int8", 2, 2, 2), json!({"measure": true}));
+    assert_eq!(
+        [submit(&service, &ann, &measured).status, submit(&service, &[ann[0], ASYNC], &measured).status],
+        [403; 2]
+    );
+}

@@ -98,12 +98,13 @@ impl Roster {
             own.filter_map(Job::waiting_bytes).fold((0, 0), |(jobs, sum), bytes| (jobs + 1, sum + bytes));
         let Limits { queued_jobs, queued_bytes, .. } = *limits;
         if request_bytes > queued_bytes {
-            let cause = format!("the request has {request_bytes} bytes, and queued_bytes is {queued_bytes}");
+            let cause =
+                format!("the request has {request_bytes} bytes, and a queue holds {queued_bytes} (--max-queued-mib)");
             return Err(JobError::new("too_large", format!("{cause}; upload its tensors, and name them by ref")));
         }
         if jobs >= queued_jobs || bytes + request_bytes > queued_bytes {
             let cause = format!("your queue is full, with {jobs} jobs of {bytes} bytes");
-            let limit = format!("queued_jobs is {queued_jobs} and queued_bytes is {queued_bytes}");
+            let limit = format!("it holds {queued_jobs} (--max-queued-jobs) of {queued_bytes} (--max-queued-mib)");
             return Err(JobError::new("overloaded", format!("{cause}; {limit}, so try again shortly")));
         }
         self.enter(state, request, key, Phase::Arriving { request_bytes })

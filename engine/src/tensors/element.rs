@@ -137,7 +137,10 @@ pub(super) fn check_size(shape: &[usize], size_bytes: u64, limit_bytes: u64) -> 
     let limit_bytes = limit_bytes.min(MAX_TENSOR_BYTES as u64);
     if size_bytes > limit_bytes {
         let cause = format!("shape {shape:?} takes at least {size_bytes} bytes");
-        return Err(JobError::new("too_large", format!("{cause}; tensor_bytes is {limit_bytes}, so split the job")));
+        return Err(JobError::new(
+            "too_large",
+            format!("{cause}; the limit is {limit_bytes} (--max-tensor-mib), so split the job"),
+        ));
     }
     Ok(())
 }

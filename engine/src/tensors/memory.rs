@@ -36,7 +36,10 @@ impl Memory {
             Err(used) => {
                 let limit = self.limit_bytes;
                 let cause = format!("this needs {bytes} bytes of memory, and others hold {used}");
-                Err(JobError::new("overloaded", format!("{cause}; in_flight_bytes is {limit}, so try again shortly")))
+                Err(JobError::new(
+                    "overloaded",
+                    format!("{cause} of {limit} (--max-tensor-memory-mib); try again shortly"),
+                ))
             }
         }
     }

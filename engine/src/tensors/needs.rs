@@ -48,7 +48,8 @@ impl Needs {
         if multiply_adds > limits.multiply_adds {
             let cause =
                 format!("a result of shape {result_shape:?} with K = {depth} takes {multiply_adds} multiply-adds");
-            let detail = format!("{cause}; multiply_adds is {}, so split the job", limits.multiply_adds);
+            let detail =
+                format!("{cause}; the limit is {} (--max-multiply-adds), so split the job", limits.multiply_adds);
             return Err(JobError::new("too_large", detail));
         }
         needs.form = OutputForm::choose(task.output, needs.result_values)?;

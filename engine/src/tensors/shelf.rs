@@ -123,7 +123,7 @@ impl Lease {
         if reserved_bytes > quota_bytes.saturating_sub(used_bytes) {
             let cause = format!("storing {reserved_bytes} bytes beside your {used_bytes} would pass the quota");
             let fix = "free some with DELETE /v1/tensors/{ref}, or wait until they expire";
-            return Err(JobError::new("too_large", format!("{cause}; stored_bytes is {quota_bytes}, so {fix}")));
+            return Err(JobError::new("too_large", format!("{cause} of {quota_bytes} (--max-stored-mib); {fix}")));
         }
         shelf.reserved_bytes += reserved_bytes;
         pinned.iter().for_each(|&name| *shelf.pins.entry(name).or_default() += 1);

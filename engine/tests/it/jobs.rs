@@ -1,15 +1,10 @@
 use joulemux_engine::{Config, Engine, Error, Request};
 use serde_json::{Value, json};
 
-use crate::Rig;
+use crate::{Rig, decode, with};
 
 fn tensor(dtype: &str, shape: &[usize], data: Value) -> Value {
     json!({"dtype": dtype, "shape": shape, "data": data})
-}
-
-fn with(mut job: Value, fields: Value) -> Value {
-    job.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    job
 }
 
 fn gemm(a: Value) -> Value {
@@ -20,10 +15,6 @@ fn softmax(data: Value) -> Value {
     json!({"op": "softmax", "x": tensor("float32", &[2], data)})
 }
 
-fn decode(fields: Value) -> Value {
-    with(json!({"op": "decode", "model": "synthetic:tiny", "prompt": "Hello", "max_tokens": 12}), fields)
-}
-
 #[test]
 fn every_spelling_of_an_operand_gives_the_same_product() {
     let rig = Rig::new();
@@ -32,6 +23,7 @@ fn every_spelling_of_an_operand_gives_the_same_product() {
         tensor("int64", &[2, 2], json!([[1, 2], [3.0, 4]])),
         tensor("int32", &[2, 2], json!([1, 2, 3, 4])),
         json!({"dtype": "int8", "shape": [2, 2], "base64": "AQIDBA=="}),
+        json!({"dtype": "int8", "shape": [2, 2], "base64": "AQID\r\nBA==\n"}),
     ] {
         let output = rig.run(gemm(a)).unwrap()["output"].take();
         let digest = "sha256:f155d0b726dcce07b4b2e03c0848789884110b67cfef125f9ca4e2e8d5ef3508";
@@ -70,6 +62,18 @@ fn bad_input_gets_its_code_and_names_its_cause() {
         (int8(json!([1, 2.5, 3, 4])), "invalid", "[0, 1] is 2.5"),
         (int8(json!([1, null, 3, 4])), "invalid", "after 1 values"),
         (gemm(tensor("int32", &[1, 2], json!([1, 300]))), "unsupported_dtype", "a: the value at [0, 1] is 300"),
+        (gemm(tensor("int8", &[1 << 40, 2], json!([1]))), "too_large", "a: shape [1099511627776, 2]"),
+        (gemm(tensor("int8", &[1 << 40, 1 << 40, 2], json!([1]))), "too_large", "--max-tensor-mib"),
+        (gemm(tensor("int8", &[1 << 28, 2], json!([1]))), "too_large", "the result: shape [268435456, 2]"),
+        (gemm(tensor("int8", &[1; 100], json!([1]))), "invalid", "over 64 axes"),
+        (
+            with(
+                gemm(tensor("int8", &[16_384, 20_000], json!([1]))),
+                json!({"b": tensor("int8", &[20_000, 16_384], json!([1]))}),
+            ),
+            "too_large",
+            "5368709120000 multiply-adds",
+        ),
         (gemm(tensor("int8", &[0, 2], json!([]))), "shape_mismatch", "zero dimension"),
         (
             gemm(tensor("int8", &[1, 3], json!([1, 2, 3]))),
@@ -95,7 +99,6 @@ fn bad_input_gets_its_code_and_names_its_cause() {
         (with(good(), json!({"exclude": ["reference"]})), "fabric_unavailable", "the job excludes it"),
         (with(good(), json!({"deadline_ms": 0})), "deadline_unreachable", "deadline_ms is 0"),
         (with(good(), json!({"max_slowdown": 0.5})), "invalid", "max_slowdown is 0.5"),
-        (with(good(), json!({"cross_check": true})), "invalid", "cross_check"),
         (decode(json!({"model": "other"})), "not_found", "synthetic:tiny"),
         (decode(json!({"prompt": ""})), "invalid", "prompt is empty"),
         (decode(json!({"prompt": [1, 256]})), "invalid", "prompt[1] is 256"),

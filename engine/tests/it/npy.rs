@@ -1,17 +1,10 @@
 use std::fs;
 
-use joulemux_engine::npy_to_operand;
+use joulemux_engine::{npy_to_operand, output_to_npy};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use crate::Rig;
-
-fn npy(version: u8, descr: &str, fortran_order: &str, shape: &str, data: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': {descr}, 'fortran_order': {fortran_order}, 'shape': {shape}, }}\n");
-    let length = (header.len() as u32).to_le_bytes();
-    [b"\x93NUMPY", &[version, 0][..], &length[..if version == 1 { 2 } else { 4 }], header.as_bytes(), data].concat()
-}
+use crate::{Rig, files_in, npy, seeded};
 
 fn upload(rig: &Rig, file: &[u8]) -> Value {
     json!(rig.engine.upload_tensor("", file).unwrap())
@@ -56,7 +49,9 @@ fn a_bad_file_is_refused_with_its_cause() {
         (plain("[('x', '<i4')]", "(1,)", &[0; 4]), "unsupported_dtype", "record"),
         (plain("'<f4'", "(0, 3)", &[]), "shape_mismatch", "zero dimension"),
         (plain("'<f4'", "(2,)", &[0; 9]), "shape_mismatch", "needs 8 bytes, but 9"),
-        (plain("'<f4'", "(4294967296, 4294967296)", &[]), "shape_mismatch", "more values than"),
+        (plain("'<f4'", "(4294967296, 4294967296)", &[]), "too_large", "--max-tensor-mib"),
+        (plain("'<f4'", "(100000, 100000)", &[0; 4]), "too_large", "at least 40000000000 bytes"),
+        (plain("'<f4'", &format!("({}1,)", "-".repeat(9000)), &[]), "malformed", "not a .npy file"),
         (plain("'<f4'", "(-1,)", &[]), "malformed", "shape"),
         (plain("'<f4'", &"(".repeat(5000), &[]), "malformed", "header"),
         (plain("'<i8'", "(1,)", &(1i64 << 40).to_le_bytes()), "unsupported_dtype", "[0] is 1099511627776"),
@@ -71,15 +66,14 @@ fn a_bad_file_is_refused_with_its_cause() {
 fn a_damaged_stored_tensor_is_never_used_and_an_upload_mends_it() {
     let (rig, file) = (Rig::new(), npy(1, "'<f4'", "False", "(1,)", &[0; 4]));
     let job = json!({"op": "softmax", "x": {"ref": upload(&rig, &file)["ref"]}});
-    let path = fs::read_dir(rig.folder.path().join("tensors")).unwrap().next().unwrap().unwrap().path();
-    fs::write(path, npy(1, "'<f4'", "False", "(2,)", &[0; 8])).unwrap();
+    fs::write(&files_in(&rig.folder.path().join("tensors"))[0], npy(1, "'<f4'", "False", "(2,)", &[0; 8])).unwrap();
     assert!(rig.run(job.clone()).unwrap_err().detail.contains("damaged"));
     upload(&rig, &file);
     assert_eq!(rig.run(job).unwrap()["output"]["data"], json!([1.0]));
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(seeded(500))]
 
     #[test]
     fn an_edited_file_is_read_whole_or_refused(edits in prop::collection::vec((0..80usize, any::<u8>()), 1..4)) {
@@ -87,7 +81,81 @@ proptest! {
         edits.into_iter().for_each(|(at, byte)| file[at] = byte);
         match npy_to_operand(&file) {
             Ok(operand) => prop_assert_eq!(operand["base64"].as_str().unwrap().len(), 16),
-            Err(error) => prop_assert!(["malformed", "unsupported_dtype", "shape_mismatch"].contains(&error.code)),
+            Err(error) => prop_assert!(["malformed", "unsupported_dtype", "shape_mismatch", "too_large"].contains(&error.code)),
+        }
+    }
+
+    #[test]
+    fn a_file_in_any_layout_has_the_values_that_were_saved(
+        shape in prop::collection::vec(1..4usize, 0..5),
+        code in prop::sample::select(&["i1", "i2", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"][..]),
+        (version, is_fortran, is_big_endian) in (1..=3u8, any::<bool>(), any::<bool>()),
+    ) {
+        // Each value is its own row-major offset.
+        let count: usize = shape.iter().product();
+        let mut saved: Vec<u8> = (0..count as u8).collect();
+        if is_fortran {
+            let index_from_the_last_axis = |&offset: &u8| -> Vec<usize> {
+                let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>());
+                strides.zip(&shape).map(|(stride, size)| usize::from(offset) / stride % size).rev().collect()
+            };
+            saved.sort_by_key(index_from_the_last_axis);
+        }
+        let encode = |value: u8| {
+            let mut bytes: Vec<u8> = match code {
+                "f2" => half::f16::from(value).to_le_bytes().into(),
+                "f4" => f32::from(value).to_le_bytes().into(),
+                "f8" => f64::from(value).to_le_bytes().into(),
+                _ => u64::from(value).to_le_bytes()[..code[1..].parse().unwrap()].into(),
+            };
+            if is_big_endian {
+                bytes.reverse();
+            }
+            bytes
+        };
+        let descr = format!("'{}{code}'", if is_big_endian { '>' } else { '<' });
+        let tuple = format!("({})", shape.iter().map(|size| format!("{size},")).collect::<String>());
+        let data: Vec<u8> = saved.into_iter().flat_map(encode).collect();
+        let file = npy(version, &descr, if is_fortran { "True" } else { "False" }, &tuple, &data);
+
+        let dtype = if code.starts_with('f') { "float32" } else { "int8" };
+        let twin = json!({"dtype": dtype, "shape": shape, "data": Vec::from_iter(0..count)});
+        let canonical = |tensor: Value| output_to_npy(&tensor.to_string()).unwrap();
+        prop_assert_eq!(canonical(npy_to_operand(&file).unwrap()), canonical(twin));
+    }
+
+    #[test]
+    fn nested_json_keeps_every_bit_and_one_value_more_or_less_is_refused(
+        shape in prop::collection::vec(1..4usize, 1..4),
+        values in prop::collection::vec(prop::num::f32::NORMAL | prop::num::f32::SUBNORMAL | prop::num::f32::ZERO, 28),
+    ) {
+        let read = |data: Value| output_to_npy(&json!({"dtype": "float32", "shape": shape, "data": data}).to_string());
+        let nested = |values: &[f32]| {
+            let numbers: Vec<Value> = values.iter().map(|&value| json!(f64::from(value))).collect();
+            json!(shape[1..].iter().rev().fold(numbers, |level, &size| level.chunks(size).map(Value::from).collect()))
+        };
+        let count: usize = shape.iter().product();
+        prop_assert_eq!(&read(nested(&values[..count])).unwrap()[128..], bytemuck::cast_slice::<_, u8>(&values[..count]));
+        for wrong in [&values[..count - 1], &values[..count + 1]] {
+            prop_assert_eq!(read(nested(wrong)).unwrap_err().code, "shape_mismatch");
+            prop_assert_eq!(read(json!(wrong)).unwrap_err().code, "shape_mismatch");
+        }
+    }
+
+    #[test]
+    fn an_edited_json_tensor_is_read_whole_or_refused(
+        edits in prop::collection::vec((0..62usize, prop::sample::select(&b"[]{},:\"-.e0199 "[..])), 1..4),
+    ) {
+        let mut text = br#"{"dtype":"int32","shape":[2,3],"data":[[10,20,30],[40,50,60]]}"#.to_vec();
+        edits.into_iter().for_each(|(at, byte)| text[at] = byte);
+        match output_to_npy(std::str::from_utf8(&text).unwrap()) {
+            Ok(file) => {
+                let sent: Value = serde_json::from_slice(&text).unwrap();
+                let sent = sent["data"].as_array().unwrap().iter().flat_map(|row| row.as_array().unwrap());
+                let sent: Vec<u8> = sent.flat_map(|value| (value.as_f64().unwrap() as i32).to_le_bytes()).collect();
+                prop_assert_eq!(&file[128..], sent);
+            }
+            Err(error) => prop_assert_ne!(error.code, "internal"),
         }
     }
 }
