@@ -38,7 +38,7 @@ impl Memory {
                 let cause = format!("this needs {bytes} bytes of memory, and others hold {used}");
                 Err(JobError::new(
                     "overloaded",
-                    format!("{cause} of {limit} (--max-tensor-memory-mib); try again shortly"),
+                    format!("{cause} of {limit} (--max-job-memory-mib); try again shortly"),
                 ))
             }
         }
