@@ -82,7 +82,7 @@ struct JobQuery {
 #[utoipa::path(get, path = "/v1/jobs", tag = "jobs",
     params(
         ("status" = Option<String>, Query, description = "Only jobs with this status"),
-        ("cursor" = Option<String>, Query, description = "The `next` of the page before"),
+        ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
         ("limit" = Option<usize>, Query, minimum = 1, description = "100 by default, and at most 1,000")),
     responses((status = 200, description = "A page", body = ref("#/components/schemas/JobPage"))))]
 async fn list_jobs(

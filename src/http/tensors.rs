@@ -35,7 +35,7 @@ struct TensorQuery {
 /// List your tensors, and see your quota
 #[utoipa::path(get, path = "/v1/tensors", tag = "tensors",
     params(
-        ("cursor" = Option<String>, Query, description = "The `next` of the page before"),
+        ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
         ("limit" = Option<usize>, Query, minimum = 1, description = "100 by default, and at most 1,000")),
     responses((status = 200, description = "A page", body = ref("#/components/schemas/TensorPage"))))]
 async fn list_tensors(

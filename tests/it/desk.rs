@@ -84,8 +84,12 @@ fn an_asynchronous_job_gives_what_a_synchronous_one_does() {
 
     assert_eq!(submit(&service, &[ASYNC], &with(&decode(8), json!({"fabric": "cuda"}))).status, 422);
     let first = service.get_json("/v1/jobs?limit=3");
-    let rest = service.get_json(&format!("/v1/jobs?status=succeeded&cursor={}", first["next"].as_str().unwrap()));
-    assert_eq!((&rest["jobs"][0]["op"], &rest["jobs"][1], &rest["next"]), (&json!("gemm"), &Value::Null, &Value::Null));
+    let rest =
+        service.get_json(&format!("/v1/jobs?status=succeeded&cursor={}", first["next_cursor"].as_str().unwrap()));
+    assert_eq!(
+        (&rest["jobs"][0]["op"], &rest["jobs"][1], &rest["next_cursor"]),
+        (&json!("gemm"), &Value::Null, &Value::Null)
+    );
     for (path, status) in [("?limit=0", 400), ("?status=done", 400), ("?cursor=x", 422), ("/none", 404)] {
         assert_eq!(service.get_json(&format!("/v1/jobs{path}"))["status"], status, "{path}");
     }
@@ -158,9 +162,8 @@ fn a_client_that_leaves_cancels_its_job_unless_it_sent_a_key() {
     let connection = send_and_hold(&service, "", &long_generation());
     let path = path_of_newest(&service, 2);
     drop(connection);
-    // A job that is stopped before it spends anything leaves no record.
     let job = ended(&service, &path);
-    assert!(job["status"] == "cancelled" && job["receipt"].is_object() || job["code"] == "not_found", "{job}");
+    assert!(job["status"] == "cancelled" && job["receipt"].is_object(), "{job}");
 }
 
 #[test]

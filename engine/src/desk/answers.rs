@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::ledger::Record;
 use super::record::{Ending, Head};
@@ -15,7 +15,7 @@ use crate::JobError;
 use crate::tensors::{Hold, Outgoing, OutputForm, Ref, TensorOutput};
 
 /// The fields of a response that its receipt repeats.
-const RECEIPTED_FIELDS: [&str; 7] = ["id", "status", "fabric", "route", "energy", "timing", "output"];
+const RECEIPTED_FIELDS: [&str; 8] = ["id", "status", "fabric", "route", "energy", "timing", "cross_check", "output"];
 
 /// A job as the API's JSON.
 #[derive(Debug)]
@@ -60,7 +60,7 @@ impl AsRef<[u8]> for Answer {
 #[derive(Debug, Serialize)]
 pub struct JobPage {
     jobs: Vec<JobSummary>,
-    next: Option<String>,
+    next_cursor: Option<String>,
 }
 
 pub(super) enum Found {
@@ -97,7 +97,7 @@ impl Desk {
         desk.complete(head, &fields.to_string(), None)
     }
 
-    /// Up to `limit` of the caller's jobs, from a page's `next` on.
+    /// Up to `limit` of the caller's jobs, from a page's `next_cursor` on.
     pub fn jobs(
         &self,
         caller: &str,
@@ -105,7 +105,7 @@ impl Desk {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<JobPage, JobError> {
-        let not_a_cursor = |text| JobError::invalid(format!("cursor: it is {text:?}; use the `next` of a page"));
+        let not_a_cursor = |text| JobError::invalid(format!("cursor: it is {text:?}; use the `next_cursor` of a page"));
         let before_us = cursor.map_or(Ok(i64::MAX), |text| text.parse().map_err(|_| not_a_cursor(text)))?;
         // In this order, a job that ends meanwhile is seen twice and never missed.
         let unfinished = self.shared.roster.list(caller).into_iter();
@@ -116,8 +116,8 @@ impl Desk {
         let by_age: BTreeMap<_, _> = found.map(|found| (found.head().created_us, found)).collect();
 
         let page: Vec<_> = by_age.values().rev().take(limit).collect();
-        let next = page.last().filter(|_| by_age.len() > limit).map(|last| last.head().created_us.to_string());
-        Ok(JobPage { jobs: page.into_iter().map(|found| self.shared.summary(found)).collect(), next })
+        let next_cursor = page.last().filter(|_| by_age.len() > limit).map(|last| last.head().created_us.to_string());
+        Ok(JobPage { jobs: page.into_iter().map(|found| self.shared.summary(found)).collect(), next_cursor })
     }
 
     /// The bytes that a generation's receipt has as its subject.
@@ -216,7 +216,7 @@ impl Shared {
         let payload = BASE64_STANDARD.decode(bundle["dsseEnvelope"]["payload"].as_str().unwrap_or_default());
         let mut statement: Value = read(&payload.map_err(unreadable)?)?;
         let fields = RECEIPTED_FIELDS.map(|name| (name.to_owned(), statement["predicate"][name].take()));
-        Ok(Map::from_iter(fields).into())
+        Ok(fields.into_iter().filter(|(_, value)| !value.is_null()).collect())
     }
 
     fn not_found(&self, id: &str) -> JobError {

@@ -132,9 +132,8 @@ impl Ledger {
     /// Forgets a job that left no receipt, which frees its key.
     pub(super) fn forget(&self, head: &Head) -> Result<(), JobError> {
         let connection = self.lock();
-        execute(&connection, "DELETE FROM jobs WHERE created_us = ?1", [head.created_us])
-            .and_then(|()| wipe_journal(&connection))
-            .map_err(fault)
+        let rows = connection.execute("DELETE FROM jobs WHERE created_us = ?1", [head.created_us]).map_err(fault)?;
+        if rows == 0 { Ok(()) } else { wipe_journal(&connection).map_err(fault) }
     }
 
     /// Deletes the jobs that ended before then, and leaves none of their bytes in any file.

@@ -16,7 +16,7 @@ use crate::{JobError, Request};
 
 /// A job that was running at this many crashes may be their cause, and is not started again.
 const MOST_STARTS: u32 = 10;
-/// How often a job looks whether its model, or memory, is there.
+/// How often a job looks whether the model, memory or disk space that it waits for is there.
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
 impl Desk {
@@ -128,6 +128,8 @@ impl Shared {
 
     fn run_order(&self, place: &Place, order: &Order) -> Result<(), JobError> {
         let head: &Head = &place.head;
+        let memory_bytes = order.request_bytes + order.needs.memory_bytes();
+        let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(memory_bytes))?;
         let request = Request::parse_seeded(&self.spool.read(&head.id)?, order.seed)?;
         let mut request =
             request.with_id(head.id.clone()).with_caller(head.caller.clone()).with_cancel(place.cancel.clone());
@@ -136,7 +138,8 @@ impl Shared {
         }
         let mut needs = self.needs(&request)?;
         let form = store_large_result(&mut request, &mut needs);
-        let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(needs.memory_bytes()))?;
+        // A full disk would otherwise fail the whole queue, one job after another.
+        retry_while("unavailable", place, || Ok(self.engine.log().check_writable()?))?;
 
         self.ledger.add_starts(head, 1)?;
         self.run_kept(place, request, form).inspect_err(|_| warn_of("note a stop", self.ledger.add_starts(head, -1)))

@@ -39,7 +39,7 @@ impl Engine {
         self.store.download(caller, stored_name(reference)?)
     }
 
-    /// Up to `limit` of the caller's tensors, in the order of their refs, from a page's `next` on.
+    /// Up to `limit` of the caller's tensors, in the order of their refs, from a page's `next_cursor` on.
     pub fn tensors(&self, caller: &str, cursor: Option<&str>, limit: usize) -> Result<TensorPage, JobError> {
         let after = cursor.map(str::parse::<Ref>).transpose().map_err(|error| error.in_field("cursor"))?;
         Ok(self.store.list(caller, after, limit))

@@ -44,7 +44,7 @@ pub struct StoredTensor {
 #[derive(Debug, Serialize)]
 pub struct TensorPage {
     tensors: Vec<StoredTensor>,
-    next: Option<Ref>,
+    next_cursor: Option<Ref>,
     used_bytes: u64,
     quota_bytes: u64,
 }
@@ -95,8 +95,8 @@ impl Shelf {
     pub(super) fn page(&self, after: Option<Ref>, limit: usize, lifetime: Duration, quota_bytes: u64) -> TensorPage {
         let mut rest = self.entries.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let tensors: Vec<_> = rest.by_ref().take(limit).map(|(&name, entry)| entry.describe(name, lifetime)).collect();
-        let next = rest.next().and(tensors.last()).map(|last| last.r#ref);
-        TensorPage { tensors, next, used_bytes: self.stored_bytes + self.reserved_bytes, quota_bytes }
+        let next_cursor = rest.next().and(tensors.last()).map(|last| last.r#ref);
+        TensorPage { tensors, next_cursor, used_bytes: self.stored_bytes + self.reserved_bytes, quota_bytes }
     }
 }
 

@@ -44,7 +44,7 @@ fn a_bad_job_is_refused_at_once_and_leaves_nothing() {
     ] {
         assert_eq!(office.enqueue("ann", &job, Some("key")).unwrap_err().code, code);
     }
-    assert_eq!(json!(office.desk.jobs("ann", None, None, 9).unwrap()), json!({"jobs": [], "next": null}));
+    assert_eq!(json!(office.desk.jobs("ann", None, None, 9).unwrap()), json!({"jobs": [], "next_cursor": null}));
     assert_eq!(files_in(&office.folder.path().join("queue")).len(), 0);
 }
 
@@ -138,7 +138,7 @@ fn pages_hold_each_of_the_callers_jobs_once_the_newest_first() {
         loop {
             let page = json!(office.desk.jobs("ann", status, cursor.as_deref(), 2).unwrap());
             listed.extend(page["jobs"].as_array().unwrap().iter().map(|job| id_of(job).to_owned()));
-            let Some(next) = page["next"].as_str() else { return listed };
+            let Some(next) = page["next_cursor"].as_str() else { return listed };
             cursor = Some(next.into());
         }
     };
