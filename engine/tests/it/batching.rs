@@ -123,6 +123,7 @@ fn a_schedule_is_priced_on_every_fabric_that_it_names() {
             .find(|candidate| candidate.fabric == route.fabric)
             .unwrap()
             .prediction
+            .as_ref()
             .unwrap()
             .duration_us
     };

@@ -53,6 +53,11 @@ fn bad_input_gets_its_code_and_names_its_cause() {
     let rig = Rig::new();
     let int8 = |data| gemm(tensor("int8", &[2, 2], data));
     let good = || int8(json!([1, 2, 3, 4]));
+    let log_index = || -> u64 {
+        let receipt = rig.run(good()).unwrap()["receipt"].take();
+        receipt["verificationMaterial"]["tlogEntries"][0]["logIndex"].as_str().unwrap().parse().unwrap()
+    };
+    let index_before = log_index();
     for (job, code, cause) in [
         (int8(json!([1, 2, 3])), "shape_mismatch", "a: shape [2, 2] needs 4 values, but 3"),
         (int8(json!([1, 2, 3, 4, 5])), "shape_mismatch", "but 5"),
@@ -112,8 +117,7 @@ fn bad_input_gets_its_code_and_names_its_cause() {
         let error = rig.run(job.clone()).unwrap_err();
         assert!(error.code == code && error.detail.contains(cause), "{job}: {error:?}");
     }
-    let receipt = rig.run(good()).unwrap()["receipt"].take();
-    assert_eq!(receipt["verificationMaterial"]["tlogEntries"][0]["logIndex"], "0", "nothing was logged before");
+    assert_eq!(log_index(), index_before + 1, "a refused job is not logged");
 }
 
 #[test]

@@ -4,10 +4,10 @@ use joulemux_engine::{npy_to_operand, output_to_npy};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::{Rig, files_in, npy, seeded};
+use crate::{Rig, files_in, npy, seeded, with};
 
 fn upload(rig: &Rig, file: &[u8]) -> Value {
-    json!(rig.engine.upload_tensor("", file).unwrap())
+    with(json!(rig.engine.upload_tensor("", file).unwrap()), json!({"expires_at": null}))
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         (plain("'<f4'", "(2,)", &[0; 9]), "shape_mismatch", "needs 8 bytes, but 9"),
         (plain("'<f4'", "(4294967296, 4294967296)", &[]), "too_large", "--max-tensor-mib"),
         (plain("'<f4'", "(100000, 100000)", &[0; 4]), "too_large", "at least 40000000000 bytes"),
-        (plain("'<f4'", &format!("({}1,)", "-".repeat(9000)), &[]), "malformed", "not a .npy file"),
+        (plain("'<f4'", &format!("({}1,)", "-".repeat(9001)), &[]), "malformed", "not a .npy file"),
         (plain("'<f4'", "(-1,)", &[]), "malformed", "shape"),
         (plain("'<f4'", &"(".repeat(5000), &[]), "malformed", "header"),
         (plain("'<i8'", "(1,)", &(1i64 << 40).to_le_bytes()), "unsupported_dtype", "[0] is 1099511627776"),
