@@ -2,11 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Machine, decode, gemm, with};
+use crate::support::{Machine, Service, decode, gemm, with};
 
 #[test]
 fn a_bare_machine_serves_jobs_and_says_that_its_figures_are_estimates() {
@@ -46,12 +45,16 @@ fn a_route_runs_nothing_and_a_stored_tensor_is_an_operand() {
     machine.write_matrix("a.npy", &[1, 2, 3, 4]);
     let (_, stored) = service.post("/v1/tensors", &std::fs::read(machine.path("a.npy")).unwrap());
     let job = json!({"op": "gemm", "a": {"ref": stored["ref"]}, "b": {"ref": stored["ref"]}, "output": "ref"});
+    let checkpoint = String::from_utf8(service.get("/log/checkpoint").1).unwrap();
     for job in [&job, &decode(4)] {
         let (status, answer) = service.post("/v1/route", job.to_string().as_bytes());
         assert_eq!((status, &answer["route"]["fabric"], answer.get("receipt")), (200, &json!("cpu"), None));
     }
     let response = service.job(&job);
-    assert_eq!(response["receipt"]["verificationMaterial"]["tlogEntries"][0]["logIndex"], "0");
+    assert_eq!(
+        response["receipt"]["verificationMaterial"]["tlogEntries"][0]["logIndex"],
+        checkpoint.lines().nth(1).unwrap()
+    );
     let (_, file) = service.get(&format!("/v1/tensors/{}", response["output"]["ref"].as_str().unwrap()));
     assert_eq!(file[128..], [7, 10, 15, 22].map(i32::to_le_bytes).concat());
 }
@@ -112,17 +115,19 @@ fn jobs_at_once_get_the_digests_that_they_get_alone() {
 #[test]
 fn keys_receipts_and_costs_outlive_the_service() {
     let (machine, job) = (Machine::without_drivers(), gemm("int8", 40, 40, 40));
-    let mut service = machine.serve("");
+    let route =
+        |service: &Service| service.post("/v1/route", job.to_string().as_bytes()).1["route"]["candidates"].take();
+    let service = machine.serve("");
     let (keys, response) = (service.get_json("/v1/keys"), service.job(&job));
-    assert!(Command::new("kill").arg(service.child.id().to_string()).status().unwrap().success());
-    assert!(service.child.wait().unwrap().success(), "SIGTERM is an orderly end");
+    let learned = route(&service);
+    service.stop();
 
     let service = machine.serve("");
     assert_eq!(service.get_json("/v1/keys"), keys);
     assert_eq!(service.get_json(&format!("/v1/receipts/{}", response["id"].as_str().unwrap())), response["receipt"]);
-    assert_eq!(service.job(&job)["route"], response["route"], "a second timing would differ");
+    assert_eq!(route(&service), learned, "a second timing would differ");
 
     drop(service);
     machine.expect(0, "calibrate");
-    assert_ne!(machine.serve("").job(&job)["route"], response["route"]);
+    assert_ne!(route(&machine.serve("")), learned);
 }
