@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use joulemux_engine::{Config, Engine, Error, FabricReport, Request, Status};
 use joulemux_receipts::PublicKeys;
 use serde::Deserialize;
@@ -161,8 +161,23 @@ impl Backend {
     }
 }
 
+/// One of the API's errors, from a service or from an engine in this process.
+#[derive(Debug, Deserialize)]
+pub(super) struct Refused {
+    pub(super) code: String,
+    pub(super) detail: String,
+}
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({})", self.detail, self.code)
+    }
+}
+
+impl std::error::Error for Refused {}
+
 pub(super) fn refusal(code: &str, detail: &str) -> anyhow::Error {
-    anyhow!("{detail} ({code})")
+    Refused { code: code.into(), detail: detail.into() }.into()
 }
 
 fn text(mut body: ureq::Body) -> Result<String> {
@@ -170,16 +185,11 @@ fn text(mut body: ureq::Body) -> Result<String> {
 }
 
 fn accepted(response: Result<Response<ureq::Body>, ureq::Error>) -> Result<ureq::Body> {
-    #[derive(Deserialize)]
-    struct Problem {
-        code: String,
-        detail: String,
-    }
     let (head, body) = response.context("cannot reach the service that holds the data folder")?.into_parts();
     if head.status.is_success() {
         return Ok(body);
     }
-    let Problem { code, detail } =
+    let Refused { code, detail } =
         serde_json::from_str(&text(body)?).with_context(|| format!("the service answered {}", head.status))?;
     Err(refusal(&code, &detail))
 }

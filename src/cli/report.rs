@@ -22,7 +22,9 @@ pub(super) fn text(value: &Value) -> String {
 pub(super) fn csv_cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) => {
+        Value::String(text)
+            if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) =>
+        {
             format!("'{text}")
         }
         Value::String(text) => text.clone(),

@@ -286,7 +286,7 @@ fn an_idle_service_calibrates_and_its_receipts_cite_the_signed_entry_after_a_res
     let is_cited = |entry: &&Value| {
         let payload = statement(&service.get_json(&format!("/v1/receipts/{}", entry["id"].as_str().unwrap())));
         let signed = format!("DSSEv1 28 application/vnd.in-toto+json {} {payload}", payload.len());
-        part["calibration"] == format!("sha256:{}", Sha256::digest(signed).iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+        part["calibration"] == format!("sha256:{}", hex::encode(Sha256::digest(signed)))
     };
     let calibrations = entries(&service, "calibration");
     let cited = calibrations.iter().find(is_cited).unwrap();

@@ -81,6 +81,19 @@ struct Cell {
     source: Source,
 }
 
+impl Cell {
+    fn is_timed(&self, member: &Member) -> bool {
+        let Self { work, threads, .. } = *self;
+        let is_near = |size: u64| size.abs_diff(work.size) <= work.size / 2;
+        member.recall(|learned| {
+            learned
+                .costs
+                .cells()
+                .any(|cell| (cell.operation, cell.threads) == (work.operation, threads) && is_near(cell.size))
+        })
+    }
+}
+
 enum Source {
     Sample(Sample),
     Model(Workload),
@@ -167,19 +180,21 @@ impl Fleet {
     ) -> Result<(), String> {
         for operation in timing::operations(self) {
             for &threads in &member.thread_counts {
-                if !afresh && member.recall(|learned| learned.fully_timed.contains(&(operation, threads))) {
-                    continue;
-                }
-                for (index, sample) in timing::samples(member, operation).enumerate() {
+                let is_timed = !afresh && member.recall(|learned| learned.fully_timed.contains(&(operation, threads)));
+                for (index, sample) in timing::samples(member, operation).enumerate().filter(|_| !is_timed) {
                     if index < 2 || timing::is_affordable(member, sample, threads) {
                         let cell = Cell { work: sample.work(), threads, source: Source::Sample(sample) };
                         self.run_cell(member, &cell, false, quiet)?;
                     }
                 }
-                for cell in model_cells(member, operation, threads) {
-                    self.run_cell(member, &cell, false, quiet)?;
+                for cell in
+                    model_cells(member, operation, threads).iter().filter(|cell| !is_timed || !cell.is_timed(member))
+                {
+                    self.run_cell(member, cell, false, quiet)?;
                 }
-                member.learn(|learned| self.is_stopping() || learned.fully_timed.insert((operation, threads)));
+                if !self.is_stopping() {
+                    member.learn(|learned| learned.fully_timed.insert((operation, threads)));
+                }
             }
         }
         member.save(self);

@@ -66,7 +66,9 @@ impl Fleet {
             predicate,
         };
         let digest = statement.digest()?;
-        self.log.append(statement).inspect_err(|error| tracing::warn!("cannot log the {kind} of {subject}: {error}"))?;
+        self.log
+            .append(statement)
+            .inspect_err(|error| tracing::warn!("cannot log the {kind} of {subject}: {error}"))?;
         if kind != "meter" {
             self.books.lock().unwrap().entries_since = true;
         }

@@ -62,7 +62,8 @@ fn a_client_that_stalls_anywhere_is_cut_off() {
     let mut in_head = RawClient::connect(&service);
     in_head.send("POST /v1/jobs HTTP/1.1\r\nHo");
     let mut in_body = RawClient::begin(&service, "POST /v1/jobs", "Content-Length: 100");
-    let mut reader = RawClient::begin(&service, &format!("GET /v1/tensors/{}", stored.as_str().unwrap()), "Accept: */*");
+    let mut reader =
+        RawClient::begin(&service, &format!("GET /v1/tensors/{}", stored.as_str().unwrap()), "Accept: */*");
     assert_eq!((reader.status(), in_body.status()), (200, 408));
     assert_eq!((silent.bytes_until_closed(), in_head.bytes_until_closed()), (0, 0));
     eventually("the reader's memory", || (metric(&service, BODY_MEMORY) == Some(0.0)).then_some(()));
