@@ -36,9 +36,9 @@ impl Model {
     }
 
     /// The text that some ids add to what came before them.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String, Error> {
+    pub fn decode(&self, tokens: &[u32]) -> String {
         let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.spelling(token)).collect();
-        Ok(String::from_utf8_lossy(&bytes).into())
+        String::from_utf8_lossy(&bytes).into()
     }
 
     /// The bytes that a token adds to a text, which may be part of a character. A special token adds

@@ -6,11 +6,16 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use joulemux_engine::{Engine, Progress};
 
-/// Loads the engine's models with a bar for each task, or a line where stderr is no terminal.
 pub(super) fn load_models(engine: &Engine) -> Result<()> {
-    let style = ProgressStyle::with_template("{msg:32} {wide_bar} {bytes}/{total_bytes} {eta}")?;
+    Ok(engine.load_models(&reporter())?)
+}
+
+/// Shows a bar for each task, or a line where stderr is no terminal.
+pub(super) fn reporter() -> impl Fn(Progress<'_>) + Sync {
+    let style =
+        ProgressStyle::with_template("{msg:32} {wide_bar} {bytes}/{total_bytes} {eta}").expect("it is well formed");
     let current = Mutex::new(ProgressBar::hidden());
-    Ok(engine.load_models(&|Progress { task, done_bytes, total_bytes }| {
+    move |Progress { task, done_bytes, total_bytes }| {
         let mut bar = current.lock().unwrap();
         if bar.message() != task {
             *bar = ProgressBar::new(total_bytes).with_style(style.clone()).with_message(task.to_owned());
@@ -20,5 +25,5 @@ pub(super) fn load_models(engine: &Engine) -> Result<()> {
         }
         bar.set_length(total_bytes);
         bar.set_position(done_bytes);
-    })?)
+    }
 }

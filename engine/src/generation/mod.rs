@@ -3,14 +3,17 @@
 mod follow;
 mod prompt;
 mod stream;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use joulemux_fabrics::Sequences;
 use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
-pub use joulemux_model::Logprob;
-use joulemux_model::{Model, Sampler, Speller};
+pub use joulemux_model::{Logprob, Speller};
+use joulemux_model::{Model, Sampler};
 use sha2::{Digest, Sha256};
 
 use self::follow::Claim;
@@ -18,6 +21,7 @@ pub(crate) use self::follow::Divergence;
 pub(crate) use self::prompt::{MessageJson, Prompt, PromptJson};
 pub(crate) use self::stream::Listener;
 pub use self::stream::Piece;
+pub use self::vocabulary::Vocabulary;
 use crate::jobs::DecodeTask;
 use crate::transcript::{DecodeOutput, FinishReason, Sampling, Scoring, Transcript};
 use crate::{Cancel, JobError};

@@ -67,8 +67,9 @@ impl Prompt {
         let bytes = match self {
             Self::Tokens(_) => 0,
             Self::Text(text) => text.len(),
-            Self::Chat { messages, .. } => {
-                messages.iter().map(|message| message.content.len().max(LEAST_BYTES_PER_MESSAGE)).sum()
+            Self::Chat { messages, switches } => {
+                let said = messages.iter().map(|message| message.content.len().max(LEAST_BYTES_PER_MESSAGE));
+                said.chain(switches.values().map(|value| value.to_string().len())).sum()
             }
         };
         if bytes > context * MOST_BYTES_PER_TOKEN {

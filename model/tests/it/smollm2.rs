@@ -23,6 +23,6 @@ fn smollm2_gives_its_committed_logits() {
     let tokens = model.encode("The capital of France is Paris, and the capital of Italy is").unwrap();
     let logits = logits(&model, &tokens);
     let last = logits.last().unwrap();
-    assert_eq!(model.decode(&[(0..last.len()).max_by_key(|&id| last[id]).unwrap() as u32]).unwrap(), " Rome");
+    assert_eq!(model.decode(&[(0..last.len()).max_by_key(|&id| last[id]).unwrap() as u32]), " Rome");
     assert_eq!(hex::encode(&Sha256::digest(bytemuck::cast_slice(&logits.concat()))[..8]), "38f0b85bfdcb1c00");
 }

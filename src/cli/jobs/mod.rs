@@ -1,6 +1,8 @@
 //! The commands that compute a job.
 
+mod replay;
 mod run;
+mod streamed;
 
 use anyhow::Result;
 
@@ -11,12 +13,15 @@ pub(super) enum Command {
     /// Run one job, and show its route and energy
     #[command(subcommand)]
     Run(Box<run::Job>),
+    /// Verify a receipt, compute its job again here, and compare
+    Replay(replay::Args),
 }
 
 impl Command {
     pub(super) fn run(self, settings: Settings) -> Result<()> {
         match self {
             Self::Run(job) => run::run(settings, *job),
+            Self::Replay(args) => replay::replay(&settings, &args),
         }
     }
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::streamed;
 use crate::cli::backend::Backend;
 use crate::cli::settings::Settings;
 use crate::cli::{print, read, report};
@@ -60,6 +61,12 @@ pub(in crate::cli) struct Common {
     /// Rule out a fabric this many times slower than the fastest; 0 is no cap [default: 10]
     #[arg(long, value_name = "TIMES", value_parser = finite)]
     max_slowdown: Option<f64>,
+    /// Also run on a second fabric, and compare before answering
+    #[arg(long)]
+    cross_check: bool,
+    /// Repeat the job, alone, until a counter has measured its energy
+    #[arg(long)]
+    measure: bool,
     /// Your own text, bound into the receipt
     #[arg(long, value_name = "TEXT")]
     nonce: Option<String>,
@@ -76,7 +83,7 @@ pub(in crate::cli) struct Generation {
     #[arg(long = "raw", action = clap::ArgAction::SetFalse)]
     chat: bool,
     /// The most tokens to generate
-    #[arg(long, value_name = "N", default_value_t = 256)]
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
     /// 0 is greedy
     #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = finite)]
@@ -131,7 +138,8 @@ pub(super) fn run(mut settings: Settings, job: Job) -> Result<()> {
     ensure!(common.output.is_none() || common.output != common.receipt, "-o and --receipt name the same file");
     common.output.iter().chain(&common.receipt).try_for_each(|path| check_writable(path))?;
 
-    let text = Backend::reach(&settings.engine)?.run(&body)?;
+    let backend = Backend::reach(&settings.engine)?;
+    let text = if op == "decode" && !settings.json { streamed::run(&backend, &body) } else { backend.run(&body) }?;
     let files: Files<'_> = serde_json::from_str(&text)?;
     if let Some(path) = &common.receipt {
         write(path, files.receipt.get().as_bytes())?;
@@ -167,16 +175,14 @@ fn summarise(response: &Value) -> Result<()> {
     }
     let (output, mut rows) = (&response["output"], report::job_rows(response));
     rows.insert(0, vec!["digest".into(), report::text(&output["digest"])]);
-    let Some(text) = output["text"].as_str() else {
+    let Some(tokens) = output["tokens"].as_array().map(Vec::len) else {
         rows.insert(0, vec!["output".into(), format!("{} {}", report::text(&output["dtype"]), output["shape"])]);
         return print(report::table(&rows));
     };
-    let tokens = output["tokens"].as_array().map_or(0, Vec::len);
     let microseconds = |field: &str| response["timing"][field].as_f64().unwrap_or(0.0);
-    let rate = (tokens - 1) as f64 * 1e6 / (microseconds("run_us") - microseconds("prefill_us"));
+    let rate = (tokens as f64 - 1.0) * 1e6 / (microseconds("run_us") - microseconds("prefill_us"));
     let rate = if tokens > 1 { format!(", {rate:.1} a second after the first") } else { String::new() };
     rows.insert(0, vec!["tokens".into(), format!("{tokens}{rate}; seed {}", report::text(&response["seed"]))]);
-    print(text)?;
     eprintln!("\n{}", report::table(&rows));
     Ok(())
 }

@@ -8,61 +8,22 @@ use joulemux_scheduler::{Objective, Policy};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::generation::{Listener, MessageJson, Piece, Prompt, PromptJson};
+use super::{DecodeTask, Request, Task};
+use crate::generation::{MessageJson, Prompt, PromptJson};
 use crate::tensors::{Operands, OutputForm, TensorJson, TensorTask};
 use crate::transcript::Scoring;
 use crate::{Cancel, JobError, is_fabric_name};
 
+/// A million tokens of text take about a quarter of this.
+const MAX_BYTES_BESIDE_TENSORS: usize = 16 << 20;
 const DEFAULT_MAX_TOKENS: u32 = 16;
 const MAX_LIST_ENTRIES: usize = 1024;
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STRING_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: u32 = 20;
-
-/// A job that is well formed.
-#[derive(Debug)]
-pub struct Request {
-    pub(crate) id: String,
-    pub(crate) task: Task,
-    pub(crate) policy: Policy,
-    pub(crate) nonce: Option<String>,
-    pub(crate) caller: String,
-    pub(crate) cancel: Cancel,
-    pub(crate) cross_check: bool,
-    pub(crate) measure: bool,
-}
-
-#[derive(Debug)]
-pub(crate) enum Task {
-    Tensor(TensorTask),
-    Decode(DecodeTask),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct DecodeTask {
-    pub(crate) model: String,
-    pub(crate) prompt: Prompt,
-    pub(crate) max_tokens: u32,
-    /// Whether `max_tokens` shrinks to what the context has room for.
-    pub(crate) fit_context: bool,
-    pub(crate) sampler: Sampler,
-    pub(crate) stop: Vec<String>,
-    pub(crate) scoring: Option<Scoring>,
-    pub(crate) ignore_eos: bool,
-    pub(crate) prefix_cache: bool,
-    pub(crate) schedule: Vec<String>,
-    pub(crate) cancel: Cancel,
-    pub(crate) listener: Option<Listener>,
-}
-
-impl DecodeTask {
-    /// The same generation, for running it again unheard.
-    pub(crate) fn without_listener(&self) -> Self {
-        Self { listener: None, ..self.clone() }
-    }
-}
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a whole number from 0 to 2^64 - 1, or its decimal string")]
@@ -89,7 +50,7 @@ enum Op {
 /// Every field of every operation. Each is taken by what uses it, so what is left does not belong.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Body {
+pub(super) struct Body {
     op: Op,
     a: Option<Object<TensorJson>>,
     b: Option<Object<TensorJson>>,
@@ -161,95 +122,8 @@ impl<'de, T: Form + Deserialize<'de>> Deserialize<'de> for Object<T> {
     }
 }
 
-impl Request {
-    /// Reads a job from JSON.
-    pub fn parse(json: &[u8]) -> Result<Self, JobError> {
-        Self::parse_seeded(json, u64::from_le_bytes(super::random_bytes()?))
-    }
-
-    /// The same, for a job whose seed, if it names none, has already been drawn.
-    pub(crate) fn parse_seeded(json: &[u8], seed_if_absent: u64) -> Result<Self, JobError> {
-        let mut body = Body::parse(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
-        let cancel = Cancel::default();
-        if let Some(nonce) = body.nonce.as_ref().filter(|nonce| nonce.len() > MAX_STRING_BYTES) {
-            return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_STRING_BYTES}", nonce.len())));
-        }
-        let policy = body.policy()?;
-        let task = match body.op {
-            Op::Gemm => {
-                let operands = Operands::Gemm(Box::new([required("a", &mut body.a)?.0, required("b", &mut body.b)?.0]));
-                Task::Tensor(TensorTask { operands, output: body.output.take() })
-            }
-            Op::Softmax => {
-                let operands = Operands::Softmax(Box::new(required("x", &mut body.x)?.0));
-                Task::Tensor(TensorTask { operands, output: body.output.take() })
-            }
-            Op::Decode => Task::Decode(body.decode_task(cancel.clone(), seed_if_absent)?),
-        };
-        match body.leftover_field() {
-            Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
-            None => Ok(Self {
-                id: hex::encode(super::random_bytes::<16>()?),
-                task,
-                policy,
-                nonce: body.nonce,
-                caller: String::new(),
-                cancel,
-                cross_check: body.cross_check.unwrap_or(false),
-                measure: body.measure.unwrap_or(false),
-            }),
-        }
-    }
-
-    /// The id that the job and its receipt will have.
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// Stops the job from any thread.
-    pub fn cancel_handle(&self) -> Cancel {
-        self.cancel.clone()
-    }
-
-    /// Whether the job would hold up every other one, which only an operator may ask for.
-    pub fn needs_operator(&self) -> bool {
-        self.measure
-    }
-
-    /// Says who sent the job. Only jobs of the same caller share the KV rows of their prompts.
-    #[must_use]
-    pub fn with_caller(self, caller: String) -> Self {
-        Self { caller, ..self }
-    }
-
-    /// Gives the job an id that it already has elsewhere.
-    #[must_use]
-    pub fn with_id(self, id: String) -> Self {
-        Self { id, ..self }
-    }
-
-    /// Makes `cancel` the handle that stops the job.
-    #[must_use]
-    pub fn with_cancel(mut self, cancel: Cancel) -> Self {
-        if let Task::Decode(task) = &mut self.task {
-            task.cancel = cancel.clone();
-        }
-        Self { cancel, ..self }
-    }
-
-    /// Tells `listener` of each token as it is made. It is called on a fabric's thread, so it must
-    /// not block. A job with `cross_check` is not heard, since its answer may yet be replaced.
-    #[must_use]
-    pub fn with_listener(mut self, listener: impl Fn(Piece) + Send + Sync + 'static) -> Self {
-        if let (Task::Decode(task), false) = (&mut self.task, self.cross_check) {
-            task.listener = Some(Listener::new(listener));
-        }
-        self
-    }
-}
-
 impl Body {
-    fn parse(json: &[u8]) -> Result<Self, JobError> {
+    pub(super) fn parse(json: &[u8]) -> Result<Self, JobError> {
         // The syntax is checked first, so that a body cut short is never blamed on one of its fields.
         serde_json::from_slice::<serde::de::IgnoredAny>(json).map_err(|error| {
             let has_bare_float =
@@ -257,11 +131,44 @@ impl Body {
             let hint = if has_bare_float { "; JSON has no Infinity or NaN, so write a mask as \"-inf\"" } else { "" };
             JobError::new("malformed", format!("the body is not JSON: {error}{hint}"))
         })?;
+        check_size(json)?;
         let body = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json));
         body.map(|Object(body)| body).map_err(|error| {
             let code = if error.inner().to_string().starts_with("invalid unicode") { "malformed" } else { "invalid" };
             JobError::new(code, error.to_string())
         })
+    }
+
+    pub(super) fn request(mut self, id: String, seed_if_absent: u64) -> Result<Request, JobError> {
+        let cancel = Cancel::default();
+        if let Some(nonce) = self.nonce.as_ref().filter(|nonce| nonce.len() > MAX_STRING_BYTES) {
+            return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_STRING_BYTES}", nonce.len())));
+        }
+        let policy = self.policy()?;
+        let task = match self.op {
+            Op::Gemm => {
+                let operands = Operands::Gemm(Box::new([required("a", &mut self.a)?.0, required("b", &mut self.b)?.0]));
+                Task::Tensor(TensorTask { operands, output: self.output.take() })
+            }
+            Op::Softmax => {
+                let operands = Operands::Softmax(Box::new(required("x", &mut self.x)?.0));
+                Task::Tensor(TensorTask { operands, output: self.output.take() })
+            }
+            Op::Decode => Task::Decode(self.decode_task(cancel.clone(), seed_if_absent)?),
+        };
+        match self.leftover_field() {
+            Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
+            None => Ok(Request {
+                id,
+                task,
+                policy,
+                nonce: self.nonce,
+                caller: String::new(),
+                cancel,
+                cross_check: self.cross_check.unwrap_or(false),
+                measure: self.measure.unwrap_or(false),
+            }),
+        }
     }
 
     fn policy(&mut self) -> Result<Policy, JobError> {
@@ -282,7 +189,7 @@ impl Body {
             return Err(JobError::invalid("fabric and fabric_schedule are both set; use one"));
         }
         let (objective, pin) = (self.objective.unwrap_or_default(), self.fabric.take());
-        Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent, ..Policy::default() })
+        Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent })
     }
 
     fn decode_task(&mut self, cancel: Cancel, seed_if_absent: u64) -> Result<DecodeTask, JobError> {
@@ -362,6 +269,27 @@ impl Body {
             fabric_schedule
         )
     }
+}
+
+/// Only tensors are read without a copy many times their size, so only they may make a body large.
+fn check_size(json: &[u8]) -> Result<(), JobError> {
+    #[derive(Default, Deserialize)]
+    struct Tensors<'a> {
+        #[serde(borrow)]
+        a: Option<&'a RawValue>,
+        b: Option<&'a RawValue>,
+        x: Option<&'a RawValue>,
+    }
+    if json.len() <= MAX_BYTES_BESIDE_TENSORS {
+        return Ok(());
+    }
+    let Tensors { a, b, x } = serde_json::from_slice(json).unwrap_or_default();
+    let rest = json.len() - [a, b, x].into_iter().flatten().map(|tensor| tensor.get().len()).sum::<usize>();
+    if rest > MAX_BYTES_BESIDE_TENSORS {
+        let detail = format!("the body has {rest} bytes beside its tensors; use at most {MAX_BYTES_BESIDE_TENSORS}");
+        return Err(JobError::new("too_large", detail));
+    }
+    Ok(())
 }
 
 fn required<T>(name: &str, field: &mut Option<T>) -> Result<T, JobError> {

@@ -1,0 +1,41 @@
+//! What a front end needs of a model to show its tokens.
+
+use std::sync::Arc;
+
+use joulemux_model::Model;
+
+use crate::{Engine, JobError};
+
+/// The tokens of a served model.
+#[derive(Clone)]
+pub struct Vocabulary(Arc<Model>);
+
+impl Engine {
+    /// Fails if the model is not served, or not loaded yet.
+    pub fn vocabulary(&self, model: &str) -> Result<Vocabulary, JobError> {
+        Ok(Vocabulary(Arc::clone(&self.model(model)?.model)))
+    }
+}
+
+impl Vocabulary {
+    /// The bytes that a token adds to a text, which may be part of a character.
+    pub fn spelling(&self, token: u32) -> Vec<u8> {
+        self.0.spelling(token)
+    }
+
+    /// Its spelling, or the name of a special token.
+    pub fn label(&self, token: u32) -> Vec<u8> {
+        let spelling = self.spelling(token);
+        if spelling.is_empty() { self.0.token_name(token).unwrap_or_default().into() } else { spelling }
+    }
+
+    /// The text that some tokens spell.
+    pub fn text(&self, tokens: &[u32]) -> String {
+        self.0.decode(tokens)
+    }
+
+    /// The most tokens of a prompt and its answer together.
+    pub fn context(&self) -> usize {
+        self.0.plan().shape().context
+    }
+}

@@ -1,1 +1,0 @@
-//! Computes a receipted job again, and says what differs.

@@ -1,0 +1,161 @@
+//! Runs a completion's jobs through the desk.
+
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+
+use joulemux_engine::{Cancel, Desk, IdempotencyKey, JobError, Logprob, Piece, Request, Vocabulary};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::request::{Api, Completion, Form};
+use crate::http::{Caller, Problem, Role, Service};
+
+/// How many of a list's prompts run at once, and so share passes over the weights.
+const LANES: usize = 8;
+
+/// A completion whose jobs are all well formed.
+pub(super) struct Order {
+    pub(super) form: Form,
+    pub(super) vocabulary: Vocabulary,
+    /// The first job's.
+    pub(super) id: String,
+    tickets: Vec<Ticket>,
+    cancel: Cancel,
+}
+
+struct Ticket {
+    request: Request,
+    key: Option<IdempotencyKey>,
+    /// The prompt as it was written, if that is what `echo` gives back.
+    echo: Option<String>,
+}
+
+/// What happens to the choice with this index.
+pub(super) enum Event {
+    Token(usize, Piece),
+    End(usize, Result<Box<Job>, Problem>),
+}
+
+/// What a completion shows of a job's response.
+#[derive(Deserialize)]
+pub(super) struct Job {
+    pub(super) id: String,
+    pub(super) fabric: String,
+    pub(super) energy: Value,
+    pub(super) steps: Value,
+    pub(super) seed: String,
+    pub(super) warnings: Vec<String>,
+    pub(super) cached_tokens: u64,
+    pub(super) cross_check: Option<Value>,
+    pub(super) output: Output,
+    status: String,
+    transcript: String,
+    #[serde(skip)]
+    pub(super) prompt: Vec<u32>,
+    #[serde(skip)]
+    pub(super) prompt_text: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Output {
+    pub(super) text: String,
+    pub(super) tokens: Vec<u32>,
+    pub(super) finish_reason: String,
+    pub(super) digest: String,
+    /// Of the last tokens of the prompt and the output together.
+    #[serde(default)]
+    pub(super) logprobs: Vec<Logprob>,
+}
+
+impl Order {
+    pub(super) fn new(
+        service: &Service,
+        caller: &Caller,
+        api: Api,
+        body: &[u8],
+        key: Option<&[u8]>,
+        cancel: Cancel,
+    ) -> Result<Self, Problem> {
+        let Completion { form, jobs } = Completion::parse(api, body)?;
+        let ticket = |(index, job): (usize, Value)| {
+            let text = job.to_string();
+            let request = Request::parse(text.as_bytes()).map_err(without_position)?;
+            if request.needs_operator() {
+                caller.require(Role::Operator)?;
+            }
+            let key = key.map(|key| IdempotencyKey::new(&key_of_prompt(key, index), "completion", text.as_bytes()));
+            let echo = job["prompt"].as_str().filter(|_| form.echo && job["chat"] != true).map(String::from);
+            let request = request.with_caller(caller.name().into()).with_cancel(cancel.clone());
+            Ok(Ticket { request, key: key.transpose()?, echo })
+        };
+        let tickets: Vec<Ticket> = jobs.into_iter().enumerate().map(ticket).collect::<Result<_, Problem>>()?;
+        let (vocabulary, id) = (service.engine.vocabulary(&form.model)?, tickets[0].request.id().into());
+        Ok(Self { form, vocabulary, id, tickets, cancel })
+    }
+
+    /// Returns when every job has ended. The channel is unbounded because a fabric must never wait
+    /// for a reader; it holds at most the tokens of the answer.
+    pub(super) fn run(self, desk: &Desk, events: &UnboundedSender<Event>) {
+        let Self { form, tickets, cancel, .. } = self;
+        // A prompt's log-probabilities come with the job's end, and an echo must come first.
+        let is_heard = form.stream && !form.echo;
+        let queue = Mutex::new(tickets.into_iter().enumerate());
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let lane = || {
+            while let Some((index, mut ticket)) = next().filter(|&(index, _)| index == 0 || !cancel.is_cancelled()) {
+                if is_heard {
+                    let events = events.clone();
+                    let hear = move |piece| _ = events.send(Event::Token(index, piece));
+                    ticket.request = ticket.request.with_listener(hear);
+                }
+                let job = ticket.run(desk);
+                let has_failed = job.is_err();
+                // The cause is sent before the cancellations that follow from it.
+                let _ = events.send(Event::End(index, job));
+                if has_failed {
+                    cancel.cancel();
+                }
+            }
+        };
+        let span = tracing::Span::current();
+        thread::scope(|scope| {
+            for _ in 1..form.choices.min(LANES) {
+                // A lane that cannot start leaves its prompts to the others.
+                let _ = thread::Builder::new().spawn_scoped(scope, || span.in_scope(lane));
+            }
+            lane();
+        });
+    }
+}
+
+impl Ticket {
+    fn run(self, desk: &Desk) -> Result<Box<Job>, Problem> {
+        #[derive(Deserialize)]
+        struct Transcript {
+            prompt: Vec<u32>,
+        }
+        let unreadable = |error| Problem::new("internal", format!("the job's answer cannot be read: {error}"));
+        let answer = desk.run(self.request, self.key)?;
+        let mut job: Job = serde_json::from_slice(answer.as_ref()).map_err(unreadable)?;
+        if job.status != "succeeded" {
+            // OpenAI has no finish reason for this, and part of an answer must not pass for all of it.
+            let detail = format!("the job was cancelled; GET /v1/jobs/{} has its text so far and its receipt", job.id);
+            return Err(Problem::new("cancelled", detail));
+        }
+        let Transcript { prompt } = serde_json::from_str(&std::mem::take(&mut job.transcript)).map_err(unreadable)?;
+        Ok(Box::new(Job { prompt, prompt_text: self.echo, ..job }))
+    }
+}
+
+/// Each prompt of a list is a job, and needs a key of its own.
+fn key_of_prompt(key: &[u8], index: usize) -> Vec<u8> {
+    let bare = key.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(key);
+    if index == 0 { key.into() } else { [bare, format!("#{index}").as_bytes()].concat() }
+}
+
+/// A line and column of the job would mean nothing to who wrote the completion.
+fn without_position(mut error: JobError) -> JobError {
+    error.detail.truncate(error.detail.rfind(" at line 1 column ").unwrap_or(error.detail.len()));
+    error
+}
