@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::counters::with_tested_cards;
 use crate::support::{Machine, need_simulator};
 
 #[test]
@@ -34,7 +35,7 @@ fn a_fabric_that_gives_other_bits_fails_the_bench() {
     if !need_simulator() {
         return;
     }
-    let machine = Machine::new().without_vulkan().with("CUDASIM_NVML", "absent");
+    let machine = with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_NVML", "absent");
     for case in ["gemm 9 70 20", "softmax 3 100", "decode --model synthetic:tiny"] {
         let found = machine.json(&format!("bench {case} --duration-ms 1"));
         assert_eq!(

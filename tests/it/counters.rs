@@ -1,7 +1,11 @@
 //! The simulated counters, and their ground truth.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 use std::process::{Child, Command};
+use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
@@ -28,6 +32,27 @@ impl Drop for FakeRapl {
     }
 }
 
+/// Gives a machine the data folder of one that has tested and timed two simulated cards, so that it
+/// runs no kernel before its first job. Nothing then runs in the background.
+pub(crate) fn with_tested_cards(machine: Machine) -> Machine {
+    static FILES: OnceLock<Vec<(PathBuf, Vec<u8>)>> = OnceLock::new();
+    let in_foreground =
+        |machine: Machine| machine.with("JOULEMUX_NO_IDLE_CALIBRATION", "true").with("JOULEMUX_CROSS_CHECK_RATE", "0");
+    let files = FILES.get_or_init(|| {
+        let first = in_foreground(Machine::new().without_vulkan()).with("CUDASIM_DEVICES", "2");
+        first.serve("--model synthetic:tiny").stop();
+        let paths = ["data", "data/keys"].into_iter().flat_map(|folder| fs::read_dir(first.path(folder)).unwrap());
+        let paths = paths.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
+        paths.map(|path| (path.strip_prefix(first.path("")).unwrap().into(), fs::read(path).unwrap())).collect()
+    });
+    fs::create_dir_all(machine.path("data/keys")).unwrap();
+    for (path, bytes) in files {
+        let file = fs::File::options().write(true).create_new(true).mode(0o600).open(machine.path("").join(path));
+        file.unwrap().write_all(bytes).unwrap();
+    }
+    in_foreground(machine)
+}
+
 /// The CPU time of the `cpu` fabric's threads, as the kernel has counted it.
 pub(crate) fn fabric_cpu_ns(service: &Service) -> u64 {
     let threads = fs::read_dir(format!("/proc/{}/task", service.child.id())).unwrap().map(|task| task.unwrap().path());
@@ -41,7 +66,7 @@ pub(crate) fn fabric_cpu_ns(service: &Service) -> u64 {
 
 /// The energy of all the kernels that a simulated card has run, from `CUDASIM_TRUTH_FILE=truth`.
 pub(crate) fn card_uj(machine: &Machine, device: u64) -> f64 {
-    let lines = fs::read_to_string(machine.path("truth")).unwrap();
+    let lines = fs::read_to_string(machine.path("truth")).unwrap_or_default();
     let kernels = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     kernels
         .filter(|kernel| kernel["device"] == device)

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::counters::with_tested_cards;
 use crate::support::{Machine, Service, decode, gemm, is_required, need, need_simulator, tensor, with};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -110,11 +111,14 @@ fn a_generation_survives_the_loss_of_its_device() {
     if !need_simulator() {
         return;
     }
-    // The first start earns the verdicts and costs, so that the second runs no kernel before the job.
-    let machine = Machine::new().without_vulkan().with("CUDASIM_DEVICES", "2");
+    let machine = with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_DEVICES", "2");
     let job = with(&decode(40), json!({"fabric": "cuda", "max_slowdown": 0}));
-    let healthy = machine.serve("--model synthetic:tiny").job(&job);
-    let first = healthy["route"]["fabric"].as_str().unwrap();
+    let (healthy, next) = {
+        let service = machine.serve("--model synthetic:tiny");
+        let next = service.post("/v1/route", job.to_string().as_bytes()).1;
+        (service.job(&with(&job, json!({"fabric": "cpu"}))), next)
+    };
+    let first = next["fabric"].as_str().unwrap();
 
     let machine = machine.with("CUDASIM_LOST_AFTER", "200").with("CUDASIM_FAULT_DEVICE", &first["cuda:".len()..]);
     let service = machine.serve("--model synthetic:tiny");

@@ -2,14 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::counters::{entries, predicate};
+use crate::counters::{entries, predicate, with_tested_cards};
 use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, with};
 
-/// A machine whose verdicts and costs are known, so that its next start runs no kernel before a job.
 fn tested_machine() -> Machine {
-    let machine = Machine::new().without_vulkan().with("JOULEMUX_NO_IDLE_CALIBRATION", "true");
-    machine.serve("--model synthetic:tiny").stop();
-    machine.with("JOULEMUX_CROSS_CHECK_RATE", "0")
+    with_tested_cards(Machine::new().without_vulkan())
 }
 
 fn on_card(job: &Value) -> Value {
@@ -124,7 +121,6 @@ fn a_failed_allocation_moves_a_job_and_a_job_that_cannot_move_leaves_a_receipt()
         return;
     }
     let machine = tested_machine().with("CUDASIM_DEVICES", "2");
-    machine.serve("--model synthetic:tiny").stop();
     let machine = machine.with("CUDASIM_OOM_ABOVE", "100000");
     let (service, job) = (machine.serve("--model synthetic:tiny"), gemm("int8", 1, 600, 600));
     let (status, problem) = service.post("/v1/jobs", with(&job, json!({"fabric": "cuda:0"})).to_string().as_bytes());

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::counters::{FakeRapl, bench, card_uj, entries, fabric_cpu_ns};
+use crate::counters::{FakeRapl, bench, card_uj, entries, fabric_cpu_ns, with_tested_cards};
 use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, statement, with};
 
 /// The default of `fake_rapl.py`, in µJ per ns.
@@ -160,8 +160,7 @@ fn each_card_is_billed_its_own_joules() {
     if !need_simulator() {
         return;
     }
-    let machine = on_request_only().with("CUDASIM_DEVICES", "2").with("CUDASIM_NVML_ORDER", "reverse");
-    machine.expect(0, "fabrics --fabric cuda");
+    let machine = with_tested_cards(Machine::quiet()).with("CUDASIM_DEVICES", "2").with("CUDASIM_NVML_ORDER", "reverse");
     let machine = machine.with("CUDASIM_TRUTH_FILE", "truth").with("CUDASIM_MIN_KERNEL_US", "1000");
     let service = machine.serve("--fabric cuda");
     let small = gemm("int8", 8, 8, 8);
@@ -193,9 +192,7 @@ fn four_clients_on_one_card_share_its_counter() {
     if !need_simulator() {
         return;
     }
-    let machine = on_request_only();
-    machine.expect(0, "fabrics --fabric cuda");
-    let machine = machine.with("CUDASIM_TRUTH_FILE", "truth");
+    let machine = with_tested_cards(Machine::quiet()).with("CUDASIM_TRUTH_FILE", "truth");
     let service = machine.serve("--fabric cuda --model synthetic:tiny");
     let token_ns = number(&bench(&service, "cuda:0", json!({"decode": "synthetic:tiny"}))["median_ns"]);
     let long = with(&decode((3e9 / token_ns).ceil() as u32), json!({"prefix_cache": false, "fabric": "cuda"}));
@@ -223,7 +220,7 @@ fn a_card_steps_down_from_its_counter_and_is_never_free() {
     if !need_simulator() {
         return;
     }
-    let mut machine = Machine::new().without_vulkan();
+    let mut machine = with_tested_cards(Machine::new().without_vulkan());
     for (nvml, source, method) in [
         ("no-energy", "nvml_power", "measured"),
         ("no-power", "estimate", "estimated"),

@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use crate::counters::FakeRapl;
+use crate::counters::{FakeRapl, with_tested_cards};
 use crate::support::{Machine, Service, gemm, need_program, need_simulator, tensor, with};
 
 /// Benchmarks a tiny and a large GEMM through a service, and returns where many of each then go.
 fn routes_after_bench(core_watts: &str, card_watts: &str) -> [Vec<Value>; 2] {
-    let machine = Machine::quiet().with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", card_watts);
+    let machine = with_tested_cards(Machine::quiet()).with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", card_watts);
     // The portable kernels widen the margin, so that noise in the timing cannot close it.
-    let machine = machine.with("JOULEMUX_ISA", "portable").with("JOULEMUX_NO_IDLE_CALIBRATION", "true");
+    let machine = machine.with("JOULEMUX_ISA", "portable");
     let _counters =
         FakeRapl::start(&machine, &format!("--core-watts {core_watts} --ignore-thread cudasim --pid-file pid"));
     let service = machine.serve("");
