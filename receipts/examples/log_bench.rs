@@ -58,10 +58,8 @@ fn receipt(number: u64) -> Statement {
 
 fn fill(dir: &Path, count: u64) -> Outcome {
     let (log, next) = (Log::open(&dir.join("data"))?, AtomicU64::new(0));
-    // Building and freeing the predicate is the caller's cost, but `append` includes it below.
-    timed("make a statement", || {
-        Ok((0..2000).map(receipt).map(|statement| drop(std::hint::black_box(statement))).map(|()| 1).sum())
-    })?;
+    // Making a statement is the caller's cost, so subtract this from the next line.
+    timed("make a statement", || Ok((0..2000).map(receipt).map(std::hint::black_box).count() as u64))?;
     let client = || {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         numbers.take_while(|&number| number < count).try_for_each(|number| {
@@ -83,10 +81,9 @@ fn read(dir: &Path) -> Outcome {
     let all = Filter { kind: Some("receipt"), ..Filter::default() };
     let (rare, old) = (Filter { status: Some("failed"), ..all }, Filter { before: Some(5000), ..all });
     for (name, filter) in [("list 50", all), ("list rare ones", rare), ("list old ones", old)] {
-        timed(name, || (0..100).map(|_| Ok(log.reader().list(&filter, 50).map(|_| 1)?)).sum())?;
+        timed(name, || (0..100).map(|_| Ok(log.reader().list(&filter, 50, drop).map(|_| 1)?)).sum())?;
     }
-    let ids: Vec<Value> =
-        log.reader().list(&old, 1000)?.into_iter().map(|mut entry| entry.predicate["id"].take()).collect();
+    let ids = log.reader().list(&old, 1000, |mut entry| entry.predicate["id"].take())?;
     timed("fetch a bundle", || {
         ids.iter().flat_map(Value::as_str).map(|id| Ok(log.bundle(id)?.is_some() as u64)).sum()
     })?;

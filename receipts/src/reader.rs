@@ -30,9 +30,11 @@ impl Reader {
         Ok(Self { store: Mutex::new(Store::open_to_read(data_dir)?) })
     }
 
-    /// Up to `limit` matching entries, newest first.
-    pub fn list(&self, filter: &Filter<'_>, limit: usize) -> Result<Vec<Listed>, Error> {
-        self.store().list(filter, limit)
+    /// Up to `limit` matching entries, newest first. A predicate may be large, so each entry is
+    /// reduced by `keep` before the next is read.
+    pub fn list<T>(&self, filter: &Filter<'_>, limit: usize, keep: impl Fn(Listed) -> T) -> Result<Vec<T>, Error> {
+        let indices = self.store().newest(filter, limit)?;
+        indices.into_iter().map(|index| self.store().listed(index).map(&keep)).collect()
     }
 
     /// The file at a path such as `checkpoint`, `tile/0/000.p/5` or `envelopes/000`.

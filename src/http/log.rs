@@ -89,20 +89,20 @@ async fn list_receipts(
             before,
         };
         // One more than a page tells whether there is another.
-        let found = service.engine.log().reader().list(&filter, limit + 1).map_err(JobError::from)?;
-        let next_cursor = (found.len() > limit).then(|| found[limit - 1].index.to_string());
-        let receipts: Vec<_> = found.iter().take(limit).map(summary).collect();
+        let mut receipts = service.engine.log().reader().list(&filter, limit + 1, summary).map_err(JobError::from)?;
+        let next_cursor = (receipts.len() > limit).then(|| receipts[limit - 1]["log_index"].to_string());
+        receipts.truncate(limit);
         Ok(json(&json!({"receipts": receipts, "next_cursor": next_cursor})))
     };
     service.blocking(list).await
 }
 
-fn summary(Listed { index, kind, predicate }: &Listed) -> Value {
+fn summary(Listed { index, kind, predicate }: Listed) -> Value {
     let pick = |object: &Value, fields: &[&str]| -> Value {
         let present = fields.iter().filter_map(|&field| Some((field.to_owned(), object.get(field)?.clone())));
         Value::Object(present.collect())
     };
-    let mut summary = pick(predicate, &SUMMARY_FIELDS);
+    let mut summary = pick(&predicate, &SUMMARY_FIELDS);
     for (part, fields) in SUMMARY_PARTS.into_iter().filter(|(part, _)| predicate[part].is_object()) {
         summary[part] = pick(&predicate[part], fields);
     }

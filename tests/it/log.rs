@@ -186,6 +186,52 @@ fn receipts_are_listed_by_page_and_by_label() {
 }
 
 #[test]
+fn tokens_decide_who_sees_receipts_and_envelopes_and_who_rotates() {
+    let machine = machine();
+    let token = |name: &str| format!("{name}-0123456789abcdef");
+    let lines = [("ada", ""), ("bo", ""), ("audrey", "auditor"), ("olga", "operator")];
+    let lines = lines.map(|(name, role)| format!("{name} {} {role}\n", token(name)));
+    fs::write(machine.path("tokens"), lines.concat()).unwrap();
+    let service = machine.serve("--tokens tokens");
+    let ask = |name: &str, path: &str, body: Option<String>| {
+        let (url, bearer) = (format!("{}{path}", service.url), format!("Bearer {}", token(name)));
+        let mut response = match body {
+            Some(body) => service.agent.post(url).header("Authorization", bearer).send(body).unwrap(),
+            None => service.agent.get(url).header("Authorization", bearer).call().unwrap(),
+        };
+        let answer = serde_json::from_slice(&response.body_mut().read_to_vec().unwrap());
+        (response.status().as_u16(), answer.unwrap_or(Value::Null))
+    };
+    let [hers, _] = ["ada", "bo"].map(|name| ask(name, "/v1/jobs", Some(small_job().to_string())).1);
+    let her_receipt = format!("/v1/receipts/{}", hers["id"].as_str().unwrap());
+
+    for (name, listed, [receipt, by_caller, envelopes, rotation]) in [
+        ("ada", &["ada"][..], [200, 200, 403, 403]),
+        ("bo", &["bo"], [404, 403, 403, 403]),
+        ("audrey", &["bo", "ada"], [200, 200, 200, 403]),
+        ("olga", &["bo", "ada"], [200, 200, 403, 200]),
+    ] {
+        let page = ask(name, "/v1/receipts", None).1;
+        let callers: Vec<_> =
+            page["receipts"].as_array().unwrap().iter().map(|summary| summary["caller"].clone()).collect();
+        assert_eq!(callers, listed);
+        let statuses =
+            [&her_receipt, "/v1/receipts?caller=ada", "/log/envelopes/0"].map(|path| ask(name, path, None).0);
+        assert_eq!(statuses, [receipt, by_caller, envelopes], "{name}");
+        assert_eq!(ask(name, "/v1/keys/rotate", Some(String::new())).0, rotation, "{name}");
+    }
+    assert_eq!(ask("bo", "/v1/receipts?kind=all", None).1["receipts"].as_array().unwrap().len(), 1);
+    let anonymous = ["/v1/keys", "/log/checkpoint", "/log/tile/entries/000.p/1", "/log/envelopes/0", "/v1/receipts"];
+    assert_eq!(anonymous.map(|path| service.get(path).0), [200, 200, 200, 401, 401]);
+
+    machine.expect(0, "keys rotate");
+    machine.expect(0, "keys export trust");
+    let audit = format!("audit {} --trust trust", service.url);
+    assert!(machine.expect(1, &audit).1.contains("--token"));
+    machine.expect(0, &format!("{audit} --token {}", token("audrey")));
+}
+
+#[test]
 fn two_services_on_one_folder_write_one_history_even_without_the_lock() {
     let machine = machine();
     let first = machine.serve("");

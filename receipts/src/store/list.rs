@@ -52,17 +52,17 @@ pub struct Listed {
 }
 
 impl Store {
-    /// The newest matching entries, newest first.
-    pub(crate) fn list(&mut self, filter: &Filter<'_>, limit: usize) -> Result<Vec<Listed>, Error> {
+    /// The indices of the newest matching entries, newest first.
+    pub(crate) fn newest(&mut self, filter: &Filter<'_>, limit: usize) -> Result<Vec<u64>, Error> {
+        self.read(|db| newest(db, filter, limit))
+    }
+
+    pub(crate) fn listed(&mut self, index: u64) -> Result<Listed, Error> {
         self.read(|db| {
-            let mut select =
-                db.prepare("SELECT kind, payload FROM entries JOIN labels USING (label_set) WHERE log_index = ?")?;
-            let listed = |index| {
-                let (kind, payload): (_, Vec<u8>) = select.query_one([index], |row| Ok((row.get(0)?, row.get(1)?)))?;
-                let claim = Claim::parse(&payload).map_err(|cause| Failure::Corrupt(format!("entry {index}: {cause}")));
-                Ok(Listed { index, kind, predicate: claim?.predicate })
-            };
-            newest(db, filter, limit)?.into_iter().map(listed).collect()
+            let sql = "SELECT kind, payload FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
+            let (kind, payload): (_, Vec<u8>) = db.query_one(sql, [index], |row| Ok((row.get(0)?, row.get(1)?)))?;
+            let claim = Claim::parse(&payload).map_err(|cause| Failure::Corrupt(format!("entry {index}: {cause}")))?;
+            Ok(Listed { index, kind, predicate: claim.predicate })
         })
     }
 }

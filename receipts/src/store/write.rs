@@ -99,6 +99,7 @@ impl Locked<'_> {
     /// Gives the commit something to write that leaves the log as it is. The bytes are random
     /// because SQLite skips a page that would not change.
     pub(crate) fn probe(self) -> Result<(), Failure> {
+        self.frontier()?;
         self.0.execute("REPLACE INTO probe (rowid, filler) VALUES (1, randomblob(?))", [PROBE_BYTES])?;
         Ok(())
     }

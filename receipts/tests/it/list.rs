@@ -23,7 +23,7 @@ fn pages_give_exactly_the_matching_entries_newest_first() {
     let others = (any_of(&["a"]), any_of(&["done", "done", "failed"]), any_of(&["a", "b"]), 1..9usize);
     let result = seeded(100).run(&(given, others), |((kind, caller, fabric), (op, status, method, limit))| {
         let (mut filter, mut listed) = (Filter { kind, caller, op, fabric, status, method, before: None }, Vec::new());
-        while let page = node.log.reader().list(&filter, limit).unwrap()
+        while let page = node.log.reader().list(&filter, limit, |entry| entry).unwrap()
             && let Some(last) = page.last()
         {
             prop_assert!(page.len() <= limit && last.predicate["id"] == last.index.to_string());

@@ -139,6 +139,7 @@ fn a_damaged_tree_is_never_extended() {
         (0..3).for_each(|id| drop(node.append(id)));
         node.database().execute_batch(damage).unwrap();
         assert!(matches!(node.log.append(statement(3)), Err(Error::Corrupt { .. })), "{damage}");
+        assert!(matches!(node.log.check_writable(), Err(Error::Corrupt { .. })), "{damage}");
         assert!(matches!(Log::open(&node.path("data")), Err(Error::Corrupt { .. })), "{damage}");
     }
 }

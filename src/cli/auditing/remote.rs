@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use joulemux_receipts::Source;
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
@@ -38,14 +38,20 @@ impl Remote {
             .timeout_recv_body(Some(FILE_TIMEOUT));
         let url = url.trim_end_matches("/checkpoint").trim_end_matches('/');
         let mut remote = Self { agent: config.build().into(), base_url: String::new(), token };
-        // Outside the public routes, a service answers 401 before it would answer 404.
+        let mut first_error = None;
         for base_url in [format!("{}/log", url.trim_end_matches("/log")), url.to_owned()] {
             remote.base_url = base_url;
-            if remote.fetch("checkpoint").with_context(|| format!("cannot read the log at {url}"))?.is_some() {
-                return Ok(remote);
+            match remote.fetch("checkpoint") {
+                Ok(Some(_)) => return Ok(remote),
+                Ok(None) => {}
+                // Some file servers answer 403 for what they do not have.
+                Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        bail!("there is no log at {url}: it has neither /log/checkpoint nor /checkpoint")
+        match first_error {
+            Some(error) => bail!("cannot read the log at {url}: {error}"),
+            None => bail!("there is no log at {url}: it has neither /log/checkpoint nor /checkpoint"),
+        }
     }
 }
 
