@@ -26,7 +26,7 @@ fn pages_give_exactly_the_matching_entries_newest_first() {
         while let page = node.log.reader().list(&filter, limit, |entry| entry).unwrap()
             && let Some(last) = page.last()
         {
-            prop_assert!(page.len() <= limit && last.predicate["id"] == last.index.to_string());
+            prop_assert!(page.len() <= limit && last.predicate["id"] == json!(last.index.to_string()));
             filter.before = Some(last.index);
             listed.extend(page.iter().map(|entry| entry.index as usize));
         }
