@@ -1,1 +1,96 @@
-//! Model families and downloads.
+//! Each family of models on every fabric, and the Hugging Face variables.
+
+#[path = "../../model/tests/it/checkpoint.rs"]
+#[expect(dead_code, reason = "the model crate's tests use the rest")]
+mod checkpoint;
+#[path = "../../model/tests/it/mock_hub.rs"]
+#[expect(dead_code, reason = "as above")]
+mod mock_hub;
+
+use std::fs;
+use std::path::Path;
+use std::process::Stdio;
+
+use serde_json::json;
+
+use self::checkpoint::{Checkpoint, FAMILIES, Family};
+use self::mock_hub::{COMMIT, Fault, Hub};
+use crate::support::{Machine, eventually, need, with};
+
+/// Keeps the machine's own caches, token and proxy out of the test.
+fn apart(machine: Machine) -> Machine {
+    let unset = ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"];
+    let machine = unset.into_iter().fold(machine, |machine, name| machine.with(name, ""));
+    machine.with("HF_HOME", "hf").with("JOULEMUX_CACHE", "cache").with("NO_PROXY", "127.0.0.1")
+}
+
+#[test]
+fn each_family_gives_one_answer_on_every_fabric() {
+    let (machine, families) = (apart(Machine::new()), FAMILIES.map(Family::read));
+    for (name, family) in FAMILIES.iter().zip(&families) {
+        fs::rename(family.checkpoint.write(), machine.path(name)).unwrap();
+    }
+    let service = machine.serve(&FAMILIES.map(|name| format!("--model {name}")).join(" "));
+    let admitted = |kind: &&str| need(kind, service.fabric(kind)["status"] == "admitted");
+    let kinds: Vec<&str> = ["cpu", "cuda", "webgpu"].into_iter().filter(admitted).collect();
+    for (name, Family { tokens, logits, .. }) in FAMILIES.iter().zip(&families) {
+        let job = json!({"op": "decode", "model": name, "prompt": tokens[..6], "max_tokens": 2, "temperature": 0});
+        let expected = service.job(&with(&job, json!({"fabric": "reference"})))["output"].take();
+        let chosen = logits[5][expected["tokens"][0].as_u64().unwrap() as usize];
+        assert!(logits[5].iter().all(|&logit| logit < chosen + 0.1), "{name} does not choose as transformers does");
+        for kind in &kinds {
+            assert_eq!(service.job(&with(&job, json!({"fabric": kind})))["output"], expected, "{name} on {kind}");
+        }
+    }
+
+    // This Mistral's window is 32 tokens.
+    let job = |prompt_tokens| json!({"op": "decode", "model": "mistral", "prompt": vec![3; prompt_tokens], "max_tokens": 1, "fabric": "cpu"});
+    service.job(&job(31));
+    let (_, problem) = service.post("/v1/jobs", job(33).to_string().as_bytes());
+    assert!(problem["code"] == "context_length_exceeded" && problem.to_string().contains("32"), "{problem}");
+}
+
+const RUN: &str = "run decode --model owner/name w3 --max-tokens 2 --temperature 0 --fabric cpu";
+
+#[test]
+fn the_hugging_face_variables_are_honoured() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub { token: Some("right-token"), ..Hub::of(checkpoint.write()) };
+    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve());
+    assert!(machine.expect(1, RUN).1.contains("needs HF_TOKEN"));
+    fs::create_dir_all(machine.path("hf")).unwrap();
+    fs::write(machine.path("hf/token"), "wrong-token\n").unwrap();
+    assert!(machine.expect(1, RUN).1.contains("does not accept the token"));
+
+    let machine = machine.with("HF_TOKEN", "right-token");
+    let expected = machine.json(RUN)["output"].take();
+    assert!(machine.path(&format!("hf/hub/models--owner--name/snapshots/{COMMIT}/model.safetensors")).exists());
+
+    let (machine, requests) = (machine.with("HF_HUB_OFFLINE", "1"), hub.requests_with(""));
+    assert_eq!(machine.json(&RUN.replace("/name", &format!("/name@{COMMIT}")))["output"], expected);
+    assert!(machine.expect(1, &RUN.replace("/name", "/name@v1")).1.contains("HF_HUB_OFFLINE"));
+    assert_eq!(hub.requests_with(""), requests);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_download_that_is_killed_leaves_nothing_half_made() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub::of(checkpoint.write());
+    let stalling_url = Hub { fault: Fault::Stall, ..hub.clone() }.serve();
+    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &stalling_url);
+    let blobs = machine.path("hf/hub/models--owner--name/blobs");
+    let mut child = machine.command(RUN).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let is_half_written = |open: &Path| {
+        fs::read_link(open).is_ok_and(|file| file.parent().is_some_and(|folder| folder.ends_with("blobs")))
+            && fs::metadata(open).is_ok_and(|file| file.len() == 5000)
+    };
+    eventually("the first bytes of the weights", || {
+        assert!(child.try_wait().unwrap().is_none());
+        fs::read_dir(format!("/proc/{}/fd", child.id())).ok()?.flatten().find(|open| is_half_written(&open.path()))
+    });
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(fs::read_dir(blobs).unwrap().count(), 2, "only the config and the tokenizer");
+    machine.with("HF_ENDPOINT", &hub.serve()).expect(0, RUN);
+}
