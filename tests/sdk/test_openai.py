@@ -52,7 +52,7 @@ class Chat(unittest.TestCase):
         self.assertGreaterEqual(second.usage.prompt_tokens_details.cached_tokens, first.usage.prompt_tokens)
 
     def test_a_stream_equals_the_whole_and_keeps_its_usage(self):
-        fields = {"seed": 7, "logprobs": True, "top_logprobs": 3, "temperature": 0.7}
+        fields = {"seed": 7, "logprobs": True, "top_logprobs": 3, "temperature": 0.7, "stop": [",", "."]}
         whole = chat(**fields)
         for options in ({}, {"stream_options": {"include_usage": True}}):
             with client.chat.completions.stream(model=MODEL, messages=QUESTION, **fields, **options) as stream:
