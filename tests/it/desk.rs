@@ -130,7 +130,9 @@ fn accepted_jobs_survive_sigterm_and_sigkill_with_one_receipt_each() {
         assert_receipt_binds_transcript(&service, path);
     }
     seen.iter().for_each(|(path, answer)| assert_eq!(service.get_json(path), *answer));
-    assert_eq!(service.get_json("/v1/jobs")["jobs"].as_array().unwrap().len(), paths.len());
+    for list in ["jobs", "receipts"] {
+        assert_eq!(service.get_json(&format!("/v1/{list}?limit=100"))[list].as_array().unwrap().len(), paths.len());
+    }
 }
 
 #[test]
@@ -145,7 +147,7 @@ fn a_retry_with_its_key_makes_no_second_job_even_after_sigkill() {
     assert!(again.headers["idempotent-replayed"] == "true" && !first.headers.contains_key("idempotent-replayed"));
     assert_eq!(submit(&service, &key, &gemm("int8", 2, 2, 3)).status, 422);
     assert_eq!(submit(&service, &[("idempotency-key", "\"open")], &job).status, 400);
-    assert_eq!(service.get_json("/v1/jobs")["jobs"].as_array().unwrap().len(), 1);
+    assert_eq!(service.get_json("/v1/receipts")["receipts"].as_array().unwrap().len(), 1);
 }
 
 #[test]

@@ -120,11 +120,14 @@ impl<'de> Visitor<'de> for Shape {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        while let Some(size) = list.next_element()? {
+        while let Some(size) = list.next_element::<serde_json::Number>()? {
             if self.0.len() == MAX_LISTED_AXES {
                 return Err(de::Error::custom(format_args!("the shape has over {MAX_LISTED_AXES} axes")));
             }
-            self.0.push(size);
+            // Some writers spell every number with a point.
+            let whole = size.as_f64().filter(|size| *size >= 0.0 && size.fract() == 0.0);
+            let whole = whole.ok_or_else(|| de::Error::custom(format_args!("{size} is not a size")))?;
+            self.0.push(whole as usize);
         }
         Ok(self)
     }

@@ -22,6 +22,7 @@ fn every_spelling_of_an_operand_gives_the_same_product() {
         tensor("int8", &[2, 2], json!([1, 2, 3, 4])),
         tensor("int64", &[2, 2], json!([[1, 2], [3.0, 4]])),
         tensor("int32", &[2, 2], json!([1, 2, 3, 4])),
+        json!({"dtype": "int8", "shape": [2.0, 2.0], "data": [1, 2, 3, 4]}),
         json!({"dtype": "int8", "shape": [2, 2], "base64": "AQIDBA=="}),
         json!({"dtype": "int8", "shape": [2, 2], "base64": "AQID\r\nBA==\n"}),
     ] {
@@ -70,6 +71,8 @@ fn bad_input_gets_its_code_and_names_its_cause() {
         (gemm(tensor("int8", &[1 << 40, 2], json!([1]))), "too_large", "a: shape [1099511627776, 2]"),
         (gemm(tensor("int8", &[1 << 40, 1 << 40, 2], json!([1]))), "too_large", "--max-tensor-mib"),
         (gemm(tensor("int8", &[1 << 28, 2], json!([1]))), "too_large", "the result: shape [268435456, 2]"),
+        (gemm(json!({"dtype": "int8", "shape": [-1, 2], "data": [1, 2]})), "invalid", "a.shape: -1 is not a size"),
+        (gemm(json!({"dtype": "int8", "shape": [1.5, 2], "data": [1, 2]})), "invalid", "1.5 is not a size"),
         (gemm(tensor("int8", &[1; 100], json!([1]))), "invalid", "over 64 axes"),
         (
             with(
