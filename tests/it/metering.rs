@@ -160,7 +160,8 @@ fn each_card_is_billed_its_own_joules() {
     if !need_simulator() {
         return;
     }
-    let machine = with_tested_cards(Machine::quiet()).with("CUDASIM_DEVICES", "2").with("CUDASIM_NVML_ORDER", "reverse");
+    let machine =
+        with_tested_cards(Machine::quiet()).with("CUDASIM_DEVICES", "2").with("CUDASIM_NVML_ORDER", "reverse");
     let machine = machine.with("CUDASIM_TRUTH_FILE", "truth").with("CUDASIM_MIN_KERNEL_US", "1000");
     let service = machine.serve("--fabric cuda");
     let small = gemm("int8", 8, 8, 8);

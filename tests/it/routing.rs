@@ -9,7 +9,8 @@ use crate::support::{Machine, Service, gemm, need_program, need_simulator, tenso
 
 /// Benchmarks a tiny and a large GEMM through a service, and returns where many of each then go.
 fn routes_after_bench(core_watts: &str, card_watts: &str) -> [Vec<Value>; 2] {
-    let machine = with_tested_cards(Machine::quiet()).with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", card_watts);
+    let machine =
+        with_tested_cards(Machine::quiet()).with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", card_watts);
     // The portable kernels widen the margin, so that noise in the timing cannot close it.
     let machine = machine.with("JOULEMUX_ISA", "portable");
     let _counters =
