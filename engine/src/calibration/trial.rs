@@ -1,7 +1,7 @@
 //! Repeats work alone on the machine. A kernel is shorter than a counter's tick, so that is the only
 //! way for a counter to resolve it.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use joulemux_fabrics::{Fabric, RunError};
@@ -141,7 +141,7 @@ impl Session {
     }
 
     fn take_machine(&self) -> Option<impl Sized> {
-        matches!(self.protocol.lease, Lease::Exclusive).then(|| self.member.host.turn.write().unwrap())
+        matches!(self.protocol.lease, Lease::Exclusive).then(|| self.member.host.turn.write().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn trial(

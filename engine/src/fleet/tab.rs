@@ -1,7 +1,7 @@
 //! The account of one job on one fabric, from the clocks that it starts to the joules that it owes.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, RwLockReadGuard};
+use std::sync::{Arc, PoisonError, RwLockReadGuard};
 use std::time::Instant;
 
 use joulemux_fabrics::Fabric;
@@ -79,7 +79,7 @@ pub(crate) struct Lap<'a> {
 impl<'a> Lap<'a> {
     /// Waits while something is being measured alone.
     pub(super) fn begin(member: &'a Member, fabric: &dyn Fabric, threads: u32) -> Self {
-        let turn = member.host.turn.read().unwrap();
+        let turn = member.host.turn.read().unwrap_or_else(PoisonError::into_inner);
         Self { _turn: Some(turn), ..Self::begin_trial(member, fabric, threads, true) }
     }
 
