@@ -64,7 +64,7 @@ pub struct BenchRequest {
     /// The least that a trial lasts. A counter may need longer.
     #[serde(default)]
     pub duration_ms: u32,
-    /// Refuses with `deadline_unreachable` if one run, or loading the model, is expected to take longer.
+    /// Refuses with `deadline_unreachable` if one run is expected to take longer.
     pub longest_run_ms: Option<u32>,
 }
 
@@ -145,7 +145,18 @@ impl Engine {
         };
         let measurement = fleet.repeat(&member, &workload, protocol).map_err(failed)?;
         let measurement = measurement.ok_or_else(|| JobError::new("unavailable", "the service is stopping"))?;
-        let warnings = fleet.adopt(&member, workload.work, protocol.threads, &measurement).err().into_iter().collect();
+        let adopted = if request.mode == BenchMode::Job || tokens.is_some() {
+            fleet.adopt(&member, workload.work, protocol.threads, &measurement)
+        } else {
+            // Hot operands and a reused buffer are not what a job has, so the router is taught from a job's runs.
+            let (job, _) =
+                self.bench_workload(&BenchRequest { mode: BenchMode::Job, ..request.clone() }, &member, &failed)?;
+            let trials = if member.meter.has_counter() { protocol.trials } else { 0 };
+            let as_job = Protocol { trials, duration: Duration::ZERO, purpose: Purpose::Calibration, ..protocol };
+            let taught = fleet.repeat(&member, &job, as_job).map_err(failed)?.unwrap_or_default();
+            fleet.adopt(&member, job.work, protocol.threads, &taught)
+        };
+        let warnings = adopted.err().into_iter().collect();
         Ok(BenchResult { tokens, warnings, ..summarise(&member, measurement) })
     }
 

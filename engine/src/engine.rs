@@ -169,7 +169,11 @@ impl Engine {
 
     /// Tests a quarantined fabric again, and gives it work if it passes.
     pub fn readmit(&self, id: &str) -> Result<(), JobError> {
-        self.fleet.readmit(id)
+        self.fleet.readmit(id)?;
+        if self.fleet.config.calibrate_when_idle {
+            self.start_calibration(false);
+        }
+        Ok(())
     }
 
     /// What the router has learned.

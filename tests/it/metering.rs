@@ -107,6 +107,28 @@ fn long_jobs_on_the_cpu_are_billed_what_the_counter_saw() {
 }
 
 #[test]
+fn measuring_keeps_a_cross_checks_part_and_a_cancel_shortens_no_repeat() {
+    if !has_python() {
+        return;
+    }
+    let machine = on_request_only();
+    let _counters = FakeRapl::start(&machine, "");
+    let service = machine.serve("--fabric cpu --model synthetic:tiny");
+    let job = with(&decode(40), json!({"measure": true, "prefix_cache": false}));
+    let whole = service.job(&with(&job, json!({"cross_check": true})))["energy"]["parts"].take();
+    assert_eq!([&whole[0]["fabric"], &whole[1]["fabric"]], ["cpu", "reference"]);
+
+    let request = service.agent.post(format!("{}/v1/jobs", service.url)).header("prefer", "respond-async");
+    let location = request.send(job.to_string()).unwrap().headers()["location"].to_str().unwrap().to_owned();
+    // The answer takes milliseconds, and the repeats a second.
+    std::thread::sleep(std::time::Duration::from_millis(400));
+    service.agent.delete(format!("{}{location}", service.url)).call().unwrap();
+    let ended = eventually("the job", || Some(service.get_json(&location)).filter(|job| job["energy"].is_object()));
+    let share = number(&ended["energy"]["parts"][0]["time_ns"]) / number(&whole[0]["time_ns"]);
+    assert!(ended["status"] == "cancelled" || share > 0.25, "{ended} against {whole}");
+}
+
+#[test]
 fn another_process_is_not_billed_to_a_job() {
     if !has_python() {
         return;

@@ -235,7 +235,10 @@ impl Fleet {
         quiet_epoch: &mut Option<u64>,
     ) -> Result<(), String> {
         let mut faults = 0;
-        while !self.is_stopping() && self.admitted().iter().any(|admitted| admitted.id == member.id) {
+        while !self.is_stopping() {
+            if !self.admitted().iter().any(|admitted| admitted.id == member.id) {
+                return Err("it is no longer admitted".into());
+            }
             let Some(epoch) = self.idle_epoch().filter(|&epoch| *quiet_epoch == Some(epoch)) else {
                 *quiet_epoch = self.idle_epoch();
                 park_timeout(QUIET);

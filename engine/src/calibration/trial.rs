@@ -93,7 +93,7 @@ impl Fleet {
             }
             let (fabric, resident) = station.split(workload.model.as_deref());
             fabric.use_threads(protocol.threads);
-            let mut repeat = (workload.prepare)(fabric, resident)?;
+            let mut repeat = session.aside(fabric, &workload, || (workload.prepare)(fabric, resident))?;
             session.run(fabric, &workload, &mut *repeat)
         })
     }
@@ -123,7 +123,7 @@ impl Session {
         // These runs are the warm-up too. A job has had its own.
         if purpose != Purpose::Job {
             let _alone = self.take_machine();
-            measurement.lone_times = time_runs(repeat, fabric, || self.may_go_on())?;
+            measurement.lone_times = self.aside(fabric, workload, || time_runs(repeat, fabric, || self.may_go_on()))?;
         }
         for _ in 0..trials {
             let Some(trial) = self.trial(fabric, workload, repeat, &mut measurement.times_ns)? else { return Ok(None) };
@@ -135,13 +135,24 @@ impl Session {
         }
         if purpose == Purpose::Bench {
             let _alone = self.take_machine();
-            (measurement.digest, measurement.device_ns) = (repeat.digest()?, repeat.device_ns(duration)?);
+            measurement.digest = self.aside(fabric, workload, || repeat.digest())?;
+            measurement.device_ns = self.aside(fabric, workload, || repeat.device_ns(duration))?;
         }
         Ok(self.may_go_on().then_some(measurement))
     }
 
+    /// Tells the meters of work that is no trial, so that they bill it to no job.
+    fn aside<T>(&self, fabric: &dyn Fabric, workload: &Workload, work: impl FnOnce() -> T) -> T {
+        let (tab, threads) = (Tab::open(&self.member), self.protocol.threads);
+        let lap = Lap::begin_trial(&self.member, fabric, threads, false);
+        let result = work();
+        lap.end(fabric, workload.work, tab.ticket(threads));
+        result
+    }
+
     fn take_machine(&self) -> Option<impl Sized> {
-        matches!(self.protocol.lease, Lease::Exclusive).then(|| self.member.host.turn.write().unwrap_or_else(PoisonError::into_inner))
+        matches!(self.protocol.lease, Lease::Exclusive)
+            .then(|| self.member.host.turn.write().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn trial(
@@ -158,19 +169,20 @@ impl Session {
         // The window must hold no earlier work. A counter that fails here fails the settling too.
         counted().for_each(|domain| drop(domain.wait_for_tick()));
         let lap = Lap::begin_trial(member, fabric, self.protocol.threads, self.protocol.purpose == Purpose::Job);
-        let (started, mut runs) = (Instant::now(), 0);
-        while runs == 0 || started.elapsed() <= duration {
-            if !self.may_go_on() {
-                return Ok(None);
-            }
+        let (started, mut runs, mut outcome) = (Instant::now(), 0, Ok(()));
+        while outcome.is_ok() && self.may_go_on() && (runs == 0 || started.elapsed() <= duration) {
             let run_started = Instant::now();
-            repeat.run()?;
+            outcome = repeat.run();
             runs += 1;
             if times_ns.len() < MOST_TIMES {
                 times_ns.push(run_started.elapsed().as_nanos() as u64);
             }
         }
         let (time, bill) = lap.end(fabric, workload.work, tab.ticket(self.protocol.threads));
+        outcome?;
+        if !self.may_go_on() {
+            return Ok(None);
+        }
         tab.bill = bill;
         let (parts, faults) = tab.settle(runs);
         Ok(Some(Trial { runs, time, energy: Energy::of(parts).expect("a lap has a part"), faults }))

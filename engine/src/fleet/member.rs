@@ -39,6 +39,8 @@ pub(crate) struct Member {
     /// The uploaded weights that are packed on it.
     pub(crate) weights: Mutex<Vec<Ref>>,
     pub(super) unchecked: Mutex<Unchecked>,
+    /// When it was last quarantined, or 0.
+    pub(super) quarantined_at_us: AtomicU64,
     pub(super) load: Load,
     learned: Mutex<Learned>,
     has_unsaved_changes: AtomicBool,
@@ -88,6 +90,7 @@ impl Member {
             models: Mutex::default(),
             weights: Mutex::default(),
             unchecked: Mutex::new(fleet.state.get("unchecked", &key).unwrap_or_else(Unchecked::starting_now)),
+            quarantined_at_us: AtomicU64::new(0),
             load: Load::default(),
             learned: Mutex::new(fleet.state.get("costs", &key).unwrap_or_default()),
             has_unsaved_changes: AtomicBool::new(false),

@@ -178,16 +178,14 @@ impl Fleet {
         self.entries.lock().unwrap().iter().filter_map(Entry::admitted).cloned().collect()
     }
 
-    pub(crate) fn is_quarantined(&self, id: &str) -> bool {
-        self.entries.lock().unwrap().iter().any(|entry| entry.id == id && entry.status == Status::Quarantined)
-    }
-
     /// Gives a fabric no more work if the error is the loss of its device.
-    pub(crate) fn note_failure(&self, member: &Member, error: &RunError) {
+    pub(crate) fn note_failure(&self, member: &Arc<Member>, error: &RunError) {
         if matches!(error, RunError::Fabric(FabricError::Lost(_))) {
             tracing::warn!(fabric = member.id, "{error}");
             let (reason, fix) = (Some(error.to_string()), Some(DEVICE_FIX.into()));
             self.replace(&member.id, |entry| vec![Entry { status: Status::Unavailable, reason, fix, ..entry }]);
+            let own = Arc::clone(member);
+            member.post(move |station| station.empty(&own));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use joulemux_fabrics::FabricInfo;
 use joulemux_meter::now_us;
@@ -46,6 +47,11 @@ impl Member {
         unchecked.jobs.retain(|&(_, ended_us)| ended_us >= until_us);
     }
 
+    /// Whether it has been quarantined since then, whatever has become of it afterwards.
+    pub(crate) fn was_quarantined_since(&self, at_us: u64) -> bool {
+        self.quarantined_at_us.load(SeqCst) >= at_us
+    }
+
     /// A quarantine outlasts a change of driver or of joulemux, since the fault may be the device's.
     fn quarantine_key(&self) -> String {
         let FabricInfo { device, silicon, .. } = &self.info;
@@ -65,9 +71,11 @@ impl Fleet {
         self.state.get("quarantine", &member.quarantine_key())
     }
 
-    /// Takes a fabric out of service, and logs which receipts can no longer be trusted.
-    pub(crate) fn quarantine(&self, member: &Arc<Member>, job_id: &str) {
+    /// Takes a fabric out of service, and logs which receipts can no longer be trusted. The job that
+    /// showed the fault is among them only if it `was_answered` with that fabric's result.
+    pub(crate) fn quarantine(&self, member: &Arc<Member>, job_id: &str, was_answered: bool) {
         let reason = format!("its result for the job {job_id} differed from the reference's");
+        member.quarantined_at_us.store(now_us(), SeqCst);
         let mut is_news = false;
         self.replace(&member.id, |entry| {
             is_news = entry.status != Status::Quarantined;
@@ -88,7 +96,7 @@ impl Fleet {
             "job_id": job_id,
             "reason": reason,
             "in_doubt_since": time_text(since_us),
-            "in_doubt": jobs.iter().map(|(id, _)| id).collect::<Vec<_>>(),
+            "in_doubt": jobs.iter().map(|(id, _)| id).filter(|id| was_answered || *id != job_id).collect::<Vec<_>>(),
         });
         // The quarantine holds even if the log cannot take the entry, which has been reported.
         let _ = self.record("quarantine", &member.id, entry);

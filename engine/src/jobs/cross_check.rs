@@ -43,6 +43,13 @@ pub(super) struct Verdict {
 }
 
 impl Verdict {
+    /// The reference has computed what `author` refused as an overflow, so `author` is wrong.
+    pub(super) fn against(author: &Arc<Member>, dispatch: &Dispatch<'_>) -> Self {
+        dispatch.fleet.tally.add_mismatch();
+        dispatch.fleet.quarantine(author, &dispatch.id, false);
+        Self { fabric: REFERENCE.into(), agreed: false, quarantined: vec![author.id.clone()], redo_on: None }
+    }
+
     /// This verdict on a result that replaced the one that `earlier` was about.
     pub(super) fn after(self, earlier: Option<Self>) -> Self {
         let Some(earlier) = earlier else { return self };
@@ -102,6 +109,7 @@ impl Witness {
         dispatch: &mut Dispatch<'_>,
         second: &Arc<Member>,
         job: (&str, u64),
+        is_answered: bool,
     ) -> Result<Verdict, JobError> {
         let (job_id, started_us) = job;
         let agreed = self.holds_on(dispatch, &second.id)?;
@@ -117,7 +125,7 @@ impl Witness {
         // Any of several authors may have spoiled the rows that the others went on from.
         let wrong = if stands { std::slice::from_ref(second) } else { &self.authors };
         for member in wrong.iter().filter(|member| !is_reference(member)) {
-            dispatch.fleet.quarantine(member, job_id);
+            dispatch.fleet.quarantine(member, job_id, is_answered && !stands);
             verdict.quarantined.push(member.id.clone());
         }
         verdict.redo_on = (!stands).then(|| second.id.clone());
@@ -131,7 +139,7 @@ pub(super) fn check(dispatch: &mut Dispatch<'_>, witness: &Witness) -> Result<Ve
     // A second fabric that fails is out of the running, so this ends.
     loop {
         let second = witness.second_fabric(dispatch, true)?.member;
-        match witness.check_on(dispatch, &second, (&id, started_us)) {
+        match witness.check_on(dispatch, &second, (&id, started_us), false) {
             Err(_) if dispatch.has_failed(&second) => {}
             verdict => return verdict,
         }

@@ -14,12 +14,12 @@ use super::journey::Journey;
 use super::request::DecodeTask;
 use super::response::{Finished, Generated, Output};
 use super::served::ServedModel;
-use crate::JobError;
 use crate::calibration::Workload;
 use crate::fleet::Member;
 use crate::fleet::work::step_work;
 use crate::generation::Generation;
 use crate::transcript::Transcript;
+use crate::{Cancel, JobError};
 
 pub(crate) struct DecodeJob {
     task: DecodeTask,
@@ -92,7 +92,9 @@ impl Job for DecodeJob {
     }
 
     fn workload(&self, answer: &Arrived) -> (Arc<Member>, Workload) {
-        let (task, model) = (self.task.without_listener(), Arc::clone(&self.served.model));
+        // A repeat that was cut short would count as a whole run.
+        let task = DecodeTask { cancel: Cancel::default(), ..self.task.without_listener() };
+        let model = Arc::clone(&self.served.model);
         let work = step_work(self.served.shape(), answer.transcript.prompt.len() as u32, 1);
         let workload = Workload::new(work, move |_, resident| {
             let sequences = resident.ok_or(FabricError::Driver("the model is no longer on the fabric".into()))?;
@@ -119,6 +121,7 @@ impl Job for DecodeJob {
 
 /// Runs a whole generation alone.
 fn generate(mut generation: Generation, sequences: &mut Sequences) -> Result<(), RunError> {
+    // A step that fails releases the slot itself.
     while generation.steps_left() > 0 {
         let rows = generation.next_rows(sequences);
         generation.take(&rows, &sequences.step(&rows)?);

@@ -173,7 +173,7 @@ impl<'a> Dispatch<'a> {
     /// it counts as having failed. A quarantine names every job that got past this.
     pub(super) fn accept_from(&mut self, authors: &[Arc<Member>]) -> bool {
         authors.iter().for_each(|author| author.note_job(&self.id));
-        let spoiled: Vec<_> = authors.iter().filter(|author| self.fleet.is_quarantined(&author.id)).collect();
+        let spoiled: Vec<_> = authors.iter().filter(|author| author.was_quarantined_since(self.started_us)).collect();
         let failure = FabricError::Driver("it was quarantined while it ran the job".into()).to_string();
         self.failures.extend(spoiled.iter().map(|author| (author.id.clone(), failure.clone())));
         spoiled.is_empty()

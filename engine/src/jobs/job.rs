@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joulemux_scheduler::Situation;
 
-use super::cross_check::{self, REFERENCE, Witness};
+use super::cross_check::{self, REFERENCE, Verdict, Witness};
 use super::dispatch::{Dispatch, Placement};
 use super::measure::measure;
 use super::response::Finished;
@@ -45,25 +45,42 @@ impl Dispatch<'_> {
     pub(crate) fn execute<J: Job>(&mut self, job: J, options: Options) -> Result<Finished, JobError> {
         self.check_not_cancelled()?;
         let situation = self.first_situation(!options.measure)?;
-        let mut answer = job.compute(self, situation)?;
+        let computed = job.compute(self, situation);
+        let (answer, check) = if options.cross_check { self.check(&job, computed)? } else { (computed?, None) };
+        // What was cut short is no whole run, and may hold nothing to compare.
+        let is_whole = !self.cancel.is_cancelled();
+        let measured = (options.measure && is_whole).then(|| measure(self, job.workload(&answer)));
+        let sample = (options.is_sampled && is_whole && check.is_none()).then(|| job.witness(&answer));
+        Ok(Finished { check, measured, sample, ..job.finish(answer)? })
+    }
+
+    /// Cross-checks an outcome, and replaces it if it is wrong.
+    fn check<J: Job>(
+        &mut self,
+        job: &J,
+        computed: Result<J::Answer, JobError>,
+    ) -> Result<(J::Answer, Option<Verdict>), JobError> {
+        let redo_on = |id: &str| Situation { pin: Some(id.into()), after_failure: true, ..Situation::default() };
+        let mut answer = match (computed, self.used.last().cloned()) {
+            // A flipped bit can look like an overflow.
+            (Err(error), Some(author)) if error.code == "non_finite" && author.id != REFERENCE => {
+                let answer = job.compute(self, redo_on(REFERENCE))?;
+                return Ok((answer, Some(Verdict::against(&author, self))));
+            }
+            (computed, _) => computed?,
+        };
         let mut check = None;
         // Each difference quarantines a fabric, so this ends.
-        while options.cross_check && !self.cancel.is_cancelled() {
+        while !self.cancel.is_cancelled() {
             let verdict = cross_check::check(self, &job.witness(&answer))?;
-            let redo_on = verdict.redo_on.clone();
+            let sound = verdict.redo_on.clone();
             check = Some(verdict.after(check));
-            let Some(sound) = redo_on else { break };
-            let is_definition = sound == REFERENCE;
-            answer = job.compute(self, Situation { pin: Some(sound), after_failure: true, ..Situation::default() })?;
-            if is_definition {
+            let Some(sound) = sound else { break };
+            answer = job.compute(self, redo_on(&sound))?;
+            if sound == REFERENCE {
                 break;
             }
         }
-        let measured = match options.measure && !self.cancel.is_cancelled() {
-            true => Some(measure(self, job.workload(&answer))?),
-            false => None,
-        };
-        let sample = (options.is_sampled && check.is_none()).then(|| job.witness(&answer));
-        Ok(Finished { check, measured, sample, ..job.finish(answer)? })
+        Ok((answer, check))
     }
 }

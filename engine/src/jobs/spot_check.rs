@@ -70,7 +70,7 @@ fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sa
             return Ok(());
         }
     }
-    let verdict = witness.check_on(&mut dispatch, &second.member, (&job_id, started_us));
+    let verdict = witness.check_on(&mut dispatch, &second.member, (&job_id, started_us), true);
     let Some(energy) = dispatch.settle() else { return Ok(()) };
     fleet.tally.add_energy(CROSS_CHECK, &energy, 1);
     let entry = json!({

@@ -40,6 +40,8 @@ pub(super) struct Skipped {
     pub(super) operation: &'static str,
     pub(super) size: String,
     pub(super) reason: String,
+    /// Whether the fabric tried, and was not merely too slow.
+    pub(super) failed: bool,
 }
 
 /// Where the cheapest fabric changes.
@@ -59,7 +61,13 @@ pub(super) struct Crossover {
 
 impl Skipped {
     pub(super) fn new(fabric: &str, case: &Case, reason: &str) -> Self {
-        Self { fabric: fabric.into(), operation: case.operation, size: case.size.clone(), reason: reason.into() }
+        Self {
+            fabric: fabric.into(),
+            operation: case.operation,
+            size: case.size.clone(),
+            reason: reason.into(),
+            failed: false,
+        }
     }
 }
 

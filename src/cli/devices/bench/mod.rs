@@ -7,7 +7,7 @@ mod text;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use joulemux_engine::{BenchMode, BenchRequest, BenchResult, Benchmark, Kind, Status};
 
@@ -106,6 +106,9 @@ pub(super) fn bench(mut settings: Settings, args: Args) -> Result<()> {
         _ => {}
     }
     ensure!(findings.digests_agree, "the fabrics' outputs differ; run `joulemux conform`");
+    if let Some(Skipped { fabric, operation, size, reason, .. }) = findings.skipped.iter().find(|case| case.failed) {
+        bail!("{fabric} failed at {operation} {size}: {reason}");
+    }
     ensure!(!findings.results.is_empty(), "no fabric could run it");
     Ok(())
 }
@@ -153,7 +156,8 @@ fn measure(settings: &Settings, args: &Args, cases: &[Case]) -> Result<Findings>
             Ok(result) => results.push((case, result)),
             Err(error) => match error.downcast_ref::<Refused>() {
                 Some(Refused { code, detail }) if ["deadline_unreachable", "fabric_unavailable"].contains(&&**code) => {
-                    skipped.push(Skipped::new(fabric, case, detail));
+                    skipped
+                        .push(Skipped { failed: code != "deadline_unreachable", ..Skipped::new(fabric, case, detail) });
                 }
                 _ => return Err(error),
             },
