@@ -35,6 +35,11 @@ pub struct CounterValue {
     pub channel: String,
     /// In µJ, as a decimal string. It is missing during a fault.
     pub value: Option<String>,
+    /// The value after which it starts again from 0, if it has one.
+    pub range_uj: Option<String>,
+    /// How often it has done so. While `uncovered_us` stands still, `energy_uj` grows as the channels' sum of
+    /// `value + wraps × range_uj` does.
+    pub wraps: u64,
 }
 
 #[derive(Default)]
@@ -69,6 +74,8 @@ impl Totals {
         let counter = |(index, channel): (usize, &Channel)| CounterValue {
             channel: channel.name.clone(),
             value: last.positions.get(index).map(|position| position.value.to_string()),
+            range_uj: channel.quantity.range_uj().map(|range_uj| range_uj.to_string()),
+            wraps: last.positions.get(index).map_or(0, |position| position.wraps),
         };
         Statement {
             domain: info.domain.clone(),

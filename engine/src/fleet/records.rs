@@ -39,7 +39,7 @@ impl Member {
     /// What a signed entry says of the fabric.
     pub(crate) fn describe(&self) -> Value {
         let meter = self.meter.info();
-        let most_mw = self.domains().map(|domain| (domain.info().domain.clone(), domain.most_mw()));
+        let most_mw = self.domains().map(|domain| (domain.info().domain.clone(), self.most_mw(domain)));
         json!({
             "id": self.id,
             "device": self.info.device,
@@ -49,6 +49,15 @@ impl Member {
             "most_mw": most_mw.collect::<BTreeMap<_, _>>(),
             "host_cores": self.host.cores,
         })
+    }
+
+    /// A stored calibration may have seen more than the counter has shown to this process.
+    fn most_mw(&self, domain: &Domain) -> u64 {
+        let own: Vec<_> = self.recall(|learned| learned.costs.cells().filter_map(|cell| cell.draw).collect());
+        let host = self.host.draw();
+        let calibrated = own.iter().chain([&*host]).filter(|draw| draw.calibration.is_some());
+        let on_domain = calibrated.filter(|draw| draw.domain == domain.info().domain);
+        on_domain.map(|draw| 2 * (draw.active_mw + draw.idle_mw)).fold(domain.most_mw(), u64::max)
     }
 }
 
