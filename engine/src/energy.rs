@@ -4,6 +4,8 @@ use joulemux_meter::{Attribution, Share};
 use joulemux_scheduler::{Basis, Charge, Draw, Method, Time};
 use serde::{Deserialize, Serialize};
 
+use crate::audit::require;
+
 /// A sum of parts, which carries the method of the weakest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -46,6 +48,45 @@ impl Energy {
         let Charge { above_idle_uj, total_uj, uncertainty_uj } = parts.iter().map(|part| part.charge).sum();
         Some(Self { method: parts.iter().map(Part::method).max()?, above_idle_uj, total_uj, uncertainty_uj, parts })
     }
+
+    /// Confirms that each figure follows from the evidence, or names the first that does not.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        for (index, part) in self.parts.iter().enumerate() {
+            part.check().map_err(|detail| format!("part {index}: {detail}"))?;
+        }
+        let weakest = self.parts.iter().map(Part::method).max().ok_or("it has no part")?;
+        require!(self.method == weakest, "its method is not that of its weakest part");
+        let Self { above_idle_uj, total_uj, uncertainty_uj, .. } = *self;
+        let sum = self.parts.iter().map(|part| part.charge).sum();
+        check_charge(Charge { above_idle_uj, total_uj, uncertainty_uj }, sum, "its parts")
+    }
+}
+
+fn check_charge(stated: Charge, computed: Charge, evidence: &str) -> Result<(), String> {
+    for (name, stated, computed) in [
+        ("above_idle_uj", stated.above_idle_uj, computed.above_idle_uj),
+        ("total_uj", stated.total_uj, computed.total_uj),
+        ("uncertainty_uj", stated.uncertainty_uj, computed.uncertainty_uj),
+    ] {
+        require!(stated == computed, "{name} is {stated}, but {evidence} give {computed}");
+    }
+    Ok(())
+}
+
+pub(crate) fn counter_method(share: &Share) -> Method {
+    match share.method {
+        Attribution::Measured => Method::Measured,
+        Attribution::Apportioned => Method::Apportioned,
+    }
+}
+
+/// One run's charge, from the counter's share for `repeats` of them.
+pub(crate) fn counter_charge(share: &Share, repeats: u64) -> Charge {
+    Charge {
+        above_idle_uj: share.above_idle_uj.div_ceil(repeats),
+        total_uj: share.total_uj.div_ceil(repeats),
+        uncertainty_uj: share.uncertainty_uj.div_ceil(repeats),
+    }
 }
 
 impl Part {
@@ -55,27 +96,40 @@ impl Part {
 
     /// One run's part, from the counter's share for `repeats` of them. It replaces `self`.
     pub(crate) fn counted(&self, share: Share, repeats: u64) -> Self {
-        let method = match share.method {
-            Attribution::Measured => Method::Measured,
-            Attribution::Apportioned => Method::Apportioned,
-        };
-        let per_run = |energy_uj: u64| energy_uj.div_ceil(repeats);
         Self {
             fabric: self.fabric.clone(),
             time_ns: self.time_ns,
-            charge: Charge {
-                above_idle_uj: per_run(share.above_idle_uj),
-                total_uj: per_run(share.total_uj),
-                uncertainty_uj: per_run(share.uncertainty_uj),
-            },
+            charge: counter_charge(&share, repeats),
             evidence: Evidence::Counter {
                 domain: self.domain().into(),
                 basis: self.basis(),
-                method,
+                method: counter_method(&share),
                 idle_mw: share.window.idle_mw,
                 repeats,
                 share: Box::new(share),
             },
+        }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        match &self.evidence {
+            Evidence::Counter { method, idle_mw, repeats, share, .. } => {
+                share.check()?;
+                require!(*method == counter_method(share), "its method is not its share's");
+                require!(*idle_mw == share.window.idle_mw, "its idle_mw is not its window's");
+                require!(*repeats > 0, "repeats is 0");
+                check_charge(self.charge, counter_charge(share, *repeats), "its readings")
+            }
+            Evidence::Power(draw) => {
+                match (draw.method, &draw.calibration) {
+                    (Method::Calibrated, Some(_)) | (Method::Estimated, None) => {}
+                    (Method::Calibrated, None) => return Err("it is called calibrated, but cites no entry".into()),
+                    (Method::Estimated, Some(_)) => return Err("it is called estimated, but cites an entry".into()),
+                    _ => return Err("it is called a counter's reading, but has no readings".into()),
+                }
+                require!(draw.uncertainty_percent > 0, "uncertainty_percent is 0, which no power allows");
+                check_charge(self.charge, draw.charge(self.time_ns), "its time and power")
+            }
         }
     }
 

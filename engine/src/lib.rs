@@ -14,6 +14,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod audit;
 mod bench;
 mod calibration;
 mod cancel;
@@ -35,6 +36,10 @@ mod tensors;
 mod transcript;
 mod verification;
 
+pub use audit::{
+    Auditor, Balance, Check, Dimension, Doubt, EntryKind, FailedCheck, Finding, FindingKind, Query, Report, Sums, Total,
+    parse_first_moment, parse_last_moment,
+};
 pub use bench::{BenchEnergy, BenchMode, BenchRequest, BenchResult, Benchmark};
 pub use cancel::Cancel;
 pub use config::{Config, is_fabric_name};

@@ -1,4 +1,4 @@
-//! Checks a receipt offline, and that whatever came with it is what it vouches for.
+//! Checks one entry offline: its bundle, its content, and that whatever came with it is what it vouches for.
 
 use joulemux_receipts::{Trust, Verified, VerifyError};
 use serde::Deserialize;
@@ -6,15 +6,18 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::output_to_npy;
+use crate::audit::Claim;
 use crate::transcript::Transcript;
+use crate::{Check, EntryKind, FailedCheck, output_to_npy};
 
-const PREDICATE_TYPE: &str = "urn:joulemux:receipt:v1";
-
-/// A receipt that passed every check.
+/// A receipt, or another entry of the log, that passed every check.
 pub struct CheckedReceipt {
     /// What was signed and logged.
     pub receipt: Verified,
+    /// What it is about.
+    pub kind: EntryKind,
+    /// The checks of its content.
+    pub checks: Vec<Check>,
     /// Whether the output itself was there to be checked.
     pub output_checked: bool,
 }
@@ -26,9 +29,9 @@ pub enum VerificationError {
     /// The bundle is not sound.
     #[error(transparent)]
     Bundle(#[from] VerifyError),
-    /// The bundle is sound, but is about something else.
-    #[error("the {0} check failed: {1}")]
-    Content(&'static str, String),
+    /// The bundle is sound, but its claim cannot be true, or is about something else.
+    #[error(transparent)]
+    Content(#[from] FailedCheck),
 }
 
 /// The parts of a response that must be read as they were written. Repeating one is an error.
@@ -50,12 +53,16 @@ pub fn verify_receipt(
     let response = serde_json::from_slice::<ResponseJson<'_>>(file).ok().filter(|response| response.receipt.is_some());
     let bundle = response.as_ref().and_then(|response| response.receipt).map_or(file, |bundle| bundle.get().as_bytes());
     let receipt = joulemux_receipts::verify(bundle, trust)?;
-    if receipt.predicate_type != PREDICATE_TYPE {
-        return Err(VerificationError::Content(
-            "type",
-            format!("it is a {:?}, not a job's receipt", receipt.predicate_type),
-        ));
+    let kind = EntryKind::of(&receipt.predicate_type).ok_or_else(|| {
+        let name = &receipt.predicate_type;
+        FailedCheck::new("type", &format!("this version of joulemux does not know {name:?}; upgrade it"))
+    })?;
+    if kind != EntryKind::Receipt && (response.is_some() || output_file.is_some()) {
+        return Err(
+            FailedCheck::new("type", &format!("no output belongs to it, as it is {}", kind.description())).into()
+        );
     }
+    let checks = Claim::parse(kind, &receipt.predicate.to_string())?.check(&receipt.subject_sha256)?;
     let mut output_checked = false;
     if let Some(response) = response {
         output_checked = check_response(file, &response, &receipt)?;
@@ -64,12 +71,12 @@ pub fn verify_receipt(
         check_subject("the output file", output_file, &receipt)?;
         output_checked = true;
     }
-    Ok(CheckedReceipt { receipt, output_checked })
+    Ok(CheckedReceipt { receipt, kind, checks, output_checked })
 }
 
 /// Returns whether the response held the output.
-fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> Result<bool, VerificationError> {
-    let fault = |detail: String| VerificationError::Content("response", detail);
+fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> Result<bool, FailedCheck> {
+    let fault = |detail: String| FailedCheck::new("response", &detail);
     let response = joulemux_receipts::parse_unambiguous(file).map_err(|error| fault(error.to_string()))?;
     let expect = |pointer: &str, signed: &Value| match response.pointer(pointer) {
         Some(given) if given != signed => {
@@ -100,17 +107,14 @@ fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> 
     if fields.all(|field| ["dtype", "shape", "digest", "ref"].contains(&&**field)) && response["output"].is_object() {
         return Ok(false);
     }
-    let npy = output_to_npy(output.get()).map_err(|error| VerificationError::Content("output", error.detail))?;
+    let npy = output_to_npy(output.get()).map_err(|error| FailedCheck::new("output", &error.detail))?;
     check_subject("the response's output", &npy, receipt).map(|()| true)
 }
 
-fn check_subject(what: &str, bytes: &[u8], receipt: &Verified) -> Result<(), VerificationError> {
+fn check_subject(what: &str, bytes: &[u8], receipt: &Verified) -> Result<(), FailedCheck> {
     let (actual, signed) = (hex::encode(Sha256::digest(bytes)), hex::encode(receipt.subject_sha256));
     if actual == signed {
         return Ok(());
     }
-    Err(VerificationError::Content(
-        "output",
-        format!("{what} has the SHA-256 {actual}, but the receipt is for {signed}"),
-    ))
+    Err(FailedCheck::new("output", &format!("{what} has the SHA-256 {actual}, but the receipt is for {signed}")))
 }

@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish};
+use joulemux_engine::{Auditor, Dimension, Query, Report, parse_first_moment, parse_last_moment};
 use joulemux_receipts::{Audit, AuditError, Folder, Source, Trust};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::audit_report;
 use super::memory::Memory;
 use super::remote::Remote;
 use crate::cli::settings::Settings;
-use crate::cli::{print, read, report};
+use crate::cli::{UsageError, print, read, report};
 
 const NOTE_IN_BUNDLE: &str = "/verificationMaterial/tlogEntries/0/inclusionProof/checkpoint/envelope";
 
@@ -33,9 +35,29 @@ pub(in crate::cli) struct Args {
     /// A bearer token with the role `auditor`, for a URL
     #[arg(long, env = "JOULEMUX_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// Total only what finished on this day (UTC) or later, or at this RFC 3339 time or later
+    #[arg(long, value_name = "DATE", value_parser = parse_first_moment)]
+    from: Option<u64>,
+    /// Total only what finished by the end of this day (UTC), or before this RFC 3339 time
+    #[arg(long, value_name = "DATE", value_parser = parse_last_moment)]
+    to: Option<u64>,
+    /// Group the totals by these, and always by method
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "fabric,operation,model,caller")]
+    by: Vec<Dimension>,
+    /// Add grams of CO2e, at this many grams per kWh of the total energy, idle power included
+    #[arg(long, value_name = "G_PER_KWH", value_parser = parse_intensity)]
+    grid_intensity: Option<f64>,
+    /// Print only the totals, as CSV
+    #[arg(long)]
+    csv: bool,
 }
 
-/// What an audit that passed has found.
+fn parse_intensity(text: &str) -> Result<f64, &'static str> {
+    let intensity = text.parse::<f64>().ok().filter(|grams| grams.is_sign_positive() && *grams <= 1e4);
+    intensity.ok_or("use the grams of CO2e per kWh, from 0 to 10000, such as 350")
+}
+
+/// What an audit has found in a log whose entries are all signed and in place.
 #[derive(Serialize)]
 struct Findings {
     verified: bool,
@@ -45,6 +67,9 @@ struct Findings {
     checkpoint: String,
     extends: Vec<Earlier>,
     remembered_in: Option<String>,
+    grid_intensity_g_per_kwh: Option<f64>,
+    #[serde(flatten)]
+    content: Report,
 }
 
 /// A checkpoint that the log was shown to extend.
@@ -55,6 +80,12 @@ struct Earlier {
 }
 
 pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
+    if args.csv && settings.json {
+        return Err(UsageError("pass either --csv or --json".into()).into());
+    }
+    if args.from.zip(args.to).is_some_and(|(first_us, last_us)| first_us > last_us) {
+        return Err(UsageError("--from is not before --to, so nothing lies between them".into()).into());
+    }
     let outcome = audit(args);
     if settings.json
         && let Err(error) = &outcome
@@ -67,7 +98,25 @@ pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
         print(failure)?;
     }
     let findings = outcome?;
-    if settings.json { print(json!(findings)) } else { print(describe(&findings)) }
+    let (content, first_fault) = (&findings.content, findings.content.faults.first());
+    if settings.json {
+        let mut all = json!(findings);
+        if let Some(first) = first_fault {
+            (all["error"], all["fault"], all["entry"]) =
+                (json!(first.to_string()), json!(first.fault), json!(first.entry));
+        }
+        print(all)?;
+    } else if args.csv {
+        audit_report::notes(content).iter().for_each(|note| eprintln!("note: {note}"));
+        print(audit_report::csv(content)?)?;
+    } else {
+        print(format!("{}\n\n{}", describe(&findings), audit_report::text(content, args.grid_intensity)))?;
+    }
+    match (first_fault, content.fault_count) {
+        (None, _) => Ok(()),
+        (Some(only), 1) => bail!("{only}"),
+        (Some(first), count) => bail!("{first} (the first of {count} faults)"),
+    }
 }
 
 fn audit(args: &Args) -> Result<Findings> {
@@ -76,24 +125,38 @@ fn audit(args: &Args) -> Result<Findings> {
     let mut audit = Audit::open(&*source, &trust)?;
     let extends = check_history(&mut audit, &args.since, &memory)?;
 
-    let mut entries_by_type = BTreeMap::new();
+    let query =
+        Query { first_us: args.from, last_us: args.to, by: args.by.clone(), grid_intensity: args.grid_intensity };
+    let (mut auditor, mut entries_by_type) = (Auditor::new(query)?, BTreeMap::new());
     let progress = ProgressBar::new(audit.size()).with_finish(ProgressFinish::AndClear);
     audit.check_entries(|entry| {
+        auditor.add(&entry)?;
         *entries_by_type.entry(entry.predicate_type).or_default() += 1;
         progress.inc(1);
         anyhow::Ok(())
     })?;
+    let content = auditor.finish()?;
     drop(progress);
 
-    // This comes after every check, so that a log that fails one is never the next audit's measure.
+    // A log with an entry out of place is never the next audit's measure. One with a false claim is, so
+    // that the claim cannot be taken back unseen.
     let (origin, checkpoint) = (audit.origin().to_owned(), audit.checkpoint().to_owned());
     let path = memory.path(&origin).display().to_string();
     let kept = memory.keep(&origin, &checkpoint);
     if let Err(error) = &kept {
         eprintln!("warning: cannot remember the checkpoint in {path}: {error}; pass --state DIR");
     }
-    let remembered_in = kept.is_ok().then_some(path);
-    Ok(Findings { verified: true, origin, entries: audit.size(), entries_by_type, checkpoint, extends, remembered_in })
+    Ok(Findings {
+        verified: content.fault_count == 0,
+        origin,
+        entries: audit.size(),
+        entries_by_type,
+        checkpoint,
+        extends,
+        remembered_in: kept.is_ok().then_some(path),
+        grid_intensity_g_per_kwh: args.grid_intensity,
+        content,
+    })
 }
 
 fn source(args: &Args, memory: &Memory) -> Result<Box<dyn Source>> {
@@ -149,5 +212,9 @@ fn describe(findings: &Findings) -> String {
     }
     rows.extend(findings.remembered_in.iter().map(|file| ("remembered", format!("in {file}"))));
     let rows: Vec<_> = rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect();
-    format!("The log is valid.\n\n{}", report::table(&rows))
+    let headline = match findings.verified {
+        true => "The log is valid.",
+        false => "The log is NOT valid: its entries are signed and in place, but they cannot all be true.",
+    };
+    format!("{headline}\n\n{}", report::table(&rows))
 }

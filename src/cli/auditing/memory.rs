@@ -1,4 +1,4 @@
-//! The last checkpoint of each log that passed an audit here, as `checkpoints/<origin>`.
+//! The last checkpoint of each log that an audit here found whole, as `checkpoints/<origin>`.
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};

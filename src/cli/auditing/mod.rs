@@ -1,6 +1,7 @@
 //! The commands for keys, receipts and the log.
 
 mod audit;
+mod audit_report;
 mod keys;
 mod memory;
 mod remote;
