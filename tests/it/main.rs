@@ -1,5 +1,6 @@
 //! The real binary, driven as a user would drive it.
 
+mod audit;
 mod bench;
 mod commands;
 mod counters;
