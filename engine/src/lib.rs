@@ -28,6 +28,8 @@ mod fleet;
 mod generation;
 mod heap;
 mod jobs;
+#[cfg(feature = "webgpu")]
+mod launch_lists;
 mod limits;
 mod replay;
 mod state;
@@ -55,6 +57,8 @@ pub use joulemux_fabrics::Kind;
 pub use joulemux_kernels::cpu::Isa;
 pub use joulemux_model::Progress;
 pub use joulemux_scheduler::{Method, Operation};
+#[cfg(feature = "webgpu")]
+pub use launch_lists::{LaunchList, LaunchLists};
 pub use limits::Limits;
 pub use replay::*;
 pub use statistics::{EnergyTotal, FabricLoad, JobCount, Predicted, Snapshot, Statistics};

@@ -15,6 +15,7 @@ mod problem;
 mod server;
 mod service;
 mod tensors;
+mod ui;
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -37,8 +38,16 @@ type Answer = Result<Response, Problem>;
 type Routes = OpenApiRouter<Service>;
 
 fn router() -> Router<Service> {
-    let modules =
-        [jobs::routes, tensors::routes, openai::routes, fabrics::routes, log::routes, health::routes, metrics::routes];
+    let modules = [
+        jobs::routes,
+        tensors::routes,
+        openai::routes,
+        fabrics::routes,
+        log::routes,
+        health::routes,
+        metrics::routes,
+        ui::routes,
+    ];
     openapi::describe(modules.into_iter().fold(Routes::default(), |all, routes| all.merge(routes())))
         .fallback(async |uri: Uri| {
             Problem::new("not_found", format!("there is no route {}; /openapi.json lists the routes", uri.path()))

@@ -9,13 +9,14 @@ use serde_json::{Map, Value, json};
 use super::{JSON, Routes, Service, access};
 
 /// Each file maps names to schemas, which a handler names as `ref("#/components/schemas/NAME")`.
-const SCHEMAS: [&str; 6] = [
+const SCHEMAS: [&str; 7] = [
     include_str!("schemas/service.json"),
     include_str!("schemas/jobs.json"),
     include_str!("schemas/tensors.json"),
     include_str!("schemas/openai.json"),
     include_str!("schemas/fabrics.json"),
     include_str!("schemas/log.json"),
+    include_str!("schemas/ui.json"),
 ];
 
 /// Adds the route that describes the others.

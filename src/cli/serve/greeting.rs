@@ -19,7 +19,7 @@ pub(super) fn first_steps(url: &str, config: &Config, needs_token: bool) -> Stri
     let (program, data) = (std::env::args().next().unwrap_or("joulemux".into()), config.data_dir.to_string_lossy());
     let [job, program, data] = [&*job, &program, &data].map(shell_word);
     format!(
-        "ready; try:\n\n  curl -s {url}/v1/jobs{token} -d {job} | tee job.json\n\nthen check its receipt offline:\n\n  \
+        "ready; try the web UI at {url}/, or:\n\n  curl -s {url}/v1/jobs{token} -d {job} | tee job.json\n\nthen check its receipt offline:\n\n  \
          {program} keys export trust --data {data}\n  {program} verify job.json --trust trust\n"
     )
 }

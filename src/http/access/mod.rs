@@ -44,4 +44,5 @@ pub(super) fn is_open(route: &str) -> bool {
     is_health_check(route)
         || matches!(route, "/" | "/openapi.json" | "/v1/keys" | "/log/checkpoint")
         || route.starts_with("/log/tile/")
+        || route.starts_with("/ui/")
 }
