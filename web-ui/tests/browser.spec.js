@@ -75,7 +75,7 @@ test("the bits come from the shaders, and a device's errors are reported", async
   const { outcomes } = await run(page);
   expect(outcomes.slice(-3).map(({ state }) => state)).toEqual(["failed", "mismatch", "failed"]);
   await expect(page.getByRole("alert").last()).toContainText(
-    /Device errors.*semantics does not compile.*deepest sum.*entries/s,
+    /Device errors.*parsing WGSL.*deepest sum.*entries/s,
   );
 });
 

@@ -135,11 +135,9 @@ export class Driver {
 
   /** @param {string} name */
   #pipeline(name) {
-    const compile = async () => {
+    const compile = () => {
       const code = this.#shaders.find((shader) => shader.name === name)?.source ?? "";
       const module = this.#device.createShaderModule({ label: name, code });
-      const fault = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
-      if (fault) throw new Error(`the shader ${name} does not compile, at line ${fault.lineNum}: ${fault.message}`);
       return this.#device.createComputePipelineAsync({ label: name, layout: "auto", compute: { module } });
     };
     const pipeline = this.#pipelines.get(name) ?? compile();

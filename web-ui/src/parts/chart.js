@@ -83,14 +83,15 @@ export class Chart {
    */
   #options(width) {
     const [{ height, formatX, formatY }, { lines }] = [this.#frame, this.#plot];
-    const grid = { stroke: () => resolve("var(--line)"), width: 1, filter: formatX && decades };
+    const filter = formatX ? decades : everyTick;
+    const grid = { stroke: () => resolve("var(--line)"), width: 1, filter };
     /** @type {uPlot.Axis} */
     const axis = { stroke: () => resolve("var(--muted)"), font: FONT, grid, ticks: { show: false } };
     /** @type {(format: (value: number) => string) => uPlot.Axis.Values} */
     const labels = (format) => (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick)));
     /** @type {(format: (value: number) => string) => uPlot.Series.Value} */
     const reading = (format) => (_, value) => (value == null ? "" : format(value));
-    const xAxis = formatX ? { values: labels(formatX), filter: decades } : { values: labels(clock), space: 80 };
+    const xAxis = formatX ? { values: labels(formatX), filter } : { values: labels(clock), space: 80 };
     const series = lines.map(({ label, color, isEstimate }) => ({
       label,
       stroke: () => resolve(color),
@@ -109,7 +110,7 @@ export class Chart {
       scales: this.#scales(),
       axes: [
         { ...axis, ...xAxis, size: 26 },
-        { ...axis, values: labels(formatY), size: 56, space: 28, filter: formatX && decades },
+        { ...axis, values: labels(formatY), size: 56, space: 28, filter },
       ],
       series: [{ label: formatX ? "Size" : "Time", value: reading(formatX ?? clock) }, ...series],
       legend: {
@@ -137,6 +138,9 @@ export class Chart {
     };
   }
 }
+
+/** @type {uPlot.Axis.Filter} */
+const everyTick = (_, ticks) => ticks;
 
 /** @type {uPlot.Axis.Filter} */
 const decades = (_, ticks) => ticks.map((tick) => (/^1(\.0+)?e/.test(tick.toExponential(3)) ? tick : null));
