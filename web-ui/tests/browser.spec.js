@@ -74,9 +74,7 @@ test("the bits come from the shaders, and a device's errors are reported", async
   await rewrite(page, "**/invocation/2", ({ steps }) => steps.at(-1).job.submissions[0][0].buffers.pop());
   const { outcomes } = await run(page);
   expect(outcomes.slice(-3).map(({ state }) => state)).toEqual(["failed", "mismatch", "failed"]);
-  await expect(page.getByRole("alert").last()).toContainText(
-    /Device errors.*parsing WGSL.*deepest sum.*entries/s,
-  );
+  await expect(page.getByRole("alert").last()).toContainText(/Device errors.*parsing WGSL.*deepest sum.*entries/s);
 });
 
 test("a lost device ends the run without a verdict", async ({ page }) => {

@@ -5,9 +5,10 @@ test("each fabric shows its status, and what is missing shows its reason and fix
   const { fabrics } = await service.json("/v1/fabrics");
   expect(fabrics.map(({ status }) => status)).toEqual(expect.arrayContaining(["admitted", "unavailable"]));
   for (const { id, status, reason, fix, meter } of fabrics) {
-    for (const text of [status, reason, fix, meter?.reason, meter?.fix].filter(Boolean)) {
+    for (const text of [status, reason, fix, meter?.scope].filter(Boolean)) {
       await expect(region(page, id)).toContainText(text.replaceAll("`", ""));
     }
+    if (meter) await expect(page.getByText(meter.fix.replaceAll("`", ""))).toHaveCount(1);
   }
 });
 

@@ -2,6 +2,15 @@ import { createHash } from "node:crypto";
 
 import { MARKUP, drop, expect, file, press, region, saved, test } from "./support.js";
 
+// The seed is random, and an early end token would leave nothing to look at.
+test.beforeEach(({ page }) =>
+  page
+    .context()
+    .route("**/v1/chat/completions", (route) =>
+      route.continue({ postData: { ...route.request().postDataJSON(), ignore_eos: true } }),
+    ),
+);
+
 async function ask(page, text, maxTokens = 12) {
   await page.getByLabel("Most tokens").fill(String(maxTokens));
   await page.getByLabel("Message").fill(text);
@@ -105,7 +114,7 @@ test("random operands give predictions beside what was spent, and a nonce stays 
 
 test("dropped .npy files give their product, and a bad one is named", async ({ page }) => {
   await page.goto("/#/playground/tensors");
-  await page.getByLabel("Operands").selectOption("My .npy files");
+  await page.getByLabel("Operands").selectOption(".npy files");
   await drop(page, "Operand a", file("A.npy", npy("|i1", [2, 2], [1, 2, 3, 4])));
   await press(page, "Run");
   await expect(page.getByRole("alert")).toContainText("Choose a .npy file for the operand b");

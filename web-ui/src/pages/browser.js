@@ -16,7 +16,7 @@ const LISTED_FAULTS = 8;
 
 /** @type {Record<Group, string>} */
 const GROUPS = {
-  semantics: "Integer semantics",
+  semantics: "Semantics",
   gemm: "GEMM",
   softmax: "Softmax",
   decode: "Decode",
@@ -118,11 +118,11 @@ function tally({ outcomes, launches, compilations, kernels }) {
   const early = outcomes.filter(({ ranOnDevice }) => !ranOnDevice).length;
   return card(
     "Counts",
-    table("Counts", ["Group", ">Cases", ">Passed", ">Different", ">Device errors"], rows),
+    table("Counts", ["Group", ">Cases", ">Passed", ">Differ", ">Errors"], rows),
     hint(
       `${counted(launches, "launch", "launches")} of ${counted(compilations, `${kernels} shader`)}, compiled by this browser. `,
       early > 0 &&
-        `The service refuses ${counted(early, "input")} before any launch, so those say nothing of the adapter.`,
+        `The service refuses ${counted(early, "input")} before any launch, which says nothing of the adapter.`,
     ),
   );
 }

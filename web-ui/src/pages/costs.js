@@ -14,6 +14,8 @@ import { empty, notice, problem } from "../parts/states.js";
 /** @import { Answers, Cost } from "../lib/types.js" */
 
 const POLL_MS = 3000;
+const FOOTNOTE =
+  "Multiply-adds include an allowance for the data that is moved. The reference runs only when pinned, so it is in no crossover.";
 
 /** @type {Record<string, string>} */
 const SIZE_UNITS = { softmax: "values", load_weights: "bytes", move_kv: "bytes" };
@@ -52,7 +54,11 @@ const MEASURES = [
 export async function costsPage({ query, signal }) {
   const [trouble, refusal, progress, figures] = [stack(), stack(), stack(), h("div")];
   const panels = MEASURES.map((measure) => panel(measure, signal));
-  const content = stack(h("div", { class: "pair" }, ...panels.map(({ element }) => element)), card("Figures", figures));
+  const content = stack(
+    h("div", { class: "pair" }, ...panels.map(({ element }) => element)),
+    hint(FOOTNOTE),
+    card("Figures", figures),
+  );
   const nothing = h(
     "div",
     { class: "card" },
@@ -162,7 +168,7 @@ function costTable(costs) {
     methodBadge(cost.method),
     whole(cost.samples),
   ]);
-  return table("Costs", ["Fabric", ">Size", ">Time", ">Energy", "Power", ">Runs"], rows);
+  return table("Costs", ["Fabric", ">Size", ">Time", ">Energy", "Method", ">Runs"], rows);
 }
 
 /** @param {Answers["fabrics"]} fleet */

@@ -4,7 +4,7 @@ import { request } from "../lib/api.js";
 import { fill, h, poll, refresh } from "../lib/dom.js";
 import { counted, percent, sum, watts, whole } from "../lib/format.js";
 import { select } from "../parts/controls.js";
-import { fabricCard } from "../parts/fabric-card.js";
+import { fabricCard, meterCards } from "../parts/fabric-card.js";
 import { card, heading, hint, prose, stack, table, tile } from "../parts/layout.js";
 import { bar, energyFigure, fabricColor, fabricName, methodBadge, operationName } from "../parts/marks.js";
 import { empty, notice, problem } from "../parts/states.js";
@@ -20,9 +20,9 @@ const OVERHEADS = ["calibration", "cross_check"];
 
 /** @param {Visit} visit */
 export async function overviewPage({ signal }) {
-  const [trouble, outcome, warnings] = [stack(), stack(), stack()];
+  const [trouble, outcome, warnings, meters] = [stack(), stack(), stack(), stack()];
   const [tiles, cards] = [h("div", { class: "tiles" }), h("div", { class: "cards" })];
-  const [breakdown, savings] = [h("div"), h("div")];
+  const [breakdown, savings] = [stack(), stack()];
   const [timeline, span] = [new Timeline(signal), select(SPANS_S)];
   span.ariaLabel = "Time span";
   span.addEventListener("change", () => timeline.draw(Number(span.value)));
@@ -32,6 +32,7 @@ export async function overviewPage({ signal }) {
     refresh(tiles, headline(statistics, now));
     refresh(warnings, mismatches(statistics), calibration_faults.map(calibrationFault));
     refresh(cards, ...fabrics.map((fabric) => fabricCard(fabric, statistics, outcome)));
+    refresh(meters, meterCards(fabrics));
     refresh(breakdown, energyBreakdown(statistics));
     refresh(savings, fixedFabrics(statistics));
     timeline.add(statistics.history, now);
@@ -52,6 +53,7 @@ export async function overviewPage({ signal }) {
     h("h2", {}, "Fabrics"),
     outcome,
     cards,
+    meters,
   );
 }
 

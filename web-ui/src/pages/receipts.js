@@ -13,7 +13,7 @@ import { empty, problem } from "../parts/states.js";
 /** @import { ReceiptSummary } from "../lib/types.js" */
 
 const PAGE_ENTRIES = 25;
-const COLUMNS = ["Entry", "Finished", "Work", "Fabric", "Status", ">Energy", "Method", ">Time", "Caller"];
+const COLUMNS = ["Entry", "Work", "Fabric", ">Energy", "Method", ">Time", "Status", "Caller", "Finished"];
 
 /** @param {Visit} visit */
 export async function receiptsPage({ query, signal }) {
@@ -85,14 +85,14 @@ function filterControls(query, fabrics) {
 function row({ id, kind, log_index, finished_at, op, model, fabric, status, energy, timing, caller }) {
   return [
     receiptLink(id, `#${log_index}`),
-    finished_at && localTime(finished_at),
-    [kind === "receipt" && op ? operationName(op) : kind, model && h("small", {}, ` ${model.name}`)],
+    [kind === "receipt" && op ? operationName(op) : kind, model && h("small", { class: "aside" }, ` ${model.name}`)],
     fabric && fabricName(fabric),
-    status && statusBadge(status),
     energy && energyFigure(energy.above_idle_uj, energy.method),
     energy && methodBadge(energy.method),
     timing && seconds(timing.run_us),
+    status && statusBadge(status),
     caller,
+    finished_at && localTime(finished_at),
   ];
 }
 

@@ -34,7 +34,7 @@ export async function tensorsPage({ signal }) {
 class Workbench {
   fabric = h("select");
   #operation = select({ gemm: OPERATIONS.gemm, softmax: OPERATIONS.softmax });
-  #source = select({ random: "Random values", files: "My .npy files" });
+  #source = select({ random: "Random", files: ".npy files" });
   #dtype = select(["int8", "float32"]);
   #sizes = {
     M: number(256, 1, 1 << 20),

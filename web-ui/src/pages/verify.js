@@ -2,7 +2,7 @@
 
 import { get } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { dropZone, field, select } from "../parts/controls.js";
+import { button, dropZone, field, select } from "../parts/controls.js";
 import { card, hint, prose, stack } from "../parts/layout.js";
 import { claimView, verdictView } from "../parts/receipt-view.js";
 import { receiptsHeading } from "../parts/sections.js";
@@ -63,6 +63,7 @@ export async function verifyPage({ signal }) {
     zone("output", "Output, if you have it", "The result's .npy file, or the transcript"),
     field("Trust", source),
     keysZone,
+    button("Clear the files", () => location.reload()),
     hint(
       prose("This page comes from the server. To audit a server that you distrust, use `joulemux verify` or cosign."),
     ),

@@ -28,7 +28,7 @@ import { h } from "../lib/dom.js";
  * @property {(value: number) => string} [formatX] Makes both axes logarithmic. Without it, x is the time in seconds.
  */
 
-const FONT = "11px system-ui, sans-serif";
+const FONT = "11px Inter, system-ui, sans-serif";
 
 export class Chart {
   element = h("div", { class: "chart" });
@@ -86,7 +86,7 @@ export class Chart {
     const filter = formatX ? decades : everyTick;
     const grid = { stroke: () => resolve("var(--line)"), width: 1, filter };
     /** @type {uPlot.Axis} */
-    const axis = { stroke: () => resolve("var(--muted)"), font: FONT, grid, ticks: { show: false } };
+    const axis = { stroke: () => resolve("var(--muted)"), font: FONT, grid, ticks: { show: false }, gap: 8 };
     /** @type {(format: (value: number) => string) => uPlot.Axis.Values} */
     const labels = (format) => (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick)));
     /** @type {(format: (value: number) => string) => uPlot.Series.Value} */
@@ -110,7 +110,7 @@ export class Chart {
       scales: this.#scales(),
       axes: [
         { ...axis, ...xAxis, size: 26 },
-        { ...axis, values: labels(formatY), size: 56, space: 28, filter },
+        { ...axis, values: labels(formatY), size: 58, space: 28, filter },
       ],
       series: [{ label: formatX ? "Size" : "Time", value: reading(formatX ?? clock) }, ...series],
       legend: {
@@ -174,24 +174,20 @@ function annotate(chart, { xs, lines, marks = [] }) {
   pen.clip();
   pen.setLineDash([]);
   pen.lineWidth = pixel;
-  pen.globalAlpha = 0.55;
   lines.forEach(({ color, values, errors }, line) => {
     if (!errors || !chart.series[line + 1]?.show) return;
     pen.strokeStyle = resolve(color);
-    pen.beginPath();
     values.forEach((value, index) => {
       const error = errors[index];
       if (value === null || !error) return;
-      const [x, top, bottom] = [place("x", xs[index]), place("y", value + error), place("y", value - error)];
-      pen.moveTo(x, top);
-      pen.lineTo(x, bottom);
-      // A bar that reaches zero runs off a logarithmic scale, so it has no lower end.
-      for (const y of error < value ? [top, bottom] : [top]) {
-        pen.moveTo(x - 3 * pixel, y);
-        pen.lineTo(x + 3 * pixel, y);
+      const x = place("x", xs[index]);
+      for (const end of [value + error, value - error]) {
+        // A half that reaches zero runs off a logarithmic scale. It is faint, and has no cap.
+        const [y, cap] = [place("y", end), end > 0 ? 3 * pixel : 0];
+        pen.globalAlpha = end > 0 ? 0.7 : 0.14;
+        pen.stroke(new Path2D(`M${x} ${place("y", value)}V${y}m${-cap} 0h${2 * cap}`));
       }
     });
-    pen.stroke();
   });
   Object.assign(pen, { globalAlpha: 1, lineWidth: 2 * pixel, strokeStyle: resolve("var(--text)") });
   for (const [x, y] of marks) {

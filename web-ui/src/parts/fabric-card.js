@@ -4,7 +4,7 @@ import { post } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { counted, watts } from "../lib/format.js";
 import { button } from "./controls.js";
-import { facts, prose } from "./layout.js";
+import { card, facts, prose } from "./layout.js";
 import { fabricName, methodBadge, statusBadge } from "./marks.js";
 import { loading, notice, problem } from "./states.js";
 
@@ -45,18 +45,27 @@ export function fabricCard(fabric, statistics, outcome) {
       Load: jobs !== undefined && (jobs === 0 ? "Idle" : counted(jobs, "job")),
       Models: fabric.models.join(", "),
     }),
-    remedy("Reason", fabric),
-    meter && remedy("Meter", meter),
+    remedy(fabric),
     status === "quarantined" && button("Test again and readmit", () => readmit(id, outcome)),
   );
 }
 
 /**
- * @param {string} label
- * @param {{ reason: string | null, fix: string | null }} fault
+ * What is wrong with each meter, once for all the fabrics that share it.
+ * @param {Fabric[]} fabrics
  */
-function remedy(label, { reason, fix }) {
-  return reason !== null && h("div", { class: "remedy" }, facts({ [label]: prose(reason), Fix: fix && prose(fix) }));
+export function meterCards(fabrics) {
+  return [...Map.groupBy(fabrics, ({ meter }) => meter?.domain).values()].map((users) => {
+    const [{ meter }] = users;
+    if (!meter?.reason) return null;
+    const lack = meter.source === "estimate" ? "No energy counter" : "No better meter";
+    return card(`${lack} for ${users.map(({ id }) => id).join(", ")}`, remedy(meter));
+  });
+}
+
+/** @param {{ reason: string | null, fix: string | null }} fault */
+function remedy({ reason, fix }) {
+  return reason !== null && h("div", { class: "remedy" }, facts({ Reason: prose(reason), Fix: fix && prose(fix) }));
 }
 
 /**

@@ -9,7 +9,7 @@ import { bar, energyFigure, fabricColor, fabricName, methodBadge } from "./marks
 
 /** @type {Record<string, string>} */
 const REASONS = {
-  cheapest: "No usable fabric was predicted to do better",
+  cheapest: "Predicted to be the best",
   constrained: "A better one was ruled out",
   pinned: "The job named it",
   exploring: "It was tried, to learn what it costs",
@@ -69,6 +69,6 @@ export function energyParts({ parts }) {
     energyFigure(part.above_idle_uj, part.method, part.uncertainty_uj),
     energyFigure(part.total_uj, part.method),
   ]);
-  const columns = ["Fabric", "Power domain", "Method", ">Time", ">Above idle", ">With idle power"];
+  const columns = ["Fabric", "Power domain", "Method", ">Time charged", ">Above idle", ">With idle power"];
   return card("Parts of the energy", table("Parts", columns, rows));
 }

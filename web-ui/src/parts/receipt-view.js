@@ -26,7 +26,7 @@ export function verdictView({ steps, place, isFromResponse }, keys, showsSteps) 
       { class: state },
       h("strong", {}, name),
       h("span", { class: "unseen" }, ` ${state}: `),
-      h("span", {}, detail ?? meaning),
+      h("span", {}, state === "skipped" ? "Not reached" : (detail ?? meaning)),
     ),
   );
   const [list, failed] = [h("ol", { class: "steps" }, items), steps.find(({ state }) => state === "failed")];

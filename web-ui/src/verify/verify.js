@@ -1,4 +1,4 @@
-// Checks a receipt with WebCrypto, in the steps of `joulemux verify`.
+// Checks a bundle with WebCrypto, in the steps of `joulemux verify`. It does not judge what the bundle claims.
 
 import { concat, equal, sha256, toBase64, toHex, utf8 } from "../lib/bytes.js";
 import { messageOf } from "../lib/format.js";
