@@ -22,7 +22,7 @@ test("a crossover is named where one fabric overtakes another", async ({ page })
     const cost = (fabric, size, energy_uj) => ({
       ...answer.costs[0],
       operation: "gemm_i8",
-      method: "calibrated",
+      method: fabric === "cpu" ? "estimated" : "calibrated",
       fabric,
       size,
       energy_uj,
@@ -30,7 +30,9 @@ test("a crossover is named where one fabric overtakes another", async ({ page })
     answer.costs = SIZES.flatMap((size) => [cost("cpu", size, size), cost("cuda:0", size, 3000)]);
   });
   await page.goto("/#/costs");
-  await expect(page.getByText("overtakes")).toHaveText("◯ cuda:0 overtakes cpu near 3 k multiply-adds.");
+  await expect(page.getByText("overtakes")).toHaveText(
+    "cuda:0 overtakes cpu at the ring, near 3 k multiply-adds. estimated",
+  );
 });
 
 test("a crossover lies on the lowest curve, and within what was timed", () => {

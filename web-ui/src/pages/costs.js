@@ -147,12 +147,20 @@ function panel({ title, best, explanation, format, read, isEstimate }, signal) {
     const found = crossovers(curves);
     chart.show({ xs, lines, marks: found.map(({ size, cost }) => [size, cost]) });
     axis.textContent = ` by size, in ${unit}`;
-    const basis = rivals.flat().some(isEstimate) && [" ", methodBadge("estimated")];
+    const basis = () => rivals.flat().some(isEstimate) && [" ", methodBadge("estimated")];
     const sentences = found.map(({ size, from, to }) =>
-      h("p", {}, "◯ ", fabricName(to), " overtakes ", fabricName(from), ` near ${formatX(size)} ${unit}.`, basis),
+      h(
+        "p",
+        {},
+        fabricName(to),
+        " overtakes ",
+        fabricName(from),
+        ` at the ring, near ${formatX(size)} ${unit}.`,
+        basis(),
+      ),
     );
     const ahead = leaders(curves).map((id, index) => [index > 0 && " or ", fabricName(id)]);
-    const steady = h("p", {}, "No crossover in the sizes that were timed. The ", best, " is ", ahead, ".", basis);
+    const steady = h("p", {}, "No crossover in the sizes that were timed. The ", best, " is ", ahead, ".", basis());
     refresh(findings, found.length > 0 ? sentences : ahead.length > 0 && steady);
   };
   return { show, element: card([title, axis], chart.element, findings, hint(explanation)) };

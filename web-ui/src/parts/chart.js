@@ -83,15 +83,15 @@ export class Chart {
    */
   #options(width) {
     const [{ height, formatX, formatY }, { lines }] = [this.#frame, this.#plot];
-    const filter = formatX ? decades : everyTick;
-    const grid = { stroke: () => resolve("var(--line)"), width: 1, filter };
+    const grid = { stroke: () => resolve("var(--line)"), width: 1 };
     /** @type {uPlot.Axis} */
     const axis = { stroke: () => resolve("var(--muted)"), font: FONT, grid, ticks: { show: false }, gap: 8 };
+    if (formatX) Object.assign(axis, { splits: decades, filter: everyTick });
     /** @type {(format: (value: number) => string) => uPlot.Axis.Values} */
     const labels = (format) => (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick)));
     /** @type {(format: (value: number) => string) => uPlot.Series.Value} */
     const reading = (format) => (_, value) => (value == null ? "" : format(value));
-    const xAxis = formatX ? { values: labels(formatX), filter } : { values: labels(clock), space: 80 };
+    const xAxis = formatX ? { values: labels(formatX) } : { values: labels(clock), space: 80 };
     const series = lines.map(({ label, color, isEstimate }) => ({
       label,
       stroke: () => resolve(color),
@@ -110,7 +110,7 @@ export class Chart {
       scales: this.#scales(),
       axes: [
         { ...axis, ...xAxis, size: 26 },
-        { ...axis, values: labels(formatY), size: 58, space: 28, filter },
+        { ...axis, values: labels(formatY), size: 58, space: 28 },
       ],
       series: [{ label: formatX ? "Size" : "Time", value: reading(formatX ?? clock) }, ...series],
       legend: {
@@ -142,8 +142,11 @@ export class Chart {
 /** @type {uPlot.Axis.Filter} */
 const everyTick = (_, ticks) => ticks;
 
-/** @type {uPlot.Axis.Filter} */
-const decades = (_, ticks) => ticks.map((tick) => (/^1(\.0+)?e/.test(tick.toExponential(3)) ? tick : null));
+/** @type {(chart: uPlot, axis: number, least: number, most: number) => number[]} */
+const decades = (_, __, least, most) => {
+  const first = Math.ceil(Math.log10(least));
+  return Array.from({ length: Math.floor(Math.log10(most)) - first + 1 }, (_, index) => 10 ** (first + index));
+};
 
 /** @param {number} timeS */
 const clock = (timeS) => new Date(1000 * timeS).toTimeString().slice(0, 8);
