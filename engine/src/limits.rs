@@ -17,7 +17,7 @@ pub struct Limits {
     pub tensor_bytes: u64,
     /// B × M × K × N of one GEMM.
     pub multiply_adds: u64,
-    /// The memory that results and stored operands take, over all jobs and downloads in flight.
+    /// The memory that operands, results and KV rows take, over all jobs and downloads in flight.
     pub in_flight_bytes: u64,
     /// The size of one caller's stored tensors.
     pub stored_bytes: u64,
@@ -31,6 +31,8 @@ pub struct Limits {
     pub queued_bytes: u64,
     /// How many asynchronous jobs of one caller and one operation run at once.
     pub running_jobs: u64,
+    /// The size of one caller's stored answers and transcripts.
+    pub answer_bytes: u64,
     /// How long a job's answer, transcript and idempotency key are kept after its end.
     pub job_lifetime_s: u64,
 }
@@ -48,6 +50,7 @@ impl Default for Limits {
             queued_jobs: 1024,
             queued_bytes: 2 * GIB,
             running_jobs: 8,
+            answer_bytes: 4 * GIB,
             job_lifetime_s: DAY_S,
         }
     }

@@ -50,7 +50,7 @@ struct ListQuery {
     status: Option<String>,
     /// The energy's method, such as `measured`
     method: Option<String>,
-    /// A caller's name. Only auditors and operators see another's receipts.
+    /// A caller's name. Only auditors see another's receipts.
     caller: Option<String>,
     /// The `next_cursor` of the page before
     #[param(pattern = "^[0-9]{1,18}$")]
@@ -75,21 +75,26 @@ async fn list_receipts(
     }
     let not_a_cursor = |_| Problem::new("invalid", "cursor: it is not a cursor; pass the `next_cursor` of a page");
     let before = query.cursor.as_deref().map(str::parse).transpose().map_err(not_a_cursor)?;
-    if confined_to(&caller).zip(query.caller.as_deref()).is_some_and(|(own, asked)| own != asked) {
+    if query.caller.as_deref().is_some_and(|asked| asked != caller.name()) {
         caller.require(Role::Auditor)?;
     }
     let list = move |service: &Service| {
         let filter = Filter {
             kind: Some(query.kind.as_deref().unwrap_or("receipt")).filter(|kind| *kind != "all"),
-            caller: confined_to(&caller).or(query.caller.as_deref()),
+            caller: None,
             op: query.op.as_deref(),
             fabric: query.fabric.as_deref(),
             status: query.status.as_deref(),
             method: query.method.as_deref(),
             before,
         };
-        // One more than a page tells whether there is another.
-        let mut receipts = service.engine.log().reader().list(&filter, limit + 1, summary).map_err(JobError::from)?;
+        let mut receipts = Vec::new();
+        for caller in query.caller.as_deref().map_or_else(|| visible_to(&caller), |asked| vec![Some(asked)]) {
+            // One more than a page tells whether there is another.
+            let listed = service.engine.log().reader().list(&Filter { caller, ..filter }, limit + 1, summary);
+            receipts.extend(listed.map_err(JobError::from)?);
+        }
+        receipts.sort_by_key(|summary| std::cmp::Reverse(summary["log_index"].as_u64()));
         let next_cursor = (receipts.len() > limit).then(|| receipts[limit - 1]["log_index"].to_string());
         receipts.truncate(limit);
         Ok(json(&json!({"receipts": receipts, "next_cursor": next_cursor})))
@@ -110,9 +115,13 @@ fn summary(Listed { index, kind, predicate }: Listed) -> Value {
     summary
 }
 
-/// The only name whose receipts a caller may see, unless it may see all.
-fn confined_to(caller: &Caller) -> Option<&str> {
-    (!caller.has(Role::Auditor) && !caller.has(Role::Operator)).then(|| caller.name())
+/// The names whose entries a caller may see. `None` is everybody, and the machine's own entries have an empty name.
+fn visible_to(caller: &Caller) -> Vec<Option<&str>> {
+    match (caller.has(Role::Auditor), caller.has(Role::Operator)) {
+        (true, _) => vec![None],
+        (false, true) => vec![Some(caller.name()), Some("")],
+        (false, false) => vec![Some(caller.name())],
+    }
 }
 
 /// Fetch the receipt of a job, or another entry of the log
@@ -125,7 +134,9 @@ async fn get_receipt(
 ) -> Answer {
     let Path(id) = id?;
     let find = move |service: &Service| {
-        let bundle = service.engine.log().bundle_for(&id, confined_to(&caller)).map_err(JobError::from)?;
+        let bundle =
+            visible_to(&caller).into_iter().find_map(|name| service.engine.log().bundle_for(&id, name).transpose());
+        let bundle = bundle.transpose().map_err(JobError::from)?;
         bundle
             .ok_or_else(|| Problem::new("not_found", format!("no receipt has the id {id:?}; /v1/receipts lists yours")))
     };

@@ -209,7 +209,7 @@ fn tokens_decide_who_sees_receipts_and_envelopes_and_who_rotates() {
         ("ada", &["ada"][..], [200, 200, 403, 403]),
         ("bo", &["bo"], [404, 403, 403, 403]),
         ("audrey", &["bo", "ada"], [200, 200, 200, 403]),
-        ("olga", &["bo", "ada"], [200, 200, 403, 200]),
+        ("olga", &[], [404, 403, 403, 200]),
     ] {
         let page = ask(name, "/v1/receipts", None).1;
         let callers: Vec<_> =
@@ -221,6 +221,9 @@ fn tokens_decide_who_sees_receipts_and_envelopes_and_who_rotates() {
         assert_eq!(ask(name, "/v1/keys/rotate", Some(String::new())).0, rotation, "{name}");
     }
     assert_eq!(ask("bo", "/v1/receipts?kind=all", None).1["receipts"].as_array().unwrap().len(), 1);
+    let of_machine = ask("olga", "/v1/receipts?kind=all", None).1["receipts"].take();
+    let of_machine = of_machine.as_array().unwrap();
+    assert!(!of_machine.is_empty() && of_machine.iter().all(|summary| summary["kind"] != "receipt"), "{of_machine:?}");
     let anonymous = ["/v1/keys", "/log/checkpoint", "/log/tile/entries/000.p/1", "/log/envelopes/0", "/v1/receipts"];
     assert_eq!(anonymous.map(|path| service.get(path).0), [200, 200, 200, 401, 401]);
 

@@ -86,7 +86,7 @@ impl Desk {
             return Ok(Answer { is_final: false, ..Answer::of(&desk.summary(&found), Hold::default()) });
         };
         let fields = match desk.ending(head)? {
-            Ending::Answered { json, form, .. } => return desk.complete(head, &json, form),
+            Ending::Answered { json, form, .. } => return desk.complete(head, &json, form, None),
             Ending::Receipted(_) => desk.receipted_fields(head)?,
             Ending::Failed(error) => {
                 let mut fields = json!(desk.summary(&found));
@@ -94,7 +94,7 @@ impl Desk {
                 fields
             }
         };
-        desk.complete(head, &fields.to_string(), None)
+        desk.complete(head, &fields.to_string(), None, None)
     }
 
     /// Up to `limit` of the caller's jobs, from a page's `next_cursor` on.
@@ -171,10 +171,11 @@ impl Shared {
         }
     }
 
-    /// What a kept job's request is answered with, the first time and every time.
-    pub(super) fn kept_answer(&self, head: &Head) -> Result<Answer, JobError> {
+    /// What a kept job's request is answered with, the first time and every time. The first time, the
+    /// job hands on the memory that it `held`, so that it cannot be refused after it has run.
+    pub(super) fn kept_answer(&self, head: &Head, held: Option<Hold>) -> Result<Answer, JobError> {
         match self.ending(head)? {
-            Ending::Answered { json, form, .. } => self.complete(head, &json, form),
+            Ending::Answered { json, form, .. } => self.complete(head, &json, form, held),
             Ending::Failed(error) => Err(error),
             Ending::Receipted(_) => Err(JobError::new("internal", format!("the job {} has no stored answer", head.id))),
         }
@@ -185,12 +186,18 @@ impl Shared {
     }
 
     /// Puts the receipt, and a result that was stored, into a JSON object. The rest keeps its bytes.
-    fn complete(&self, head: &Head, fields: &str, form: Option<OutputForm>) -> Result<Answer, JobError> {
+    fn complete(
+        &self,
+        head: &Head,
+        fields: &str,
+        form: Option<OutputForm>,
+        held: Option<Hold>,
+    ) -> Result<Answer, JobError> {
         let (mut json, mut memory) = (Vec::new(), Hold::default());
         let mut rest = fields.strip_suffix('}').ok_or_else(|| unreadable("it is cut short"))?;
         if let Some(form) = form {
             let (stored, digest) = stored_output(fields)?;
-            match TensorOutput::load(&self.engine.store, &head.caller, digest, form) {
+            match TensorOutput::load(&self.engine.store, &head.caller, digest, form, held) {
                 Ok((output, hold)) => {
                     let (before, after) = rest.split_once(stored).expect("the output was read from this text");
                     json.extend_from_slice(before.as_bytes());
@@ -221,7 +228,9 @@ impl Shared {
 
     fn not_found(&self, id: &str) -> JobError {
         let lifetime_s = self.engine.store.limits.job_lifetime_s;
-        let hint = format!("a job is kept for {lifetime_s} s after its end, and its receipt for ever");
+        let hint = format!(
+            "a job is kept for {lifetime_s} s after its end if --max-answers-mib allows, and its receipt for ever"
+        );
         JobError::new("not_found", format!("you have no job {id:?}; {hint}"))
     }
 }

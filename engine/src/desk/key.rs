@@ -28,6 +28,14 @@ impl IdempotencyKey {
         Ok(Self { name: Sha256::digest(key).into(), fingerprint })
     }
 
+    /// The key of one of the request's several jobs. The first job has the request's own.
+    #[must_use]
+    pub fn of_job(self, index: usize) -> Self {
+        // No caller's key has a zero byte, so none has this name.
+        let name = Sha256::new_with_prefix([0]).chain_update(self.name).chain_update((index as u64).to_le_bytes());
+        if index == 0 { self } else { Self { name: name.finalize().into(), ..self } }
+    }
+
     /// Refuses a key that `first` took for another request.
     pub(super) fn check_repeats(&self, first: Option<Self>) -> Result<(), JobError> {
         if first != Some(*self) {

@@ -13,7 +13,9 @@ use super::record::{Ending, Head, Order, now_us, restore_error};
 use super::{IdempotencyKey, JobStatus};
 use crate::JobError;
 
-const SCHEMA_VERSION: i64 = 1;
+/// Each takes the database from the version that is its index to the next.
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("quota.sql")];
+const SCHEMA_VERSION: i64 = MIGRATIONS.len() as i64;
 const PAGE_BYTES: i32 = 4096;
 /// Expiry lets go of the database after this many rows.
 const ROWS_PER_DELETE: usize = 2000;
@@ -65,8 +67,9 @@ impl Ledger {
             "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
              PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;"
         );
-        if version == 0 {
-            script += &format!("BEGIN; {} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;", include_str!("schema.sql"));
+        if version < SCHEMA_VERSION {
+            let steps = MIGRATIONS[version.max(0) as usize..].concat();
+            script += &format!("BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;");
         }
         connection.execute_batch(&script).and_then(|()| wipe_journal(&connection)).map_err(fault)?;
         Ok(Self { connection: Mutex::new(connection), deferred: Mutex::default() })
@@ -145,6 +148,24 @@ impl Ledger {
             wipe_journal(&self.lock()).map_err(fault)?;
         }
         Ok(())
+    }
+
+    /// At the limit, deletes the caller's oldest synchronous jobs without a key. Returns what its answers then take.
+    pub(super) fn trim_answers(&self, caller: &str, limit_bytes: u64) -> Result<u64, JobError> {
+        let used_bytes = || {
+            let query = "SELECT ifnull(max(answer_bytes), 0) FROM usage WHERE caller = ?1";
+            let read = |row: &Row<'_>| row.get(0).map(i64::unsigned_abs);
+            self.lock().prepare_cached(query).and_then(|mut query| query.query_row([caller], read)).map_err(fault)
+        };
+        let delete = "DELETE FROM jobs WHERE created_us = (SELECT min(created_us) FROM jobs INDEXED BY jobs_unkept
+                      WHERE caller = ?1 AND answer IS NOT NULL AND key IS NULL AND queue_order IS NULL)";
+        let delete_oldest = || self.lock().prepare_cached(delete)?.execute([caller]);
+        if used_bytes()? >= limit_bytes && delete_oldest().map_err(fault)? > 0 {
+            // Some slack, so that not every job pays for wiping the journal.
+            while used_bytes()? >= limit_bytes - limit_bytes / 256 && delete_oldest().map_err(fault)? > 0 {}
+            wipe_journal(&self.lock()).map_err(fault)?;
+        }
+        used_bytes()
     }
 
     pub(super) fn find(&self, caller: &str, id: &str) -> Result<Option<Record>, JobError> {

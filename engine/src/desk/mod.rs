@@ -92,8 +92,8 @@ impl Desk {
     }
 
     /// [`Engine::route`], within the limit on memory.
-    pub fn route(&self, request: Request) -> Result<Decision, JobError> {
-        let _memory = self.engine().store.hold_memory(self.shared.needs(&request)?.read_bytes)?;
+    pub fn route(&self, mut request: Request) -> Result<Decision, JobError> {
+        let _memory = self.engine().store.hold_memory(self.shared.needs(&mut request)?.read_bytes)?;
         self.engine().route(request)
     }
 
@@ -126,10 +126,13 @@ impl Drop for Desk {
 }
 
 impl Shared {
-    fn needs(&self, request: &Request) -> Result<Needs, JobError> {
-        match &request.task {
+    fn needs(&self, request: &mut Request) -> Result<Needs, JobError> {
+        match &mut request.task {
             Task::Tensor(task) => Needs::of(task, &self.engine.store, &request.caller),
-            Task::Decode(_) => Ok(Needs::default()),
+            Task::Decode(task) => {
+                let (_busy, served) = (self.engine.fleet.activity(), self.engine.model(&task.model)?);
+                Needs::of_generation(task, &served.model, &self.engine.store.limits)
+            }
         }
     }
 

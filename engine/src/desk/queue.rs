@@ -22,7 +22,12 @@ const RETRY_PERIOD: Duration = Duration::from_millis(50);
 impl Desk {
     /// Checks a job, which was parsed from `json`, and returns once it is durably queued. With a
     /// key, a repeat gets the first job.
-    pub fn enqueue(&self, request: Request, json: &[u8], key: Option<IdempotencyKey>) -> Result<JobSummary, JobError> {
+    pub fn enqueue(
+        &self,
+        mut request: Request,
+        json: &[u8],
+        key: Option<IdempotencyKey>,
+    ) -> Result<JobSummary, JobError> {
         let (desk, store, request_bytes) = (&self.shared, &self.shared.engine.store, json.len() as u64);
         let place =
             match desk.admit(&request, key, || desk.roster.reserve(&request, key, request_bytes, &store.limits))? {
@@ -30,7 +35,8 @@ impl Desk {
                 Admission::Repeat(Found::Unfinished(job)) if !job.is_accepted => return Err(still_running(&job.head)),
                 Admission::Repeat(found) => return Ok(desk.summary(&found)),
             };
-        let mut needs = desk.needs(&request)?;
+        let mut needs = desk.needs(&mut request)?;
+        desk.make_room_for_answer(&request.caller, true)?;
         needs.store_if_large();
         let lease = store.lease(&request.caller, &needs)?;
         // Routing makes every check that running would.
@@ -136,7 +142,7 @@ impl Shared {
         if let Task::Decode(task) = &request.task {
             retry_while("unavailable", place, || self.engine.model(&task.model))?;
         }
-        let mut needs = self.needs(&request)?;
+        let mut needs = self.needs(&mut request)?;
         let form = store_large_result(&mut request, &mut needs);
         // A full disk would otherwise fail the whole queue, one job after another.
         retry_while("unavailable", place, || Ok(self.engine.log().check_writable()?))?;

@@ -21,13 +21,18 @@ impl Desk {
         let (desk, store) = (&*self.shared, &self.shared.engine.store);
         let place = match desk.admit(&request, key, || desk.roster.attend(&request, key))? {
             Admission::New(place) => place,
-            Admission::Repeat(Found::Ended(record)) => return Ok(desk.kept_answer(&record.head)?.repeated()),
+            Admission::Repeat(Found::Ended(record)) => return Ok(desk.kept_answer(&record.head, None)?.repeated()),
             Admission::Repeat(Found::Unfinished(job)) => return Err(still_running(&job.head)),
         };
-        let mut needs = desk.needs(&request)?;
+        let mut needs = desk.needs(&mut request)?;
+        if key.is_some() || place.head.has_transcript() {
+            desk.make_room_for_answer(&request.caller, key.is_some())?;
+        }
+        // A result that is stored is still spelled out in the answer.
+        let memory_bytes = needs.memory_bytes();
         let form = key.and_then(|_| store_large_result(&mut request, &mut needs));
         let _lease = store.lease(&request.caller, &needs)?;
-        let memory = store.hold_memory(needs.memory_bytes())?;
+        let memory = store.hold_memory(memory_bytes)?;
         if key.is_none() {
             return Ok(Answer::of(&desk.run_unkept(&place.head, request)?, memory));
         }
@@ -35,8 +40,19 @@ impl Desk {
             warn_of("free an idempotency key", desk.ledger.forget(&place.head));
             return Err(error);
         }
-        drop(memory);
-        desk.kept_answer(&place.head)
+        desk.kept_answer(&place.head, Some(memory))
+    }
+
+    /// Refuses what [`Desk::run`] would on an idle service, and runs nothing. Returns how many such
+    /// jobs one request may run at once, which is as many as fit into half of the memory.
+    pub fn check(&self, mut request: Request, key: Option<IdempotencyKey>) -> Result<usize, JobError> {
+        let desk = &*self.shared;
+        let is_repeat = key.map(|key| desk.find_repeat(&request.caller, key)).transpose()?.flatten().is_some();
+        let memory_bytes = desk.needs(&mut request)?.memory_bytes();
+        if !is_repeat {
+            self.route(request)?;
+        }
+        Ok((desk.engine.store.limits.in_flight_bytes / 2 / memory_bytes.max(1)).max(1) as usize)
     }
 }
 
@@ -50,11 +66,29 @@ impl Shared {
     ) -> Result<Admission, JobError> {
         let Some(key) = key else { return enter().map(Admission::New) };
         let _turn = self.key_turn.lock().unwrap();
-        let has_key = |head: &Head| head.key.is_some_and(|taken| taken.name == key.name);
-        match self.find(self.roster.find(&request.caller, has_key), || self.ledger.find_key(&request.caller, &key))? {
-            Some(found) => key.check_repeats(found.head().key).map(|()| Admission::Repeat(found)),
+        match self.find_repeat(&request.caller, key)? {
+            Some(found) => Ok(Admission::Repeat(found)),
             None => enter().map(Admission::New),
         }
+    }
+
+    /// The job that has this key. Refuses a key that another request took.
+    fn find_repeat(&self, caller: &str, key: IdempotencyKey) -> Result<Option<Found>, JobError> {
+        let has_key = |head: &Head| head.key.is_some_and(|taken| taken.name == key.name);
+        let found = self.find(self.roster.find(caller, has_key), || self.ledger.find_key(caller, &key))?;
+        found.map(|found| key.check_repeats(found.head().key).map(|()| found)).transpose()
+    }
+
+    /// Answers that nobody was promised give way. If that is not enough, no more are promised.
+    pub(super) fn make_room_for_answer(&self, caller: &str, is_kept: bool) -> Result<(), JobError> {
+        let limit_bytes = self.engine.store.limits.answer_bytes;
+        let used_bytes = self.ledger.trim_answers(caller, limit_bytes)?;
+        if is_kept && used_bytes >= limit_bytes {
+            let cause = format!("your stored answers take {used_bytes} bytes of {limit_bytes} (--max-answers-mib)");
+            let fix = "wait until some expire, or send the job without Idempotency-Key and respond-async";
+            return Err(JobError::new("overloaded", format!("{cause}; {fix}")));
+        }
+        Ok(())
     }
 
     /// The caller is waiting and will not retry, so the record follows the receipt and costs no fsync.

@@ -99,9 +99,10 @@ impl MessageJson {
             "assistant" => "assistant",
             _ => return Err(refuse(format!("role is {role:.40?}; use system, developer, user or assistant"))),
         };
-        // Templates show no participant's name.
+        // Templates show no participant's name, and some clients label every message with a type.
         let matters = |(field, value): &(&String, &Value)| {
-            *field != "name" && !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
+            let is_label = *field == "type" && matches!(value.as_str(), Some("text" | "message"));
+            *field != "name" && !is_label && !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
         };
         if let Some((field, _)) = others.iter().find(matters) {
             return Err(refuse(format!("{field:.40} is not supported; leave it out")));
@@ -115,6 +116,7 @@ impl MessageJson {
         };
         let content = match content {
             Value::String(text) => text,
+            Value::Null if role == "assistant" => String::new(),
             Value::Array(parts) => parts.iter().enumerate().map(text_of).collect::<Result<_, _>>()?,
             _ => return Err(refuse("content is not a text; use one, or a list of text parts".into())),
         };

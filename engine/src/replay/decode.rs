@@ -82,7 +82,9 @@ impl Case<'_> {
 
 /// Whether the transcript is of the generation that the request asks for.
 fn check_task(task: &DecodeTask, model: &Arc<Model>, signed: &Transcript) -> Result<(), ReplayError> {
-    let generation = Generation::new(task, Arc::clone(model), &mut Vec::new());
+    // A service shortens a generation without a set length to what its memory holds.
+    let max_tokens = if task.fit_context { task.max_tokens.min(signed.max_tokens.max(1)) } else { task.max_tokens };
+    let generation = Generation::new(&DecodeTask { max_tokens, ..task.clone() }, Arc::clone(model), &mut Vec::new());
     let asked = generation.map_err(|error| other_input(error.detail))?.transcript()?;
     if asked.prompt != signed.prompt {
         let index = asked.prompt.iter().zip(&signed.prompt).take_while(|(asked, signed)| asked == signed).count();

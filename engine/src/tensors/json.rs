@@ -46,6 +46,15 @@ impl TensorJson {
         Ok(self.inline_type(limit_bytes)?.1.into())
     }
 
+    /// The memory of the text and of its values. A shape counts only as far as the text can fill it.
+    pub(super) fn inline_bytes(&self, shape: &[usize]) -> u64 {
+        let values = shape.iter().fold(1, |count: u64, &size| count.saturating_mul(size as u64));
+        let bytes = |text: &str, value_bytes: u64| text.len() as u64 + values.min(text.len() as u64) * value_bytes;
+        // `data` passes through a list of float64.
+        self.data.as_ref().map_or(0, |data| bytes(data.get(), 12))
+            + self.base64.as_ref().map_or(0, |text| bytes(text, 4))
+    }
+
     fn inline_type(&self, limit_bytes: u64) -> Result<(Element, &[usize]), JobError> {
         let (Some(dtype), Some(Shape(shape)), None) = (&self.dtype, &self.shape, &self.r#ref) else {
             return Err(incomplete());

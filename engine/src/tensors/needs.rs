@@ -1,22 +1,27 @@
-//! What a GEMM or a softmax will take, worked out from its shapes before any value is read.
+//! What a job will take, worked out from its shapes before any value is read.
 
 use joulemux_kernels::GemmShape;
+use joulemux_model::Model;
 use serde::{Deserialize, Serialize};
 
 use super::element::check_size;
 use super::{Operands, OutputForm, Ref, Store, TensorJson, TensorTask};
-use crate::JobError;
+use crate::jobs::DecodeTask;
+use crate::{JobError, Limits};
 
 /// Every result is int32 or float32.
 const RESULT_VALUE_BYTES: u64 = 4;
+/// The tokens that a generation without a set length adds may take one of this many shares of the memory.
+const OPEN_ENDED_SHARES: u64 = 16;
 
-/// The default is a generation's: nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Needs {
     /// The stored operands.
     pub(super) refs: Vec<Ref>,
-    /// The size of those that are not in memory.
+    /// The memory of the inline operands, and of the stored ones that must be read.
     pub(crate) read_bytes: u64,
+    #[serde(default)]
+    kv_bytes: u64,
     result_values: u64,
     pub(crate) form: OutputForm,
 }
@@ -26,7 +31,11 @@ impl Needs {
     pub(crate) fn of(task: &TensorTask, store: &Store, caller: &str) -> Result<Self, JobError> {
         let (mut needs, limits) = (Self::default(), &store.limits);
         let mut outline = |json: &TensorJson| {
-            let Some(name) = json.stored_name()? else { return json.inline_shape(limits.tensor_bytes) };
+            let Some(name) = json.stored_name()? else {
+                return json
+                    .inline_shape(limits.tensor_bytes)
+                    .inspect(|shape| needs.read_bytes += json.inline_bytes(shape));
+            };
             let (shape, read_bytes) = store.outline(caller, name)?;
             needs.refs.push(name);
             needs.read_bytes += read_bytes;
@@ -56,9 +65,32 @@ impl Needs {
         Ok(needs)
     }
 
-    /// The memory of the stored operands, the result and its JSON. The request's own size bounds the rest.
+    /// Shortens a generation that has no set length, whatever the load, and refuses one that could never fit.
+    pub(crate) fn of_generation(task: &mut DecodeTask, model: &Model, limits: &Limits) -> Result<Self, JobError> {
+        let (shape, limit_bytes) = (model.plan().shape(), limits.in_flight_bytes);
+        let (prompt, position_bytes) =
+            (task.prompt.tokens(model, &mut Vec::new())?.len() as u64, shape.kv_bytes_per_position());
+        let most_positions = limit_bytes / position_bytes;
+        if task.fit_context {
+            let room = most_positions.min(shape.context as u64).saturating_sub(prompt);
+            task.max_tokens = task.max_tokens.min(room.min(most_positions / OPEN_ENDED_SHARES).max(1) as u32);
+        }
+        let positions = prompt + u64::from(task.max_tokens);
+        if positions > shape.context as u64 {
+            // The engine refuses it, and names the context.
+            return Ok(Self::default());
+        }
+        if positions > most_positions {
+            let cause = format!("prompt has {prompt} tokens and max_tokens is {}", task.max_tokens);
+            let limit = format!("{limit_bytes} bytes (--max-job-memory-mib) hold the KV rows of {most_positions}");
+            return Err(JobError::new("too_large", format!("{cause}, but {limit}; ask for less")));
+        }
+        Ok(Self { kv_bytes: positions * position_bytes, ..Self::default() })
+    }
+
+    /// The memory of the operands, the KV rows, the result and its JSON.
     pub(crate) fn memory_bytes(&self) -> u64 {
-        self.read_bytes + self.form.memory_bytes(self.result_values)
+        self.read_bytes + self.kv_bytes + self.form.memory_bytes(self.result_values)
     }
 
     pub(super) fn stored_bytes(&self) -> u64 {

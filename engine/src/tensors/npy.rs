@@ -15,8 +15,8 @@ use crate::JobError;
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit on what it parses.
 const MAX_HEADER_BYTES: usize = 10_000;
-/// A plain header has two. The parser recurses, so many more would be a hazard.
-const MAX_HEADER_BRACKETS: usize = 6;
+/// Without its padding. A plain header takes a tenth of this.
+const MAX_DICT_BYTES: usize = 1024;
 /// Enough for the most axes that a tensor has.
 pub(super) const MAX_CANONICAL_HEADER_BYTES: u64 = 256;
 
@@ -98,8 +98,11 @@ fn split(file: &[u8]) -> Result<(Header, &[u8]), JobError> {
     if header.contains("'descr': [") {
         return Err(unsupported("a record type"));
     }
-    let is_plain = header.len() <= MAX_HEADER_BYTES && header.matches(['(', '[', '{']).count() <= MAX_HEADER_BRACKETS;
-    match is_plain.then(|| header.trim().parse()) {
+    // The parser backtracks, so each nested bracket multiplies its time. A plain header has a dict and a shape.
+    let dict = header.trim();
+    let is_flat = dict.matches('{').count() == 1 && dict.matches(['(', '[']).count() <= 1;
+    let is_plain = header.len() <= MAX_HEADER_BYTES && dict.len() <= MAX_DICT_BYTES && is_flat;
+    match is_plain.then(|| dict.parse()) {
         Some(Ok(Value::Dict(header))) => Ok((header, data)),
         _ => Err(malformed("its header is not a plain Python dict")),
     }

@@ -60,10 +60,17 @@ pub(crate) struct TensorOutput {
 }
 
 impl TensorOutput {
-    /// A result that was stored, to be sent in `form`, and the memory for that.
-    pub(crate) fn load(store: &Store, caller: &str, digest: Ref, form: OutputForm) -> Result<(Self, Hold), JobError> {
+    /// A result that was stored, to be sent in `form`, and the memory for that, unless it is `held` already.
+    pub(crate) fn load(
+        store: &Store,
+        caller: &str,
+        digest: Ref,
+        form: OutputForm,
+        held: Option<Hold>,
+    ) -> Result<(Self, Hold), JobError> {
         let (shape, _) = store.outline(caller, digest)?;
-        let hold = store.hold_memory(form.memory_bytes(shape.iter().product::<usize>() as u64))?;
+        let memory_bytes = form.memory_bytes(shape.iter().product::<usize>() as u64);
+        let hold = held.map_or_else(|| store.hold_memory(memory_bytes), Ok)?;
         Ok((Self { tensor: store.tensor(caller, digest)?, digest, form }, hold))
     }
 }

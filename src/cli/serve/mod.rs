@@ -52,7 +52,7 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
 }
 
 async fn run(listener: TcpListener, access: Access, desk: &Arc<Desk>, options: Options) -> Result<()> {
-    let mut signals = Signals::new()?;
+    let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
     let server = Server::new(Service::new(Arc::clone(desk), options.limits.clone()));
     let url = format!("{}://{}", if access.tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
     if access.tls.is_none() && !options.address.ip().is_loopback() {
@@ -62,11 +62,11 @@ async fn run(listener: TcpListener, access: Access, desk: &Arc<Desk>, options: O
     let (rules, access) = watch::channel(access);
     server.listen(listener, access);
     let _signpost = if options.access.has_secrets() {
-        tokio::spawn(reload(signal(SignalKind::hangup())?, options.access, rules));
         listen_privately(&server, &options.engine.data_dir)?
     } else {
         Signpost::put_up(&options.engine.data_dir, &url, None)?
     };
+    tokio::spawn(reload(hangups, options.access, rules));
     logging::announce(format_args!("listening on {url}"));
 
     let starting = Arc::clone(desk.engine());
@@ -97,6 +97,10 @@ fn listen_privately(server: &Server, data_dir: &Path) -> Result<Signpost> {
 
 async fn reload(mut hangups: Signal, files: AccessFiles, rules: watch::Sender<Access>) {
     while hangups.recv().await.is_some() {
+        if !files.has_secrets() {
+            tracing::info!("nothing to reload, since the service has no tokens and no certificate");
+            continue;
+        }
         match files.read() {
             Ok(access) => {
                 rules.send_replace(access);

@@ -50,13 +50,14 @@ impl Table for joulemux_engine::Limits {
     const LIMITS: &[Limit<Self>] = &[
         limit("max_tensor_mib", 1024, |all| &mut all.tensor_bytes, "One operand or result"),
         limit("max_multiply_adds", 1 << 62, |all| &mut all.multiply_adds, "B × M × K × N of one GEMM"),
-        limit("max_job_memory_mib", MOST_MIB, |all| &mut all.in_flight_bytes, "Results and stored operands in use"),
+        limit("max_job_memory_mib", MOST_MIB, |all| &mut all.in_flight_bytes, "Operands, results and KV rows in use"),
         limit("max_stored_mib", MOST_MIB, |all| &mut all.stored_bytes, "One caller's stored tensors"),
         limit("tensor_cache_mib", MOST_MIB, |all| &mut all.tensor_cache_bytes, "Stored operands kept in memory"),
         limit("tensor_lifetime_s", MOST_S, |all| &mut all.tensor_lifetime_s, "How long an unused tensor is stored"),
         limit("max_queued_jobs", MOST, |all| &mut all.queued_jobs, "One caller's waiting asynchronous jobs"),
         limit("max_queued_mib", MOST_MIB, |all| &mut all.queued_bytes, "The requests of those jobs"),
         limit("max_running_jobs", 1024, |all| &mut all.running_jobs, "One caller's asynchronous jobs of one operation"),
+        limit("max_answers_mib", MOST_MIB, |all| &mut all.answer_bytes, "One caller's stored answers and transcripts"),
         limit("job_lifetime_s", MOST_S, |all| &mut all.job_lifetime_s, "How long an answer and transcript are kept"),
     ];
 }

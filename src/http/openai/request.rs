@@ -1,6 +1,6 @@
 //! Turns a request in OpenAI's form into decode jobs, one for each prompt.
 
-use joulemux_engine::JobError;
+use joulemux_engine::{JobError, Request};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -27,6 +27,15 @@ const IGNORED: &str =
 pub(super) enum Api {
     Chat,
     Text,
+}
+
+impl Api {
+    pub(super) fn route(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Text => "/v1/completions",
+        }
+    }
 }
 
 /// A request whose own fields are sound. The engine checks the jobs.
@@ -71,6 +80,7 @@ impl Fields {
             let detail = format!("the body has {} bytes; a completion takes at most {MAX_BODY_BYTES}", body.len());
             return Err(JobError::new("too_large", detail));
         }
+        Request::check_json_size(body, 1)?;
         match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
             Ok(Value::Object(fields)) => Ok(Self(fields.into_iter().filter(|(_, value)| !value.is_null()).collect())),
             Ok(_) => Err(JobError::new("invalid", "the body is not a JSON object; send one with a `model`")),
@@ -131,6 +141,7 @@ impl Fields {
     /// How many of the likeliest tokens to list, if log-probabilities are wanted at all.
     fn top_logprobs(&mut self, api: Api) -> Result<Option<u32>, JobError> {
         let name = if api == Api::Chat { "top_logprobs" } else { "logprobs" };
+        self.0.retain(|field, value| field != "logprobs" || *value != false);
         let top = self.take::<u32>(name)?;
         if let Some(top) = top.filter(|&top| top > MAX_TOP_LOGPROBS) {
             return Err(invalid(name, format!("it is {top}; use 0 to {MAX_TOP_LOGPROBS}")));
@@ -206,9 +217,11 @@ fn prompts(prompt: Value) -> Result<Vec<Value>, JobError> {
 
 fn check_size(job: &Value, prompts: &[Value], top: Option<u32>) -> Result<(), JobError> {
     let too_large = |detail: String| Err(JobError::new("too_large", detail));
-    if job.to_string().len() > MAX_OPTIONS_BYTES {
+    let options = job.to_string();
+    if options.len() > MAX_OPTIONS_BYTES {
         return too_large(format!("the fields beside the prompt take over {MAX_OPTIONS_BYTES} bytes; shorten them"));
     }
+    Request::check_json_size(options.as_bytes(), prompts.len())?;
     // A text has about four bytes to a token.
     let length = |prompt: &Value| prompt.as_array().map_or(prompt.as_str().map_or(0, |text| text.len() / 4), Vec::len);
     let scored = |prompt| if job["score_prompt"] == true { length(prompt) as u64 } else { 0 };

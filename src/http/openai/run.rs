@@ -11,7 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::request::{Api, Completion, Form};
 use crate::http::{Caller, Problem, Role, Service};
 
-/// How many of a list's prompts run at once, and so share passes over the weights.
+/// The most prompts of a list that run at once, and so share passes over the weights.
 const LANES: usize = 8;
 
 /// A completion whose jobs are all well formed.
@@ -21,6 +21,7 @@ pub(super) struct Order {
     /// The first job's.
     pub(super) id: String,
     tickets: Vec<Ticket>,
+    lanes: usize,
     cancel: Cancel,
 }
 
@@ -78,26 +79,34 @@ impl Order {
         cancel: Cancel,
     ) -> Result<Self, Problem> {
         let Completion { form, jobs } = Completion::parse(api, body)?;
-        let ticket = |(index, job): (usize, Value)| {
-            let text = job.to_string();
-            let request = Request::parse(text.as_bytes()).map_err(without_position)?;
+        let key = key.map(|key| IdempotencyKey::new(key, api.route(), body)).transpose()?;
+        let (vocabulary, mut lanes) = (service.engine.vocabulary(&form.model)?, form.choices.min(LANES));
+        let mut tickets = Vec::new();
+        for (index, job) in jobs.into_iter().enumerate() {
+            let (text, key) = (job.to_string(), key.map(|key| key.of_job(index)));
+            let blame = |error| of_prompt(error, index, &form);
+            let parse = || match Request::parse(text.as_bytes()) {
+                Ok(request) => Ok(request.with_caller(caller.name().into())),
+                Err(error) => Err(blame(without_position(error))),
+            };
+            let request = parse()?.with_cancel(cancel.clone());
             if request.needs_operator() {
                 caller.require(Role::Operator)?;
             }
-            let key = key.map(|key| IdempotencyKey::new(&key_of_prompt(key, index), "completion", text.as_bytes()));
+            // A list is refused whole, before any of it has a receipt or has taken its key.
+            if form.choices > 1 {
+                lanes = lanes.min(service.desk.check(parse()?, key).map_err(blame)?);
+            }
             let echo = job["prompt"].as_str().filter(|_| form.echo && job["chat"] != true).map(String::from);
-            let request = request.with_caller(caller.name().into()).with_cancel(cancel.clone());
-            Ok(Ticket { request, key: key.transpose()?, echo })
-        };
-        let tickets: Vec<Ticket> = jobs.into_iter().enumerate().map(ticket).collect::<Result<_, Problem>>()?;
-        let (vocabulary, id) = (service.engine.vocabulary(&form.model)?, tickets[0].request.id().into());
-        Ok(Self { form, vocabulary, id, tickets, cancel })
+            tickets.push(Ticket { request, key, echo });
+        }
+        Ok(Self { form, vocabulary, id: tickets[0].request.id().into(), tickets, lanes, cancel })
     }
 
     /// Returns when every job has ended. The channel is unbounded because a fabric must never wait
     /// for a reader; it holds at most the tokens of the answer.
     pub(super) fn run(self, desk: &Desk, events: &UnboundedSender<Event>) {
-        let Self { form, tickets, cancel, .. } = self;
+        let Self { form, tickets, lanes, cancel, .. } = self;
         // A prompt's log-probabilities come with the job's end, and an echo must come first.
         let is_heard = form.stream && !form.echo;
         let queue = Mutex::new(tickets.into_iter().enumerate());
@@ -109,18 +118,20 @@ impl Order {
                     let hear = move |piece| _ = events.send(Event::Token(index, piece));
                     ticket.request = ticket.request.with_listener(hear);
                 }
-                let job = ticket.run(desk);
+                // A retry would get a keyed job's cancellation, and never its answer.
+                let is_keyed = ticket.key.is_some();
+                let job = ticket.run(desk).map_err(|error| Problem::from(of_prompt(error, index, &form)));
                 let has_failed = job.is_err();
                 // The cause is sent before the cancellations that follow from it.
                 let _ = events.send(Event::End(index, job));
-                if has_failed {
+                if has_failed && !is_keyed {
                     cancel.cancel();
                 }
             }
         };
         let span = tracing::Span::current();
         thread::scope(|scope| {
-            for _ in 1..form.choices.min(LANES) {
+            for _ in 1..lanes {
                 // A lane that cannot start leaves its prompts to the others.
                 let _ = thread::Builder::new().spawn_scoped(scope, || span.in_scope(lane));
             }
@@ -130,28 +141,30 @@ impl Order {
 }
 
 impl Ticket {
-    fn run(self, desk: &Desk) -> Result<Box<Job>, Problem> {
+    fn run(self, desk: &Desk) -> Result<Box<Job>, JobError> {
         #[derive(Deserialize)]
         struct Transcript {
             prompt: Vec<u32>,
         }
-        let unreadable = |error| Problem::new("internal", format!("the job's answer cannot be read: {error}"));
+        let unreadable = |error| JobError::new("internal", format!("the job's answer cannot be read: {error}"));
         let answer = desk.run(self.request, self.key)?;
         let mut job: Job = serde_json::from_slice(answer.as_ref()).map_err(unreadable)?;
         if job.status != "succeeded" {
             // OpenAI has no finish reason for this, and part of an answer must not pass for all of it.
             let detail = format!("the job was cancelled; GET /v1/jobs/{} has its text so far and its receipt", job.id);
-            return Err(Problem::new("cancelled", detail));
+            return Err(JobError::new("cancelled", detail));
         }
         let Transcript { prompt } = serde_json::from_str(&std::mem::take(&mut job.transcript)).map_err(unreadable)?;
         Ok(Box::new(Job { prompt, prompt_text: self.echo, ..job }))
     }
 }
 
-/// Each prompt of a list is a job, and needs a key of its own.
-fn key_of_prompt(key: &[u8], index: usize) -> Vec<u8> {
-    let bare = key.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(key);
-    if index == 0 { key.into() } else { [bare, format!("#{index}").as_bytes()].concat() }
+/// Says which prompt of a list an error is about.
+fn of_prompt(mut error: JobError, index: usize, form: &Form) -> JobError {
+    if form.choices > 1 {
+        error.detail.insert_str(0, &format!("prompt[{index}]: "));
+    }
+    error
 }
 
 /// A line and column of the job would mean nothing to who wrote the completion.

@@ -5,12 +5,13 @@ use std::marker::PhantomData;
 
 use joulemux_model::Sampler;
 use joulemux_scheduler::{Objective, Policy};
-use serde::de::value::MapAccessDeserializer;
+use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::census::Census;
 use super::{DecodeTask, Request, Task};
 use crate::generation::{MessageJson, Prompt, PromptJson};
 use crate::tensors::{Operands, OutputForm, TensorJson, TensorTask};
@@ -51,11 +52,11 @@ enum Op {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Body {
-    op: Op,
+    op: Choice<Op>,
     a: Option<Object<TensorJson>>,
     b: Option<Object<TensorJson>>,
     x: Option<Object<TensorJson>>,
-    output: Option<OutputForm>,
+    output: Option<Choice<OutputForm>>,
 
     model: Option<String>,
     prompt: Option<PromptJson>,
@@ -77,12 +78,23 @@ pub(super) struct Body {
 
     fabric: Option<String>,
     exclude: Option<Strings>,
-    objective: Option<Objective>,
+    objective: Option<Choice<Objective>>,
     deadline_ms: Option<u32>,
     max_slowdown: Option<f64>,
     cross_check: Option<bool>,
     measure: Option<bool>,
     nonce: Option<String>,
+}
+
+/// One of an enum's words. Serde names the choices only to who sent a string, so anything else is read as its text.
+struct Choice<T>(T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Choice<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = Box::<RawValue>::deserialize(deserializer)?;
+        let word: String = serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().into());
+        T::deserialize(StringDeserializer::new(format!("{word:.40}"))).map(Self)
+    }
 }
 
 /// A struct that must be written as an object. Serde would also take its fields as a list.
@@ -145,14 +157,14 @@ impl Body {
             return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_STRING_BYTES}", nonce.len())));
         }
         let policy = self.policy()?;
-        let task = match self.op {
+        let task = match self.op.0 {
             Op::Gemm => {
                 let operands = Operands::Gemm(Box::new([required("a", &mut self.a)?.0, required("b", &mut self.b)?.0]));
-                Task::Tensor(TensorTask { operands, output: self.output.take() })
+                Task::Tensor(TensorTask { operands, output: self.output.take().map(|form| form.0) })
             }
             Op::Softmax => {
                 let operands = Operands::Softmax(Box::new(required("x", &mut self.x)?.0));
-                Task::Tensor(TensorTask { operands, output: self.output.take() })
+                Task::Tensor(TensorTask { operands, output: self.output.take().map(|form| form.0) })
             }
             Op::Decode => Task::Decode(self.decode_task(cancel.clone(), seed_if_absent)?),
         };
@@ -188,7 +200,8 @@ impl Body {
         if self.fabric.is_some() && self.fabric_schedule.is_some() {
             return Err(JobError::invalid("fabric and fabric_schedule are both set; use one"));
         }
-        let (objective, pin) = (self.objective.unwrap_or_default(), self.fabric.take());
+        let (objective, pin) =
+            (self.objective.take().map(|objective| objective.0).unwrap_or_default(), self.fabric.take());
         Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent })
     }
 
@@ -280,16 +293,23 @@ fn check_size(json: &[u8]) -> Result<(), JobError> {
         b: Option<&'a RawValue>,
         x: Option<&'a RawValue>,
     }
-    if json.len() <= MAX_BYTES_BESIDE_TENSORS {
+    if json.len() <= MAX_BYTES_BESIDE_TENSORS && Census::of(json).check(1).is_ok() {
         return Ok(());
     }
     let Tensors { a, b, x } = serde_json::from_slice(json).unwrap_or_default();
-    let rest = json.len() - [a, b, x].into_iter().flatten().map(|tensor| tensor.get().len()).sum::<usize>();
+    let offset = |tensor: &RawValue| tensor.get().as_ptr().addr() - json.as_ptr().addr();
+    let mut spans: Vec<_> =
+        [a, b, x].into_iter().flatten().map(|tensor| (offset(tensor), tensor.get().len())).collect();
+    spans.sort_unstable();
+    let (mut rest, mut census, mut from) = (0, Census::default(), 0);
+    for (start, length) in spans.into_iter().chain([(json.len(), 0)]) {
+        (rest, census, from) = (rest + start - from, census.plus(Census::of(&json[from..start])), start + length);
+    }
     if rest > MAX_BYTES_BESIDE_TENSORS {
         let detail = format!("the body has {rest} bytes beside its tensors; use at most {MAX_BYTES_BESIDE_TENSORS}");
         return Err(JobError::new("too_large", detail));
     }
-    Ok(())
+    census.check(1)
 }
 
 fn required<T>(name: &str, field: &mut Option<T>) -> Result<T, JobError> {

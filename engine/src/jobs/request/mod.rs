@@ -1,11 +1,13 @@
 //! A job that is well formed, and what its sender may attach to it.
 
 mod body;
+mod census;
 
 use joulemux_model::Sampler;
 use joulemux_scheduler::Policy;
 
 use self::body::Body;
+use self::census::Census;
 use super::random_bytes;
 use crate::generation::{Listener, Piece, Prompt};
 use crate::tensors::TensorTask;
@@ -64,6 +66,11 @@ impl Request {
     /// The same, for a job whose seed, if it names none, has already been drawn.
     pub(crate) fn parse_seeded(json: &[u8], seed_if_absent: u64) -> Result<Self, JobError> {
         Body::parse(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?.request(new_id()?, seed_if_absent)
+    }
+
+    /// Refuses JSON without tensors if this many parsed `copies` of it would take too much memory.
+    pub fn check_json_size(json: &[u8], copies: usize) -> Result<(), JobError> {
+        Census::of(json).check(copies as u64)
     }
 
     /// The id that the job and its receipt will have.

@@ -160,9 +160,9 @@ fn a_newer_job_database_is_refused_and_left_alone() {
     let Office { desk, folder, .. } = Office::new(|_| ());
     drop(desk);
     let path = folder.path().join("jobs.db");
-    rusqlite::Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 2").unwrap();
+    rusqlite::Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 3").unwrap();
     let before = fs::read(&path).unwrap();
     let error = Desk::open(Arc::new(Engine::start(config(folder.path())).unwrap())).err().unwrap().to_string();
-    assert!(error.contains("jobs.db") && error.contains("version 2") && error.contains("upgrade"), "{error}");
+    assert!(error.contains("jobs.db") && error.contains("version 3") && error.contains("upgrade"), "{error}");
     assert_eq!(fs::read(&path).unwrap(), before);
 }
