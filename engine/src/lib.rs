@@ -39,8 +39,8 @@ mod transcript;
 mod verification;
 
 pub use audit::{
-    Auditor, Balance, Check, Dimension, Doubt, EntryKind, FailedCheck, Finding, FindingKind, Query, Report, Sums, Total,
-    parse_first_moment, parse_last_moment,
+    Auditor, Balance, Check, Dimension, Doubt, EntryKind, FailedCheck, Finding, FindingKind, Query, Report, Sums,
+    Total, parse_first_moment, parse_last_moment,
 };
 pub use bench::{BenchEnergy, BenchMode, BenchRequest, BenchResult, Benchmark};
 pub use cancel::Cancel;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::fixtures::assert_fits_schema;
 use super::{exported_entries, number};
-use crate::counters::{FakeRapl, entries};
+use crate::counters::{FakeRapl, entries, with_tested_cards};
 use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, with};
 
 fn on_request_only(machine: Machine) -> Machine {
@@ -81,7 +81,7 @@ fn a_card_passes_on_its_energy_counter_and_on_its_power_sensor() {
         return;
     }
     for (nvml, active_w) in [("full", "1450"), ("no-energy", "0.5")] {
-        let machine = on_request_only(Machine::new().without_vulkan());
+        let machine = on_request_only(with_tested_cards(Machine::new().without_vulkan()));
         let machine = machine.with("CUDASIM_NVML", nvml).with("CUDASIM_ACTIVE_W", active_w).with("CUDASIM_IDLE_W", "1");
         let service = machine.serve("--fabric cuda --model synthetic:tiny");
         let small = with(&gemm("int8", 8, 8, 8), json!({"fabric": "cuda"}));
@@ -103,8 +103,7 @@ fn failovers_pass_and_a_quarantine_puts_unchecked_results_in_doubt() {
     if !need_simulator() {
         return;
     }
-    let machine = on_request_only(Machine::new().without_vulkan());
-    machine.serve("--model synthetic:tiny").stop();
+    let machine = on_request_only(with_tested_cards(Machine::new().without_vulkan()));
     let machine = machine.with("CUDASIM_FLIP_FROM", "1");
     let (service, on_card) = (machine.serve("--model synthetic:tiny"), json!({"fabric": "cuda"}));
     let product = with(&gemm("int8", 5, 64, 16), on_card.clone());
