@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::audit::Claim;
-use crate::transcript::Transcript;
+use crate::transcript::{FinishReason, Transcript};
 use crate::{Check, EntryKind, FailedCheck, output_to_npy};
 
 /// A receipt, or another entry of the log, that passed every check.
@@ -87,9 +87,15 @@ fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> 
     let signed_fields = receipt.predicate.as_object().into_iter().flatten().filter(|(field, _)| *field != "output");
     signed_fields.into_iter().try_for_each(|(field, signed)| expect(&format!("/{field}"), signed))?;
 
+    // Nor may it have one of these that was never signed.
+    for field in ["cross_check", "fabric", "route", "energy", "timing", "steps", "reroutes", "cached_tokens"] {
+        expect(&format!("/{field}"), &receipt.predicate[field])?;
+    }
+
     if let Some(text) = &parts.transcript {
         check_subject("the transcript", text.as_bytes(), receipt)?;
         let transcript: Transcript = serde_json::from_str(text).map_err(|error| fault(error.to_string()))?;
+        check_counts(&transcript, &receipt.predicate)?;
         expect("/output", &json!(transcript.output))?;
         expect("/salt", &json!(transcript.salt))?;
         expect("/seed", &json!(transcript.sampling.seed))?;
@@ -109,6 +115,22 @@ fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> 
     }
     let npy = output_to_npy(output.get()).map_err(|error| FailedCheck::new("output", &error.detail))?;
     check_subject("the response's output", &npy, receipt).map(|()| true)
+}
+
+/// Joules per token rest on these counts.
+fn check_counts(transcript: &Transcript, predicate: &Value) -> Result<(), FailedCheck> {
+    let was_cancelled = matches!(transcript.output.finish_reason, FinishReason::Cancelled);
+    let counts = predicate["steps"].as_array().into_iter().flatten().filter_map(|run| run["count"].as_u64());
+    let field = if predicate["prompt_tokens"] != transcript.prompt.len() {
+        "prompt_tokens"
+    } else if (predicate["status"] == "cancelled") != was_cancelled {
+        "status"
+    } else if !was_cancelled && counts.fold(0, u64::saturating_add) != transcript.output.tokens.len().max(1) as u64 {
+        "steps"
+    } else {
+        return Ok(());
+    };
+    Err(FailedCheck::new("output", &format!("the receipt's {field} is not what its transcript shows")))
 }
 
 fn check_subject(what: &str, bytes: &[u8], receipt: &Verified) -> Result<(), FailedCheck> {

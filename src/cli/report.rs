@@ -2,12 +2,18 @@
 
 use serde_json::Value;
 
+/// A cell may hold a stranger's text of any length.
+const MOST_PADDING: usize = 200;
+
 /// Rows of cells as aligned columns.
 pub(super) fn table(rows: &[Vec<String>]) -> String {
     let width =
         |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| row[column].chars().count()).max();
     let line = |row: &Vec<String>| {
-        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or(0)));
+        let cells = row
+            .iter()
+            .enumerate()
+            .map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or(0).min(MOST_PADDING)));
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")

@@ -107,6 +107,12 @@ fn check_completeness(receipt: &Receipt, subject_sha256: &[u8; 32]) -> Outcome {
         !has_result || receipt.output.is_some() != receipt.steps.is_some(),
         "a job with a result has either an output tensor or steps"
     );
+    require!(!has_result || receipt.steps.is_some() == (op == "decode"), "a decode has steps, and no other job does");
+    if status == "succeeded" {
+        require!(receipt.error.is_none(), "it succeeded, but has an error");
+        let has_step = receipt.steps.as_ref().is_none_or(|runs| runs.iter().any(|run| run.count > 0));
+        require!(has_step, "it succeeded without a step");
+    }
     if let Some(output) = &receipt.output {
         let subject = format!("sha256:{}", hex::encode(subject_sha256));
         require!(output.digest == subject, "its output is {}, but its subject is {subject}", output.digest);

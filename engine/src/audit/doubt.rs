@@ -9,7 +9,7 @@ use super::claim::{Admission, Quarantine, Receipt};
 use super::moment;
 use super::scratch::{Scratch, stored};
 
-/// A report names this many jobs for each quarantine. It counts the rest.
+/// A report names this many jobs in all. It counts the rest.
 const MOST_NAMED: usize = 10_000;
 
 /// The jobs that a fabric answered unchecked, from when it was last seen to be right until it passed its tests again.
@@ -24,7 +24,7 @@ pub struct Doubt {
     pub since: String,
     /// How many jobs are in doubt.
     pub count: u64,
-    /// The first 10,000 of them.
+    /// Those of them that are among the report's first 10,000.
     pub job_ids: Vec<String>,
 }
 
@@ -69,13 +69,15 @@ impl Quarantines {
         let mut results = scratch.0.prepare(
             "SELECT job_id FROM results WHERE fabric = ? AND finished_us >= ? AND started_us <= ? ORDER BY rowid",
         )?;
+        let mut room = MOST_NAMED;
         let doubt = |Spell { entry, quarantine: Quarantine { fabric, since_us, .. }, until_us }| {
             let (mut job_ids, mut count) = (Vec::new(), 0);
             let span = params![fabric, since_us, stored(until_us.unwrap_or(u64::MAX))];
             for id in results.query_map(span, |row| row.get(0))? {
                 count += 1;
-                job_ids.extend(Some(id?).filter(|_| job_ids.len() < MOST_NAMED));
+                job_ids.extend(Some(id?).filter(|_| job_ids.len() < room));
             }
+            room -= job_ids.len();
             Ok(Doubt { entry, fabric, since: moment(since_us), count, job_ids })
         };
         self.0.into_iter().map(doubt).collect()

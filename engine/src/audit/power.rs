@@ -94,8 +94,16 @@ pub(super) fn check_parts(energy: &Energy, devices: &[Device]) -> Outcome {
 fn check_part(Part { evidence, time_ns, charge, .. }: &Part, limits: &Limits<'_>) -> Result<u64, String> {
     match evidence {
         Evidence::Power(draw) => limits.check_draw(draw).map(|()| draw.active_mw),
-        Evidence::Counter { share, .. } => {
+        Evidence::Counter { share, repeats, .. } => {
             limits.check_window(share)?;
+            // Hardware stays awake between a job's bursts, so this only rules out what is far beyond it.
+            let sure_uj = share.above_idle_uj.saturating_sub(share.uncertainty_uj);
+            let all_ns = time_ns.saturating_mul(*repeats).max(20_000_000);
+            limits.check_most(
+                "the work adds",
+                scale(sure_uj, 1_000_000, all_ns),
+                limits.whole_mw.saturating_mul(10),
+            )?;
             // A small share of a noisy window may come out as next to nothing, but then says so.
             limits.check_least(scale(
                 charge.above_idle_uj.saturating_add(charge.uncertainty_uj),

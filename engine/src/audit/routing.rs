@@ -25,6 +25,7 @@ pub(super) fn check(receipt: &Receipt, route: &RawValue) -> Outcome {
          upgrade joulemux to check it"
     );
     let first: Decision = parse(route.get())?;
+    require!(first.situation.incumbent.is_none(), "its first decision has an incumbent");
     repeat(receipt, &first)?;
     let mut reroutes = Vec::new();
     for reroute in &receipt.reroutes {
@@ -51,7 +52,14 @@ pub(super) fn check(receipt: &Receipt, route: &RawValue) -> Outcome {
 }
 
 fn repeat(receipt: &Receipt, decision: &Decision) -> Result<(), String> {
-    let has_failed = !receipt.failures.is_empty() || receipt.cross_check.as_ref().is_some_and(|check| !check.agreed);
+    let is_redo = receipt.cross_check.as_ref().is_some_and(|check| !check.agreed);
+    if let Some(pin) = &decision.situation.pin {
+        // A failed generation's receipt has no schedule.
+        let is_scheduled = receipt.op == "decode"
+            && (receipt.error.is_some() || receipt.fabric_schedule.first().is_some_and(|first| names(first, pin)));
+        require!(is_redo || is_scheduled, "its route is pinned to {pin}, but the job is not");
+    }
+    let has_failed = !receipt.failures.is_empty() || is_redo;
     require!(has_failed || !decision.situation.after_failure, "it is called a failover, but no fabric failed");
     decision.repeat(&receipt.policy, receipt.routing_rule_version)
 }

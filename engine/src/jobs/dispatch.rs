@@ -33,6 +33,8 @@ pub(crate) struct Dispatch<'a> {
     pub(super) run_ns: u64,
     /// What the allowance for exploring and sampling has advanced.
     pub(super) grant: Option<Grant>,
+    /// Whether a generation keeps its first fabric unless that fails.
+    pub(super) must_stay: bool,
     tabs: Vec<Tab>,
 }
 
@@ -52,6 +54,7 @@ impl<'a> Dispatch<'a> {
             queue_ns: 0,
             run_ns: 0,
             grant: None,
+            must_stay: false,
             tabs: Vec::new(),
         }
     }

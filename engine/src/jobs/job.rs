@@ -44,6 +44,8 @@ pub(crate) struct Options {
 impl Dispatch<'_> {
     pub(crate) fn execute<J: Job>(&mut self, job: J, options: Options) -> Result<Finished, JobError> {
         self.check_not_cancelled()?;
+        // `measure` repeats the whole job on one fabric.
+        self.must_stay = options.measure;
         let situation = self.first_situation(!options.measure)?;
         let computed = job.compute(self, situation);
         let (answer, check) = if options.cross_check { self.check(&job, computed)? } else { (computed?, None) };

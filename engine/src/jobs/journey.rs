@@ -124,7 +124,7 @@ impl Journey {
             }
             let after_failure = dispatch.failures.len() > failures_before;
             // An exploration was paid for whole, and would learn nothing by leaving at once.
-            if placement.decision.reason == Reason::Exploring && !after_failure {
+            if (dispatch.must_stay || placement.decision.reason == Reason::Exploring) && !after_failure {
                 continue;
             }
             let later = dispatch.later_situation(&first, after_failure);

@@ -60,6 +60,10 @@ fn a_route_that_was_not_the_cheapest_is_caught() {
         candidates.push(cheaper);
         receipt["route"]["chance"].take();
     });
+    assert_caught("calibrated", "route", "pinned to cpu, but the job is not", |receipt| {
+        (receipt["route"]["pin"], receipt["route"]["reason"]) = (json!("cpu"), json!("pinned"));
+    });
+    assert_caught("calibrated", "route", "has an incumbent", |receipt| receipt["route"]["incumbent"] = json!("cpu"));
     assert_caught("calibrated", "route", "rule 999, and this version of joulemux knows none after", |receipt| {
         (receipt["routing_rule_version"], receipt["route"]) = (json!(999), json!({"reason": "whim"}));
     });
@@ -216,4 +220,14 @@ fn no_edit_of_a_predicate_makes_an_audit_panic_or_give_up() {
         faults += report.fault_count;
     }
     assert!(faults > 1000, "the edits reach the checks");
+}
+
+#[test]
+fn a_response_cannot_gain_a_check_that_was_never_signed() {
+    let (machine, set) = (crate::support::Machine::without_drivers(), &super::fixture_sets()[0]);
+    let mut response = super::read_json(&set.join("jobs/calibrated.response.json"));
+    response["cross_check"] = json!({"fabric": "reference", "agreed": true, "quarantined": []});
+    std::fs::write(machine.path("edited.json"), response.to_string()).unwrap();
+    let output = machine.command("verify edited.json --trust").arg(set.join("trust")).output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("its cross_check is not what was signed"));
 }
