@@ -64,14 +64,13 @@ pub(crate) fn fabric_cpu_ns(service: &Service) -> u64 {
     .sum()
 }
 
-/// The energy of all the kernels that a simulated card has run, from `CUDASIM_TRUTH_FILE=truth`.
-pub(crate) fn card_uj(machine: &Machine, device: u64) -> f64 {
+/// The energy of the kernels that a simulated card has run since the last call, from `CUDASIM_TRUTH_FILE=truth`.
+pub(crate) fn take_card_uj(machine: &Machine, device: u64) -> f64 {
     let lines = fs::read_to_string(machine.path("truth")).unwrap_or_default();
+    fs::write(machine.path("truth"), "").unwrap();
     let kernels = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    kernels
-        .filter(|kernel| kernel["device"] == device)
-        .map(|kernel| kernel["active_joules"].as_f64().unwrap() * 1e6)
-        .sum()
+    let own = kernels.filter(|kernel| kernel["device"] == device);
+    own.map(|kernel| kernel["active_joules"].as_f64().unwrap() * 1e6).sum()
 }
 
 /// Calibrates one size on one fabric.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::counters::{FakeRapl, bench, card_uj, entries, fabric_cpu_ns, with_tested_cards};
+use crate::counters::{FakeRapl, bench, entries, fabric_cpu_ns, take_card_uj, with_tested_cards};
 use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, statement, with};
 
 /// The default of `fake_rapl.py`, in µJ per ns.
@@ -162,8 +162,10 @@ fn a_thousand_short_jobs_on_the_cpu_sum_to_the_truth() {
     let machine = on_request_only();
     let _counters = FakeRapl::start(&machine, "");
     let service = machine.serve("--fabric cpu --model synthetic:tiny");
-    bench(&service, "cpu", json!({"decode": "synthetic:tiny"}));
-    let score = Score((0..1000).map(|index| on_cpu(&service, &decode(20 + index % 20))).collect());
+    bench(&service, "cpu", json!({"prefill": "synthetic:tiny"}));
+    // The threads' clocks also count the bookkeeping between steps, so these jobs are one step of a few milliseconds.
+    let job = |index: usize| with(&decode(1), json!({"prompt": "x".repeat(100 + index % 28), "prefix_cache": false}));
+    let score = Score((0..1000).map(|index| on_cpu(&service, &job(index))).collect());
     assert!(score.0.iter().all(|(energy, _)| energy["method"] == "calibrated"));
     score.assert_sum_within(0.15);
     score.assert_honest(0.30);
@@ -171,10 +173,10 @@ fn a_thousand_short_jobs_on_the_cpu_sum_to_the_truth() {
 
 /// A job's energy on a simulated card's own meter, and its truth.
 fn on_card(machine: &Machine, service: &Service, device: u64, job: &Value) -> (Value, f64) {
-    let before_uj = card_uj(machine, device);
+    take_card_uj(machine, device);
     let part = service.job(&with(job, json!({"fabric": format!("cuda:{device}")})))["energy"]["parts"][0].take();
     assert_eq!(part["basis"], "busy_time");
-    (part, card_uj(machine, device) - before_uj)
+    (part, take_card_uj(machine, device))
 }
 
 #[test]
@@ -224,14 +226,13 @@ fn four_clients_on_one_card_share_its_counter() {
     assert_eq!(alone.0[0].0["method"], "measured", "{:?}", alone.0);
     alone.assert_each_within(0.05);
 
-    let before_uj = card_uj(&machine, 0);
     let parts = std::thread::scope(|scope| {
         [(); 4]
             .map(|()| scope.spawn(|| service.job(&long)["energy"]["parts"][0].take()))
             .map(|client| client.join().unwrap())
     });
     let (truth_uj, all_ns) =
-        (card_uj(&machine, 0) - before_uj, parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>());
+        (take_card_uj(&machine, 0), parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>());
     let together =
         Score(parts.iter().map(|part| (part.clone(), truth_uj * number(&part["time_ns"]) / all_ns)).collect());
     assert!(parts.iter().all(|part| part["method"] == "apportioned"), "{parts:?}");
