@@ -42,7 +42,8 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
     let mut sizes = vec![most, most.div_ceil(2), 1];
     sizes.dedup();
     let by_size = sizes.into_iter().map(start_pool).collect::<Result<Vec<_>, _>>()?;
-    let mut clocks: Vec<_> = by_size.iter().flat_map(|pool| pool.broadcast(|_| ThreadClock::current())).collect();
+    let others = by_size.iter().filter(|pool| pool.current_thread_index().is_none());
+    let mut clocks: Vec<_> = others.flat_map(|pool| pool.broadcast(|_| ThreadClock::current())).collect();
     clocks.push(ThreadClock::current());
     let info = FabricInfo {
         device: options.cpu_name.clone(),
@@ -56,6 +57,13 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
 }
 
 fn start_pool(threads: usize) -> Result<ThreadPool, Unavailable> {
+    // Waking another thread would cost a tiny job many times its work, so the pool of one is the
+    // fabric's own thread, unless that is already in a pool.
+    if threads == 1
+        && let Ok(pool) = ThreadPoolBuilder::new().num_threads(1).use_current_thread().build()
+    {
+        return Ok(pool);
+    }
     let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("jmx-cpu-{index}"));
     let pool = builder.build().map_err(|error| Unavailable {
         reason: format!("cannot start {threads} threads: {error}"),
