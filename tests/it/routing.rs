@@ -11,13 +11,15 @@ use crate::support::{Machine, Service, gemm, need_program, need_simulator, tenso
 fn routes_after_bench(core_watts: &str, card_watts: &str) -> [Vec<Value>; 2] {
     let machine =
         with_tested_cards(Machine::quiet()).with("CUDASIM_IDLE_W", "0.1").with("CUDASIM_ACTIVE_W", card_watts);
-    // The portable kernels widen the margin, so that noise in the timing cannot close it.
+    // A launch has a cost of its own, which a tiny job cannot repay.
+    let machine = machine.with("CUDASIM_MIN_KERNEL_US", "30000");
+    // The portable kernels widen a large job's margin, so that noise in the timing cannot close it.
     let machine = machine.with("JOULEMUX_ISA", "portable");
     let _counters =
         FakeRapl::start(&machine, &format!("--core-watts {core_watts} --ignore-thread cudasim --pid-file pid"));
     let service = machine.serve("");
     std::fs::write(machine.path("pid"), service.child.id().to_string()).unwrap();
-    [4, 300].map(|side| {
+    [4, 200].map(|side| {
         machine.expect(0, &format!("bench gemm {side} {side} {side} --dtype float32 --repack"));
         let job = with(&gemm("float32", side, side, side), json!({"max_slowdown": 0}));
         let routes = (0..if side == 4 { 200 } else { 6 }).map(|_| service.job(&job)["route"].take());
@@ -39,7 +41,7 @@ fn assert_all_on(routes: &[Value], fabric: &str) {
 fn large_jobs_go_to_a_frugal_gpu_and_tiny_ones_stay() {
     if need_program("python", "python3", "-V") && need_simulator() {
         // These watts are absurd, so that the slow simulator is truly the cheaper fabric for a large job.
-        let [tiny, large] = routes_after_bench("1500", "0.5");
+        let [tiny, large] = routes_after_bench("1500", "5");
         assert_all_on(&tiny, "cpu");
         assert_all_on(&large, "cuda:0");
     }
