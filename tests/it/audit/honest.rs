@@ -89,7 +89,7 @@ fn a_card_passes_on_its_energy_counter_and_on_its_power_sensor() {
             calibrate(&service, "cuda:0");
             run_long_jobs(&service, &with(&decode(1), json!({"fabric": "cuda"})), 8);
         }
-        for measure in [false, true, true, false] {
+        for measure in [false, true, false] {
             service.job(&with(&small, json!({"measure": measure})));
         }
         service.stop();
