@@ -163,7 +163,7 @@ mod tests {
         let found = findings("measured", [[10, 100], [10_000, 1000]]);
         let [Crossover { from, to, about: Some(side), is_certain: true, .. }] = &found.crossovers[..] else { panic!() };
         assert_eq!((&**from, &**to, side.round()), ("cpu", "cuda:0", 100.0));
-        assert_eq!(found.results[0].throughput, 2.0);
+        assert!((found.results[0].throughput - 2.0).abs() < 1e-9);
         assert!(!findings("estimated", [[10, 100], [10_000, 1000]]).crossovers[0].is_certain);
         assert!(!findings("measured", [[10, 11], [10_000, 1000]]).crossovers[0].is_certain);
         assert!(findings("measured", [[10, 100], [1000, 10_000]]).crossovers.is_empty());
