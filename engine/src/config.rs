@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use joulemux_fabrics::{Kind, Opener, Options, Unavailable, discover};
 use joulemux_kernels::cpu::Isa;
-use joulemux_scheduler::names;
+use joulemux_scheduler::{names, split_node};
 
-use crate::Limits;
+use crate::{Limits, is_node_name};
 
 /// The settings of an [`crate::Engine`]. Start from [`Config::new`].
 #[derive(Clone, Debug)]
@@ -34,6 +34,8 @@ pub struct Config {
     pub resident_weight_bytes: u64,
     /// What a job or a caller may ask for.
     pub limits: Limits,
+    /// Its name in a cluster, which it joins through a [`crate::Node`].
+    pub node: Option<String>,
 }
 
 impl Config {
@@ -52,6 +54,7 @@ impl Config {
             cross_check_ppm: 2000,
             resident_weight_bytes: 256 << 20,
             limits: Limits::default(),
+            node: None,
         }
     }
 
@@ -78,4 +81,12 @@ impl Config {
 pub fn is_fabric_name(name: &str) -> bool {
     let index = name.split_once(':').and_then(|(_, index)| index.parse().ok());
     Kind::ALL.into_iter().any(|kind| name == index.map_or(kind.to_string(), |index| kind.fabric_id(index)))
+}
+
+/// The same, with `NODE/` before it or not. Either half may then be `*`.
+pub fn is_cluster_fabric_name(name: &str) -> bool {
+    match split_node(name) {
+        (Some(node), fabric) => (node == "*" || is_node_name(node)) && (fabric == "*" || is_fabric_name(fabric)),
+        (None, fabric) => is_fabric_name(fabric),
+    }
 }

@@ -1,7 +1,7 @@
 //! A job's joules: its parts, each with the method and the evidence that produced it.
 
 use joulemux_meter::{Attribution, Share};
-use joulemux_scheduler::{Basis, Charge, Draw, Method, Time};
+use joulemux_scheduler::{Basis, Charge, Draw, Method, Time, absolute_id};
 use serde::{Deserialize, Serialize};
 
 use crate::audit::require;
@@ -47,6 +47,10 @@ impl Energy {
     pub(crate) fn of(parts: Vec<Part>) -> Option<Self> {
         let Charge { above_idle_uj, total_uj, uncertainty_uj } = parts.iter().map(|part| part.charge).sum();
         Some(Self { method: parts.iter().map(Part::method).max()?, above_idle_uj, total_uj, uncertainty_uj, parts })
+    }
+
+    pub(crate) fn name_node(&mut self, node: &str) {
+        self.parts.iter_mut().for_each(|part| part.fabric = absolute_id(node, &part.fabric));
     }
 
     /// Confirms that each figure follows from the evidence, or names the first that does not.

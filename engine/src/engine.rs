@@ -12,9 +12,8 @@ use joulemux_receipts::Log;
 use joulemux_scheduler::{Decision, Situation};
 
 use crate::fleet::{Entry, Fleet};
-use crate::jobs::{
-    BeforeReceipt, DecodeJob, Dispatch, Identity, Job, Options, ServedModel, SpotChecks, Task, TensorJob,
-};
+use crate::jobs::{Run, ServedModel, SpotChecks, random_bytes};
+use crate::nodes::{Brief, Nodes};
 use crate::state::State;
 use crate::tensors::Store;
 use crate::{Config, CostReport, Error, FabricReport, JobError, Kind, Request, Response, Statistics, Status};
@@ -25,7 +24,7 @@ pub struct Engine {
     pub(crate) store: Store,
     models: Arc<BTreeMap<String, OnceLock<Arc<ServedModel>>>>,
     models_placed: AtomicBool,
-    spot_checks: SpotChecks,
+    pub(crate) spot_checks: SpotChecks,
     /// Declared last, so that it is released after everything else is closed.
     _lock: File,
 }
@@ -37,7 +36,8 @@ impl Engine {
         let (log, store, state) = (Log::open(&config.data_dir)?, Store::open(&config)?, State::open(&config.data_dir)?);
         let models = Arc::new(config.models.iter().map(|name| (name.clone(), OnceLock::new())).collect());
         let models_placed = AtomicBool::new(config.models.is_empty());
-        let fleet = Fleet::start(config, state, log);
+        let nodes = config.node.as_ref().map(|name| Nodes::new(name, &log)).transpose()?;
+        let fleet = Fleet::start(config, state, log, nodes);
         Ok(Self { spot_checks: SpotChecks::start(&fleet), fleet, store, models, models_placed, _lock: lock })
     }
 
@@ -110,51 +110,29 @@ impl Engine {
         Err(JobError::new("unavailable", format!("not ready: {cause}")))
     }
 
-    /// Runs a job on the fabric that the router picks, and logs its receipt.
-    pub fn run(&self, request: Request) -> Result<Response, JobError> {
-        self.run_with(request, &mut |_| Ok(()))
+    /// Reads a job from JSON. Only a job that is read here may be sent to another node.
+    pub fn parse(&self, json: &[u8]) -> Result<Request, JobError> {
+        self.parse_seeded(json, u64::from_le_bytes(random_bytes()?))
     }
 
-    pub(crate) fn run_with(&self, request: Request, before_receipt: BeforeReceipt<'_>) -> Result<Response, JobError> {
-        let Request { id, task, policy, nonce, caller, cancel, cross_check, measure } = request;
+    pub(crate) fn parse_seeded(&self, json: &[u8], seed: u64) -> Result<Request, JobError> {
+        let request = Request::parse_seeded(json, seed)?;
+        Ok(Request { brief: self.fleet.nodes.as_ref().map(|_| Brief { json: json.into(), seed }), ..request })
+    }
 
-        // No energy is spent on a job that could get no receipt.
-        self.log().check_writable()?;
-        if measure {
-            if matches!(&task, Task::Decode(task) if !task.schedule.is_empty()) {
-                return Err(JobError::invalid("measure repeats a job on one fabric; leave out fabric_schedule"));
-            }
-            self.fleet.learn_baselines(&self.fleet.admitted());
-        }
-        let _busy = self.fleet.activity();
-        let options = Options { cross_check, measure, is_sampled: self.spot_checks.draw()? };
-        let mut dispatch = Dispatch::new(&self.fleet, id, policy, cancel.clone());
-        let (op, outcome) = match task {
-            Task::Tensor(task) => {
-                let job = TensorJob::new(task, &self.store, &caller, cancel)?;
-                (job.op(), dispatch.execute(job, options))
-            }
-            Task::Decode(task) => {
-                let job = self.model(&task.model).and_then(|model| DecodeJob::new(task, model, &caller))?;
-                (job.op(), dispatch.execute(job, options))
-            }
-        };
-        dispatch.conclude(outcome, Identity { op, caller, nonce }, &self.spot_checks, before_receipt)
+    /// Runs a job on the fabric of this machine that the router picks, and logs its receipt.
+    pub fn run(&self, request: Request) -> Result<Response, JobError> {
+        Run::new(self, request)?.finish(&mut |_| Ok(()))
     }
 
     /// Where a job would run now.
-    pub fn route(&self, Request { id, task, policy, caller, cancel, .. }: Request) -> Result<Decision, JobError> {
-        let (_busy, dispatch) = (self.fleet.activity(), Dispatch::new(&self.fleet, id, policy, cancel.clone()));
-        let placement = match task {
-            Task::Tensor(task) => {
-                TensorJob::new(task, &self.store, &caller, cancel)?.route(&dispatch, Situation::default())
-            }
-            Task::Decode(task) => {
-                let job = self.model(&task.model).and_then(|model| DecodeJob::new(task, model, &caller))?;
-                job.route(&dispatch, Situation::default())
-            }
-        };
-        Ok(placement?.decision)
+    pub fn route(&self, request: Request) -> Result<Decision, JobError> {
+        let request_bytes = request.brief.as_ref().map(|brief| brief.json.len() as u64);
+        let run = Run::new(self, request)?;
+        let abroad = self.fleet.nodes.as_ref().zip(request_bytes).map(|(nodes, request_bytes)| {
+            nodes.offers(&self.fleet.host.draw(), &run.demand(), request_bytes, |_| None)
+        });
+        run.choose(abroad.unwrap_or_default(), Situation::default())
     }
 
     /// The log of receipts and other signed entries.
@@ -162,7 +140,7 @@ impl Engine {
         &self.fleet.log
     }
 
-    /// Every fabric, and every kind that has none.
+    /// Every fabric of this machine, and every kind that has none.
     pub fn fabrics(&self) -> Vec<FabricReport> {
         self.fleet.reports()
     }
@@ -186,7 +164,7 @@ impl Engine {
         self.fleet.tally.read(self.fleet.loads())
     }
 
-    /// The names that jobs may give as their `model`.
+    /// The models that this machine serves.
     pub fn model_names(&self) -> Vec<String> {
         self.models.keys().cloned().collect()
     }
@@ -197,16 +175,17 @@ impl Engine {
     }
 
     pub(crate) fn model(&self, name: &str) -> Result<Arc<ServedModel>, JobError> {
-        let Some(place) = self.models.get(name) else {
-            let served = self.model_names();
-            let detail =
-                format!("the model {name:?} is not served, only {served:?}; start the service with --model NAME");
-            return Err(JobError::new("not_found", detail));
-        };
+        let place = self.models.get(name).ok_or_else(|| self.not_served(name))?;
         let model = place
             .get()
             .ok_or_else(|| JobError::new("unavailable", format!("the model {name} is still being loaded")))?;
         Ok(Arc::clone(model))
+    }
+
+    pub(crate) fn not_served(&self, name: &str) -> JobError {
+        let served = self.model_names();
+        let detail = format!("the model {name:?} is not served, only {served:?}; start the service with --model NAME");
+        JobError::new("not_found", detail)
     }
 }
 

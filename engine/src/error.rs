@@ -1,10 +1,13 @@
 //! Faults of the engine as a whole, and of one job.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use joulemux_kernels::Refusal;
 use joulemux_scheduler::RouteError;
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Why an engine cannot start, or cannot load a model.
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +44,7 @@ impl Error {
 }
 
 /// Why a request has no result.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
 #[error("{detail}")]
 pub struct JobError {
     /// A stable name for the kind of fault, such as `shape_mismatch`.
@@ -56,6 +59,15 @@ impl JobError {
         Self { code, detail: detail.into() }
     }
 
+    /// A stored or relayed error, as it was. Each distinct code is leaked once, and there are a dozen or so.
+    pub(crate) fn restore(code: &str, detail: String) -> Self {
+        static CODES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
+        let mut codes = CODES.lock().unwrap();
+        let code = codes.get(code).copied().unwrap_or_else(|| code.to_owned().leak());
+        codes.insert(code);
+        Self::new(code, detail)
+    }
+
     pub(crate) fn invalid(detail: impl Into<String>) -> Self {
         Self::new("invalid", detail)
     }
@@ -63,6 +75,17 @@ impl JobError {
     /// Says which field of the request is at fault.
     pub(crate) fn in_field(self, field: &str) -> Self {
         Self { detail: format!("{field}: {}", self.detail), ..self }
+    }
+}
+
+impl<'de> Deserialize<'de> for JobError {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Fields {
+            code: String,
+            detail: String,
+        }
+        Fields::deserialize(deserializer).map(|Fields { code, detail }| Self::restore(&code, detail))
     }
 }
 

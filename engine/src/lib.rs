@@ -31,6 +31,7 @@ mod jobs;
 #[cfg(feature = "webgpu")]
 mod launch_lists;
 mod limits;
+mod nodes;
 mod replay;
 mod state;
 mod statistics;
@@ -40,11 +41,11 @@ mod verification;
 
 pub use audit::{
     Auditor, Balance, Check, Dimension, Doubt, EntryKind, FailedCheck, Finding, FindingKind, Query, Report, Sums,
-    Total, parse_first_moment, parse_last_moment,
+    Total, Wasted, parse_first_moment, parse_last_moment,
 };
 pub use bench::{BenchEnergy, BenchMode, BenchRequest, BenchResult, Benchmark};
 pub use cancel::Cancel;
-pub use config::{Config, is_fabric_name};
+pub use config::{Config, is_cluster_fabric_name, is_fabric_name};
 pub use conformance::{ConformanceReport, check_conformance};
 pub use desk::*;
 pub use energy::Energy;
@@ -60,6 +61,7 @@ pub use joulemux_scheduler::{Method, Operation};
 #[cfg(feature = "webgpu")]
 pub use launch_lists::{LaunchList, LaunchLists};
 pub use limits::Limits;
+pub use nodes::{EXPIRY, Membership, Network, Node, Row, Table, Unreachable, is_node_name};
 pub use replay::*;
 pub use statistics::{EnergyTotal, FabricLoad, JobCount, Predicted, Snapshot, Statistics};
 pub use tensors::*;

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use joulemux_meter::now_us;
-use joulemux_scheduler::{Decision, Method};
+use joulemux_scheduler::{Decision, Method, split_node};
 use serde::Serialize;
 
 use crate::Energy;
@@ -111,7 +111,8 @@ impl Tally {
     pub(crate) fn add_energy(&self, operation: &'static str, energy: &Energy, runs: u64) {
         let mut totals = self.energy.lock().unwrap();
         for part in &energy.parts {
-            let (above_idle_uj, total_uj) = totals.entry((part.fabric.clone(), operation, part.method())).or_default();
+            let (above_idle_uj, total_uj) =
+                totals.entry((split_node(&part.fabric).1.into(), operation, part.method())).or_default();
             *above_idle_uj += runs * part.charge.above_idle_uj;
             *total_uj += runs * part.charge.total_uj;
         }

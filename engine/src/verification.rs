@@ -1,5 +1,6 @@
 //! Checks one entry offline: its bundle, its content, and that whatever came with it is what it vouches for.
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joulemux_receipts::{Trust, Verified, VerifyError};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -74,6 +75,13 @@ pub fn verify_receipt(
     Ok(CheckedReceipt { receipt, kind, checks, output_checked })
 }
 
+/// What a bundle from a node's own log claims.
+pub(crate) fn unchecked_predicate(bundle: &str) -> Option<Value> {
+    let bundle: Value = serde_json::from_str(bundle).ok()?;
+    let payload = BASE64_STANDARD.decode(bundle["dsseEnvelope"]["payload"].as_str()?).ok()?;
+    Some(serde_json::from_slice::<Value>(&payload).ok()?.get_mut("predicate")?.take())
+}
+
 /// Returns whether the response held the output.
 fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> Result<bool, FailedCheck> {
     let fault = |detail: String| FailedCheck::new("response", &detail);
@@ -88,7 +96,8 @@ fn check_response(file: &[u8], parts: &ResponseJson<'_>, receipt: &Verified) -> 
     signed_fields.into_iter().try_for_each(|(field, signed)| expect(&format!("/{field}"), signed))?;
 
     // Nor may it have one of these that was never signed.
-    for field in ["cross_check", "fabric", "route", "energy", "timing", "steps", "reroutes", "cached_tokens"] {
+    let of_any_job = ["node", "attempt", "sent_by", "cross_check", "fabric", "route", "energy", "timing"];
+    for field in of_any_job.into_iter().chain(["steps", "reroutes", "cached_tokens"]) {
         expect(&format!("/{field}"), &receipt.predicate[field])?;
     }
 

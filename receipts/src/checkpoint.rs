@@ -23,8 +23,8 @@ use crate::merkle::{Hash, sha256};
 
 /// The algorithm byte of Ed25519 in a signed note.
 const ED25519: u8 = 1;
-const SHORT_ID_BYTES: usize = 4;
-const SIGNATURE_PREFIX: &str = "\u{2014} ";
+pub(crate) const SHORT_ID_BYTES: usize = 4;
+pub(crate) const SIGNATURE_PREFIX: &str = "\u{2014} ";
 
 /// A tree's size and root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +41,9 @@ pub(crate) struct Checkpoint {
 }
 
 /// The private half of a [`LogKey`].
+#[derive(Clone)]
 pub(crate) struct LogSigner {
-    secret: SigningKey,
+    pub(crate) secret: SigningKey,
     pub(crate) public: LogKey,
 }
 
@@ -65,7 +66,7 @@ impl LogSigner {
 #[serde(into = "String", try_from = "String")]
 pub(crate) struct LogKey {
     origin: String,
-    key: VerifyingKey,
+    pub(crate) key: VerifyingKey,
     id: Hash,
 }
 

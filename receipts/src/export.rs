@@ -1,13 +1,14 @@
 //! Copies the log to a folder, as the files that the service publishes.
 //!
 //! Rows are only ever added, so what one checkpoint covers is a consistent snapshot without any
-//! lock on the log. The checkpoint is written last: until then, the folder is the earlier export.
+//! lock on the log. The checkpoint is written after the tiles: until then, the folder is the earlier export.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::checkpoint::LogKey;
+use crate::peers::{self, Peer, WITNESSED, Witnessed};
 use crate::private_keys::{KEYS_DIR, RECEIPT_KEY_FILE};
 use crate::tile::{CHECKPOINT, FULL, Layer, Tile};
 use crate::{Error, Reader, files};
@@ -47,6 +48,8 @@ impl Reader {
         // file system can lock a folder.
         let _turn = File::open(dir).and_then(|folder| folder.lock().map(|()| folder));
         let log_key = self.store().identity()?.log_key;
+        let peers = Peer::read_all(self.data_dir())?;
+        let witnessed = Witnessed::file(&peers);
         let latest = self.store().latest_checkpoint()?;
         let size = latest.head.size;
         let old_size = self.exported_size(dir, &log_key, size)?;
@@ -62,7 +65,8 @@ impl Reader {
                 written.push(tile);
             }
         }
-        files::write(dir, CHECKPOINT, &latest.note, files::PUBLIC)?;
+        files::write(dir, CHECKPOINT, peers::with_cosignatures(latest.note, &peers), files::PUBLIC)?;
+        witnessed.into_iter().try_for_each(|file| files::write(dir, WITNESSED, file, files::PUBLIC))?;
         written.into_iter().filter(|tile| tile.width == FULL).try_for_each(|tile| remove_partials(dir, tile))?;
         Ok(Exported { origin: log_key.origin().to_owned(), entries: size, new_entries: size - old_size })
     }

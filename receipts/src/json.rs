@@ -63,6 +63,7 @@ impl<'de> Deserialize<'de> for Decimal {
 }
 
 /// Bytes written as padded standard base64.
+#[derive(Clone, Debug)]
 pub(crate) struct Base64<T>(pub(crate) T);
 
 impl<T: AsRef<[u8]>> Serialize for Base64<T> {

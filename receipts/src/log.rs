@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
 use crate::bundle::{Bundle, Inclusion};
+use crate::checkpoint::LogSigner;
 use crate::envelope::Envelope;
 use crate::merkle::Hash;
 use crate::store::NewEntry;
@@ -79,6 +80,12 @@ impl Log {
         Ok(logged.map(|logged| self.render(logged)))
     }
 
+    /// The bundles of the entries whose ids are `id/…`, the oldest first.
+    pub fn bundles_under(&self, id: &str, caller: Option<&str>) -> Result<Vec<String>, Error> {
+        let ids = self.reader.store().ids_under(id)?;
+        ids.iter().filter_map(|id| self.bundle_for(id, caller).transpose()).collect()
+    }
+
     /// The keys that verify this log's bundles, as of now.
     pub fn public_keys(&self) -> &PublicKeys {
         self.shared.public_keys()
@@ -87,6 +94,10 @@ impl Log {
     /// Lists, tiles and checkpoints.
     pub fn reader(&self) -> &Reader {
         &self.reader
+    }
+
+    pub(crate) fn log_signer(&self) -> LogSigner {
+        self.shared.log_signer.clone()
     }
 
     fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Error> {

@@ -36,7 +36,7 @@ pub(crate) fn leaf_hash(leaf: &[u8]) -> Hash {
     sha256(&[&[0], leaf])
 }
 
-fn node_hash(left: &Hash, right: &Hash) -> Hash {
+pub(crate) fn node_hash(left: &Hash, right: &Hash) -> Hash {
     sha256(&[&[1], left, right])
 }
 
@@ -67,7 +67,7 @@ fn cover(mut leaves: Range<u64>) -> impl Iterator<Item = Subtree> {
 }
 
 /// The hash of the node that spans `leaves`.
-fn span_hash<E>(leaves: Range<u64>, read: &mut impl FnMut(Subtree) -> Result<Hash, E>) -> Result<Hash, E> {
+pub(crate) fn span_hash<E>(leaves: Range<u64>, read: &mut impl FnMut(Subtree) -> Result<Hash, E>) -> Result<Hash, E> {
     let mut right = None;
     for subtree in cover(leaves) {
         let left = read(subtree)?;

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::checkpoint::LogKey;
 use crate::envelope::ReceiptKey;
 use crate::json::Base64;
+use crate::peers::Peer;
 use crate::private_keys::{KEYS_DIR, NEXT_KEY_FILE, PUBLIC_FILE, RECEIPT_KEY_FILE};
 use crate::store::Store;
 use crate::{Error, files};
@@ -62,6 +63,14 @@ impl Node {
         self.past_receipt_keys.iter().chain([&self.receipt_key])
     }
 
+    /// Whether nothing but rotations leads from `earlier` to these keys.
+    pub(crate) fn follows(&self, earlier: &Self) -> bool {
+        let now = self.tenures().nth(earlier.past_receipt_keys.len());
+        self.log_key == earlier.log_key
+            && self.past_receipt_keys.starts_with(&earlier.past_receipt_keys)
+            && now.is_some_and(|now| Tenure { last_index: None, ..now.clone() } == earlier.receipt_key)
+    }
+
     fn write_log_key(&self, dir: &Path) -> Result<(), Error> {
         files::write(dir, LOG_VKEY, format!("{}\n", self.log_key), files::PUBLIC)
     }
@@ -88,8 +97,8 @@ impl Node {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "PublicKeysJson", from = "PublicKeysJson")]
 pub struct PublicKeys {
-    own: Node,
-    peers: Vec<Node>,
+    pub(crate) own: Node,
+    pub(crate) peers: Vec<Node>,
 }
 
 impl PublicKeys {
@@ -97,16 +106,22 @@ impl PublicKeys {
         Self { own, peers: Vec::new() }
     }
 
-    /// Reads a data folder's public keys. It changes nothing and takes no lock, so it works while
-    /// a server runs.
+    /// Reads a data folder's public keys, and those of every node that it has met. It changes nothing
+    /// and takes no lock, so it works while a server runs.
     pub fn load(data_dir: &Path) -> Result<Self, Error> {
         let keys_dir = data_dir.join(KEYS_DIR);
-        if keys_dir.join(NEXT_KEY_FILE).exists() {
+        let own = if keys_dir.join(NEXT_KEY_FILE).exists() {
             // Only the log knows whether this unfinished rotation took effect.
-            return Store::open_to_read(data_dir)?.identity().map(Self::new);
-        }
-        let node = Node::read(&keys_dir.join(PUBLIC_FILE))?;
-        node.map(Self::new).ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })
+            Store::open_to_read(data_dir)?.identity()?
+        } else {
+            Node::read(&keys_dir.join(PUBLIC_FILE))?.ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })?
+        };
+        Ok(Self { own, peers: Peer::read_all(data_dir)?.into_iter().map(|peer| peer.keys).collect() })
+    }
+
+    /// How many other nodes' keys it has.
+    pub fn peer_count(&self) -> usize {
+        self.peers.len()
     }
 
     /// The name of this node's log.

@@ -1,17 +1,19 @@
 //! What a log publishes. Reading needs no private key and never delays the writer.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::bundle::DsseEnvelope;
 use crate::envelope::Envelope;
 use crate::json::{self, parse_decimal};
+use crate::peers::{self, Peer, WITNESSED, Witnessed};
 use crate::store::Store;
 use crate::tile::{self, FULL, Layer, Tile};
 use crate::{Error, Filter, Listed};
 
 /// Reads a data folder's log, whether or not a process is appending to it.
 pub struct Reader {
+    data_dir: PathBuf,
     store: Mutex<Store>,
 }
 
@@ -27,7 +29,7 @@ pub struct Published {
 impl Reader {
     /// Opens the log that is in `data_dir`.
     pub fn open(data_dir: &Path) -> Result<Self, Error> {
-        Ok(Self { store: Mutex::new(Store::open_to_read(data_dir)?) })
+        Ok(Self { data_dir: data_dir.into(), store: Mutex::new(Store::open_to_read(data_dir)?) })
     }
 
     /// Up to `limit` matching entries, newest first. A predicate may be large, so each entry is
@@ -37,14 +39,18 @@ impl Reader {
         indices.into_iter().map(|index| self.store().listed(index).map(&keep)).collect()
     }
 
-    /// The file at a path such as `checkpoint`, `tile/0/000.p/5` or `envelopes/000`.
+    /// The file at a path such as `checkpoint`, `witnessed`, `tile/0/000.p/5` or `envelopes/000`.
     ///
     /// For a reader who has no checkpoint at hand, `envelopes/N` also takes a plain number, and
     /// gives what there is so far of a tile that is not full yet.
     pub fn get(&self, path: &str) -> Result<Option<Published>, Error> {
+        let changing = |text: String| Published { bytes: text.into_bytes(), is_immutable: false };
+        if path == WITNESSED {
+            return Ok(Witnessed::file(&Peer::read_all(&self.data_dir)?).map(changing));
+        }
         let latest = self.store().latest_checkpoint()?;
         if path == tile::CHECKPOINT {
-            return Ok(Some(Published { bytes: latest.note.into_bytes(), is_immutable: false }));
+            return Ok(Some(changing(peers::with_cosignatures(latest.note, &Peer::read_all(&self.data_dir)?))));
         }
         let number = path.strip_prefix("envelopes/").and_then(parse_decimal);
         let by_number = number.map(|number| Tile { layer: Layer::Envelopes, number, width: FULL });
@@ -68,6 +74,10 @@ impl Reader {
                 envelopes.into_iter().map(line).collect::<String>().into_bytes()
             }
         })
+    }
+
+    pub(crate) fn data_dir(&self) -> &Path {
+        &self.data_dir
     }
 
     pub(crate) fn store(&self) -> MutexGuard<'_, Store> {

@@ -59,6 +59,15 @@ impl Trust {
         Ok(Self { logs })
     }
 
+    /// The names of the trusted logs.
+    pub fn origins(&self) -> impl Iterator<Item = &str> {
+        self.logs().map(|log| log.key.origin())
+    }
+
+    pub(crate) fn logs(&self) -> impl Iterator<Item = &TrustedLog> {
+        self.logs.iter()
+    }
+
     pub(crate) fn log_named(&self, origin: &str) -> Option<&TrustedLog> {
         self.logs.iter().find(|log| log.key.origin() == origin)
     }

@@ -7,6 +7,7 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use crate::bundle::Inclusion;
+use crate::checkpoint::LogSigner;
 use crate::envelope::{Envelope, ReceiptSigner};
 use crate::private_keys::PrivateKeys;
 use crate::rotation::Rotation;
@@ -28,6 +29,7 @@ pub(crate) enum Request {
 /// What the writer tells the threads that call it.
 pub(crate) struct Shared {
     signer: Mutex<Arc<ReceiptSigner>>,
+    pub(crate) log_signer: LogSigner,
     first_keys: KeyHistory,
     last_commit_failed: AtomicBool,
 }
@@ -99,6 +101,7 @@ impl Writer {
         })?;
         let shared = Arc::new(Shared {
             signer: Mutex::new(Arc::clone(&keys.receipt)),
+            log_signer: keys.log.clone(),
             first_keys: KeyHistory { keys: PublicKeys::new(node), next: OnceLock::new() },
             last_commit_failed: AtomicBool::new(false),
         });

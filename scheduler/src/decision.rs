@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::route::decide;
-use crate::{Objective, Policy, Prediction, RULE_VERSION, Situation};
+use crate::{Objective, Policy, Prediction, RULE_VERSION, Situation, absolute_id, absolute_name};
 
 /// A fabric that was considered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +76,21 @@ impl Decision {
     /// The winner's prediction. Only a record that [`route`](crate::route) did not make can lack one.
     pub fn prediction(&self) -> Option<&Prediction> {
         self.candidates.iter().find(|candidate| candidate.fabric == self.fabric)?.prediction.as_ref()
+    }
+
+    /// The same record as any node would read it, if it was made on `node`.
+    #[must_use]
+    pub fn made_on(mut self, node: &str) -> Self {
+        let absolute = |id: &mut String| *id = absolute_id(node, id);
+        absolute(&mut self.fabric);
+        self.situation.incumbent.iter_mut().for_each(absolute);
+        self.situation.pin = self.situation.pin.map(|pin| absolute_name(node, &pin));
+        for Candidate { fabric, prediction, alternatives, .. } in &mut self.candidates {
+            absolute(fabric);
+            let sequels = prediction.iter_mut().chain(alternatives).flat_map(|way| &mut way.then);
+            sequels.for_each(|then| absolute(&mut then.fabric));
+        }
+        self
     }
 
     /// Applies the rule again to the recorded candidates, and says what comes out differently. This

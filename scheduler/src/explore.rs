@@ -32,7 +32,9 @@ pub(crate) fn explore<'a>(field: &Field<'a>, best: Choice<'a>) -> Option<Choice<
     let may_be_tried = |&Choice { fabric, index, way }: &Choice<'_>| {
         let latest_us = way.finish_us() * (100 + u128::from(way.time_error_percent)) / 100;
         let is_too_slow = way.score(objective) > best.way.score(objective).saturating_mul(HURRIED_RATIO);
+        // Each node explores its own fabrics, from its own allowance.
         (fabric, index) != (best.fabric, best.index)
+            && field.is_local(fabric)
             && (way.load_uj == 0 && way.then.is_none())
             && stake_uj(way, best.way.energy_uj) <= chance.allowance_uj
             && latest_us <= terms.deadline_us()

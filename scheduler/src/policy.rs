@@ -2,10 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::names::{REFERENCE, absolute_name, names_at, split_node};
 use crate::prediction::is_default;
-
-/// The definition can be pinned, but is never chosen.
-pub(crate) const REFERENCE: &str = "reference";
 
 /// What the router minimises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +31,9 @@ pub struct Policy {
     pub deadline_ms: Option<u32>,
     /// Only fabrics expected to take at most this share of the fastest one's time. 0 is no cap.
     pub max_slowdown_percent: u32,
+    /// In a cluster, the node on which names and ids are read.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: Option<String>,
 }
 
 impl Default for Policy {
@@ -43,7 +44,23 @@ impl Default for Policy {
             exclude: Vec::new(),
             deadline_ms: None,
             max_slowdown_percent: 1000,
+            node: None,
         }
+    }
+}
+
+impl Policy {
+    /// Whether `name` stands for the fabric `id`.
+    pub fn names(&self, name: &str, id: &str) -> bool {
+        names_at(self.node.as_deref(), name, id)
+    }
+
+    /// The same wishes, as they must be put for `node` to read them.
+    #[must_use]
+    pub fn read_on(&self, node: &str) -> Self {
+        let absolute = |name: &String| absolute_name(self.node.as_deref().unwrap_or(node), name);
+        let (pin, exclude) = (self.pin.as_ref().map(absolute), self.exclude.iter().map(absolute).collect());
+        Self { pin, exclude, node: Some(node.into()), ..*self }
     }
 }
 
@@ -91,11 +108,11 @@ impl<'a> Terms<'a> {
 
     /// Whether the fabric is the pinned one or, without a pin, one that may be chosen.
     pub(crate) fn considers(self, id: &str) -> bool {
-        self.pin().map_or(id != REFERENCE, |pin| names(pin, id))
+        self.pin().map_or(split_node(id).1 != REFERENCE, |pin| self.policy.names(pin, id))
     }
 
     pub(crate) fn allows(self, id: &str) -> bool {
-        self.considers(id) && !self.policy.exclude.iter().any(|name| names(name, id))
+        self.considers(id) && !self.policy.exclude.iter().any(|name| self.policy.names(name, id))
     }
 
     pub(crate) fn has_begun(self) -> bool {
@@ -107,13 +124,4 @@ impl<'a> Terms<'a> {
         let left_us = |deadline_ms| (u128::from(deadline_ms) * 1000).saturating_sub(self.situation.elapsed_us.into());
         self.policy.deadline_ms.map_or(u128::MAX, left_us)
     }
-}
-
-/// Whether `name`, a fabric's id or a kind, stands for the fabric `id`.
-pub fn names(name: &str, id: &str) -> bool {
-    name == id || name == kind_of(id)
-}
-
-pub(crate) fn kind_of(id: &str) -> &str {
-    id.split_once(':').map_or(id, |(kind, _)| kind)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::energy::capped_sum;
-use crate::{Decision, Objective, Prediction, Reason};
+use crate::{Candidate, Decision, Objective, Prediction, Reason, split_node};
 
 /// What one model's jobs would have saved on each fabric, had its weights been there.
 ///
@@ -26,7 +26,9 @@ impl Rent {
         let counts = decision.objective == Objective::Energy && decision.reason != Reason::Exploring;
         let Some(winner) = decision.prediction().filter(|_| counts) else { return };
         let once_loaded_uj = |way: &Prediction| way.energy_uj.saturating_sub(way.load_uj);
-        for candidate in decision.candidates.iter().filter(|candidate| candidate.excluded.is_none()) {
+        let is_open_here =
+            |candidate: &&Candidate| candidate.excluded.is_none() && split_node(&candidate.fabric).0.is_none();
+        for candidate in decision.candidates.iter().filter(is_open_here) {
             let here =
                 candidate.ways().filter(|way| way.then.as_ref().is_none_or(|then| then.fabric == candidate.fabric));
             match here.min_by_key(|way| once_loaded_uj(way)) {

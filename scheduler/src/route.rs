@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 
 use crate::explore::explore;
+use crate::names::{kind_of, split_node};
 use crate::offer::{Ways, ways};
-use crate::policy::{Terms, kind_of};
+use crate::policy::Terms;
 use crate::prediction::{MARGIN_PERCENT, best_way};
-use crate::{Candidate, Decision, Offer, Policy, Prediction, Reason, Situation, names};
+use crate::{Candidate, Decision, Offer, Policy, Prediction, Reason, Situation};
 
 /// Names the rule in receipts. A change of any decision is a new version.
 pub const RULE_VERSION: u32 = 2;
@@ -15,6 +16,9 @@ pub const RULE_VERSION: u32 = 2;
 const SLOWDOWN_GRACE_US: u128 = 50_000;
 /// Even a wild guess does not hold a generation against a greater gain than this.
 const MOST_MARGIN_PERCENT: u128 = 75;
+
+/// A record lists at most this many fabrics of other nodes, so that a receipt does not grow with the cluster.
+const MOST_REMOTE_CANDIDATES: usize = 16;
 
 /// No fabric may run the job.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,7 +37,28 @@ pub enum RouteError {
 /// Picks the fabric and thread count that do best on the objective, among those that the policy
 /// allows. Ties go to the earlier offer.
 pub fn route(offers: Vec<Offer>, policy: &Policy, situation: Situation) -> Result<Decision, RouteError> {
-    decide(ways(offers, Terms { policy, situation: &situation }), policy, situation)
+    let terms = Terms { policy, situation: &situation };
+    decide(shortlist(ways(offers, terms), terms), policy, situation)
+}
+
+/// Leaves out the fabrics of other nodes that bear least on the decision, which stays the same.
+fn shortlist(fabrics: Vec<Ways>, terms: Terms<'_>) -> Vec<Ways> {
+    let is_remote = |fabric: &usize| split_node(&fabrics[*fabric].0).0.is_some();
+    let mut remote: Vec<usize> = (0..fabrics.len()).filter(is_remote).collect();
+    if remote.len() <= MOST_REMOTE_CANDIDATES {
+        return fabrics;
+    }
+    let unlimited = Field { terms, fabrics: &fabrics, limit_us: u128::MAX };
+    let quickest = unlimited.quickest().map(|choice| choice.fabric);
+    let winner = Field::new(&fabrics, terms).ok().map(|field| field.best().fabric);
+    remote.sort_by_cached_key(|&fabric| {
+        let score =
+            unlimited.best_on(fabric, |_| true).map_or(u128::MAX, |best| best.way.score(terms.policy.objective));
+        (![quickest, winner].contains(&Some(fabric)), !terms.considers(&fabrics[fabric].0), score)
+    });
+    let mut is_kept = vec![true; fabrics.len()];
+    remote[MOST_REMOTE_CANDIDATES..].iter().for_each(|&fabric| is_kept[fabric] = false);
+    fabrics.into_iter().zip(is_kept).filter_map(|(ways, is_kept)| is_kept.then_some(ways)).collect()
 }
 
 /// One way on one fabric, by their indices.
@@ -84,8 +109,7 @@ fn move_margin_percent(staying: &Prediction) -> u128 {
 impl<'a> Field<'a> {
     fn new(fabrics: &'a [Ways], terms: Terms<'a>) -> Result<Self, RouteError> {
         let unlimited = Self { terms, fabrics, limit_us: u128::MAX };
-        let quickest = unlimited.open_ways().min_by_key(|choice| choice.way.finish_us());
-        let quickest = quickest.ok_or_else(|| unlimited.unavailable())?;
+        let quickest = unlimited.quickest().ok_or_else(|| unlimited.unavailable())?;
         let quickest_us = quickest.way.finish_us();
         // A deadline does not end a job that has begun: one that is late takes the quickest way.
         if let Some(deadline_ms) = terms.policy.deadline_ms
@@ -118,6 +142,15 @@ impl<'a> Field<'a> {
     pub(crate) fn open_ways(&self) -> impl Iterator<Item = Choice<'a>> {
         let on = |fabric| self.ways(fabric).iter().enumerate().map(move |(index, way)| Choice { fabric, index, way });
         self.allowed_fabrics().flat_map(on).filter(|choice| self.is_open(choice.way))
+    }
+
+    fn quickest(&self) -> Option<Choice<'a>> {
+        self.open_ways().min_by_key(|choice| choice.way.finish_us())
+    }
+
+    /// Whether the fabric has an id of the node that decides.
+    pub(crate) fn is_local(&self, fabric: usize) -> bool {
+        split_node(&self.fabrics[fabric].0).0.is_none()
     }
 
     fn best_on(&self, fabric: usize, allowed: impl Fn(&Prediction) -> bool) -> Option<Choice<'a>> {
@@ -185,7 +218,7 @@ impl<'a> Field<'a> {
         RouteError::Unavailable(match self.terms.pin() {
             None => format!("no fabric can run the job ({})", reasons(&|id| self.terms.considers(id))),
             // A kind without devices is listed under the kind's own name, with the reason.
-            Some(pin) => match reasons(&|id| names(pin, id) || id == kind_of(pin)) {
+            Some(pin) => match reasons(&|id| self.terms.policy.names(pin, id) || id == kind_of(pin)) {
                 none if none.is_empty() => {
                     let ids: Vec<&str> = self.fabrics.iter().map(|(id, _)| id.as_str()).collect();
                     format!("there is no fabric `{pin}`; the fabrics are {}", ids.join(", "))

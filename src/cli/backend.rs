@@ -137,8 +137,13 @@ impl Backend {
         }
     }
 
-    /// Every fabric, once none is still starting.
+    /// Every fabric of this machine, once none is still starting.
     pub(super) fn fabrics(&self) -> Result<Vec<FabricReport>> {
+        Ok(self.all_fabrics()?.into_iter().filter(|fabric| fabric.node.is_none()).collect())
+    }
+
+    /// Those, and the fabrics of the other nodes.
+    pub(super) fn all_fabrics(&self) -> Result<Vec<FabricReport>> {
         #[derive(Deserialize)]
         struct List {
             fabrics: Vec<FabricReport>,
@@ -148,7 +153,7 @@ impl Backend {
                 Self::Local(engine) => engine.fabrics(),
                 Self::Service(service) => serde_json::from_str::<List>(&service.get("/v1/fabrics")?)?.fabrics,
             };
-            match reports.iter().find(|report| report.status == Status::Starting) {
+            match reports.iter().find(|report| report.status == Status::Starting && report.node.is_none()) {
                 None => return Ok(reports),
                 Some(_) if poll == 300 => {
                     eprintln!("testing and timing the fabrics; the results are kept for next time")

@@ -48,6 +48,12 @@ enum Command {
 impl Cli {
     pub(crate) fn run(self) -> Result<()> {
         let settings = Settings::resolve(self.flags)?;
+        if let Some(name) = settings.engine.fabric.as_ref().filter(|name| name.contains('/'))
+            && !matches!(self.command, Command::Jobs(jobs::Command::Run(_)))
+        {
+            let cause = format!("--fabric {name} names a node, which only `run` can ask for; leave the node out");
+            return Err(UsageError(cause).into());
+        }
         logging::start(settings.log, matches!(self.command, Command::Serve(_)));
         match self.command {
             Command::Serve(args) => serve::serve(settings, *args),

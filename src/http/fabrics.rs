@@ -21,7 +21,11 @@ pub(super) fn routes() -> Routes {
 }
 
 fn fabrics(service: &Service) -> Response {
-    json(&json!({"fabrics": service.engine.fabrics(), "calibration_faults": service.engine.calibration_faults()}))
+    let engine = &service.engine;
+    let fabrics = [engine.fabrics(), engine.remote_fabrics()].concat();
+    let mut list = json!({"fabrics": fabrics, "calibration_faults": engine.calibration_faults()});
+    engine.membership().into_iter().for_each(|membership| list["cluster"] = json!(membership));
+    json(&list)
 }
 
 /// List the fabrics, with the reason and the fix for each that is missing

@@ -44,7 +44,7 @@ async fn run_job(State(service): State<Service>, caller: Caller, headers: Header
     let run = move |service: &Service| {
         let read = |json: &[u8]| -> Result<_, Problem> {
             let key = key_header.as_ref().map(|value| IdempotencyKey::new(value.as_bytes(), "/v1/jobs", json));
-            Ok((parse_job(json, &caller)?, key.transpose()?))
+            Ok((parse_job(service, json, &caller)?, key.transpose()?))
         };
         if is_async {
             return body.parse(|json| -> Answer {
@@ -65,7 +65,7 @@ async fn run_job(State(service): State<Service>, caller: Caller, headers: Header
     responses((status = 200, description = "The route", body = ref("#/components/schemas/JobRoute"))))]
 async fn route_job(State(service): State<Service>, caller: Caller, body: JsonPayload) -> Answer {
     let decide = move |service: &Service| {
-        let route = service.desk.route(body.parse(|json| parse_job(json, &caller))?)?;
+        let route = service.desk.route(body.parse(|json| parse_job(service, json, &caller))?)?;
         Ok(json(&json!({"fabric": route.fabric, "route": route})))
     };
     service.blocking(decide).await
@@ -130,8 +130,8 @@ pub(super) fn page_entries(limit: Option<NonZeroUsize>) -> usize {
     limit.map_or(DEFAULT_PAGE_ENTRIES, |limit| limit.get().min(MAX_PAGE_ENTRIES))
 }
 
-fn parse_job(json: &[u8], caller: &Caller) -> Result<Request, Problem> {
-    let request = Request::parse(json)?;
+fn parse_job(service: &Service, json: &[u8], caller: &Caller) -> Result<Request, Problem> {
+    let request = service.engine.parse(json)?;
     if request.needs_operator() {
         caller.require(Role::Operator)?;
     }

@@ -32,6 +32,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(get_keys))
         .routes(routes!(rotate_keys))
         .routes(routes!(get_checkpoint))
+        .routes(routes!(get_witnessed))
         .routes(routes!(get_tile))
         .routes(routes!(get_envelopes))
 }
@@ -134,10 +135,9 @@ async fn get_receipt(
 ) -> Answer {
     let Path(id) = id?;
     let find = move |service: &Service| {
-        let bundle =
-            visible_to(&caller).into_iter().find_map(|name| service.engine.log().bundle_for(&id, name).transpose());
-        let bundle = bundle.transpose().map_err(JobError::from)?;
+        let bundle = visible_to(&caller).into_iter().find_map(|name| service.engine.receipt(&id, name).transpose());
         bundle
+            .transpose()?
             .ok_or_else(|| Problem::new("not_found", format!("no receipt has the id {id:?}; /v1/receipts lists yours")))
     };
     Ok(([(CONTENT_TYPE, JSON)], service.blocking(find).await?).into_response())
@@ -147,7 +147,7 @@ async fn get_receipt(
 #[utoipa::path(get, path = "/v1/keys", tag = "log",
     responses((status = 200, description = "The public keys", body = ref("#/components/schemas/Keys"))))]
 async fn get_keys(State(service): State<Service>) -> Response {
-    ([(CACHE_CONTROL, NEVER_CACHED)], json(service.engine.log().public_keys())).into_response()
+    ([(CACHE_CONTROL, NEVER_CACHED)], json(&service.engine.public_keys())).into_response()
 }
 
 /// Replace the receipt key (operators)
@@ -158,7 +158,7 @@ async fn rotate_keys(State(service): State<Service>, caller: Caller) -> Answer {
     let rotate = |service: &Service| {
         let keys = service.engine.log().rotate().map_err(JobError::from)?;
         tracing::info!(key_id = keys.key_id(), first_index = keys.first_index(), "rotated the receipt key");
-        Ok(json(keys))
+        Ok(json(&service.engine.public_keys()))
     };
     service.blocking(rotate).await
 }
@@ -168,6 +168,13 @@ async fn rotate_keys(State(service): State<Service>, caller: Caller) -> Answer {
     responses((status = 200, description = "A C2SP signed note", content_type = "text/plain", body = String)))]
 async fn get_checkpoint(State(service): State<Service>) -> Answer {
     log_file(service, "checkpoint".into(), "text/plain; charset=utf-8", "public").await
+}
+
+/// Fetch the checkpoints that this node and the others have cosigned for each other
+#[utoipa::path(get, path = "/log/witnessed", tag = "log",
+    responses((status = 200, description = "Signed notes", body = ref("#/components/schemas/Witnessed"))))]
+async fn get_witnessed(State(service): State<Service>) -> Answer {
+    log_file(service, "witnessed".into(), JSON, "public").await
 }
 
 /// Fetch a tile of hashes or of leaves

@@ -45,6 +45,11 @@ fn exported_entries(folder: &Path) -> Vec<Entry> {
     entries
 }
 
+#[track_caller]
+pub(crate) fn assert_export_fits_schema(folder: &Path) {
+    fixtures::assert_fits_schema(&exported_entries(folder));
+}
+
 /// A real log, to be edited and signed again.
 #[derive(Clone)]
 struct History(Vec<Statement>);

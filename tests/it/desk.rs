@@ -10,15 +10,15 @@ use ureq::http::{HeaderMap, Request};
 
 use crate::support::{Machine, Service, decode, eventually, gemm, statement, with};
 
-const ASYNC: (&str, &str) = ("prefer", "wait=5, respond-async");
+pub(crate) const ASYNC: (&str, &str) = ("prefer", "wait=5, respond-async");
 
-struct Reply {
-    status: u16,
-    headers: HeaderMap,
-    body: Value,
+pub(crate) struct Reply {
+    pub(crate) status: u16,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Value,
 }
 
-fn send(service: &Service, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+pub(crate) fn send(service: &Service, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
     let (method, path) = route.split_once(' ').unwrap();
     let request = Request::builder().method(method).uri(format!("{}{path}", service.url));
     let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
@@ -27,18 +27,18 @@ fn send(service: &Service, route: &str, headers: &[(&str, &str)], body: &[u8]) -
     Reply { status: head.status.as_u16(), headers: head.headers, body }
 }
 
-fn submit(service: &Service, headers: &[(&str, &str)], job: &Value) -> Reply {
+pub(crate) fn submit(service: &Service, headers: &[(&str, &str)], job: &Value) -> Reply {
     send(service, "POST /v1/jobs", headers, job.to_string().as_bytes())
 }
 
 /// Returns the job's path.
-fn enqueue(service: &Service, job: &Value) -> String {
+pub(crate) fn enqueue(service: &Service, job: &Value) -> String {
     let reply = submit(service, &[ASYNC], job);
     assert_eq!(reply.status, 202, "{}", reply.body);
     reply.headers["location"].to_str().unwrap().into()
 }
 
-fn ended(service: &Service, path: &str) -> Value {
+pub(crate) fn ended(service: &Service, path: &str) -> Value {
     let has_ended = |job: &Value| job["status"] != "queued" && job["status"] != "running";
     eventually("the job's end", || Some(service.get_json(path)).filter(has_ended))
 }

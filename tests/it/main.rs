@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod bounds;
+mod cluster;
 mod commands;
 mod counters;
 mod desk;

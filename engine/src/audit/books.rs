@@ -20,6 +20,9 @@ use super::{moment, power, require, scale, sum};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Balance {
+    /// The log that it is about, if several were audited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
     /// The meter's domain.
     pub domain: String,
     /// How many periods the statements give.

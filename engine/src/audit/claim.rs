@@ -23,6 +23,7 @@ pub enum EntryKind {
     Admission,
     Quarantine,
     KeyRotation,
+    Settlement,
 }
 
 impl EntryKind {
@@ -36,6 +37,7 @@ impl EntryKind {
             "admission" => Self::Admission,
             "quarantine" => Self::Quarantine,
             "key_rotation" => Self::KeyRotation,
+            "settlement" => Self::Settlement,
             _ => return None,
         })
     }
@@ -50,6 +52,7 @@ impl EntryKind {
             Self::Admission => "an admission: a fabric's verdict on the conformance cases",
             Self::Quarantine => "a quarantine: a fabric taken out of service for a wrong result",
             Self::KeyRotation => "a key rotation: the end of one receipt key's range, and the start of the next",
+            Self::Settlement => "a settlement: which of a job's attempts gave its result",
         }
     }
 }
@@ -61,6 +64,7 @@ pub(crate) enum Claim {
     Meter(Meter),
     Admission(Admission),
     Quarantine(Quarantine),
+    Settlement(Settlement),
     /// `joulemux_receipts` checks these.
     KeyRotation,
 }
@@ -74,6 +78,7 @@ impl Claim {
             EntryKind::Meter => parse(predicate).map(Self::Meter),
             EntryKind::Admission => parse(predicate).map(Self::Admission),
             EntryKind::Quarantine => parse(predicate).map(Self::Quarantine),
+            EntryKind::Settlement => parse(predicate).map(Self::Settlement),
             EntryKind::KeyRotation => Ok(Self::KeyRotation),
         }
         .map_err(|detail| FailedCheck::new("content", &detail))
@@ -90,6 +95,9 @@ pub(super) fn parse<T: de::DeserializeOwned>(json: &str) -> Result<T, String> {
 #[derive(Deserialize)]
 pub(crate) struct Receipt {
     pub(super) id: String,
+    /// Both are present in a cluster.
+    pub(super) node: Option<String>,
+    pub(super) attempt: Option<u32>,
     pub(super) status: String,
     pub(super) op: String,
     pub(super) caller: String,
@@ -164,6 +172,7 @@ pub(super) struct Run {
 
 #[derive(Deserialize)]
 pub(crate) struct CrossCheck {
+    pub(super) node: Option<String>,
     #[serde(rename = "started_at", deserialize_with = "microseconds")]
     pub(super) started_us: u64,
     #[serde(rename = "finished_at", deserialize_with = "microseconds")]
@@ -174,6 +183,7 @@ pub(crate) struct CrossCheck {
 
 #[derive(Deserialize)]
 pub(crate) struct Calibration {
+    pub(super) node: Option<String>,
     #[serde(rename = "finished_at", deserialize_with = "microseconds")]
     pub(super) finished_us: u64,
     pub(super) fabrics: (Device,),
@@ -212,6 +222,19 @@ pub(crate) struct Quarantine {
     #[serde(rename = "finished_at", deserialize_with = "microseconds")]
     pub(super) finished_us: u64,
     pub(super) fabric: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Settlement {
+    pub(super) job_id: String,
+    pub(super) attempts: Vec<Settled>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Settled {
+    pub(super) node: String,
+    pub(super) attempt: u32,
+    pub(super) ending: String,
 }
 
 fn microseconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {

@@ -4,7 +4,7 @@ use joulemux_meter::{Share, Source};
 use joulemux_scheduler::{Basis, Method};
 use serde::Serialize;
 
-use super::claim::{Calibration, Claim, Device, Meter, Receipt};
+use super::claim::{Calibration, Claim, Device, Meter, Receipt, Settlement};
 use super::{SECOND_US, moment, power, printable, require, routing, scale, sum};
 use crate::Energy;
 use crate::energy::Evidence;
@@ -88,6 +88,7 @@ impl Claim {
                 checks.add("times", check_meter_times(entry))?;
             }
             Self::Quarantine(entry) => checks.add("times", check_span(entry.since_us, entry.finished_us, None, &[]))?,
+            Self::Settlement(entry) => checks.add("content", check_settlement(entry))?,
             Self::Admission(_) | Self::KeyRotation => {}
         }
         Ok(checks.0)
@@ -123,6 +124,16 @@ fn check_completeness(receipt: &Receipt, subject_sha256: &[u8; 32]) -> Outcome {
         require!(is_billed, "it ran on {fabric}, but no part of its energy is that fabric's on {domain}");
     }
     Ok(format!("a {op} job, {status}{}", if energy.is_none() { " before it used any energy" } else { "" }))
+}
+
+fn check_settlement(Settlement { attempts, .. }: &Settlement) -> Outcome {
+    let mut chosen = attempts.iter().filter(|made| made.ending == "chosen");
+    let (winner, count) = (chosen.next(), attempts.len());
+    require!(chosen.next().is_none(), "it gives a job more than one result");
+    Ok(match winner {
+        Some(won) => format!("attempt {} on {} gave the result, out of {count}", won.attempt, won.node),
+        None => format!("no attempt gave a result, out of {count}"),
+    })
 }
 
 pub(super) fn device<'a>(devices: &'a [Device], id: &str) -> Result<&'a Device, String> {
@@ -236,7 +247,7 @@ fn check_trials(Calibration { fabrics: (device,), draw, trials, .. }: &Calibrati
     Ok(format!("its power follows from the counter readings of its trials ({})", trials.len()))
 }
 
-fn check_trial_times(Calibration { fabrics: (device,), draw, trials, finished_us }: &Calibration) -> Outcome {
+fn check_trial_times(Calibration { fabrics: (device,), draw, trials, finished_us, .. }: &Calibration) -> Outcome {
     for (index, trial) in trials.iter().enumerate() {
         let has_ended = trial.share.window.end_us <= finished_us.saturating_add(CLOCK_SLACK_US);
         require!(has_ended, "trial {index} ends after the entry was made");

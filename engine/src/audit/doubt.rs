@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use joulemux_scheduler::split_node;
 use rusqlite::{Result, params};
 use serde::Serialize;
 
@@ -16,6 +17,9 @@ const MOST_NAMED: usize = 10_000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Doubt {
+    /// The log that it is about, if several were audited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
     /// The quarantine's entry.
     pub entry: u64,
     /// The fabric that gave a wrong result.
@@ -43,7 +47,7 @@ impl Scratch {
             return Ok(());
         }
         let runs = receipt.steps.iter().flatten().map(|run| &run.fabric);
-        for author in runs.chain(&receipt.fabric).collect::<BTreeSet<_>>() {
+        for author in runs.chain(&receipt.fabric).map(|id| split_node(id).1).collect::<BTreeSet<_>>() {
             let row = params![author, receipt.started_us, receipt.finished_us, entry, receipt.id];
             self.execute("INSERT INTO results VALUES (?, ?, ?, ?, ?)", row)?;
         }
@@ -78,7 +82,7 @@ impl Quarantines {
                 job_ids.extend(Some(id?).filter(|_| job_ids.len() < room));
             }
             room -= job_ids.len();
-            Ok(Doubt { entry, fabric, since: moment(since_us), count, job_ids })
+            Ok(Doubt { log: None, entry, fabric, since: moment(since_us), count, job_ids })
         };
         self.0.into_iter().map(doubt).collect()
     }

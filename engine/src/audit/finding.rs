@@ -11,8 +11,11 @@ const MOST_LISTED: usize = 100;
 
 /// A signed claim that cannot be true.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
-#[error("{fault} at entry {entry}: {detail}")]
+#[error("{fault} at entry {entry}{}: {detail}", log.as_ref().map(|log| format!(" of {log}")).unwrap_or_default())]
 pub struct Finding {
+    /// The log that it is about, if several were audited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
     /// What kind of fault it is.
     pub fault: FindingKind,
     /// The entry at which it shows.
@@ -51,13 +54,15 @@ impl fmt::Display for FindingKind {
 pub(super) struct Findings {
     pub(super) listed: Vec<Finding>,
     pub(super) count: u64,
+    /// The log that is being read, if there are several.
+    pub(super) log: Option<String>,
 }
 
 impl Findings {
     pub(super) fn add(&mut self, fault: FindingKind, entry: u64, detail: &str) {
         self.count += 1;
         if self.listed.len() < MOST_LISTED {
-            self.listed.push(Finding { fault, entry, detail: printable(detail) });
+            self.listed.push(Finding { log: self.log.clone(), fault, entry, detail: printable(detail) });
         }
     }
 }

@@ -9,7 +9,8 @@ mod content;
 mod power;
 mod routing;
 
-// A whole log.
+// Whole logs.
+mod attempts;
 mod auditor;
 mod books;
 mod doubt;
@@ -18,6 +19,7 @@ mod scratch;
 mod totals;
 mod windows;
 
+pub use attempts::Wasted;
 pub use auditor::{Auditor, Report};
 pub use books::Balance;
 pub(crate) use claim::Claim;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use joulemux_scheduler::{Decision, RULE_VERSION, names};
+use joulemux_scheduler::{Decision, Policy, RULE_VERSION};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -42,7 +42,7 @@ pub(super) fn check(receipt: &Receipt, route: &RawValue) -> Outcome {
             check_busiest(runs, fabric)?;
             match &receipt.fabric_schedule[..] {
                 [] => check_moves(runs, &first.fabric, &reroutes)?,
-                schedule => check_schedule(runs, schedule)?,
+                schedule => check_schedule(runs, schedule, &receipt.policy)?,
             }
         }
     }
@@ -56,7 +56,8 @@ fn repeat(receipt: &Receipt, decision: &Decision) -> Result<(), String> {
     if let Some(pin) = &decision.situation.pin {
         // A failed generation's receipt has no schedule.
         let is_scheduled = receipt.op == "decode"
-            && (receipt.error.is_some() || receipt.fabric_schedule.first().is_some_and(|first| names(first, pin)));
+            && (receipt.error.is_some()
+                || receipt.fabric_schedule.first().is_some_and(|first| receipt.policy.names(first, pin)));
         require!(is_redo || is_scheduled, "its route is pinned to {pin}, but the job is not");
     }
     let has_failed = !receipt.failures.is_empty() || is_redo;
@@ -88,12 +89,12 @@ fn check_moves(runs: &[Run], first: &str, reroutes: &[(u64, String)]) -> Result<
     Ok(())
 }
 
-fn check_schedule(runs: &[Run], schedule: &[String]) -> Result<(), String> {
+fn check_schedule(runs: &[Run], schedule: &[String], policy: &Policy) -> Result<(), String> {
     for (first, Run { fabric, count }) in numbered(runs) {
         // The schedule repeats, so one round of it decides.
         for step in (first..first + u64::from(*count)).take(schedule.len()) {
             let wanted = &schedule[(step % schedule.len() as u64) as usize];
-            require!(names(wanted, fabric), "step {step} ran on {fabric}, but fabric_schedule has {wanted}");
+            require!(policy.names(wanted, fabric), "step {step} ran on {fabric}, but fabric_schedule has {wanted}");
         }
     }
     Ok(())

@@ -6,8 +6,7 @@
 use rusqlite::{Connection, Params, Result};
 
 const SETUP: &str = "
-    PRAGMA journal_mode = OFF; PRAGMA cache_size = -16384; BEGIN;
-    CREATE TABLE jobs (id TEXT PRIMARY KEY, entry) WITHOUT ROWID;
+    CREATE TABLE jobs (id TEXT, attempt, entry, PRIMARY KEY (id, attempt)) WITHOUT ROWID;
     CREATE TABLE results (fabric, started_us, finished_us, entry, job_id);
     CREATE TABLE statements (domain, since_us, at_us, entry, predicate);
     CREATE TABLE periods (domain, end_us, entry, energy_uj, unknown_uj, process_start_us);
@@ -18,9 +17,13 @@ pub(super) struct Scratch(pub(super) Connection);
 
 impl Scratch {
     pub(super) fn new() -> Result<Self> {
+        Self::with_tables(SETUP)
+    }
+
+    pub(super) fn with_tables(setup: &str) -> Result<Self> {
         // An empty name asks for a file that is deleted with the connection.
         let db = Connection::open("")?;
-        db.execute_batch(SETUP)?;
+        db.execute_batch(&format!("PRAGMA journal_mode = OFF; PRAGMA cache_size = -16384; BEGIN; {setup}"))?;
         Ok(Self(db))
     }
 

@@ -9,6 +9,8 @@ use serde::Serialize;
 
 const DAY_US: u64 = 86_400 * super::SECOND_US;
 const UJ_PER_KWH: f64 = 3.6e12;
+pub(super) const JOBS: &str = "jobs";
+pub(super) const WASTED: &str = "wasted";
 
 /// What to add up, and how to group it.
 #[derive(Clone, Debug, Default)]
@@ -72,7 +74,8 @@ fn parse_moments(text: &str) -> Result<(u64, u64), &'static str> {
 /// What a part of some entry's energy is filed under.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(super) struct Heading {
-    /// `jobs`, or `overhead` for what the node spent on calibrating, cross-checking and measuring.
+    /// `jobs`; `wasted` for attempts that gave no result; or `overhead` for what a node spent on
+    /// calibrating, cross-checking and measuring.
     pub(super) account: &'static str,
     pub(super) fabric: Option<String>,
     pub(super) operation: Option<String>,
@@ -113,7 +116,7 @@ impl Amount {
     }
 }
 
-/// The jobs' energy in two sums, which are never added to each other.
+/// An account's energy in two sums, which are never added to each other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Sums {
     /// `measured`, `apportioned` and `calibrated`.
@@ -124,12 +127,13 @@ pub struct Sums {
 pub(super) struct Totals {
     query: Query,
     amounts: BTreeMap<Heading, Amount>,
-    sums: Sums,
+    /// Of the jobs, and of what was wasted.
+    sums: [Sums; 2],
 }
 
 impl Totals {
     pub(super) fn new(query: Query) -> Self {
-        Self { query, amounts: BTreeMap::new(), sums: Sums::default() }
+        Self { query, amounts: BTreeMap::new(), sums: Default::default() }
     }
 
     pub(super) fn covers(&self, finished_us: u64) -> bool {
@@ -140,10 +144,9 @@ impl Totals {
         if !self.covers(finished_us) {
             return;
         }
-        match (heading.account, heading.method) {
-            ("jobs", Method::Estimated) => self.sums.estimated.add(entry, charge),
-            ("jobs", _) => self.sums.from_counters.add(entry, charge),
-            _ => {}
+        if let Some(index) = [JOBS, WASTED].iter().position(|&account| account == heading.account) {
+            let Sums { from_counters, estimated } = &mut self.sums[index];
+            (if heading.method == Method::Estimated { estimated } else { from_counters }).add(entry, charge);
         }
         let by = |dimension, label: Option<String>| label.filter(|_| self.query.by.contains(&dimension));
         let heading = Heading {
@@ -156,13 +159,16 @@ impl Totals {
         self.amounts.entry(heading).or_default().add(entry, charge);
     }
 
-    pub(super) fn finish(self) -> (Vec<Total>, Sums) {
+    pub(super) fn finish(self) -> (Vec<Total>, [Sums; 2]) {
         let with_carbon = |amount: Amount| {
             let co2e_g = self.query.grid_intensity.map(|g_per_kwh| amount.total_uj as f64 / UJ_PER_KWH * g_per_kwh);
             Amount { co2e_g, ..amount }
         };
         let totals = self.amounts.into_iter().map(|(heading, amount)| Total { heading, amount: with_carbon(amount) });
-        let Sums { from_counters, estimated } = self.sums;
-        (totals.collect(), Sums { from_counters: with_carbon(from_counters), estimated: with_carbon(estimated) })
+        let sums = self.sums.map(|Sums { from_counters, estimated }| Sums {
+            from_counters: with_carbon(from_counters),
+            estimated: with_carbon(estimated),
+        });
+        (totals.collect(), sums)
     }
 }

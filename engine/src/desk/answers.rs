@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -12,10 +11,15 @@ use super::record::{Ending, Head};
 use super::roster::Sighting;
 use super::{Desk, JobStatus, JobSummary, Shared};
 use crate::JobError;
+use crate::nodes::Question;
 use crate::tensors::{Hold, Outgoing, OutputForm, Ref, TensorOutput};
+use crate::verification::unchecked_predicate;
 
 /// The fields of a response that its receipt repeats.
-const RECEIPTED_FIELDS: [&str; 8] = ["id", "status", "fabric", "route", "energy", "timing", "cross_check", "output"];
+const RECEIPTED_FIELDS: [&str; 11] =
+    ["id", "status", "node", "attempt", "sent_by", "fabric", "route", "energy", "timing", "cross_check", "output"];
+/// No string can hold this, since its quotes would be escaped.
+const RECEIPT_FIELD: &str = ",\"receipt\":";
 
 /// A job as the API's JSON.
 #[derive(Debug)]
@@ -40,9 +44,13 @@ impl Answer {
         Self::new(serde_json::to_vec(value).expect("an answer is plain data"), memory)
     }
 
-    fn new(mut json: Vec<u8>, memory: Hold) -> Self {
+    pub(super) fn new(mut json: Vec<u8>, memory: Hold) -> Self {
         json.push(b'\n');
         Self { json: Outgoing::new(json, memory), is_repeat: false, is_final: true }
+    }
+
+    pub(super) fn unfinished(self) -> Self {
+        Self { is_final: false, ..self }
     }
 
     pub(super) fn repeated(self) -> Self {
@@ -80,21 +88,30 @@ impl Found {
 impl Desk {
     /// A job's response once it has one, and until then its status. Another caller's job is not found.
     pub fn job(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
+        let question = Question::Job { caller: caller.into(), id: id.into() };
+        self.shared.or_elsewhere(self.own_job(caller, id), question, |json| Answer::relayed(json, Hold::default()))
+    }
+
+    pub(crate) fn own_job(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
         let desk = &self.shared;
         let found = desk.find_id(caller, id)?;
         let Found::Ended(Record { head, .. }) = &found else {
-            return Ok(Answer { is_final: false, ..Answer::of(&desk.summary(&found), Hold::default()) });
+            return Ok(Answer::of(&desk.summary(&found), Hold::default()).unfinished());
         };
-        let fields = match desk.ending(head)? {
-            Ending::Answered { json, form, .. } => return desk.complete(head, &json, form, None),
-            Ending::Receipted(_) => desk.receipted_fields(head)?,
+        match desk.ending(head)? {
+            Ending::Answered { json, form, .. } => desk.complete(head, &json, form, None),
+            Ending::Receipted(_) => {
+                let bundle = desk.engine.receipt(id, Some(caller))?.ok_or_else(|| desk.not_found(id))?;
+                let fields = receipted_fields(&bundle)?.to_string();
+                let json = format!("{}{RECEIPT_FIELD}{bundle}}}", &fields[..fields.len() - 1]);
+                Ok(Answer::new(json.into(), Hold::default()))
+            }
             Ending::Failed(error) => {
                 let mut fields = json!(desk.summary(&found));
                 fields["error"] = json!({"code": error.code, "detail": error.detail});
-                fields
+                desk.complete(head, &fields.to_string(), None, None)
             }
-        };
-        desk.complete(head, &fields.to_string(), None, None)
+        }
     }
 
     /// Up to `limit` of the caller's jobs, from a page's `next_cursor` on.
@@ -122,6 +139,12 @@ impl Desk {
 
     /// The bytes that a generation's receipt has as its subject.
     pub fn transcript(&self, caller: &str, id: &str) -> Result<String, JobError> {
+        let question = Question::Transcript { caller: caller.into(), id: id.into() };
+        let text = |bytes| String::from_utf8(bytes).map_err(unreadable);
+        self.shared.or_elsewhere(self.own_transcript(caller, id), question, text)
+    }
+
+    pub(crate) fn own_transcript(&self, caller: &str, id: &str) -> Result<String, JobError> {
         #[derive(Deserialize)]
         struct Fields {
             transcript: String,
@@ -210,20 +233,13 @@ impl Shared {
             }
         }
         json.extend_from_slice(rest.as_bytes());
-        if let Some(bundle) = self.engine.log().bundle(&head.id)? {
-            json.extend_from_slice(format!(",\"receipt\":{bundle}").as_bytes());
+        if !rest.contains(RECEIPT_FIELD)
+            && let Some(bundle) = self.engine.log().bundle(&head.id)?
+        {
+            json.extend_from_slice(format!("{RECEIPT_FIELD}{bundle}").as_bytes());
         }
         json.push(b'}');
         Ok(Answer::new(json, memory))
-    }
-
-    fn receipted_fields(&self, head: &Head) -> Result<Value, JobError> {
-        let bundle = self.engine.log().bundle(&head.id)?.ok_or_else(|| self.not_found(&head.id))?;
-        let bundle: Value = read(bundle.as_bytes())?;
-        let payload = BASE64_STANDARD.decode(bundle["dsseEnvelope"]["payload"].as_str().unwrap_or_default());
-        let mut statement: Value = read(&payload.map_err(unreadable)?)?;
-        let fields = RECEIPTED_FIELDS.map(|name| (name.to_owned(), statement["predicate"][name].take()));
-        Ok(fields.into_iter().filter(|(_, value)| !value.is_null()).collect())
     }
 
     fn not_found(&self, id: &str) -> JobError {
@@ -233,6 +249,12 @@ impl Shared {
         );
         JobError::new("not_found", format!("you have no job {id:?}; {hint}"))
     }
+}
+
+fn receipted_fields(bundle: &str) -> Result<Value, JobError> {
+    let mut predicate = unchecked_predicate(bundle).ok_or_else(|| unreadable("its receipt has no statement"))?;
+    let fields = RECEIPTED_FIELDS.map(|name| (name.to_owned(), predicate[name].take()));
+    Ok(fields.into_iter().filter(|(_, value)| !value.is_null()).collect())
 }
 
 /// The text of an answer's `output`, and the tensor that it names.
@@ -250,7 +272,7 @@ fn stored_output(fields: &str) -> Result<(&str, Ref), JobError> {
     Ok((output, read::<Output>(output.as_bytes())?.digest))
 }
 
-fn read<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, JobError> {
+pub(super) fn read<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, JobError> {
     serde_json::from_slice(json).map_err(unreadable)
 }
 

@@ -1,5 +1,6 @@
 //! The `Idempotency-Key` header.
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::JobError;
@@ -7,9 +8,9 @@ use crate::JobError;
 const MAX_KEY_BYTES: usize = 255;
 
 /// A caller's name for one request, which makes it safe to send that request again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdempotencyKey {
-    pub(super) name: [u8; 32],
+    pub(crate) name: [u8; 32],
     /// Of the request, so that a key used for another one is noticed.
     pub(super) fingerprint: [u8; 32],
 }

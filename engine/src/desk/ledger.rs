@@ -9,7 +9,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::record::{Ending, Head, Order, now_us, restore_error};
+use super::record::{Ending, Head, Order, now_us};
 use super::{IdempotencyKey, JobStatus};
 use crate::JobError;
 
@@ -205,7 +205,7 @@ impl Ledger {
                 (Some(json), _) => {
                     Ending::Answered { status, json, form: row.get::<_, Option<_>>(2)?.map(from_word).transpose()? }
                 }
-                (None, Some(code)) => Ending::Failed(restore_error(&code, row.get(4)?)),
+                (None, Some(code)) => Ending::Failed(JobError::restore(&code, row.get(4)?)),
                 (None, None) => Ending::Receipted(status),
             })
         };

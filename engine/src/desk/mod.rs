@@ -5,8 +5,10 @@
 //! A job is *kept* if it is asynchronous or has an idempotency key. Its answer is made durable just
 //! before its receipt, so after a crash the log decides: with a receipt the stored answer stands,
 //! and without one the job has not happened yet. No job gets two receipts, and no receipt lacks its answer.
+//! An answer from another node has its receipt already, and is stored whole.
 
 mod answers;
+mod cluster;
 mod key;
 mod ledger;
 mod queue;
@@ -127,13 +129,20 @@ impl Drop for Desk {
 
 impl Shared {
     fn needs(&self, request: &mut Request) -> Result<Needs, JobError> {
-        match &mut request.task {
-            Task::Tensor(task) => Needs::of(task, &self.engine.store, &request.caller),
-            Task::Decode(task) => {
-                let (_busy, served) = (self.engine.fleet.activity(), self.engine.model(&task.model)?);
-                Needs::of_generation(task, &served.model, &self.engine.store.limits)
+        let (engine, caller) = (&*self.engine, &request.caller);
+        let mut needs = match &mut request.task {
+            Task::Tensor(task) => {
+                let fetch = |name| self.nodes().map_or(Ok(()), |nodes| nodes.fetch_tensor(engine, caller, name, false));
+                task.operands.stored_names().try_for_each(fetch)?;
+                Needs::of(task, &engine.store, caller)?
             }
-        }
+            Task::Decode(task) => match (engine.fleet.activity(), engine.model(&task.model)) {
+                (_busy, Ok(served)) => Needs::of_generation(task, &served.model, &engine.store.limits)?,
+                (_, Err(error)) => engine.model_elsewhere(&task.model, error).map(|_| Needs::default())?,
+            },
+        };
+        needs.read_bytes += request.brief.as_ref().map_or(0, |brief| brief.json.len() as u64);
+        Ok(needs)
     }
 
     fn has_receipt(&self, id: &str) -> Result<bool, JobError> {

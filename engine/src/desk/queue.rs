@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::answers::{Answer, Found};
+use super::answers::{Answer, Found, read};
 use super::ledger::{Record, Survive, Unfinished};
 use super::record::{Ending, Head, Order};
 use super::roster::{Place, Turn};
 use super::run::{Admission, still_running, store_large_result};
 use super::{CANCEL_WAIT, Desk, IdempotencyKey, JobStatus, JobSummary, Shared, cancelled, warn_of};
-use crate::jobs::{Task, random_bytes};
+use crate::jobs::Task;
+use crate::nodes::{Accepted, HANDED_OVER, Question};
+use crate::tensors::Hold;
 use crate::{JobError, Request};
 
 /// A job that was running at this many crashes may be their cause, and is not started again.
@@ -22,11 +24,29 @@ const RETRY_PERIOD: Duration = Duration::from_millis(50);
 impl Desk {
     /// Checks a job, which was parsed from `json`, and returns once it is durably queued. With a
     /// key, a repeat gets the first job.
-    pub fn enqueue(
+    pub fn enqueue(&self, request: Request, json: &[u8], key: Option<IdempotencyKey>) -> Result<JobSummary, JobError> {
+        self.accept(request, json, key, None)
+    }
+
+    /// Queues a job that the node `home` accepted.
+    pub(crate) fn adopt(
+        &self,
+        request: Request,
+        json: &[u8],
+        key: Option<IdempotencyKey>,
+        home: &str,
+    ) -> Result<(), JobError> {
+        let id = request.id.clone();
+        let is_queued = self.accept(request, json, key, Some(home))?.id == id;
+        if is_queued { Ok(()) } else { Err(JobError::new("conflict", "another job here has its key")) }
+    }
+
+    fn accept(
         &self,
         mut request: Request,
         json: &[u8],
         key: Option<IdempotencyKey>,
+        home: Option<&str>,
     ) -> Result<JobSummary, JobError> {
         let (desk, store, request_bytes) = (&self.shared, &self.shared.engine.store, json.len() as u64);
         let place =
@@ -35,20 +55,31 @@ impl Desk {
                 Admission::Repeat(Found::Unfinished(job)) if !job.is_accepted => return Err(still_running(&job.head)),
                 Admission::Repeat(found) => return Ok(desk.summary(&found)),
             };
-        let mut needs = desk.needs(&mut request)?;
+        if let Some(summary) = desk.repeat_elsewhere(&request.caller, key.filter(|_| home.is_none()), true)? {
+            return read(&summary);
+        }
+        let (seed, mut needs) = (request.seed, desk.needs(&mut request)?);
         desk.make_room_for_answer(&request.caller, true)?;
         needs.store_if_large();
         let lease = store.lease(&request.caller, &needs)?;
         // Routing makes every check that running would.
         self.route(request)?;
 
-        let order = Order { seed: u64::from_le_bytes(random_bytes()?), request_bytes, needs };
+        let order = Order { seed, request_bytes, needs, home: home.map(String::from) };
         desk.spool.put(&place.head.id, json)?;
         if let Err(error) = desk.ledger.accept(&place.head, &order) {
             warn_of("remove a request", desk.spool.remove(&place.head.id));
             return Err(error);
         }
         let summary = place.head.summary(JobStatus::Queued, None);
+        if let Some(nodes) = desk.nodes().filter(|_| home.is_none()) {
+            let (caller, operands) = (&place.head.caller, &order.needs.refs);
+            if let Err(error) =
+                nodes.hold(&desk.engine, &Accepted { summary: &summary, caller, key, seed, json, operands })
+            {
+                tracing::info!(%error, "no other node can take this job over");
+            }
+        }
         place.queue(order, lease);
         desk.start_queued();
         Ok(summary)
@@ -56,6 +87,11 @@ impl Desk {
 
     /// Stops a job, and returns it as [`Desk::job`] would. One that has ended stays as it is.
     pub fn cancel(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
+        let question = Question::Cancel { caller: caller.into(), id: id.into() };
+        self.shared.or_elsewhere(self.cancel_own(caller, id), question, |json| Answer::relayed(json, Hold::default()))
+    }
+
+    pub(crate) fn cancel_own(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
         let desk = &self.shared;
         if let Found::Unfinished(job) = desk.find_id(caller, id)? {
             desk.ledger.withdraw(&job.head)?;
@@ -63,7 +99,7 @@ impl Desk {
             desk.start_queued();
             desk.roster.wait_for_end(&job.head, CANCEL_WAIT);
         }
-        self.job(caller, id)
+        self.own_job(caller, id)
     }
 }
 
@@ -124,23 +160,26 @@ impl Shared {
         let ended = match result.unwrap_or_else(|_| bug()) {
             Ok(()) => Ok(()),
             Err(_) if place.is_interrupted() => return,
+            Err(error) if error.code == HANDED_OVER => self.ledger.forget(head),
             Err(error) => {
                 tracing::info!(code = error.code, "a queued job ended without running");
                 self.ledger.end(head, &Ending::Failed(error), Survive::PowerCut)
             }
         };
         warn_of("record a job's end", ended.and_then(|()| self.spool.remove(&head.id)));
+        self.nodes().into_iter().for_each(|nodes| nodes.release(&head.id));
     }
 
     fn run_order(&self, place: &Place, order: &Order) -> Result<(), JobError> {
         let head: &Head = &place.head;
         let memory_bytes = order.request_bytes + order.needs.memory_bytes();
         let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(memory_bytes))?;
-        let request = Request::parse_seeded(&self.spool.read(&head.id)?, order.seed)?;
+        let request = self.engine.parse_seeded(&self.spool.read(&head.id)?, order.seed)?;
+        let request = order.home.iter().fold(request, |request, home| request.accepted_on(home));
         let mut request =
             request.with_id(head.id.clone()).with_caller(head.caller.clone()).with_cancel(place.cancel.clone());
         if let Task::Decode(task) = &request.task {
-            retry_while("unavailable", place, || self.engine.model(&task.model))?;
+            retry_while("unavailable", place, || self.engine.model_context(&task.model))?;
         }
         let mut needs = self.needs(&mut request)?;
         let form = store_large_result(&mut request, &mut needs);
@@ -148,7 +187,8 @@ impl Shared {
         retry_while("unavailable", place, || Ok(self.engine.log().check_writable()?))?;
 
         self.ledger.add_starts(head, 1)?;
-        self.run_kept(place, request, form).inspect_err(|_| warn_of("note a stop", self.ledger.add_starts(head, -1)))
+        self.run_kept(place, request, form, true)
+            .inspect_err(|_| warn_of("note a stop", self.ledger.add_starts(head, -1)))
     }
 }
 

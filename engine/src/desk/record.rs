@@ -1,8 +1,5 @@
 //! What is remembered of a job.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
-
 use serde::{Deserialize, Serialize};
 
 use super::IdempotencyKey;
@@ -27,7 +24,7 @@ pub enum JobStatus {
 }
 
 /// A job without its result.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobSummary {
     pub(super) id: String,
     op: String,
@@ -83,12 +80,15 @@ pub(super) struct Order {
     pub(super) seed: u64,
     pub(super) request_bytes: u64,
     pub(super) needs: Needs,
+    /// The node that accepted it, if it was adopted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) home: Option<String>,
 }
 
 /// How a job ended.
 #[derive(Clone)]
 pub(super) enum Ending {
-    /// The response without its receipt, which is in the log.
+    /// The response. Its receipt is left out if that is in this node's log.
     Answered {
         status: JobStatus,
         json: String,
@@ -108,15 +108,6 @@ impl Ending {
             Self::Failed(_) => JobStatus::Failed,
         }
     }
-}
-
-/// A stored error, as it was. Each distinct code is leaked once, and there are a dozen or so.
-pub(super) fn restore_error(code: &str, detail: String) -> JobError {
-    static CODES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let mut codes = CODES.lock().unwrap();
-    let code = codes.get(code).copied().unwrap_or_else(|| code.to_owned().leak());
-    codes.insert(code);
-    JobError::new(code, detail)
 }
 
 pub(super) fn now_us() -> i64 {

@@ -27,7 +27,6 @@ struct State {
     jobs: BTreeMap<i64, Job>,
     last_created_us: i64,
     is_closed: bool,
-    is_interrupted: bool,
 }
 
 struct Job {
@@ -180,9 +179,7 @@ impl Roster {
     }
 
     pub(super) fn interrupt(&self) {
-        let mut state = self.lock();
-        state.is_interrupted = true;
-        state.jobs.values().for_each(|job| job.cancel.cancel());
+        self.lock().jobs.values().for_each(|job| job.cancel.interrupt());
     }
 
     /// Returns whether only queued jobs are left.
@@ -239,8 +236,7 @@ impl Place {
 
     /// Whether the job was cancelled by the service's stopping, and not by its caller.
     pub(super) fn is_interrupted(&self) -> bool {
-        let state = self.roster.lock();
-        state.is_interrupted && state.jobs.get(&self.head.created_us).is_some_and(|job| !job.is_withdrawn)
+        self.cancel.is_interrupted()
     }
 }
 

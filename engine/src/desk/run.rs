@@ -6,7 +6,8 @@ use super::record::{Ending, Head};
 use super::roster::Place;
 use super::{Desk, IdempotencyKey, JobStatus, Shared, stopping, warn_of};
 use crate::jobs::Task;
-use crate::tensors::{Needs, OutputForm};
+use crate::nodes::Reply;
+use crate::tensors::{Hold, Needs, OutputForm};
 use crate::{JobError, Request, Response};
 
 pub(super) enum Admission {
@@ -24,6 +25,9 @@ impl Desk {
             Admission::Repeat(Found::Ended(record)) => return Ok(desk.kept_answer(&record.head, None)?.repeated()),
             Admission::Repeat(Found::Unfinished(job)) => return Err(still_running(&job.head)),
         };
+        if let Some(json) = desk.repeat_elsewhere(&request.caller, key, false)? {
+            return Ok(Answer::relayed(json, Hold::default())?.repeated());
+        }
         let mut needs = desk.needs(&mut request)?;
         if key.is_some() || place.head.has_transcript() {
             desk.make_room_for_answer(&request.caller, key.is_some())?;
@@ -34,9 +38,12 @@ impl Desk {
         let _lease = store.lease(&request.caller, &needs)?;
         let memory = store.hold_memory(memory_bytes)?;
         if key.is_none() {
-            return Ok(Answer::of(&desk.run_unkept(&place.head, request)?, memory));
+            return Ok(match desk.run_unkept(&place.head, request)? {
+                Reply::Own(response) => Answer::of(&response, memory),
+                Reply::Relayed { json, .. } => Answer::new(json.into(), memory),
+            });
         }
-        if let Err(error) = desk.run_kept(&place, request, form) {
+        if let Err(error) = desk.run_kept(&place, request, form, false) {
             warn_of("free an idempotency key", desk.ledger.forget(&place.head));
             return Err(error);
         }
@@ -73,7 +80,7 @@ impl Shared {
     }
 
     /// The job that has this key. Refuses a key that another request took.
-    fn find_repeat(&self, caller: &str, key: IdempotencyKey) -> Result<Option<Found>, JobError> {
+    pub(super) fn find_repeat(&self, caller: &str, key: IdempotencyKey) -> Result<Option<Found>, JobError> {
         let has_key = |head: &Head| head.key.is_some_and(|taken| taken.name == key.name);
         let found = self.find(self.roster.find(caller, has_key), || self.ledger.find_key(caller, &key))?;
         found.map(|found| key.check_repeats(found.head().key).map(|()| found)).transpose()
@@ -92,15 +99,22 @@ impl Shared {
     }
 
     /// The caller is waiting and will not retry, so the record follows the receipt and costs no fsync.
-    fn run_unkept(&self, head: &Head, request: Request) -> Result<Response, JobError> {
+    fn run_unkept(&self, head: &Head, request: Request) -> Result<Reply, JobError> {
         let mut noted = None;
-        let result = self.engine.run_with(request, &mut |outcome| {
+        let result = self.engine.run_anywhere(request, false, &mut |outcome| {
             noted = Some(match outcome {
-                Ok(response) if !head.has_transcript() => Ending::Receipted(status_of(response)),
+                Ok(response) if !head.has_transcript() => {
+                    Ending::Receipted(status_of(response.status() == "cancelled"))
+                }
                 outcome => ending_of(outcome, None),
             });
             Ok(())
         });
+        if let Ok(Reply::Relayed { json, was_cancelled }) = &result {
+            let status = status_of(*was_cancelled);
+            let answered = || Ending::Answered { status, json: json.clone(), form: None };
+            noted = Some(if head.has_transcript() { answered() } else { Ending::Receipted(status) });
+        }
         match noted {
             Some(_) if result.is_err() && !self.has_receipt(&head.id)? => {}
             Some(Ending::Receipted(status)) => self.ledger.end_later(head, status),
@@ -111,14 +125,24 @@ impl Shared {
     }
 
     /// Succeeds if the job now has a receipt, however it ended. The ledger then has that ending.
-    pub(super) fn run_kept(&self, place: &Place, request: Request, form: Option<OutputForm>) -> Result<(), JobError> {
-        let result = self.engine.run_with(request, &mut |outcome| {
+    pub(super) fn run_kept(
+        &self,
+        place: &Place,
+        request: Request,
+        form: Option<OutputForm>,
+        is_queued: bool,
+    ) -> Result<(), JobError> {
+        let result = self.engine.run_anywhere(request, is_queued, &mut |outcome| {
             let ending = ending_of(outcome, form);
             if ending.status() == JobStatus::Cancelled && place.is_interrupted() {
                 return Err(stopping());
             }
             self.ledger.draft(&place.head, &ending)
         });
+        if let Ok(Reply::Relayed { json, was_cancelled }) = result {
+            let ending = Ending::Answered { status: status_of(was_cancelled), json, form };
+            return self.ledger.end(&place.head, &ending, Survive::PowerCut);
+        }
         if let Err(error) = result
             && !self.has_receipt(&place.head.id)?
         {
@@ -146,12 +170,12 @@ fn ending_of(outcome: Result<&Response, &JobError>, form: Option<OutputForm>) ->
     match outcome {
         Ok(response) => {
             let json = serde_json::to_string(response).expect("a response is plain data");
-            Ending::Answered { status: status_of(response), json, form }
+            Ending::Answered { status: status_of(response.status() == "cancelled"), json, form }
         }
         Err(error) => Ending::Failed(error.clone()),
     }
 }
 
-fn status_of(response: &Response) -> JobStatus {
-    if response.status() == "cancelled" { JobStatus::Cancelled } else { JobStatus::Succeeded }
+fn status_of(was_cancelled: bool) -> JobStatus {
+    if was_cancelled { JobStatus::Cancelled } else { JobStatus::Succeeded }
 }

@@ -32,6 +32,7 @@ pub(crate) use worker::Station;
 
 use crate::Config;
 use crate::calibration::Agenda;
+use crate::nodes::Nodes;
 use crate::state::State;
 use crate::statistics::Tally;
 use host::Host;
@@ -64,6 +65,8 @@ pub(crate) struct Fleet {
     pub(crate) config: Config,
     pub(crate) state: State,
     pub(crate) log: Log,
+    /// The cluster, if this is a node of one.
+    pub(crate) nodes: Option<Nodes>,
     pub(crate) host: Arc<Host>,
     pub(crate) agenda: Agenda,
     /// What exploration and sampled cross-checks may still spend.
@@ -94,7 +97,7 @@ impl Drop for Activity<'_> {
 
 impl Fleet {
     /// Returns at once. The fabrics come up on their own threads.
-    pub(crate) fn start(config: Config, state: State, log: Log) -> Arc<Self> {
+    pub(crate) fn start(config: Config, state: State, log: Log, nodes: Option<Nodes>) -> Arc<Self> {
         let (meters, origin) = (Meters::discover(&config.sysfs), log.public_keys().origin().to_owned());
         let kinds = Kind::ALL.into_iter().filter(|&kind| kind == Kind::Reference || config.wants(kind));
         let fleet = Arc::new(Self {
@@ -104,6 +107,7 @@ impl Fleet {
             config,
             state,
             log,
+            nodes,
             agenda: Agenda::default(),
             tally: Tally::default(),
             origin,

@@ -38,10 +38,14 @@ pub(crate) fn time_text(at_us: u64) -> String {
 impl Member {
     /// What a signed entry says of the fabric.
     pub(crate) fn describe(&self) -> Value {
+        self.describe_as(&self.id)
+    }
+
+    pub(crate) fn describe_as(&self, id: &str) -> Value {
         let meter = self.meter.info();
         let most_mw = self.domains().map(|domain| (domain.info().domain.clone(), self.most_mw(domain)));
         json!({
-            "id": self.id,
+            "id": id,
             "device": self.info.device,
             "driver": self.info.driver,
             "kernel_digest": self.info.kernel_digest,
@@ -66,6 +70,7 @@ impl Fleet {
     pub(crate) fn record(&self, kind: &'static str, subject: &str, mut predicate: Value) -> Result<String, JobError> {
         let id = format!("{kind}-{}", hex::encode(random_bytes::<16>()?));
         (predicate["id"], predicate["software"]) = (json!(id), json!(SOFTWARE));
+        self.config.node.iter().for_each(|node| predicate["node"] = json!(node));
         predicate["finished_at"] = json!(time_text(now_us()));
         let statement = Statement {
             id,

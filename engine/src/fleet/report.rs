@@ -34,6 +34,9 @@ pub enum Status {
 pub struct FabricReport {
     /// Such as `cuda:0`. A kind without devices goes by the kind's name.
     pub id: String,
+    /// The node that has it, if that is another. The id then begins with its name and a slash.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     /// The kind of fabric.
     pub kind: Kind,
     /// The device's name, once it is open.
@@ -94,6 +97,7 @@ impl Fleet {
             let member: Option<&Member> = Option::as_deref(&member);
             let admitted = member.filter(|_| status == Status::Admitted);
             FabricReport {
+                node: None,
                 kind,
                 device: member.map(|member| member.info.device.clone()),
                 driver: member.map(|member| member.info.driver.clone()),

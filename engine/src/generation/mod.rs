@@ -213,9 +213,9 @@ impl Generation {
         let is_full = self.judged - self.prompt_len >= self.max_tokens as usize;
         let bytes = if is_end { Vec::new() } else { self.model.spelling(token) };
         let text = self.speller.push(&bytes, is_end || is_full);
-        if let Some(Listener(hear)) = &self.listener {
+        if let Some(listener) = &self.listener {
             let (fabric, logprob) = (Arc::clone(&self.fabric), self.logprobs.last().cloned());
-            hear(Piece { token, text: text.into(), fabric, logprob });
+            listener.tell(Piece { token, text: text.into(), fabric, logprob });
         }
         if is_end || self.speller.has_stopped() {
             self.ending = Some((FinishReason::Stop, self.judged));

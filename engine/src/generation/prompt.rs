@@ -10,6 +10,7 @@ use crate::JobError;
 const MOST_BYTES_PER_TOKEN: usize = 256;
 /// No template spends less on the frame of a message, so that empty ones count too.
 const LEAST_BYTES_PER_MESSAGE: usize = MOST_BYTES_PER_TOKEN;
+const USUAL_BYTES_PER_TOKEN: usize = 4;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Prompt {
@@ -59,6 +60,15 @@ impl Prompt {
             (Some(PromptJson::Tokens(tokens)), None, _) => return Ok(Self::Tokens(tokens)),
         };
         Ok(Self::Chat { messages, switches: chat_template_kwargs.unwrap_or_default() })
+    }
+
+    /// For a node without the model's tokenizer, to price the job by.
+    pub(crate) fn guess_tokens(&self) -> usize {
+        match self {
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Text(text) => text.len() / USUAL_BYTES_PER_TOKEN,
+            Self::Chat { messages, .. } => messages.iter().map(|said| said.content.len() / USUAL_BYTES_PER_TOKEN).sum(),
+        }
     }
 
     /// One or more ids of the model's vocabulary.

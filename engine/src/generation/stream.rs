@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use joulemux_model::Logprob;
+use serde::{Deserialize, Serialize};
 
 /// One generated token.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Piece {
     /// Its id.
     pub token: u32,
@@ -20,11 +21,15 @@ pub struct Piece {
 }
 
 #[derive(Clone)]
-pub(crate) struct Listener(pub(super) Arc<dyn Fn(Piece) + Send + Sync>);
+pub(crate) struct Listener(Arc<dyn Fn(Piece) + Send + Sync>);
 
 impl Listener {
     pub(crate) fn new(hear: impl Fn(Piece) + Send + Sync + 'static) -> Self {
         Self(Arc::new(hear))
+    }
+
+    pub(crate) fn tell(&self, piece: Piece) {
+        self.0(piece);
     }
 }
 

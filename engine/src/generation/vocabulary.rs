@@ -11,9 +11,16 @@ use crate::{Engine, JobError};
 pub struct Vocabulary(Arc<Model>);
 
 impl Engine {
-    /// Fails if the model is not served, or not loaded yet.
+    /// Fails if this machine does not serve the model, or has not loaded it yet.
     pub fn vocabulary(&self, model: &str) -> Result<Vocabulary, JobError> {
-        Ok(Vocabulary(Arc::clone(&self.model(model)?.model)))
+        match self.model(model) {
+            Ok(served) => Ok(Vocabulary(Arc::clone(&served.model))),
+            Err(error) => {
+                self.model_elsewhere(model, error)?;
+                let cause = format!("logprobs and echo need the tokenizer of {model}, which only other nodes serve");
+                Err(JobError::invalid(format!("{cause}; ask one of those, or start this node with that --model")))
+            }
+        }
     }
 }
 
@@ -32,10 +39,5 @@ impl Vocabulary {
     /// The text that some tokens spell.
     pub fn text(&self, tokens: &[u32]) -> String {
         self.0.decode(tokens)
-    }
-
-    /// The most tokens of a prompt and its answer together.
-    pub fn context(&self) -> usize {
-        self.0.plan().shape().context
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use joulemux_fabrics::Kind;
-use joulemux_scheduler::{Policy, Situation};
-use serde::Serialize;
+use joulemux_scheduler::{Decision, Offer, Policy, Situation, absolute_id};
+use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Dispatch, Placement};
 use super::journey::Journey;
@@ -13,6 +13,7 @@ use super::tensor;
 use crate::JobError;
 use crate::fleet::{Member, TensorOrder};
 use crate::generation::Generation;
+use crate::nodes::{Claimed, Demand};
 use crate::tensors::Ref;
 use crate::transcript::Transcript;
 
@@ -30,8 +31,8 @@ pub(super) enum Claim {
     Generation(Arc<ServedModel>, Box<Transcript>),
 }
 
-#[derive(Debug, Serialize)]
-pub(super) struct Verdict {
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Verdict {
     /// The second fabric.
     pub(super) fabric: String,
     /// Whether no difference was found at any point.
@@ -50,6 +51,11 @@ impl Verdict {
         Self { fabric: REFERENCE.into(), agreed: false, quarantined: vec![author.id.clone()], redo_on: None }
     }
 
+    pub(crate) fn made_on(self, node: &str) -> Self {
+        let quarantined = self.quarantined.iter().map(|id| absolute_id(node, id)).collect();
+        Self { fabric: absolute_id(node, &self.fabric), quarantined, ..self }
+    }
+
     /// This verdict on a result that replaced the one that `earlier` was about.
     pub(super) fn after(self, earlier: Option<Self>) -> Self {
         let Some(earlier) = earlier else { return self };
@@ -66,24 +72,56 @@ impl Witness {
         Ok(Journey::new(Arc::clone(served), Generation::following(Arc::clone(&served.model), transcript)?))
     }
 
-    /// The cheapest fabric that had no part in the result and that the job does not exclude; the
-    /// reference if there is no other.
+    /// Any fabric that had no part in the result, and that the job does not exclude.
+    fn policy(&self, dispatch: &Dispatch<'_>) -> Policy {
+        let Policy { exclude, node, .. } = dispatch.policy.clone();
+        let exclude = self.authors.iter().map(|author| author.id.clone()).chain(exclude).collect();
+        Policy { exclude, node, max_slowdown_percent: 0, ..Policy::default() }
+    }
+
+    /// The id of the cheapest fabric under `policy`, and the fabric if it is this node's.
+    fn route(
+        &self,
+        dispatch: &mut Dispatch<'_>,
+        policy: Policy,
+        abroad: &[Offer],
+        may_load: bool,
+    ) -> Result<(Decision, Option<Arc<Member>>), JobError> {
+        dispatch.under(policy, |dispatch| match &self.claim {
+            Claim::Tensor(order, _) => {
+                dispatch.decide_among(Situation::default(), abroad, |member| tensor::offer(order, member))
+            }
+            Claim::Generation(served, transcript) => {
+                let mut journey = Self::journey(served, transcript)?;
+                journey.may_load = may_load;
+                dispatch.decide_among(Situation::default(), abroad, |member| journey.first_offer(dispatch, member))
+            }
+        })
+    }
+
+    /// The cheapest second fabric of this node; the reference if there is no other.
     pub(super) fn second_fabric(&self, dispatch: &mut Dispatch<'_>, may_load: bool) -> Result<Placement, JobError> {
-        let authors = self.authors.iter().map(|author| author.id.clone());
-        let exclude: Vec<String> = authors.chain(dispatch.policy.exclude.clone()).collect();
-        let mut route = |policy| {
-            dispatch.under(policy, |dispatch| match &self.claim {
-                Claim::Tensor(order, _) => tensor::route(order, dispatch, Situation::default()),
-                Claim::Generation(served, transcript) => {
-                    let mut journey = Self::journey(served, transcript)?;
-                    journey.may_load = may_load;
-                    journey.route(dispatch, Situation::default())
-                }
-            })
+        let policy = self.policy(dispatch);
+        let (decision, member) = (self.route(dispatch, policy.clone(), &[], may_load))
+            .or_else(|_| self.route(dispatch, Policy { pin: Some(REFERENCE.into()), ..policy }, &[], may_load))
+            .map_err(|error| JobError { detail: format!("cross_check needs a second fabric, but {error}"), ..error })?;
+        Ok(Placement { decision, member: member.expect("only this node made offers") })
+    }
+
+    /// The verdict of another node's fabric, if one is the cheapest and gives any.
+    fn ask_abroad(&self, dispatch: &mut Dispatch<'_>, mut demand: Demand) -> Option<Verdict> {
+        let (fleet, request_bytes) = (dispatch.fleet, dispatch.brief.as_ref()?.0.json.len() as u64);
+        let claimed = match &self.claim {
+            Claim::Tensor(_, digest) => Claimed::Tensor(*digest),
+            Claim::Generation(_, transcript) => Claimed::Generation(transcript.clone()),
         };
-        route(Policy { exclude: exclude.clone(), max_slowdown_percent: 0, ..Policy::default() })
-            .or_else(|_| route(Policy { exclude, ..pinned(REFERENCE) }))
-            .map_err(|error| JobError { detail: format!("cross_check needs a second fabric, but {error}"), ..error })
+        if let (Demand::Generation { prompt_tokens, steps, .. }, Claimed::Generation(made)) = (&mut demand, &claimed) {
+            (*prompt_tokens, *steps) = (*prompt_tokens + made.output.tokens.len() as u32, 1);
+        }
+        let nodes = fleet.nodes.as_ref()?;
+        let abroad = nodes.offers(&fleet.host.draw(), &demand, request_bytes, |_| None);
+        let (decision, None) = self.route(dispatch, self.policy(dispatch), &abroad, true).ok()? else { return None };
+        nodes.ask_second_opinion(dispatch, &decision.fabric, &demand, claimed)
     }
 
     /// Whether the fabric gets the same result. It is an error if it fails to get any.
@@ -120,8 +158,9 @@ impl Witness {
         }
         dispatch.fleet.tally.add_mismatch();
         let is_reference = |member: &Arc<Member>| member.kind == Kind::Reference;
-        let stands =
-            self.authors.iter().all(is_reference) || (!is_reference(second) && self.holds_on(dispatch, REFERENCE)?);
+        // Another node's result has no author here.
+        let is_definition = !self.authors.is_empty() && self.authors.iter().all(is_reference);
+        let stands = is_definition || (!is_reference(second) && self.holds_on(dispatch, REFERENCE)?);
         // Any of several authors may have spoiled the rows that the others went on from.
         let wrong = if stands { std::slice::from_ref(second) } else { &self.authors };
         for member in wrong.iter().filter(|member| !is_reference(member)) {
@@ -134,8 +173,20 @@ impl Witness {
 }
 
 /// Checks a job's result before it is answered.
-pub(super) fn check(dispatch: &mut Dispatch<'_>, witness: &Witness) -> Result<Verdict, JobError> {
+pub(super) fn check(dispatch: &mut Dispatch<'_>, witness: &Witness, demand: Demand) -> Result<Verdict, JobError> {
     let (id, started_us) = (dispatch.id.clone(), dispatch.started_us);
+    match (witness.ask_abroad(dispatch, demand), dispatch.admitted(REFERENCE)) {
+        (Some(verdict), _) if verdict.agreed => {
+            witness.authors.iter().for_each(|author| author.vouch_until(started_us));
+            return Ok(verdict);
+        }
+        // Each node's own reference decides over its own fabrics.
+        (Some(theirs), Some(reference)) => {
+            let own = witness.check_on(dispatch, &reference, (&id, started_us), false)?;
+            return Ok(Verdict { fabric: theirs.fabric.clone(), ..own }.after(Some(theirs)));
+        }
+        _ => {}
+    }
     // A second fabric that fails is out of the running, so this ends.
     loop {
         let second = witness.second_fabric(dispatch, true)?.member;

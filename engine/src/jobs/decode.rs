@@ -1,14 +1,14 @@
 //! A decode job.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use joulemux_fabrics::{FabricError, RunError, Sequences};
-use joulemux_scheduler::{Decision, Situation};
+use joulemux_scheduler::{Decision, Offer, Situation};
 use serde_json::json;
 
 use super::cross_check::{Claim, Witness};
-use super::dispatch::{Dispatch, Placement};
+use super::dispatch::Dispatch;
 use super::job::Job;
 use super::journey::Journey;
 use super::request::DecodeTask;
@@ -18,6 +18,7 @@ use crate::calibration::Workload;
 use crate::fleet::Member;
 use crate::fleet::work::step_work;
 use crate::generation::Generation;
+use crate::nodes::{Demand, ModelCard};
 use crate::transcript::Transcript;
 use crate::{Cancel, JobError};
 
@@ -26,8 +27,9 @@ pub(crate) struct DecodeJob {
     served: Arc<ServedModel>,
     /// Whose prefixes the job may use and add to, if any.
     caller: Option<String>,
-    /// The generation of the first attempt. A later one starts again from the task.
-    first: Cell<Option<Generation>>,
+    /// The first way over the fabrics, until it is taken. A later one starts again from the task.
+    first: RefCell<Option<Journey>>,
+    prompt_tokens: u32,
     warnings: Vec<String>,
 }
 
@@ -41,35 +43,39 @@ impl DecodeJob {
     /// Tokenizes and checks the prompt.
     pub(crate) fn new(task: DecodeTask, served: Arc<ServedModel>, caller: &str) -> Result<Self, JobError> {
         let mut warnings = Vec::new();
-        let first = Cell::new(Some(Generation::new(&task, Arc::clone(&served.model), &mut warnings)?));
-        Ok(Self { caller: task.prefix_cache.then(|| caller.into()), task, served, first, warnings })
+        let generation = Generation::new(&task, Arc::clone(&served.model), &mut warnings)?;
+        let (caller, prompt_tokens) = (task.prefix_cache.then(|| caller.to_owned()), generation.len());
+        let prefixes = caller.as_ref().map(|caller| served.matching_prefixes(caller, generation.reusable_tokens()));
+        let mut journey = Journey::new(Arc::clone(&served), generation);
+        (journey.schedule, journey.prefixes) = (task.schedule.clone(), prefixes.unwrap_or_default());
+        journey.is_open_ended = task.fit_context;
+        Ok(Self { caller, task, served, first: RefCell::new(Some(journey)), prompt_tokens, warnings })
+    }
+
+    pub(super) fn offer(&self, dispatch: &Dispatch<'_>, member: &Member) -> Option<Offer> {
+        self.first.borrow().as_ref()?.first_offer(dispatch, member)
+    }
+
+    pub(super) fn route_schedule(&self, dispatch: &Dispatch<'_>) -> Result<Decision, JobError> {
+        Ok(self.first.borrow().as_ref().expect("it has not begun").route_schedule(dispatch)?.decision)
     }
 
     fn journey(&self) -> Result<Journey, JobError> {
-        let served = Arc::clone(&self.served);
-        let Some(generation) = self.first.take() else {
-            // Neither the schedule nor earlier rows are trusted after a fault.
-            let again = Generation::new(&self.task.without_listener(), Arc::clone(&served.model), &mut Vec::new())?;
-            return Ok(Journey::new(served, again));
-        };
-        let prefixes =
-            self.caller.as_ref().map(|caller| served.matching_prefixes(caller, generation.reusable_tokens()));
-        let mut journey = Journey::new(served, generation);
-        (journey.schedule, journey.prefixes) = (self.task.schedule.clone(), prefixes.unwrap_or_default());
-        journey.is_open_ended = self.task.fit_context;
-        Ok(journey)
+        if let Some(first) = self.first.take() {
+            return Ok(first);
+        }
+        // Neither the schedule nor earlier rows are trusted after a fault.
+        let again = Generation::new(&self.task.without_listener(), Arc::clone(&self.served.model), &mut Vec::new())?;
+        Ok(Journey::new(Arc::clone(&self.served), again))
     }
 }
 
 impl Job for DecodeJob {
     type Answer = Arrived;
 
-    fn op(&self) -> &'static str {
-        "decode"
-    }
-
-    fn route(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
-        self.journey()?.route(dispatch, situation)
+    fn demand(&self) -> Demand {
+        let (name, model) = (self.served.name.clone(), ModelCard::of(&self.served));
+        Demand::Generation { name, model, prompt_tokens: self.prompt_tokens, steps: self.task.expected_steps() }
     }
 
     fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Arrived, JobError> {
@@ -109,10 +115,11 @@ impl Job for DecodeJob {
 
     fn finish(self, Arrived { mut journey, route, transcript }: Arrived) -> Result<Finished, JobError> {
         self.caller.into_iter().for_each(|caller| journey.keep_prefix(caller));
-        let mut claims = json!(journey.itinerary);
-        claims["model"] = json!({"name": self.served.name, "sha256": self.served.model.digests()});
-        claims["prompt_tokens"] = transcript.prompt.len().into();
-        claims["fabric_schedule"] = journey.schedule.clone().into();
+        let claims = json!({
+            "model": {"name": self.served.name, "sha256": self.served.model.digests()},
+            "prompt_tokens": transcript.prompt.len(),
+            "fabric_schedule": journey.schedule,
+        });
         let (fabric, was_cancelled) = (journey.busiest().id.clone(), journey.generation.lock().was_cancelled());
         let output = Output::Generated(Generated::new(transcript, journey.itinerary));
         Ok(Finished { was_cancelled, ..Finished::new(fabric, route, output, claims, self.warnings) })

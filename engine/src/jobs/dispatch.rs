@@ -1,5 +1,6 @@
 //! Sends one job's work to fabrics, and keeps its account of time and energy.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use joulemux_fabrics::{FabricError, RunError};
@@ -8,6 +9,7 @@ use joulemux_scheduler::{Decision, Grant, Offer, Policy, Situation, Work, names,
 
 use super::random_bytes;
 use crate::fleet::{Done, Entry, Fleet, Member, Station, Tab, Ticket};
+use crate::nodes::{Attempt, Brief};
 use crate::{Cancel, Energy, JobError};
 
 /// A decision, and the fabric that it picked.
@@ -19,9 +21,15 @@ pub(crate) struct Placement {
 
 pub(crate) struct Dispatch<'a> {
     pub(super) fleet: &'a Arc<Fleet>,
-    pub(super) id: String,
-    pub(super) policy: Policy,
-    pub(super) cancel: Cancel,
+    pub(crate) id: String,
+    pub(crate) policy: Policy,
+    pub(crate) cancel: Cancel,
+    /// In a cluster, which attempt at the job this is.
+    pub(super) attempt: Option<Attempt>,
+    /// The job's text and its caller, if another node may be asked to check it.
+    pub(crate) brief: Option<(Brief, String)>,
+    /// The first decision, if it has been made among the fabrics of all nodes.
+    pub(super) given: Cell<Option<Decision>>,
     /// The fabrics that failed this job, and how.
     pub(super) failures: Vec<(String, String)>,
     pub(super) used: Vec<Arc<Member>>,
@@ -46,6 +54,9 @@ impl<'a> Dispatch<'a> {
             id,
             policy,
             cancel,
+            attempt: None,
+            brief: None,
+            given: Cell::new(None),
             failures: Vec::new(),
             used: Vec::new(),
             route: None,
@@ -59,15 +70,29 @@ impl<'a> Dispatch<'a> {
         }
     }
 
-    /// Only a job's first decision may explore.
+    /// Makes this one attempt at a job, after others that had these `failures`.
+    pub(crate) fn take_up(&mut self, attempt: Attempt, decision: Option<Decision>, failures: Vec<(String, String)>) {
+        if !failures.is_empty() {
+            self.started_us = now_us();
+        }
+        (self.attempt, self.given, self.failures) = (Some(attempt), Cell::new(decision), failures);
+    }
+
+    /// This node's name, if the job is another's. Its receipt then names every fabric with its node.
+    pub(super) fn host_node(&self) -> Option<&str> {
+        self.attempt.as_ref().filter(|attempt| attempt.sent_by.is_some()).map(|attempt| &*attempt.node)
+    }
+
+    /// Only a job's first decision may explore, and only on the job's own node.
     pub(super) fn first_situation(&self, may_explore: bool) -> Result<Situation, JobError> {
         let draw = u32::from_le_bytes(random_bytes()?);
+        let may_explore = may_explore && self.host_node().is_none();
         let chance = may_explore.then(|| self.fleet.allowance.lock().unwrap().chance(draw));
         Ok(Situation { chance, ..Situation::default() })
     }
 
     /// The situation of a job that has begun under `first`.
-    pub(super) fn later_situation(&self, first: &Situation, after_failure: bool) -> Situation {
+    pub(crate) fn later_situation(&self, first: &Situation, after_failure: bool) -> Situation {
         let elapsed_us = now_us() - self.started_us;
         Situation { pin: first.pin.clone(), after_failure, elapsed_us, ..Situation::default() }
     }
@@ -82,20 +107,42 @@ impl<'a> Dispatch<'a> {
         situation: Situation,
         offer: impl Fn(&Member) -> Option<Offer>,
     ) -> Result<Placement, JobError> {
+        if let Some(decision) = self.given.take()
+            && let Some(member) = self.admitted(&decision.fabric)
+            && member.thread_counts.contains(&decision.threads)
+        {
+            return Ok(Placement { decision, member });
+        }
+        let (decision, member) = self.decide_among(situation, &[], offer)?;
+        Ok(Placement { decision, member: member.expect("only an open fabric is priced") })
+    }
+
+    /// The same, with the offers of other nodes too. If one of those wins, there is no member.
+    pub(super) fn decide_among(
+        &self,
+        situation: Situation,
+        abroad: &[Offer],
+        offer: impl Fn(&Member) -> Option<Offer>,
+    ) -> Result<(Decision, Option<Arc<Member>>), JobError> {
         // A job does not wait for a GPU's first tests, unless nothing else may run it.
         let pin = situation.pin.as_ref().or(self.policy.pin.as_ref());
-        let is_pinned_to = |pin: &String, entry: &Entry| names(pin, &entry.id) || names(&entry.id, pin);
+        let is_pinned_to = |pin: &String, entry: &Entry| self.policy.names(pin, &entry.id) || names(&entry.id, pin);
         let awaited = |entry: &Entry| pin.map_or(entry.is_host(), |pin| is_pinned_to(pin, entry));
         let attempt = |entries: Vec<Entry>| {
-            let offers = entries.iter().map(|entry| self.offer(entry, &offer)).collect();
+            let offers = entries.iter().map(|entry| self.offer(entry, &offer)).chain(abroad.iter().cloned()).collect();
             let decision = route(offers, &self.policy, situation.clone())?;
             let winner = entries.into_iter().find(|entry| entry.id == decision.fabric).and_then(|entry| entry.member);
-            Ok(Placement { decision, member: winner.expect("only an open fabric is priced") })
+            Ok((decision, winner))
         };
         attempt(self.fleet.entries_when_settled(awaited)).or_else(|error: JobError| match pin {
             None if error.code == "fabric_unavailable" => attempt(self.fleet.entries_when_settled(|_| true)),
             _ => Err(error),
         })
+    }
+
+    /// The fabric of this node that `name` stands for, if it is admitted.
+    pub(super) fn admitted(&self, name: &str) -> Option<Arc<Member>> {
+        self.fleet.admitted().into_iter().find(|member| self.policy.names(name, &member.id))
     }
 
     fn offer(&self, entry: &Entry, offer: impl Fn(&Member) -> Option<Offer>) -> Offer {

@@ -5,21 +5,20 @@ use std::sync::Arc;
 use joulemux_scheduler::Situation;
 
 use super::cross_check::{self, REFERENCE, Verdict, Witness};
-use super::dispatch::{Dispatch, Placement};
+use super::dispatch::Dispatch;
 use super::measure::measure;
 use super::response::Finished;
 use crate::JobError;
 use crate::calibration::Workload;
 use crate::fleet::Member;
+use crate::nodes::Demand;
 
 pub(crate) trait Job {
     /// A result that has yet to be checked and put in the form that was asked for.
     type Answer;
 
-    fn op(&self) -> &'static str;
-
-    /// Where the job would start.
-    fn route(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError>;
+    /// What it would need of another node.
+    fn demand(&self) -> Demand;
 
     /// Runs the job from its start, and moves it when a fabric fails.
     fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Self::Answer, JobError>;
@@ -74,7 +73,7 @@ impl Dispatch<'_> {
         let mut check = None;
         // Each difference quarantines a fabric, so this ends.
         while !self.cancel.is_cancelled() {
-            let verdict = cross_check::check(self, &job.witness(&answer))?;
+            let verdict = cross_check::check(self, &job.witness(&answer), job.demand())?;
             let sound = verdict.redo_on.clone();
             check = Some(verdict.after(check));
             let Some(sound) = sound else { break };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::MAX_STEP_ROWS;
-use joulemux_scheduler::{Decision, Reason, Situation};
+use joulemux_scheduler::{Decision, Reason, Situation, absolute_id};
 use serde::Serialize;
 
 use super::dispatch::{Dispatch, Placement};
@@ -212,6 +212,11 @@ impl Journey {
 }
 
 impl Itinerary {
+    pub(super) fn name_node(&mut self, node: &str) {
+        self.steps.iter_mut().for_each(|run| run.fabric = absolute_id(node, &run.fabric));
+        self.reroutes.iter_mut().for_each(|reroute| reroute.decision = reroute.decision.clone().made_on(node));
+    }
+
     fn add_steps(&mut self, fabric: &str, count: u32) {
         match self.steps.last_mut() {
             Some(run) if run.fabric == fabric => run.count += count,

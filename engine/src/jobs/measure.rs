@@ -34,7 +34,7 @@ fn repeat(dispatch: &mut Dispatch<'_>, member: &Arc<Member>, workload: &Workload
         let reason = member.meter.info().reason.as_deref().unwrap_or_default();
         return Err(format!("{} has no energy counter: {reason}", member.id));
     }
-    let route = dispatch.route.as_ref().filter(|route| route.fabric == member.id);
+    let route = dispatch.route.as_ref().filter(|route| dispatch.policy.names(&route.fabric, &member.id));
     let threads = route.map_or(member.thread_counts[0], |route| route.threads);
     let (fleet, lease, duration, purpose) = (dispatch.fleet, Lease::Exclusive, Duration::ZERO, Purpose::Job);
     let repeated = fleet.repeat(member, workload, Protocol { lease, threads, trials: MOST_TRIALS, duration, purpose });

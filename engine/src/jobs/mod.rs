@@ -10,19 +10,20 @@ mod pricing;
 mod receipt;
 mod request;
 mod response;
+mod run;
 mod served;
 mod spot_check;
 mod tensor;
 
-pub(crate) use decode::DecodeJob;
+pub(crate) use cross_check::Verdict;
 pub(crate) use dispatch::Dispatch;
-pub(crate) use job::{Job, Options};
-pub(crate) use receipt::{BeforeReceipt, Identity, SOFTWARE};
+pub(crate) use pricing::prefill_items;
+pub(crate) use receipt::{BeforeReceipt, SOFTWARE};
 pub use request::*;
 pub use response::Response;
+pub(crate) use run::Run;
 pub(crate) use served::ServedModel;
-pub(crate) use spot_check::SpotChecks;
-pub(crate) use tensor::TensorJob;
+pub(crate) use spot_check::{SpotChecks, check_for_peer};
 
 use crate::JobError;
 

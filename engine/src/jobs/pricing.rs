@@ -3,38 +3,49 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joulemux_scheduler::{Item, Later, Offer, Quote, Situation};
+use joulemux_kernels::decode::Shape;
+use joulemux_scheduler::{Item, Later, Offer, Quote, Situation, Work};
 
 use super::dispatch::{Dispatch, Placement};
 use super::journey::{CHUNK_ROWS, Journey};
+use super::request::OPEN_ENDED_STEPS;
 use crate::JobError;
 use crate::fleet::Member;
 use crate::fleet::work::{load_work, move_work, step_work};
 
-/// A generation that sets no limit is priced as if it had this many steps left.
-const OPEN_ENDED_STEPS: u32 = 256;
+/// The prefill from `cached` tokens to `len`: its whole chunks, and its last.
+pub(crate) fn prefill_items(shape: &Shape, cached: u32, len: u32, expected_ns: impl Fn(Work) -> u64) -> [Item; 2] {
+    let (whole_chunks, last_rows) = ((len - cached - 1) / CHUNK_ROWS, (len - cached - 1) % CHUNK_ROWS + 1);
+    let middle_chunk = step_work(shape, (cached + len - last_rows).saturating_sub(CHUNK_ROWS) / 2, CHUNK_ROWS);
+    // A step of a few rows still reads every weight once.
+    let [one_row, all_rows] = [1, last_rows].map(|rows| step_work(shape, len - rows, rows));
+    let last_chunk = std::cmp::max_by_key(one_row, all_rows, |&work| expected_ns(work));
+    [Item::times(middle_chunk, whole_chunks.into()), Item::times(last_chunk, 1)]
+}
 
 impl Journey {
-    /// Where the generation would start. The fabric that is best for the prefill may not be the one
-    /// that goes on, so the two are priced apart.
+    /// Where the generation would start.
     pub(super) fn route(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
         if !self.schedule.is_empty() {
             return self.route_schedule(dispatch);
         }
+        dispatch.decide(situation, |member| self.first_offer(dispatch, member))
+    }
+
+    /// The fabric that is best for the prefill may not be the one that goes on, so the two are priced apart.
+    pub(super) fn first_offer(&self, dispatch: &Dispatch<'_>, member: &Member) -> Option<Offer> {
         let ((len, ..), later_steps) = (self.progress(), self.expected_steps() - 1);
         let moving = Item::times(move_work(self.served.shape(), len), 1);
-        dispatch.decide(situation, |member| {
-            let mut offer = self.offer(member, self.quote(dispatch, member, 0)?);
-            if later_steps > 0 {
-                offer.later = Some(Later {
-                    steps: member.quote(&[self.later_steps(later_steps)])?,
-                    leave: member.quote(&[moving])?,
-                    arrive: member.quote(&[self.loading(member), moving])?,
-                });
-            }
-            offer.rent_uj = self.served.rent.lock().unwrap().paid_uj(&member.id);
-            Some(offer)
-        })
+        let mut offer = self.offer(member, self.quote(dispatch, member, 0)?);
+        if later_steps > 0 {
+            offer.later = Some(Later {
+                steps: member.quote(&[self.later_steps(later_steps)])?,
+                leave: member.quote(&[moving])?,
+                arrive: member.quote(&[self.loading(member), moving])?,
+            });
+        }
+        offer.rent_uj = self.served.rent.lock().unwrap().paid_uj(&member.id);
+        Some(offer)
     }
 
     /// Prices all that is left on each fabric, which spreads the cost of moving there over it.
@@ -69,18 +80,8 @@ impl Journey {
         let cached = cached.unwrap_or(self.held(member));
         let missing = cached - self.held(member);
         let moving = Item::times(move_work(shape, missing), (missing > 0).into());
-        let (whole_chunks, last_rows) = ((len - cached - 1) / CHUNK_ROWS, (len - cached - 1) % CHUNK_ROWS + 1);
-        let middle_chunk = step_work(shape, (cached + len - last_rows).saturating_sub(CHUNK_ROWS) / 2, CHUNK_ROWS);
-        // A step of a few rows still reads every weight once.
-        let last_chunk = [1, last_rows].map(|rows| step_work(shape, len - rows, rows)).into_iter();
-        let last_chunk = last_chunk.max_by_key(|&work| member.expected_ns(work, member.thread_counts[0]))?;
-        let own = member.quote(&[
-            self.loading(member),
-            moving,
-            Item::times(middle_chunk, whole_chunks.into()),
-            Item::times(last_chunk, 1),
-            self.later_steps(later_steps),
-        ])?;
+        let [whole, last] = prefill_items(shape, cached, len, |work| member.expected_ns(work, member.thread_counts[0]));
+        let own = member.quote(&[self.loading(member), moving, whole, last, self.later_steps(later_steps)])?;
         match source {
             Some(cache) => Some(own.plus(&cache.member.quote(&[moving])?)),
             None => Some(own),
@@ -88,7 +89,7 @@ impl Journey {
     }
 
     /// Checks every entry of the schedule, and prices the whole of it under its first.
-    fn route_schedule(&self, dispatch: &Dispatch<'_>) -> Result<Placement, JobError> {
+    pub(super) fn route_schedule(&self, dispatch: &Dispatch<'_>) -> Result<Placement, JobError> {
         let pinned = |pin: &String| Situation { pin: Some(pin.clone()), ..Situation::default() };
         // An incumbent is never refused for its deadline, which is checked once, on the whole.
         let resolve = |pin: &String| {

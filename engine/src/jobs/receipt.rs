@@ -3,7 +3,7 @@
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_meter::now_us;
 use joulemux_receipts::Statement;
-use joulemux_scheduler::RULE_VERSION;
+use joulemux_scheduler::{RULE_VERSION, absolute_id};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -61,11 +61,13 @@ impl Dispatch<'_> {
         before_receipt: BeforeReceipt<'_>,
     ) -> Result<Response, JobError> {
         let Finished { fabric, route, output, mut claims, mut warnings, was_cancelled, check, measured, .. } = finished;
-        let moves = self.failures.iter().map(|(id, failure)| format!("{id} failed, so the job moved: {failure}"));
+        let moves = self.failures.iter().map(|(id, failure)| (self.id_of(id), failure));
+        let moves = moves.map(|(id, failure)| format!("{id} failed, so the job moved: {failure}"));
         let quarantines = check.iter().flat_map(|check| &check.quarantined);
-        let quarantines =
-            quarantines.map(|id| format!("{id} gave a wrong result, which was discarded, and is quarantined"));
-        warnings.extend(moves.chain(quarantines).chain(std::mem::take(&mut self.warnings)));
+        let quarantines = quarantines
+            .map(|id| format!("{} gave a wrong result, which was discarded, and is quarantined", self.id_of(id)));
+        warnings.extend(moves.chain(quarantines));
+        warnings.append(&mut self.warnings);
         let (subject, prefill_ns) = match &output {
             Output::Tensor(tensor) => (("output.npy", tensor.digest.0), None),
             Output::Generated(generated) => (
@@ -77,6 +79,7 @@ impl Dispatch<'_> {
         let signed = Signed {
             id: self.id.clone(),
             status: if was_cancelled { "cancelled" } else { "succeeded" },
+            attempt: self.attempt.clone(),
             fabric,
             route,
             energy: measured.or_else(|| self.settle()).expect("a finished job has run on a fabric"),
@@ -84,10 +87,12 @@ impl Dispatch<'_> {
             cross_check: check,
         };
         let mut response = Response { signed, warnings, output, receipt: None };
+        self.host_node().into_iter().for_each(|node| response.name_node(node));
         before_receipt(Ok(&response))?;
-        let bundle = self.append(identity, subject, [json!(response.signed), claims])?;
+        let itinerary = if let Output::Generated(made) = &response.output { json!(made.itinerary) } else { json!({}) };
+        let bundle = self.append(identity, subject, [json!(response.signed), claims, itinerary])?;
         self.count(identity, response.signed.status, Some(&response.signed.energy));
-        if self.policy.pin.is_none() && response.signed.route.situation.pin.is_none() {
+        if self.policy.pin.is_none() && self.host_node().is_none() && response.signed.route.situation.pin.is_none() {
             self.fleet.tally.add_decision(&response.signed.route);
         }
         response.receipt = Some(RawValue::from_string(bundle).expect("a bundle is JSON"));
@@ -96,15 +101,23 @@ impl Dispatch<'_> {
 
     /// The error's detail stays out of the receipt, since it may quote the caller's data.
     fn sign_failure(&mut self, error: &JobError, identity: &Identity) -> Result<(), JobError> {
-        let (status, energy) = (if error.code == "cancelled" { "cancelled" } else { "failed" }, self.settle());
+        let (status, mut energy) = (if error.code == "cancelled" { "cancelled" } else { "failed" }, self.settle());
         let mut claims = json!({"id": self.id, "status": status, "error": {"code": error.code}});
-        if let Some((route, energy)) = self.route.as_ref().zip(energy.as_ref()) {
+        if let Some((mut route, energy)) = self.route.clone().zip(energy.as_mut()) {
+            if let Some(node) = self.host_node() {
+                route = route.made_on(node);
+                energy.name_node(node);
+            }
             (claims["fabric"], claims["route"]) = (json!(route.fabric), json!(route));
             (claims["energy"], claims["timing"]) = (json!(energy), json!(self.timing(None)));
         }
-        self.append(identity, ("job-id", Sha256::digest(&self.id).into()), [claims])?;
+        self.append(identity, ("job-id", Sha256::digest(&self.id).into()), [claims, json!(self.attempt)])?;
         self.count(identity, status, energy.as_ref());
         Ok(())
+    }
+
+    fn id_of(&self, id: &str) -> String {
+        self.host_node().map_or_else(|| id.into(), |node| absolute_id(node, id))
     }
 
     fn timing(&self, prefill_ns: Option<u64>) -> Timing {
@@ -128,7 +141,7 @@ impl Dispatch<'_> {
         (subject_name, subject_sha256): (&str, [u8; 32]),
         claims: [Value; N],
     ) -> Result<String, JobError> {
-        let failures = self.failures.iter().map(|(id, failure)| json!({"fabric": id, "error": failure}));
+        let failures = self.failures.iter().map(|(id, failure)| json!({"fabric": self.id_of(id), "error": failure}));
         let mut predicate = json!({
             "op": op,
             "caller": caller,
@@ -140,14 +153,14 @@ impl Dispatch<'_> {
             "routing_rule_version": RULE_VERSION,
             "policy": self.policy,
         });
-        predicate["fabrics"] = self.used.iter().map(|member| member.describe()).collect();
+        predicate["fabrics"] = self.used.iter().map(|member| member.describe_as(&self.id_of(&member.id))).collect();
         predicate["failures"] = failures.collect();
-        for (name, value) in
-            claims.into_iter().flat_map(|part| if let Value::Object(fields) = part { fields } else { unreachable!() })
-        {
-            predicate[name] = value;
+        for part in claims {
+            let Value::Object(fields) = part else { continue };
+            fields.into_iter().for_each(|(name, value)| predicate[name] = value);
         }
-        let (id, subject_name) = (self.id.clone(), subject_name.into());
+        let id = self.attempt.as_ref().map_or_else(|| self.id.clone(), |attempt| attempt.entry_id(&self.id));
+        let subject_name = subject_name.into();
         Ok(self.fleet.log.append(Statement { id, kind: "receipt", subject_name, subject_sha256, predicate })?)
     }
 }

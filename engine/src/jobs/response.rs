@@ -1,6 +1,6 @@
 //! The answer to a job.
 
-use joulemux_scheduler::Decision;
+use joulemux_scheduler::{Decision, absolute_id};
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 use super::cross_check::{Verdict, Witness};
 use super::journey::Itinerary;
 use crate::Energy;
-use crate::tensors::TensorOutput;
+use crate::nodes::Attempt;
+use crate::tensors::{OutputForm, Ref, TensorOutput};
 use crate::transcript::{DecodeOutput, Transcript};
 
 /// A job's result, where it ran and why, its energy, and its receipt. It serializes as the API's JSON.
@@ -28,6 +29,23 @@ impl Response {
     pub fn status(&self) -> &'static str {
         self.signed.status
     }
+
+    /// A result that is named, and not spelled out.
+    pub(crate) fn stored_output(&self) -> Option<Ref> {
+        let Output::Tensor(TensorOutput { digest, form: OutputForm::Ref, .. }) = self.output else { return None };
+        Some(digest)
+    }
+
+    /// Puts `node` into the id of each of its fabrics.
+    pub(super) fn name_node(&mut self, node: &str) {
+        let Signed { fabric, route, energy, cross_check, .. } = &mut self.signed;
+        (*fabric, *route) = (absolute_id(node, fabric), route.clone().made_on(node));
+        *cross_check = cross_check.take().map(|verdict| verdict.made_on(node));
+        energy.name_node(node);
+        if let Output::Generated(generated) = &mut self.output {
+            generated.itinerary.name_node(node);
+        }
+    }
 }
 
 /// The fields that the response and the receipt's predicate share.
@@ -35,6 +53,8 @@ impl Response {
 pub(super) struct Signed {
     pub(super) id: String,
     pub(super) status: &'static str,
+    #[serde(flatten)]
+    pub(super) attempt: Option<Attempt>,
     pub(super) fabric: String,
     pub(super) route: Decision,
     pub(super) energy: Energy,

@@ -1,4 +1,4 @@
-//! Cross-checks a sample of the jobs after they have been answered, on an account of their own.
+//! Cross-checks on an account of their own: a sample of the jobs that have been answered, and other nodes' results.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
@@ -7,12 +7,15 @@ use std::thread::JoinHandle;
 use joulemux_scheduler::Policy;
 use serde_json::json;
 
-use super::cross_check::Witness;
+use super::cross_check::{Claim, Verdict, Witness};
 use super::dispatch::Dispatch;
 use super::random_bytes;
-use crate::fleet::{Fleet, time_text};
+use super::request::Task;
+use super::tensor::TensorJob;
+use crate::fleet::{Fleet, Member, time_text};
+use crate::nodes::Claimed;
 use crate::statistics::CROSS_CHECK;
-use crate::{Cancel, JobError};
+use crate::{Cancel, Engine, JobError, Request};
 
 /// A waiting check holds its job's operands. Beyond this many, samples are dropped.
 const MOST_WAITING: usize = 4;
@@ -60,8 +63,8 @@ impl SpotChecks {
 }
 
 fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sample) -> Result<(), JobError> {
-    let _busy = fleet.activity();
-    let mut dispatch = Dispatch::new(fleet, job_id.clone(), Policy { exclude, ..Policy::default() }, Cancel::default());
+    let (_busy, policy) = (fleet.activity(), Policy { exclude, node: fleet.config.node.clone(), ..Policy::default() });
+    let mut dispatch = Dispatch::new(fleet, job_id, policy, Cancel::default());
     let second = witness.second_fabric(&mut dispatch, false)?;
     if fleet.config.cross_check_ppm <= MOST_BUDGETED_PPM {
         let expected_uj = second.decision.prediction().map_or(u64::MAX, |cost| cost.energy_uj + cost.uncertainty_uj);
@@ -70,18 +73,46 @@ fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sa
             return Ok(());
         }
     }
-    let verdict = witness.check_on(&mut dispatch, &second.member, (&job_id, started_us), true);
-    let Some(energy) = dispatch.settle() else { return Ok(()) };
+    check_and_log(&mut dispatch, &witness, &second.member, started_us).map(drop)
+}
+
+/// Checks another node's result on the fabric that the request is pinned to.
+pub(crate) fn check_for_peer(engine: &Engine, request: Request, claimed: &Claimed) -> Result<Verdict, JobError> {
+    let Request { id, task, policy, caller, cancel, .. } = request;
+    engine.log().check_writable()?;
+    let (_busy, mut dispatch) = (engine.fleet.activity(), Dispatch::new(&engine.fleet, id, policy, cancel.clone()));
+    let claim = match (task, claimed) {
+        (Task::Tensor(task), Claimed::Tensor(digest)) => {
+            Claim::Tensor(TensorJob::new(task, &engine.store, &caller, cancel)?.order_to_check(), *digest)
+        }
+        (Task::Decode(task), Claimed::Generation(made)) => Claim::Generation(engine.model(&task.model)?, made.clone()),
+        _ => return Err(JobError::invalid("the result is not of this kind of job")),
+    };
+    let second = dispatch.policy.pin.as_ref().and_then(|pin| dispatch.admitted(pin));
+    let second = second.ok_or_else(|| JobError::new("fabric_unavailable", "the fabric is no longer admitted"))?;
+    let started_us = dispatch.started_us;
+    check_and_log(&mut dispatch, &Witness { authors: Vec::new(), claim }, &second, started_us)
+}
+
+fn check_and_log(
+    dispatch: &mut Dispatch<'_>,
+    witness: &Witness,
+    second: &Arc<Member>,
+    job_started_us: u64,
+) -> Result<Verdict, JobError> {
+    let (fleet, job_id) = (dispatch.fleet, dispatch.id.clone());
+    let verdict = witness.check_on(dispatch, second, (&job_id, job_started_us), true);
+    let Some(energy) = dispatch.settle() else { return verdict };
     fleet.tally.add_energy(CROSS_CHECK, &energy, 1);
     let entry = json!({
         "job_id": job_id,
         "status": match &verdict { Ok(verdict) if verdict.agreed => "agreed", Ok(_) => "differed", Err(_) => "failed" },
-        "fabric": second.member.id,
+        "fabric": second.id,
         "checked": witness.authors.iter().map(|author| &author.id).collect::<Vec<_>>(),
-        "quarantined": verdict.map(|verdict| verdict.quarantined).unwrap_or_default(),
+        "quarantined": verdict.as_ref().map_or(&[][..], |verdict| &verdict.quarantined),
         "fabrics": dispatch.used.iter().map(|member| member.describe()).collect::<Vec<_>>(),
         "energy": energy,
         "started_at": time_text(dispatch.started_us),
     });
-    fleet.record("cross_check", &job_id, entry).map(drop)
+    fleet.record("cross_check", &job_id, entry).and(verdict)
 }

@@ -11,7 +11,9 @@ use super::dispatch::{Dispatch, Placement};
 use super::job::Job;
 use super::response::{Finished, Output};
 use crate::calibration::Workload;
+use crate::fleet::work::tensor_work;
 use crate::fleet::{Member, SLICE_NS, TensorOrder};
+use crate::nodes::Demand;
 use crate::tensors::{CheckedTask, Ref, Store, TensorTask};
 use crate::{Cancel, JobError};
 
@@ -34,14 +36,21 @@ impl<'a> TensorJob<'a> {
         let order = TensorOrder { plan: Arc::clone(&task.plan), weight: task.stored_weight, cancel };
         Ok(Self { task, order, store })
     }
+
+    pub(super) fn offer(&self, member: &Member) -> Option<Offer> {
+        offer(&self.order, member)
+    }
+
+    /// The job as work that a second fabric repeats. It does not keep a weight that it only checks.
+    pub(super) fn order_to_check(&self) -> TensorOrder {
+        TensorOrder { plan: Arc::clone(&self.order.plan), weight: None, cancel: Cancel::default() }
+    }
 }
 
-pub(super) fn route(order: &TensorOrder, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
-    dispatch.decide(situation, |member| {
-        let quote = member.quote(&[Item::times(order.work_on(member), 1)])?;
-        let is_long = quote.with_all_threads().duration_us > SLICE_NS / 1000;
-        Some(Offer::priced(&member.id, quote, member.queue_us(is_long)))
-    })
+pub(super) fn offer(order: &TensorOrder, member: &Member) -> Option<Offer> {
+    let quote = member.quote(&[Item::times(order.work_on(member), 1)])?;
+    let is_long = quote.with_all_threads().duration_us > SLICE_NS / 1000;
+    Some(Offer::priced(&member.id, quote, member.queue_us(is_long)))
 }
 
 pub(super) fn compute(
@@ -52,7 +61,7 @@ pub(super) fn compute(
     let mut situation = first.clone();
     // Each failure takes one fabric out of the running, so this ends.
     loop {
-        let Placement { decision, member } = route(order, dispatch, situation)?;
+        let Placement { decision, member } = dispatch.decide(situation, |member| offer(order, member))?;
         dispatch.follow(&decision);
         let ticket = dispatch.ticket(&member, decision.threads);
         match dispatch.account(&member, member.compute(ticket, order.clone()))? {
@@ -68,12 +77,10 @@ pub(super) fn compute(
 impl Job for TensorJob<'_> {
     type Answer = Computed;
 
-    fn op(&self) -> &'static str {
-        self.task.op
-    }
-
-    fn route(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
-        route(&self.order, dispatch, situation)
+    fn demand(&self) -> Demand {
+        let (work, [left_bytes, weight_bytes]) = (self.order.plan.work(), self.task.stored_bytes);
+        let weight = self.order.weight.map(|key| (key, weight_bytes, tensor_work(work, true)));
+        Demand::Tensor { work: tensor_work(work, false), moved_bytes: left_bytes + self.task.result_bytes, weight }
     }
 
     fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Computed, JobError> {
@@ -81,9 +88,8 @@ impl Job for TensorJob<'_> {
     }
 
     fn witness(&self, answer: &Computed) -> Witness {
-        // A second fabric does not keep a weight that it only checks.
-        let order = TensorOrder { plan: Arc::clone(&self.order.plan), weight: None, cancel: Cancel::default() };
-        Witness { authors: vec![Arc::clone(&answer.member)], claim: Claim::Tensor(order, Ref::of(&answer.tensor)) }
+        let claim = Claim::Tensor(self.order_to_check(), Ref::of(&answer.tensor));
+        Witness { authors: vec![Arc::clone(&answer.member)], claim }
     }
 
     fn workload(&self, answer: &Computed) -> (Arc<Member>, Workload) {

@@ -36,7 +36,9 @@ impl Engine {
     /// The canonical `.npy` file of a stored tensor.
     pub fn tensor(&self, caller: &str, reference: &str) -> Result<Outgoing, JobError> {
         let _busy = self.fleet.activity();
-        self.store.download(caller, stored_name(reference)?)
+        let name = stored_name(reference)?;
+        self.fleet.nodes.iter().try_for_each(|nodes| nodes.fetch_tensor(self, caller, name, false))?;
+        self.store.download(caller, name)
     }
 
     /// Up to `limit` of the caller's tensors, in the order of their refs, from a page's `next_cursor` on.
@@ -45,9 +47,13 @@ impl Engine {
         Ok(self.store.list(caller, after, limit))
     }
 
-    /// Deletes a stored tensor, unless an unfinished job needs it.
+    /// Deletes a stored tensor on every node, unless an unfinished job needs it.
     pub fn delete_tensor(&self, caller: &str, reference: &str) -> Result<(), JobError> {
-        self.store.delete(caller, stored_name(reference)?)
+        let name = stored_name(reference)?;
+        let own = self.store.delete(caller, name);
+        let is_absent = own.as_ref().is_err_and(|error| error.code == "not_found");
+        let nodes = self.fleet.nodes.as_ref().filter(|_| own.is_ok() || is_absent);
+        nodes.and_then(|nodes| nodes.delete_tensor(caller, name)).unwrap_or(own)
     }
 }
 

@@ -17,7 +17,7 @@ const OPEN_ENDED_SHARES: u64 = 16;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Needs {
     /// The stored operands.
-    pub(super) refs: Vec<Ref>,
+    pub(crate) refs: Vec<Ref>,
     /// The memory of the inline operands, and of the stored ones that must be read.
     pub(crate) read_bytes: u64,
     #[serde(default)]
@@ -94,7 +94,11 @@ impl Needs {
     }
 
     pub(super) fn stored_bytes(&self) -> u64 {
-        if self.form == OutputForm::Ref { self.result_values * RESULT_VALUE_BYTES } else { 0 }
+        if self.form == OutputForm::Ref { self.result_bytes() } else { 0 }
+    }
+
+    pub(super) fn result_bytes(&self) -> u64 {
+        self.result_values * RESULT_VALUE_BYTES
     }
 
     /// Has a large result stored instead of spelled out. Returns the form that was asked for, if it changes.

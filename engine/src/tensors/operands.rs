@@ -28,6 +28,18 @@ impl Operands {
             Self::Softmax(_) => "softmax",
         }
     }
+
+    /// Those that are sent by `ref`. A name that is none is reported when the operand is read.
+    pub(crate) fn stored_names(&self) -> impl Iterator<Item = Ref> {
+        self.all().iter().filter_map(|operand| operand.stored_name().ok()?)
+    }
+
+    fn all(&self) -> &[TensorJson] {
+        match self {
+            Self::Gemm(operands) => &**operands,
+            Self::Softmax(x) => std::slice::from_ref(x),
+        }
+    }
 }
 
 /// A task that any fabric can run.
@@ -37,6 +49,9 @@ pub(crate) struct CheckedTask {
     /// A key for a right operand that was sent by `ref`, and so is worth keeping packed. It differs
     /// between callers, so that a weight's being resident tells nothing of another's tensors.
     pub(crate) stored_weight: Option<Ref>,
+    /// The size of each operand that was sent by `ref`, and 0 for any other.
+    pub(crate) stored_bytes: [u64; 2],
+    pub(crate) result_bytes: u64,
     pub(crate) warnings: Vec<String>,
     inputs: Vec<(&'static str, Arc<Operand>)>,
     form: OutputForm,
@@ -45,11 +60,17 @@ pub(crate) struct CheckedTask {
 
 impl CheckedTask {
     pub(crate) fn new(task: TensorTask, store: &Store, caller: &str) -> Result<Self, JobError> {
-        let form = Needs::of(&task, store, caller)?.form;
+        let needs = Needs::of(&task, store, caller)?;
         let weight = if let Operands::Gemm(operands) = &task.operands { operands[1].stored_name()? } else { None };
         let stored_weight = weight.map(|name| Store::private_key(caller, name));
         let checked = Self::read(&task.operands, &|name| store.operand(caller, name))?;
-        Ok(Self { stored_weight, form, caller: caller.into(), ..checked })
+        let mut stored_bytes = [0; 2];
+        for ((size_bytes, json), (_, operand)) in stored_bytes.iter_mut().zip(task.operands.all()).zip(&checked.inputs)
+        {
+            *size_bytes = json.stored_name()?.map_or(0, |_| operand.tensor.bytes().len() as u64);
+        }
+        let (result_bytes, form) = (needs.result_bytes(), needs.form);
+        Ok(Self { stored_weight, stored_bytes, result_bytes, form, caller: caller.into(), ..checked })
     }
 
     /// A task whose refs name some of these `.npy` files. Only the kernels' own limits apply.
@@ -79,7 +100,17 @@ impl CheckedTask {
             Operands::Gemm(operands) => TensorPlan::gemm(read("a", &operands[0])?, read("b", &operands[1])?)?,
         });
         let (op, form) = (operands.op(), OutputForm::Base64);
-        Ok(Self { op, plan, stored_weight: None, warnings, inputs, form, caller: String::new() })
+        Ok(Self {
+            op,
+            plan,
+            stored_weight: None,
+            stored_bytes: [0; 2],
+            result_bytes: 0,
+            warnings,
+            inputs,
+            form,
+            caller: String::new(),
+        })
     }
 
     /// What a receipt says of the operands.

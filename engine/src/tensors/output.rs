@@ -56,7 +56,7 @@ impl OutputForm {
 pub(crate) struct TensorOutput {
     pub(crate) tensor: Tensor,
     pub(crate) digest: Ref,
-    pub(super) form: OutputForm,
+    pub(crate) form: OutputForm,
 }
 
 impl TensorOutput {

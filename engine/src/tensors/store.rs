@@ -76,7 +76,7 @@ impl Store {
     }
 
     /// A name for the caller's copy of a tensor, which no other caller's has.
-    pub(super) fn private_key(caller: &str, name: Ref) -> Ref {
+    pub(crate) fn private_key(caller: &str, name: Ref) -> Ref {
         Owner::of(caller).key(name)
     }
 
@@ -112,6 +112,23 @@ impl Store {
     pub(super) fn keep_result(&self, caller: &str, name: Ref, tensor: &Tensor) -> Result<(), JobError> {
         let owner = Owner::of(caller);
         self.renew(owner, name).or_else(|_| self.write(owner, name, tensor).map(drop))
+    }
+
+    /// Stores another node's copy. It is named by what it holds, so a damaged one is never taken for the tensor.
+    pub(crate) fn import(&self, caller: &str, file: &[u8], is_result: bool) -> Result<(), JobError> {
+        if !is_result {
+            return self.upload(caller, file).map(drop);
+        }
+        let tensor = npy::parse(file)?.into_tensor(&mut Vec::new())?;
+        self.keep_result(caller, Ref::of(&tensor), &tensor)
+    }
+
+    pub(crate) fn has(&self, caller: &str, name: Ref) -> bool {
+        self.entry(Owner::of(caller), name).is_ok()
+    }
+
+    pub(crate) fn file(&self, caller: &str, name: Ref) -> Result<Vec<u8>, JobError> {
+        self.read(Owner::of(caller), name)
     }
 
     /// Returns once the tensor is durable.
@@ -197,7 +214,7 @@ impl Store {
         shelf.lock().unwrap().page(after, limit, self.limits.tensor_lifetime(), self.limits.stored_bytes)
     }
 
-    pub(super) fn delete(&self, caller: &str, name: Ref) -> Result<(), JobError> {
+    pub(crate) fn delete(&self, caller: &str, name: Ref) -> Result<(), JobError> {
         let owner = Owner::of(caller);
         let shelf = self.shelf(owner);
         let mut shelf = shelf.lock().unwrap();

@@ -10,17 +10,19 @@ mod fault;
 mod seen;
 mod source;
 mod tree;
+mod witnesses;
 
 pub use entries::Entry;
 pub use fault::{AuditError, Fault, FaultKind};
 pub use source::{Folder, Source};
+pub use witnesses::Cosigned;
 
 use self::custody::Custody;
 use self::entries::TileEntries;
 use self::seen::Seen;
 use self::tree::Tree;
 use crate::Trust;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, TreeHead};
 use crate::tile::{CHECKPOINT, Layer};
 use crate::trust::TrustedLog;
 
@@ -93,17 +95,22 @@ impl<'a> Audit<'a> {
             origin: self.origin().to_owned(),
             cause: crate::error::printable(cause),
         })?;
+        self.check_begins_with(old, "the earlier checkpoint").map(|()| old.size)
+    }
+
+    fn check_begins_with(&mut self, old: TreeHead, which: &str) -> Result<(), AuditError> {
         let (old_size, size) = (old.size, self.size());
         if old_size > size {
-            return Err(FaultKind::Rollback
-                .in_log(format!("the log has {size} entries, but had {old_size} at the earlier checkpoint")));
+            return Err(
+                FaultKind::Rollback.in_log(format!("the log has {size} entries, but had {old_size} at {which}"))
+            );
         }
         if self.tree.root(old_size)? != old.root {
             return Err(FaultKind::Fork.in_log(format!(
-                "the first {old_size} entries are not those of the earlier checkpoint, and the log key signed both"
+                "the first {old_size} entries are not those of {which}, and the log key signed both"
             )));
         }
-        Ok(old_size)
+        Ok(())
     }
 
     /// Checks every entry, on all cores, and hands each to `visit` in order. Stops at the first fault.

@@ -5,12 +5,12 @@ use std::ops::Range;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::{Failure, Store};
-use crate::Error;
 use crate::bundle::Inclusion;
 use crate::checkpoint::{Checkpoint, TreeHead};
 use crate::envelope::Envelope;
 use crate::merkle::{self, Hash, Subtree};
 use crate::public_keys::Node;
+use crate::{Error, consistency};
 
 impl Store {
     /// The keys that the log is signed with.
@@ -25,6 +25,16 @@ impl Store {
     /// The root of the first `size` entries.
     pub(crate) fn root(&mut self, size: u64) -> Result<Hash, Error> {
         self.read(|db| merkle::root(size, subtree_reader(db)?))
+    }
+
+    pub(crate) fn consistency_proof(&mut self, old_size: u64, size: u64) -> Result<Vec<Hash>, Error> {
+        self.read(|db| consistency::prove(old_size, size, subtree_reader(db)?))
+    }
+
+    pub(crate) fn ids_under(&mut self, id: &str) -> Result<Vec<String>, Error> {
+        // The digit 0 is the character after the slash.
+        let sql = "SELECT id FROM entries WHERE id > ?1 || '/' AND id < ?1 || '0' ORDER BY +log_index";
+        self.read(|db| Ok(db.prepare(sql)?.query_map([id], |row| row.get(0))?.collect::<Result<_, _>>()?))
     }
 
     pub(crate) fn hashes(&mut self, level: u32, positions: Range<u64>) -> Result<Vec<Hash>, Error> {

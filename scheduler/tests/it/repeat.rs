@@ -111,7 +111,7 @@ proptest! {
         (deadline_ms, max_slowdown_percent) in (option::of(0..600_u32), 0..300_u32),
         (draw, allowance_uj, elapsed_us) in (0..1_u32 << 28, figure(), figure()),
     ) {
-        let policy = Policy { objective, pin, exclude: exclude.into_iter().collect(), deadline_ms, max_slowdown_percent };
+        let policy = Policy { objective, pin, exclude: exclude.into_iter().collect(), deadline_ms, max_slowdown_percent, node: None };
         let situation = Situation { incumbent, elapsed_us, chance: Some(Chance { draw, allowance_uj }), ..Situation::default() };
         let decision = route(offers, &policy, situation);
         prop_assume!(decision.is_ok());

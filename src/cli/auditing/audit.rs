@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish};
 use joulemux_engine::{Auditor, Dimension, Query, Report, parse_first_moment, parse_last_moment};
-use joulemux_receipts::{Audit, AuditError, Folder, Source, Trust};
+use joulemux_receipts::{Audit, AuditError, Cosigned, Folder, Source, Trust, Witnessed};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -20,9 +20,9 @@ const NOTE_IN_BUNDLE: &str = "/verificationMaterial/tlogEntries/0/inclusionProof
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
-    /// A folder written by `joulemux log export`, or the URL of a service or of such a folder
-    #[arg(value_name = "DIR_OR_URL")]
-    log: PathBuf,
+    /// A folder written by `joulemux log export`, or the URL of a service or of such a folder. For a cluster, one for each node
+    #[arg(value_name = "DIR_OR_URL", required = true)]
+    logs: Vec<PathBuf>,
     /// A folder written by `joulemux keys export`
     #[arg(long, value_name = "DIR")]
     trust: PathBuf,
@@ -57,19 +57,35 @@ fn parse_intensity(text: &str) -> Result<f64, &'static str> {
     intensity.ok_or("use the grams of CO2e per kWh, from 0 to 10000, such as 350")
 }
 
-/// What an audit has found in a log whose entries are all signed and in place.
+/// What an audit has found in logs whose entries are all signed and in place.
 #[derive(Serialize)]
 struct Findings {
     verified: bool,
+    #[serde(flatten)]
+    logs: Logs,
+    /// The other logs of the trust folder.
+    not_audited: Vec<String>,
+    grid_intensity_g_per_kwh: Option<f64>,
+    #[serde(flatten)]
+    content: Report,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Logs {
+    One(Box<WholeLog>),
+    Several { logs: Vec<WholeLog> },
+}
+
+#[derive(Serialize)]
+struct WholeLog {
     origin: String,
     entries: u64,
     entries_by_type: BTreeMap<String, u64>,
     checkpoint: String,
     extends: Vec<Earlier>,
+    cosigned: Vec<Cosigned>,
     remembered_in: Option<String>,
-    grid_intensity_g_per_kwh: Option<f64>,
-    #[serde(flatten)]
-    content: Report,
 }
 
 /// A checkpoint that the log was shown to extend.
@@ -121,21 +137,67 @@ pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
 
 fn audit(args: &Args) -> Result<Findings> {
     let (trust, memory) = (Trust::load(&args.trust)?, Memory::in_folder(args.state.as_deref())?);
-    let source = source(args, &memory)?;
-    let mut audit = Audit::open(&*source, &trust)?;
-    let extends = check_history(&mut audit, &args.since, &memory)?;
+    let has_several = args.logs.len() > 1;
+    let blame = |place: &Path, error: anyhow::Error| {
+        if has_several { error.context(format!("the log at {}", place.display())) } else { error }
+    };
+    // Every list comes before any checkpoint, so that no log that is served is older than what is held of it.
+    let (mut sources, mut witnessed) = (Vec::new(), Vec::new());
+    for place in &args.logs {
+        let source = source(place, args.token.clone(), &memory)?;
+        witnessed.push(Witnessed::fetch(&*source).map_err(|error| blame(place, error.into()))?);
+        sources.push(source);
+    }
+    let opened = args.logs.iter().zip(&sources).map(|(place, source)| (place, Audit::open(&**source, &trust)));
+    let audits = opened.map(|(place, audit)| audit.map_err(|error| blame(place, error.into())));
+    let audits = audits.collect::<Result<Vec<_>>>()?;
+    let origins: Vec<String> = audits.iter().map(|audit| audit.origin().into()).collect();
+    if let Some((_, twice)) = origins.iter().enumerate().find(|(index, origin)| origins[..*index].contains(origin)) {
+        return Err(UsageError(format!("the log {twice} is given twice; give each node's once")).into());
+    }
+    let since = args.since.iter().map(|path| Ok((path, read_checkpoint(path)?))).collect::<Result<Vec<_>>>()?;
 
     let query =
         Query { first_us: args.from, last_us: args.to, by: args.by.clone(), grid_intensity: args.grid_intensity };
-    let (mut auditor, mut entries_by_type) = (Auditor::new(query)?, BTreeMap::new());
-    let progress = ProgressBar::new(audit.size()).with_finish(ProgressFinish::AndClear);
+    let (mut auditor, mut logs) = (Auditor::new(query)?, Vec::new());
+    for ((mut audit, own), place) in audits.into_iter().zip(&witnessed).zip(&args.logs) {
+        // A checkpoint of none of the logs is held against each, which says so.
+        let is_of_another =
+            |note: &str| origins.iter().any(|origin| origin != audit.origin() && note.lines().next() == Some(origin));
+        let since: Vec<_> = since.iter().filter(|(_, note)| !is_of_another(note)).collect();
+        let mut check = || {
+            let extends = check_history(&mut audit, &since, &memory)?;
+            let cosigned = audit.check_witnessed(own, &witnessed, &trust)?;
+            if has_several {
+                auditor.begin_log(audit.origin())?;
+            }
+            Ok(WholeLog { extends, cosigned, ..check_entries(&mut audit, &mut auditor, &memory)? })
+        };
+        logs.push(check().map_err(|error| blame(place, error))?);
+    }
+    let content = auditor.finish()?;
+    Ok(Findings {
+        verified: content.fault_count == 0,
+        logs: if has_several { Logs::Several { logs } } else { Logs::One(Box::new(logs.remove(0))) },
+        not_audited: trust
+            .origins()
+            .filter(|origin| !origins.iter().any(|own| own == origin))
+            .map(String::from)
+            .collect(),
+        grid_intensity_g_per_kwh: args.grid_intensity,
+        content,
+    })
+}
+
+fn check_entries(audit: &mut Audit<'_>, auditor: &mut Auditor, memory: &Memory) -> Result<WholeLog> {
+    let (progress, mut entries_by_type) =
+        (ProgressBar::new(audit.size()).with_finish(ProgressFinish::AndClear), BTreeMap::new());
     audit.check_entries(|entry| {
         auditor.add(&entry)?;
         *entries_by_type.entry(entry.predicate_type).or_default() += 1;
         progress.inc(1);
         anyhow::Ok(())
     })?;
-    let content = auditor.finish()?;
     drop(progress);
 
     // A log with an entry out of place is never the next audit's measure. One with a false claim is, so
@@ -146,36 +208,35 @@ fn audit(args: &Args) -> Result<Findings> {
     if let Err(error) = &kept {
         eprintln!("warning: cannot remember the checkpoint in {path}: {error}; pass --state DIR");
     }
-    Ok(Findings {
-        verified: content.fault_count == 0,
+    let (entries, remembered_in) = (audit.size(), kept.is_ok().then_some(path));
+    Ok(WholeLog {
         origin,
-        entries: audit.size(),
+        entries,
         entries_by_type,
         checkpoint,
-        extends,
-        remembered_in: kept.is_ok().then_some(path),
-        grid_intensity_g_per_kwh: args.grid_intensity,
-        content,
+        extends: Vec::new(),
+        cosigned: Vec::new(),
+        remembered_in,
     })
 }
 
-fn source(args: &Args, memory: &Memory) -> Result<Box<dyn Source>> {
-    if let Some(url) = args.log.to_str().filter(|log| log.starts_with("http://") || log.starts_with("https://")) {
-        return Ok(Box::new(Remote::find(url, args.token.clone())?));
+fn source(place: &Path, token: Option<String>, memory: &Memory) -> Result<Box<dyn Source>> {
+    if let Some(url) = place.to_str().filter(|log| log.starts_with("http://") || log.starts_with("https://")) {
+        return Ok(Box::new(Remote::find(url, token)?));
     }
-    if !args.log.join("checkpoint").exists() {
-        let log = args.log.display();
+    if !place.join("checkpoint").exists() {
+        let log = place.display();
         bail!("{log} has no checkpoint; give a folder written by `joulemux log export DIR`, or an http(s) URL");
     }
-    memory.check_outside(&args.log)?;
-    Ok(Box::new(Folder(args.log.clone())))
+    memory.check_outside(place)?;
+    Ok(Box::new(Folder(place.into())))
 }
 
-fn check_history(audit: &mut Audit<'_>, since: &[PathBuf], memory: &Memory) -> Result<Vec<Earlier>> {
+fn check_history(audit: &mut Audit<'_>, since: &[&(&PathBuf, String)], memory: &Memory) -> Result<Vec<Earlier>> {
     let mut extends = Vec::new();
-    for path in since {
-        let (note, file) = (read_checkpoint(path)?, path.display().to_string());
-        let entries = audit.check_extends(&note).with_context(|| format!("against the checkpoint in {file}"))?;
+    for (path, note) in since {
+        let file = path.display().to_string();
+        let entries = audit.check_extends(note).with_context(|| format!("against the checkpoint in {file}"))?;
         extends.push(Earlier { file, entries });
     }
     if let Some(note) = memory.recall(audit.origin())? {
@@ -200,21 +261,39 @@ fn read_checkpoint(path: &Path) -> Result<String> {
 }
 
 fn describe(findings: &Findings) -> String {
-    let mut rows = vec![("log", findings.origin.clone()), ("entries", findings.entries.to_string())];
+    let (logs, subject) = match &findings.logs {
+        Logs::One(log) => (std::slice::from_ref(&**log), "The log is"),
+        Logs::Several { logs } => (&logs[..], "The logs are"),
+    };
+    let headline = match findings.verified {
+        true => format!("{subject} valid."),
+        false => format!("{subject} NOT valid: the entries are signed and in place, but they cannot all be true."),
+    };
+    let others = (!findings.not_audited.is_empty()).then(|| {
+        format!(
+            "The trust folder has other logs: {}. Give them too, or what they cosigned is not checked, and an \
+             attempt whose job ended there may count as a job.",
+            findings.not_audited.join(", ")
+        )
+    });
+    [headline].into_iter().chain(logs.iter().map(describe_log)).chain(others).collect::<Vec<_>>().join("\n\n")
+}
+
+fn describe_log(log: &WholeLog) -> String {
+    let mut rows = vec![("log", log.origin.clone()), ("entries", log.entries.to_string())];
     rows.extend(
-        findings.entries_by_type.iter().map(|(name, count)| ("", format!("{count} {}", report::text(&json!(name))))),
+        log.entries_by_type.iter().map(|(name, count)| ("", format!("{count} {}", report::text(&json!(name))))),
     );
     let earlier =
         |Earlier { file, entries }: &Earlier| ("extends", format!("the checkpoint of size {entries} in {file}"));
-    rows.extend(findings.extends.iter().map(earlier));
-    if findings.extends.is_empty() {
+    rows.extend(log.extends.iter().map(earlier));
+    if log.extends.is_empty() && log.cosigned.is_empty() {
         rows.push(("extends", "no earlier checkpoint was at hand, so a rollback or a fork would not show".into()));
     }
-    rows.extend(findings.remembered_in.iter().map(|file| ("remembered", format!("in {file}"))));
-    let rows: Vec<_> = rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect();
-    let headline = match findings.verified {
-        true => "The log is valid.",
-        false => "The log is NOT valid: its entries are signed and in place, but they cannot all be true.",
-    };
-    format!("{headline}\n\n{}", report::table(&rows))
+    rows.extend(log.cosigned.iter().map(|Cosigned { witness, entries, checked, .. }| {
+        let unchecked = if *checked { "" } else { ", after this copy was made; export the log again to check that" };
+        ("cosigned", format!("at size {entries} by {witness}{unchecked}"))
+    }));
+    rows.extend(log.remembered_in.iter().map(|file| ("remembered", format!("in {file}"))));
+    report::table(&rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect::<Vec<_>>())
 }

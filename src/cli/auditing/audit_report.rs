@@ -1,7 +1,7 @@
 //! An audit's faults, books and totals, as text and as CSV.
 
 use anyhow::Result;
-use joulemux_engine::{Balance, Doubt, Report};
+use joulemux_engine::{Balance, Doubt, Report, Wasted};
 use serde_json::{Value, json};
 
 use crate::cli::report::{self, quantity};
@@ -13,6 +13,10 @@ const MOST_NAMED: usize = 3;
 
 fn joules(energy_uj: u64) -> String {
     quantity(&json!(energy_uj), "J")
+}
+
+fn in_log(name: &str, log: Option<&str>) -> String {
+    report::text(&json!(log.map_or_else(|| name.into(), |log| format!("{name} of {log}"))))
 }
 
 pub(super) fn csv(found: &Report) -> Result<String> {
@@ -42,8 +46,8 @@ pub(super) fn text(found: &Report, grid_intensity: Option<f64>) -> String {
 /// What is no fault, but limits what the audit shows.
 pub(super) fn notes(found: &Report) -> Vec<String> {
     let mut notes = Vec::new();
-    for Balance { domain, unstated_uj, uncovered_us, .. } in &found.books {
-        let domain = report::text(&json!(domain));
+    for Balance { log, domain, unstated_uj, uncovered_us, .. } in &found.books {
+        let domain = in_log(domain, log.as_deref());
         if *unstated_uj > 0 {
             notes.push(format!(
                 "{} on {domain} could not be balanced, as no meter statement covers its time. That is expected of \
@@ -55,7 +59,8 @@ pub(super) fn notes(found: &Report) -> Vec<String> {
             notes.push(format!("the counter of {domain} did not work for {}.", quantity(&json!(uncovered_us), "s")));
         }
     }
-    for Doubt { entry, fabric, since, count, job_ids, .. } in &found.in_doubt {
+    for Doubt { log, entry, fabric, since, count, job_ids, .. } in &found.in_doubt {
+        let fabric = in_log(fabric, log.as_deref());
         let named = job_ids.iter().take(MOST_NAMED).map(|id| format!(" {id}")).collect::<String>();
         let more = if job_ids.len() > MOST_NAMED { " and others, which --json names" } else { "" };
         let note = format!(
@@ -63,6 +68,12 @@ pub(super) fn notes(found: &Report) -> Vec<String> {
              Results in doubt ({count}):{named}{more}"
         );
         notes.push(report::text(&json!(note)));
+    }
+    if let Wasted { without_receipt: count @ 1.., .. } = found.wasted {
+        notes.push(format!(
+            "lost attempts ({count}) have no receipt here, as when a node is killed. Their wasted energy is unknown, \
+             and is in no total."
+        ));
     }
     if found.unknown_entries > 0 {
         let count = found.unknown_entries;
@@ -79,7 +90,7 @@ fn books(balances: &[Balance]) -> String {
     let header = ["domain", "periods", "meter", "measured or apportioned", "calibrated"];
     let row = |books: &Balance| {
         let calibrated = format!("{} ± {}", joules(books.calibrated_uj), joules(books.calibrated_uncertainty_uj));
-        let domain = report::text(&json!(books.domain));
+        let domain = in_log(&books.domain, books.log.as_deref());
         vec![domain, books.periods.to_string(), joules(books.meter_uj), joules(books.counted_uj), calibrated]
     };
     report::table(&[header.map(String::from).into()].into_iter().chain(balances.iter().map(row)).collect::<Vec<_>>())
@@ -107,11 +118,13 @@ fn totals(found: &Report) -> String {
         rows.push(cells.chain(figures(total)).collect());
     }
     rows.push(Vec::new());
-    let sums = json!(found.job_energy);
-    for (name, sum) in [("from counters", &sums["from_counters"]), ("estimated", &sums["estimated"])] {
-        let mut cells = vec![String::new(); labels.len()];
-        (cells[0], cells[labels.len() - 1]) = ("all jobs".into(), name.into());
-        rows.push(cells.into_iter().chain(figures(sum)).collect());
+    let wasted = (found.wasted.attempts > 0).then(|| ("all wasted", json!(found.wasted_energy)));
+    for (account, sums) in [("all jobs", json!(found.job_energy))].into_iter().chain(wasted) {
+        for (name, sum) in [("from counters", &sums["from_counters"]), ("estimated", &sums["estimated"])] {
+            let mut cells = vec![String::new(); labels.len()];
+            (cells[0], cells[labels.len() - 1]) = (account.into(), name.into());
+            rows.push(cells.into_iter().chain(figures(sum)).collect());
+        }
     }
     report::table(&rows)
 }

@@ -25,7 +25,9 @@ impl Command {
         let outcome = match self {
             Self::Export { dir } => {
                 keys.export(&dir)?;
-                format!("wrote the public keys of {} to {}", keys.origin(), dir.display())
+                let others = Some(keys.peer_count()).filter(|&count| count > 0);
+                let others = others.map(|count| format!(" and of the other nodes ({count})")).unwrap_or_default();
+                format!("wrote the public keys of {}{others} to {}", keys.origin(), dir.display())
             }
             Self::Rotate => {
                 keys = match Backend::reach(&settings.engine)? {

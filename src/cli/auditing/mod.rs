@@ -26,7 +26,7 @@ pub(super) enum Command {
     /// Work with the log of receipts
     #[command(subcommand)]
     Log(LogCommand),
-    /// Check a whole log, from its export or its service
+    /// Check a whole log or those of a cluster, from their exports or their services
     Audit(audit::Args),
 }
 

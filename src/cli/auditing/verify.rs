@@ -90,7 +90,14 @@ fn rows(predicate: &Value, fields: &[(&str, &str)]) -> Vec<Vec<String>> {
 fn job_rows(predicate: &Value) -> Vec<Vec<String>> {
     let mut all =
         if predicate.get("route").is_some() { report::job_rows(predicate) } else { rows(predicate, &[("job", "/id")]) };
-    let more = [("caller", "/caller"), ("nonce", "/nonce"), ("model", "/model/name"), ("error", "/error/code")];
+    let more = [
+        ("node", "/node"),
+        ("attempt", "/attempt"),
+        ("caller", "/caller"),
+        ("nonce", "/nonce"),
+        ("model", "/model/name"),
+        ("error", "/error/code"),
+    ];
     all.splice(1..1, rows(predicate, &more));
     all
 }
@@ -98,6 +105,7 @@ fn job_rows(predicate: &Value) -> Vec<Vec<String>> {
 fn entry_rows(predicate: &Value) -> Vec<Vec<String>> {
     let fields = [
         ("entry", "/id"),
+        ("node", "/node"),
         ("fabric", "/fabric"),
         ("domain", "/domain"),
         ("job", "/job_id"),

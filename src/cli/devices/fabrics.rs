@@ -12,7 +12,7 @@ use crate::cli::settings::Settings;
 use crate::cli::{print, report};
 
 pub(super) fn list(settings: Settings) -> Result<()> {
-    show(&Backend::reach(&settings.engine)?.fabrics()?, settings.json)
+    show(&Backend::reach(&settings.engine)?.all_fabrics()?, settings.json)
 }
 
 fn show(fabrics: &[FabricReport], json: bool) -> Result<()> {
@@ -32,7 +32,9 @@ pub(crate) fn describe(fabrics: &[FabricReport]) -> String {
         let device =
             fabric.device.as_ref().zip(fabric.driver.as_ref()).map(|(device, driver)| format!("{device} ({driver})"));
         notes.extend(note(format!("{} is {status}", fabric.id), &fabric.reason, &fabric.fix));
-        meters.extend(fabric.meter.as_ref().map(|meter| (&meter.domain, (meter, fabric))));
+        meters.extend(
+            fabric.meter.as_ref().filter(|_| fabric.node.is_none()).map(|meter| (&meter.domain, (meter, fabric))),
+        );
         rows.push(vec![fabric.id.clone(), status, meter.unwrap_or("-".into()), device.unwrap_or("-".into())]);
     }
     for (domain, (meter, fabric)) in meters {

@@ -1,5 +1,6 @@
 //! `joulemux serve`: starting, reloading and stopping.
 
+mod cluster;
 mod greeting;
 mod options;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use joulemux_cluster::Cluster;
 use joulemux_engine::{Desk, Engine};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -44,14 +46,23 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
     let listener =
         listener.with_context(|| format!("cannot listen on {}; choose another with --listen", options.address))?;
     let desk = Arc::new(Desk::open(Arc::new(Engine::start(options.engine.clone())?))?);
+    let cluster = options.cluster.take().map(|settings| Cluster::join(Arc::clone(&desk), settings).map(Arc::new));
+    let cluster = cluster.transpose().context("cannot start the threads for NATS")?;
 
-    let status = super::conclude(runtime.block_on(run(listener, access, &desk, options)));
+    let status = super::conclude(runtime.block_on(run(listener, access, &desk, cluster.as_ref(), options)));
+    cluster.as_deref().map(Cluster::leave);
     // SAFETY: `_exit` only ends the process, and every answered job is already durable. A normal
     // exit would either wait for a download or a fabric's first tests, or unload drivers under them.
     unsafe { libc::_exit(status.into()) }
 }
 
-async fn run(listener: TcpListener, access: Access, desk: &Arc<Desk>, options: Options) -> Result<()> {
+async fn run(
+    listener: TcpListener,
+    access: Access,
+    desk: &Arc<Desk>,
+    cluster: Option<&Arc<Cluster>>,
+    options: Options,
+) -> Result<()> {
     let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
     let server = Server::new(Service::new(Arc::clone(desk), options.limits.clone()));
     let url = format!("{}://{}", if access.tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
@@ -78,7 +89,7 @@ async fn run(listener: TcpListener, access: Access, desk: &Arc<Desk>, options: O
         }
     };
     tokio::select! {
-        () = drain(&server, desk, Duration::from_secs(options.limits.drain_timeout_s)) => {}
+        () = drain(&server, desk, cluster.cloned(), Duration::from_secs(options.limits.drain_timeout_s)) => {}
         () = signals.next() => {}
     }
     outcome
@@ -128,15 +139,16 @@ fn start_up(engine: &Engine, first_steps: &str) -> Result<()> {
 }
 
 /// The desk closes last, since a request whose body is still arriving has yet to reach it.
-async fn drain(server: &Server, desk: &Arc<Desk>, limit: Duration) {
+async fn drain(server: &Server, desk: &Arc<Desk>, cluster: Option<Arc<Cluster>>, limit: Duration) {
     let deadline = Instant::now() + limit;
+    let guests = spawn_blocking(move || cluster.map(|cluster| cluster.drain(limit)));
     server.stop();
     if timeout_at(deadline, server.drained()).await.is_err() {
         tracing::warn!("cancelling the jobs that did not end within {} s", limit.as_secs());
     }
     let (grace, desk, engine) =
         (deadline.saturating_duration_since(Instant::now()), Arc::clone(desk), Arc::clone(desk.engine()));
-    let ended = async { tokio::join!(spawn_blocking(move || desk.drain(grace)), server.drained()) };
+    let ended = async { tokio::join!(spawn_blocking(move || desk.drain(grace)), server.drained(), guests) };
     if timeout(grace + LAST_WORDS, ended).await.is_err() {
         tracing::warn!("leaving the requests and jobs that still have not ended");
     }

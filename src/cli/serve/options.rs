@@ -40,6 +40,8 @@ pub(in crate::cli) struct Args {
     #[arg(long = "allow-host", env = "JOULEMUX_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
     allow_hosts: Vec<String>,
     #[command(flatten)]
+    cluster: super::cluster::Flags,
+    #[command(flatten)]
     limits: LimitFlags<Limits>,
 }
 
@@ -48,6 +50,7 @@ pub(super) struct Options {
     pub(super) address: SocketAddr,
     pub(super) access: AccessFiles,
     pub(super) limits: Limits,
+    pub(super) cluster: Option<joulemux_cluster::Settings>,
 }
 
 /// Where the rules of the public listener come from. They are read again on SIGHUP.
@@ -60,6 +63,8 @@ pub(super) struct AccessFiles {
 
 impl Options {
     pub(super) fn resolve(Settings { mut engine, file, .. }: Settings, args: Args) -> Result<Self> {
+        let (node, cluster) = args.cluster.resolve(&file)?.unzip();
+        engine.node = node;
         let first_given = |flags: Vec<String>, keys| if flags.is_empty() { keys } else { flags };
         engine.models = first_given(args.models, file.models);
         engine.calibrate_when_idle = !(args.no_idle_calibration || file.no_idle_calibration);
@@ -81,7 +86,7 @@ impl Options {
         let hosts = first_given(args.allow_hosts, file.allow_hosts);
         ensure!(!hosts.concat().contains('/'), "--allow-host takes a name alone, such as joulemux.example");
         let access = AccessFiles { tokens, tls: certificate.zip(key), hosts };
-        Ok(Self { engine, address, access, limits: args.limits.resolve(&file.limits) })
+        Ok(Self { engine, address, access, limits: args.limits.resolve(&file.limits), cluster })
     }
 }
 

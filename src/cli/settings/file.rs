@@ -29,6 +29,14 @@ pub(in crate::cli) struct File {
     pub(in crate::cli) tls_cert: Option<PathBuf>,
     pub(in crate::cli) tls_key: Option<PathBuf>,
     pub(in crate::cli) allow_hosts: Vec<String>,
+    pub(in crate::cli) nats: Option<String>,
+    pub(in crate::cli) node: Option<String>,
+    pub(in crate::cli) nats_creds: Option<PathBuf>,
+    pub(in crate::cli) nats_nkey: Option<PathBuf>,
+    pub(in crate::cli) nats_ca: Option<PathBuf>,
+    pub(in crate::cli) nats_cert: Option<PathBuf>,
+    pub(in crate::cli) nats_key: Option<PathBuf>,
+    pub(in crate::cli) nats_replicas: Option<u8>,
     pub(in crate::cli) limits: BTreeMap<String, u64>,
 }
 
@@ -36,8 +44,11 @@ impl File {
     /// Its paths are relative to its own folder, so that they mean the same to every command.
     pub(super) fn read(path: &Path) -> Result<Self> {
         let mut file: Self = toml::from_str(&read_text(path)?)?;
-        let Self { data, sysfs, tokens, tls_cert, tls_key, .. } = &mut file;
-        for setting in [data, sysfs, tokens, tls_cert, tls_key].into_iter().flatten() {
+        let Self {
+            data, sysfs, tokens, tls_cert, tls_key, nats_creds, nats_nkey, nats_ca, nats_cert, nats_key, ..
+        } = &mut file;
+        let paths = [data, sysfs, tokens, tls_cert, tls_key, nats_creds, nats_nkey, nats_ca, nats_cert, nats_key];
+        for setting in paths.into_iter().flatten() {
             *setting = path.parent().unwrap_or(path).join(&setting);
         }
         super::limits::check_keys(&file.limits)?;

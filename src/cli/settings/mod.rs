@@ -6,7 +6,7 @@ mod limits;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
-use joulemux_engine::{Config, Limits, is_fabric_name};
+use joulemux_engine::{Config, Limits, is_cluster_fabric_name};
 
 pub(super) use file::{File, read_text};
 pub(super) use limits::LimitFlags;
@@ -91,7 +91,7 @@ impl Settings {
 }
 
 fn fabric_name(name: String) -> Result<String, UsageError> {
-    if is_fabric_name(&name) {
+    if is_cluster_fabric_name(&name) {
         return Ok(name);
     }
     Err(UsageError(format!("`{name}` is no fabric; use reference, cpu, cuda, webgpu, or an id such as cuda:0")))

@@ -42,7 +42,7 @@ pub(super) fn is_health_check(route: &str) -> bool {
 /// These hold nothing of any caller: only public keys, hashes and fixed text.
 pub(super) fn is_open(route: &str) -> bool {
     is_health_check(route)
-        || matches!(route, "/" | "/openapi.json" | "/v1/keys" | "/log/checkpoint")
+        || matches!(route, "/" | "/openapi.json" | "/v1/keys" | "/log/checkpoint" | "/log/witnessed")
         || route.starts_with("/log/tile/")
         || route.starts_with("/ui/")
 }

@@ -38,7 +38,7 @@ impl Writer {
             form: form.clone(),
             id: id.clone(),
             created_s: now_s(),
-            choices: (0..form.choices).map(|index| Choice::new(index, form, vocabulary)).collect(),
+            choices: (0..form.choices).map(|index| Choice::new(index, form, vocabulary.as_ref())).collect(),
             usages: vec![None; form.choices],
             has_begun: false,
             is_over: false,

@@ -10,7 +10,7 @@ use super::run::Job;
 pub(super) struct Choice {
     index: usize,
     form: Form,
-    vocabulary: Vocabulary,
+    vocabulary: Option<Vocabulary>,
     tokens_written: usize,
     bytes_written: usize,
     /// Counts characters for `text_offset`, which stop strings do not hold back.
@@ -26,8 +26,8 @@ struct Entry<'a> {
 }
 
 impl Choice {
-    pub(super) fn new(index: usize, form: &Form, vocabulary: &Vocabulary) -> Self {
-        let (form, vocabulary) = (form.clone(), vocabulary.clone());
+    pub(super) fn new(index: usize, form: &Form, vocabulary: Option<&Vocabulary>) -> Self {
+        let (form, vocabulary) = (form.clone(), vocabulary.cloned());
         Self {
             index,
             form,
@@ -64,11 +64,16 @@ impl Choice {
         self.write(&text, &entries, Some(&output.finish_reason))
     }
 
+    fn vocabulary(&self) -> &Vocabulary {
+        self.vocabulary.as_ref().expect("an answer that shows tokens has one")
+    }
+
     /// Where the token starts in the text, in characters.
     fn advance(&mut self, token: u32) -> usize {
         let start = self.characters;
         if self.form.logprobs {
-            self.characters += self.speller.push(&self.vocabulary.spelling(token), false).chars().count();
+            let spelling = self.vocabulary().spelling(token);
+            self.characters += self.speller.push(&spelling, false).chars().count();
         }
         start
     }
@@ -77,7 +82,9 @@ impl Choice {
     fn echo(&mut self, job: &Job) -> (String, Vec<usize>) {
         let (text, offsets) = match &job.prompt_text {
             Some(text) => (text.clone(), self.locate(text, &job.prompt)),
-            None => (self.vocabulary.text(&job.prompt), job.prompt.iter().map(|&token| self.advance(token)).collect()),
+            None => {
+                (self.vocabulary().text(&job.prompt), job.prompt.iter().map(|&token| self.advance(token)).collect())
+            }
         };
         (self.speller, self.characters) = (Speller::default(), text.chars().count());
         (text, offsets)
@@ -88,7 +95,7 @@ impl Choice {
         let (mut rest, mut characters) = (text.as_bytes(), 0);
         let mut offsets = Vec::new();
         for &token in tokens {
-            let label = self.vocabulary.label(token);
+            let label = self.vocabulary().label(token);
             let found = [&label[..], label.trim_ascii_start()].into_iter().find(|label| rest.starts_with(label));
             let is_inside_a_character = rest.first().is_some_and(|&byte| continues_a_character(byte));
             offsets.push(characters - usize::from(is_inside_a_character));
@@ -120,7 +127,7 @@ impl Choice {
 
     fn chat_logprobs(&self, entries: &[Entry<'_>]) -> Value {
         let describe = |token: u32, logprob_q16: i64| {
-            let bytes = Some(self.vocabulary.spelling(token)).filter(|bytes| !bytes.is_empty());
+            let bytes = Some(self.vocabulary().spelling(token)).filter(|bytes| !bytes.is_empty());
             json!({"token": self.name(token), "logprob": nats(logprob_q16), "bytes": bytes})
         };
         let content = entries.iter().filter_map(|&Entry { token, logprob, .. }| {
@@ -148,7 +155,7 @@ impl Choice {
 
     /// Part of a character is written as OpenAI writes it: `bytes:\xe2\x80`.
     fn name(&self, token: u32) -> String {
-        String::from_utf8(self.vocabulary.label(token))
+        String::from_utf8(self.vocabulary().label(token))
             .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
     }
 }

@@ -37,7 +37,7 @@ pub(super) fn routes() -> Routes {
 #[utoipa::path(get, path = "/v1/models", tag = "openai",
     responses((status = 200, description = "The models", body = ref("#/components/schemas/ModelList"))))]
 async fn list_models(State(service): State<Service>) -> Answer {
-    let models: Value = service.engine.model_names().iter().map(|name| describe_model(&service, name)).collect();
+    let models: Value = service.engine.all_model_names().iter().map(|name| describe_model(&service, name)).collect();
     Ok(json(&json!({"object": "list", "data": models})))
 }
 
@@ -47,12 +47,12 @@ async fn list_models(State(service): State<Service>) -> Answer {
     responses((status = 200, description = "The model", body = ref("#/components/schemas/Model"))))]
 async fn get_model(State(service): State<Service>, name: Result<Path<String>, PathRejection>) -> Answer {
     let Path(name) = name?;
-    service.engine.vocabulary(&name)?;
+    service.engine.model_context(&name)?;
     Ok(json(&describe_model(&service, &name)))
 }
 
 fn describe_model(service: &Service, name: &str) -> Value {
-    let context = service.engine.vocabulary(name).ok().map(|vocabulary| vocabulary.context());
+    let context = service.engine.model_context(name).ok();
     json!({"id": name, "object": "model", "created": *STARTED_S, "owned_by": "joulemux", "max_model_len": context})
 }
 

@@ -17,7 +17,8 @@ const LANES: usize = 8;
 /// A completion whose jobs are all well formed.
 pub(super) struct Order {
     pub(super) form: Form,
-    pub(super) vocabulary: Vocabulary,
+    /// Present if the answer shows tokens.
+    pub(super) vocabulary: Option<Vocabulary>,
     /// The first job's.
     pub(super) id: String,
     tickets: Vec<Ticket>,
@@ -80,12 +81,13 @@ impl Order {
     ) -> Result<Self, Problem> {
         let Completion { form, jobs } = Completion::parse(api, body)?;
         let key = key.map(|key| IdempotencyKey::new(key, api.route(), body)).transpose()?;
-        let (vocabulary, mut lanes) = (service.engine.vocabulary(&form.model)?, form.choices.min(LANES));
-        let mut tickets = Vec::new();
+        service.engine.model_context(&form.model)?;
+        let vocabulary = (form.logprobs || form.echo).then(|| service.engine.vocabulary(&form.model)).transpose()?;
+        let (mut tickets, mut lanes) = (Vec::new(), form.choices.min(LANES));
         for (index, job) in jobs.into_iter().enumerate() {
             let (text, key) = (job.to_string(), key.map(|key| key.of_job(index)));
             let blame = |error| of_prompt(error, index, &form);
-            let parse = || match Request::parse(text.as_bytes()) {
+            let parse = || match service.engine.parse(text.as_bytes()) {
                 Ok(request) => Ok(request.with_caller(caller.name().into())),
                 Err(error) => Err(blame(without_position(error))),
             };

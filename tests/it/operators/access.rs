@@ -92,7 +92,7 @@ fn a_hangup_revokes_tokens_unless_the_file_is_broken() {
 }
 
 /// Writes `NAME.crt` and `NAME.key`.
-fn make_certificate(machine: &Machine, name: &str) {
+pub(crate) fn make_certificate(machine: &Machine, name: &str) {
     let arguments = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -out {name}.crt -keyout {name}.key \
          -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"

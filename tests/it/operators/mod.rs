@@ -4,6 +4,7 @@ mod access;
 mod limits;
 mod watching;
 
+pub(crate) use access::make_certificate;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;

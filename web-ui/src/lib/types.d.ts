@@ -3,7 +3,7 @@
 export type Method = "measured" | "apportioned" | "calibrated" | "estimated";
 
 export interface Answers {
-  fabrics: { fabrics: Fabric[]; calibration_faults?: string[] };
+  fabrics: { fabrics: Fabric[]; calibration_faults?: string[]; cluster?: Membership };
   statistics: Statistics;
   costs: { costs: Cost[] };
   models: { data: { id: string }[] };
@@ -11,8 +11,16 @@ export interface Answers {
   keys: PublishedKeys;
 }
 
+export interface Membership {
+  node: string;
+  joined: boolean;
+  reason: string | null;
+}
+
 export interface Fabric {
   id: string;
+  /** Present if it is another node's. */
+  node?: string;
   device: string | null;
   driver: string | null;
   status: string;

@@ -81,7 +81,8 @@ class Chat {
    * @param {string[]} fabrics
    */
   offer(models, fabrics) {
-    this.#fabrics = fabrics;
+    // KV rows stay on one node, so a generation hops only between the fabrics of this one.
+    this.#fabrics = fabrics.filter((id) => !id.includes("/"));
     offer(this.#model, models);
     offer(this.#fabric, pinOptions(fabrics));
   }

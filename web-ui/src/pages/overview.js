@@ -6,7 +6,7 @@ import { counted, percent, sum, watts, whole } from "../lib/format.js";
 import { select } from "../parts/controls.js";
 import { fabricCard, meterCards } from "../parts/fabric-card.js";
 import { card, heading, hint, prose, stack, table, tile } from "../parts/layout.js";
-import { bar, energyFigure, fabricColor, fabricName, methodBadge, operationName } from "../parts/marks.js";
+import { bar, energyFigure, fabricColor, fabricName, methodBadge, operationName, ownFabrics } from "../parts/marks.js";
 import { empty, notice, problem } from "../parts/states.js";
 import { Timeline } from "../parts/timeline.js";
 
@@ -28,11 +28,11 @@ export async function overviewPage({ signal }) {
   span.addEventListener("change", () => timeline.draw(Number(span.value)));
 
   const update = async () => {
-    const { statistics, fabrics, calibration_faults = [], now } = await read(signal);
+    const { statistics, fabrics, calibration_faults = [], cluster, now } = await read(signal);
     refresh(tiles, headline(statistics, now));
-    refresh(warnings, mismatches(statistics), calibration_faults.map(calibrationFault));
+    refresh(warnings, apart(cluster), mismatches(statistics), calibration_faults.map(calibrationFault));
     refresh(cards, ...fabrics.map((fabric) => fabricCard(fabric, statistics, outcome)));
-    refresh(meters, meterCards(fabrics));
+    refresh(meters, meterCards(ownFabrics(fabrics)));
     refresh(breakdown, energyBreakdown(statistics));
     refresh(savings, fixedFabrics(statistics));
     timeline.add(statistics.history, now);
@@ -57,6 +57,12 @@ export async function overviewPage({ signal }) {
   );
 }
 
+/** @param {Answers["fabrics"]["cluster"]} cluster */
+function apart(cluster) {
+  if (!cluster?.reason) return null;
+  return notice("bad", `${cluster.node} is apart from its cluster, and serves with its own fabrics`, cluster.reason);
+}
+
 /** @param {AbortSignal} signal */
 async function read(signal) {
   const answers = await Promise.all(["v1/statistics", "v1/fabrics"].map((path) => request(path, { signal })));
@@ -65,7 +71,8 @@ async function read(signal) {
   // The history is on the service's clock, which the Date header gives to the second.
   const skewMs = Date.parse(answers[0].headers.get("date") ?? "") - Date.now();
   const ofJobs = statistics.energy.filter(({ operation }) => !OVERHEADS.includes(operation));
-  const powers = fleet.fabrics.flatMap(({ meter, power_mw }) => (meter && power_mw ? [[meter.domain, power_mw]] : []));
+  const own = ownFabrics(fleet.fabrics);
+  const powers = own.flatMap(({ meter, power_mw }) => (meter && power_mw ? [[meter.domain, power_mw]] : []));
   /** @type {Snapshot} */
   const now = {
     at_us: 1000 * (Date.now() + (Math.abs(skewMs) > 5000 ? skewMs : 0)),

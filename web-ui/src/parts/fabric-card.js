@@ -38,6 +38,7 @@ export function fabricCard(fabric, statistics, outcome) {
     { class: "card", "aria-label": id },
     h("div", { class: "row spread" }, h("h3", {}, fabricName(id)), h("div", { class: "row" }, badges)),
     facts({
+      Node: fabric.node,
       Device: fabric.device,
       Driver: fabric.driver,
       Meter: meter && meterName(meter),
@@ -46,7 +47,7 @@ export function fabricCard(fabric, statistics, outcome) {
       Models: fabric.models.join(", "),
     }),
     remedy(fabric),
-    status === "quarantined" && button("Test again and readmit", () => readmit(id, outcome)),
+    status === "quarantined" && !fabric.node && button("Test again and readmit", () => readmit(id, outcome)),
   );
 }
 

@@ -32,10 +32,11 @@ const KINDS = ["cpu", "cuda", "webgpu", "reference"];
 const SPARE_COLORS = 4;
 
 /**
- * The first device of a kind has the kind's colour.
+ * The first device of a kind has the kind's colour, unless it is another node's.
  * @param {string} id
  */
 export function fabricColor(id) {
+  if (id.includes("/")) return spareColor([...id].reduce((sum, letter) => sum + letter.charCodeAt(0), 0));
   const [kind, device = "0"] = id.split(":");
   if (KINDS.includes(kind) && device === "0") return `var(--${kind})`;
   return spareColor(2 * (Number(device) || 0) + (kind === "cuda" ? 2 : 3));
@@ -63,6 +64,9 @@ export function stepCounts(runs) {
 
 /** @param {Fabric[]} fabrics */
 export const admittedIds = (fabrics) => fabrics.filter(({ status }) => status === "admitted").map(({ id }) => id);
+
+/** @param {Fabric[]} fabrics */
+export const ownFabrics = (fabrics) => fabrics.filter(({ node }) => !node);
 
 /**
  * The options of a menu that may pin a fabric.

@@ -13,10 +13,11 @@ use serde_json::{Map, Value};
 
 use super::census::Census;
 use super::{DecodeTask, Request, Task};
+use crate::config::is_cluster_fabric_name;
 use crate::generation::{MessageJson, Prompt, PromptJson};
 use crate::tensors::{Operands, OutputForm, TensorJson, TensorTask};
 use crate::transcript::Scoring;
-use crate::{Cancel, JobError, is_fabric_name};
+use crate::{Cancel, JobError};
 
 /// A million tokens of text take about a quarter of this.
 const MAX_BYTES_BESIDE_TENSORS: usize = 16 << 20;
@@ -179,6 +180,8 @@ impl Body {
                 cancel,
                 cross_check: self.cross_check.unwrap_or(false),
                 measure: self.measure.unwrap_or(false),
+                seed: seed_if_absent,
+                brief: None,
             }),
         }
     }
@@ -186,9 +189,9 @@ impl Body {
     fn policy(&mut self) -> Result<Policy, JobError> {
         let exclude = strings("exclude", self.exclude.take(), MAX_LIST_ENTRIES)?;
         // A misspelt name would exclude nothing, and the job would run where it must not.
-        if let Some(name) = exclude.iter().find(|name| !is_fabric_name(name)) {
-            let detail = format!("exclude names `{name}`; use a kind (cpu, cuda, webgpu) or an id such as cuda:0");
-            return Err(JobError::invalid(detail));
+        if let Some(name) = exclude.iter().find(|name| !is_cluster_fabric_name(name)) {
+            let fix = "use a kind (cpu, cuda, webgpu), or an id such as cuda:0 or NODE/cpu";
+            return Err(JobError::invalid(format!("exclude names `{name}`; {fix}")));
         }
         let max_slowdown_percent = match self.max_slowdown {
             None => Policy::default().max_slowdown_percent,
@@ -202,7 +205,7 @@ impl Body {
         }
         let (objective, pin) =
             (self.objective.take().map(|objective| objective.0).unwrap_or_default(), self.fabric.take());
-        Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent })
+        Ok(Policy { objective, pin, exclude, deadline_ms: self.deadline_ms, max_slowdown_percent, node: None })
     }
 
     fn decode_task(&mut self, cancel: Cancel, seed_if_absent: u64) -> Result<DecodeTask, JobError> {

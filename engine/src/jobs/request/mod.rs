@@ -4,15 +4,19 @@ mod body;
 mod census;
 
 use joulemux_model::Sampler;
-use joulemux_scheduler::Policy;
+use joulemux_scheduler::{Policy, absolute_name};
 
 use self::body::Body;
 use self::census::Census;
 use super::random_bytes;
 use crate::generation::{Listener, Piece, Prompt};
+use crate::nodes::Brief;
 use crate::tensors::TensorTask;
 use crate::transcript::Scoring;
 use crate::{Cancel, JobError};
+
+/// A generation that sets no limit is priced as if it had this many steps left.
+pub(super) const OPEN_ENDED_STEPS: u32 = 256;
 
 /// A job that is well formed.
 #[derive(Debug)]
@@ -25,6 +29,10 @@ pub struct Request {
     pub(crate) cancel: Cancel,
     pub(crate) cross_check: bool,
     pub(crate) measure: bool,
+    /// The seed, if the job names none.
+    pub(crate) seed: u64,
+    /// Present if the job may go to another node.
+    pub(crate) brief: Option<Brief>,
 }
 
 #[derive(Debug)]
@@ -51,6 +59,10 @@ pub(crate) struct DecodeTask {
 }
 
 impl DecodeTask {
+    pub(super) fn expected_steps(&self) -> u32 {
+        self.max_tokens.clamp(1, if self.fit_context { OPEN_ENDED_STEPS } else { u32::MAX })
+    }
+
     /// The same generation, for running it again unheard.
     pub(crate) fn without_listener(&self) -> Self {
         Self { listener: None, ..self.clone() }
@@ -98,6 +110,14 @@ impl Request {
     #[must_use]
     pub fn with_id(self, id: String) -> Self {
         Self { id, ..self }
+    }
+
+    /// Says on which node the names of fabrics in the job were meant to be read.
+    pub(crate) fn accepted_on(mut self, node: &str) -> Self {
+        if let Task::Decode(task) = &mut self.task {
+            task.schedule.iter_mut().for_each(|name| *name = absolute_name(node, name));
+        }
+        Self { policy: Policy { node: Some(node.into()), ..self.policy }, ..self }
     }
 
     /// Makes `cancel` the handle that stops the job.

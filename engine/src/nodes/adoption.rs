@@ -1,0 +1,58 @@
+//! Taking up the asynchronous jobs of nodes that have gone.
+
+use super::held::{Hold, Source};
+use super::{Node, Table, Unreachable};
+use crate::JobError;
+
+impl Node {
+    /// Adopts each job whose owner has gone, and tidies this node's own records.
+    pub(super) fn sweep(&self) -> Result<(), Unreachable> {
+        let nodes = self.nodes();
+        let holds = nodes.network()?.rows(Table::Held)?.into_iter().filter_map(Hold::of);
+        for hold in holds.filter(|hold| !hold.record.has_ended) {
+            let (id, is_own) = (hold.id.clone(), hold.record.owner == nodes.name);
+            if !nodes.peers.is_settled() || nodes.guests.is_closed() {
+                break;
+            }
+            match self.desk.has_ended(&hold.record.caller, &id) {
+                Some(true) if is_own => nodes.release(&id),
+                // It takes the record when its turn comes.
+                Some(_) => {}
+                None if !is_own && nodes.peers.is_live(&hold.record.owner) => {}
+                None => match self.adopt(hold) {
+                    Ok(true) => tracing::info!(job_id = id, "adopted a job whose node has gone"),
+                    Ok(false) => {}
+                    Err(error) => tracing::info!(job_id = id, code = error.code, "left a job for its own node"),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// A job that cannot run without its node, such as one that is pinned there, stays that node's.
+    fn adopt(&self, mut hold: Hold) -> Result<bool, JobError> {
+        let (nodes, unavailable) = (self.nodes(), |Unreachable(cause)| JobError::new("unavailable", cause));
+        let json = match &hold.record.request {
+            Source::Inline(text) => text.clone().into_bytes(),
+            Source::Object(name) => (nodes.network().and_then(|network| network.get_object(name)))
+                .map_err(unavailable)?
+                .ok_or_else(|| JobError::new("not_found", "the request has expired"))?,
+        };
+        let (id, record) = (hold.id.clone(), &hold.record);
+        let (home, caller, seed, key) = (record.home.clone(), record.caller.clone(), record.seed, record.key);
+        let request = || {
+            let request = self.desk.engine().parse_seeded(&json, seed)?.accepted_on(&home);
+            Ok::<_, JobError>(request.with_id(id.clone()).with_caller(caller.clone()))
+        };
+        self.desk.route(request()?)?;
+        let earlier_owner = std::mem::replace(&mut hold.record.owner, nodes.name.clone());
+        if !nodes.rewrite(&mut hold).map_err(unavailable)? {
+            return Ok(false);
+        }
+        self.desk.adopt(request()?, &json, key, &home).map(|()| true).inspect_err(|_| {
+            hold.record.owner = earlier_owner;
+            // If this fails too, the next sweep finds the record and tries again.
+            let _ = nodes.rewrite(&mut hold);
+        })
+    }
+}

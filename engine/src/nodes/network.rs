@@ -1,0 +1,66 @@
+//! What nodes need of a broker. Values may have any size.
+
+use std::time::Duration;
+
+/// A node that has been silent for this long counts as gone.
+pub const EXPIRY: Duration = Duration::from_secs(6);
+
+/// Why the broker did not do what was asked. It may have done it all the same.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreachable(pub String);
+
+/// A key-value bucket whose rows expire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Table {
+    /// Each node's fabrics, costs, models and keys, by its name.
+    Cards,
+    /// The one result of each job, by its id.
+    Results,
+    /// The unfinished asynchronous jobs, by their ids.
+    Held,
+    /// Which node took an idempotency key.
+    Keys,
+}
+
+/// A value, and the revision that a change of it must name.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "described above")]
+pub struct Row {
+    pub key: String,
+    pub revision: u64,
+    pub value: Vec<u8>,
+}
+
+/// A broker. Its calls block, and may come from any number of threads.
+pub trait Network: Send + Sync {
+    /// Has [`Node::hear`](super::Node::hear) called on one node, or on all, at most once. It never blocks.
+    fn tell(&self, node: Option<&str>, letter: Vec<u8>);
+
+    /// Has [`Node::host`](super::Node::host) called on a node at least once. The order is durable on return.
+    fn enqueue(&self, node: &str, order: Vec<u8>) -> Result<(), Unreachable>;
+
+    /// The row with this key.
+    fn read(&self, table: Table, key: &str) -> Result<Option<Row>, Unreachable>;
+
+    /// Every row.
+    fn rows(&self, table: Table) -> Result<Vec<Row>, Unreachable>;
+
+    /// Writes a row whatever is there.
+    fn write(&self, table: Table, key: &str, value: &[u8]) -> Result<(), Unreachable>;
+
+    /// Writes a row if it is still at `revision`, where 0 is absent. Returns the new revision if it was.
+    fn swap(&self, table: Table, key: &str, revision: u64, value: &[u8]) -> Result<Option<u64>, Unreachable>;
+
+    /// Removes the row at this revision, if there still is one.
+    fn erase(&self, table: Table, revision: u64) -> Result<(), Unreachable>;
+
+    /// Makes sure that an object is stored for a good while. `contents` is called only if it must be sent.
+    fn put_object(&self, name: &str, contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>) -> Result<(), Unreachable>;
+
+    /// The object with this name.
+    fn get_object(&self, name: &str) -> Result<Option<Vec<u8>>, Unreachable>;
+
+    /// Removes an object, if it is there.
+    fn delete_object(&self, name: &str) -> Result<(), Unreachable>;
+}

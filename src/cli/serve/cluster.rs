@@ -1,0 +1,74 @@
+//! The settings that make a service one node of several.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use joulemux_cluster::{Access, Settings};
+use joulemux_engine::is_node_name;
+
+use crate::cli::settings::File;
+
+/// As many as JetStream allows.
+const MOST_REPLICAS: u8 = 5;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub(super) struct Flags {
+    /// Join the nodes on this NATS server, or on these with commas; USER:PASSWORD@ or TOKEN@ may come before the host
+    #[arg(long, env = "JOULEMUX_NATS", hide_env_values = true, value_name = "URL")]
+    nats: Option<String>,
+    /// This node's name, which the other nodes put before its fabrics, as in NAME/cpu
+    #[arg(long, env = "JOULEMUX_NODE", value_name = "NAME")]
+    node: Option<String>,
+    /// A NATS credentials file
+    #[arg(long, env = "NATS_CREDS", value_name = "FILE")]
+    nats_creds: Option<PathBuf>,
+    /// A file with a user's NKey seed
+    #[arg(long, env = "NATS_NKEY", value_name = "FILE")]
+    nats_nkey: Option<PathBuf>,
+    /// Use TLS, and trust this PEM certificate for the NATS server
+    #[arg(long, env = "NATS_CA", value_name = "FILE")]
+    nats_ca: Option<PathBuf>,
+    /// Use TLS, and show this PEM certificate to the NATS server
+    #[arg(long, env = "NATS_CERT", value_name = "FILE")]
+    nats_cert: Option<PathBuf>,
+    /// That certificate's PEM private key
+    #[arg(long, env = "NATS_KEY", value_name = "FILE")]
+    nats_key: Option<PathBuf>,
+    /// How many NATS servers keep the streams, if this node is the one that makes them [default: 1]
+    #[arg(long, env = "JOULEMUX_NATS_REPLICAS", value_name = "N")]
+    nats_replicas: Option<u8>,
+}
+
+impl Flags {
+    /// The node's name and its way to the others, if it is to have any.
+    pub(super) fn resolve(self, file: &File) -> Result<Option<(String, Settings)>> {
+        let (urls, node) = match (self.nats.or(file.nats.clone()), self.node.or(file.node.clone())) {
+            (Some(urls), Some(node)) => (urls, node),
+            (None, None) => return Ok(None),
+            _ => bail!("a node of a cluster needs both --nats URL and --node NAME"),
+        };
+        ensure!(is_node_name(&node), "--node is `{node}`; use up to 63 letters, digits, `-` and `_`, such as gpu-1");
+        let servers = urls.parse().map_err(|cause: String| anyhow!(cause)).context("--nats is not usable")?;
+        let replicas = self.nats_replicas.or(file.nats_replicas).unwrap_or(1);
+        ensure!((1..=MOST_REPLICAS).contains(&replicas), "--nats-replicas is {replicas}; use 1 to {MOST_REPLICAS}");
+
+        let (certificate, key) = (self.nats_cert.or(file.nats_cert.clone()), self.nats_key.or(file.nats_key.clone()));
+        ensure!(certificate.is_some() == key.is_some(), "a client certificate needs both --nats-cert and --nats-key");
+        // Secrets have no flag, since other users can read a command line.
+        let [user, password, token] = ["NATS_USER", "NATS_PASSWORD", "NATS_TOKEN"]
+            .map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+        ensure!(user.is_some() == password.is_some(), "set both NATS_USER and NATS_PASSWORD, or NATS_TOKEN alone");
+        let access = Access {
+            user_and_password: user.zip(password),
+            token,
+            creds: self.nats_creds.or(file.nats_creds.clone()),
+            nkey: self.nats_nkey.or(file.nats_nkey.clone()),
+            ca: self.nats_ca.or(file.nats_ca.clone()),
+            certificate_and_key: certificate.zip(key),
+        };
+        let settings = Settings { servers, access, replicas: replicas.into() };
+        settings.check().map_err(|cause| anyhow!(cause))?;
+        Ok(Some((node, settings)))
+    }
+}

@@ -1,0 +1,140 @@
+//! Several nodes and a real NATS server, on loopback.
+
+mod access;
+mod failures;
+mod jobs;
+mod routing;
+mod witnesses;
+
+use std::fs::{self, File};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{Machine, Service, decode, eventually, need, with};
+
+const MODEL: &str = "--model synthetic:tiny";
+
+struct Nats {
+    program: &'static str,
+    folder: TempDir,
+    flags: String,
+    port: i32,
+    child: Option<Child>,
+}
+
+impl Nats {
+    /// `None` if the test is to be skipped. Debian puts the server where only root looks.
+    fn start(flags: &str) -> Option<Self> {
+        let runs = |program: &&str| Command::new(program).arg("-v").output().is_ok();
+        let program = ["nats-server", "/usr/sbin/nats-server"].into_iter().find(runs);
+        need("nats", program.is_some());
+        let mut nats =
+            Self { program: program?, folder: TempDir::new().unwrap(), flags: flags.into(), port: -1, child: None };
+        nats.resume();
+        Some(nats)
+    }
+
+    /// On the same port and the same store as before.
+    fn resume(&mut self) {
+        let (log, port) = (self.folder.path().join("nats.log"), self.port.to_string());
+        let mut command = Command::new(self.program);
+        command
+            .args(["-a", "127.0.0.1", "-p", &port, "-sd"])
+            .arg(self.folder.path())
+            .args(self.flags.split_whitespace());
+        self.child = Some(command.stdin(Stdio::null()).stderr(File::create(&log).unwrap()).spawn().unwrap());
+        self.port = eventually("the NATS server", || {
+            let text = fs::read_to_string(&log).unwrap();
+            assert!(self.child.as_mut().unwrap().try_wait().unwrap().is_none(), "{text}");
+            text.contains("Server is ready").then_some(())?;
+            text.split_once("client connections on 127.0.0.1:")?.1.lines().next()?.parse().ok()
+        });
+    }
+
+    fn kill(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+
+    /// Starts a node, which may not have joined yet.
+    fn node(&self, machine: &Machine, name: &str, flags: &str) -> Service {
+        machine.serve(&format!("--nats nats://127.0.0.1:{} --node {name} --no-idle-calibration {flags}", self.port))
+    }
+
+    /// Starts the nodes a, b and so on, and waits until each may send work to every other.
+    fn nodes<const N: usize>(&self, machines: &[Machine; N], flags: [&str; N]) -> [Service; N] {
+        let services = thread::scope(|scope| {
+            let start = |index: usize| scope.spawn(move || self.node(&machines[index], name_of(index), flags[index]));
+            std::array::from_fn(start).map(|starting| starting.join().unwrap())
+        });
+        await_each_other(&services);
+        services
+    }
+}
+
+impl Drop for Nats {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn name_of(index: usize) -> &'static str {
+    ["a", "b", "c"][index]
+}
+
+fn machines<const N: usize>() -> [Machine; N] {
+    std::array::from_fn(|_| Machine::without_drivers())
+}
+
+fn await_each_other(services: &[Service]) {
+    for (index, service) in services.iter().enumerate() {
+        for other in (0..services.len()).filter(|&other| other != index) {
+            await_status(service, &format!("{}/cpu", name_of(other)), "admitted");
+        }
+    }
+}
+
+fn await_status(service: &Service, id: &str, status: &str) -> Value {
+    eventually(&format!("{id} to be {status}"), || {
+        let fabrics = service.get_json("/v1/fabrics")["fabrics"].take();
+        fabrics.as_array().unwrap().iter().find(|fabric| fabric["id"] == id && fabric["status"] == status).cloned()
+    })
+}
+
+fn on(fabric: &str, job: &Value) -> Value {
+    with(job, json!({"fabric": fabric}))
+}
+
+/// Takes a thousand times as long as a signal does.
+fn long_generation() -> Value {
+    with(&decode(2000), json!({"ignore_eos": true}))
+}
+
+/// Sends a signal to a node that the test started.
+fn signal(service: &Service, name: &str) {
+    assert!(Command::new("kill").args([name, &service.child.id().to_string()]).status().unwrap().success());
+}
+
+/// Audits the logs of these machines together, with the keys that the first one exports.
+fn audit(machines: &[&Machine], code: i32) -> Value {
+    let exports = machines.iter().map(|machine| {
+        machine.expect(0, "log export export");
+        machine.path("export").display().to_string()
+    });
+    let exports = exports.collect::<Vec<_>>().join(" ");
+    machines[0].expect(0, "keys export trust");
+    serde_json::from_str(&machines[0].expect(code, &format!("audit {exports} --trust trust --json")).0).unwrap()
+}
+
+/// Verifies a response on a machine that has met its node.
+#[track_caller]
+fn verify(machine: &Machine, response: &Value) -> Value {
+    fs::write(machine.path("response.json"), response.to_string()).unwrap();
+    machine.expect(0, "keys export trust");
+    machine.json("verify response.json --trust trust")["predicate"].take()
+}
