@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{Thread, park, park_timeout};
 use std::time::Duration;
 
-use joulemux_fabrics::{FabricError, Kind, RunError};
+use joulemux_fabrics::{FabricError, Kind, RunError, Silicon};
 use joulemux_meter::MeterError;
 use joulemux_scheduler::{Operation, Work};
 
@@ -181,15 +181,19 @@ impl Fleet {
         for operation in timing::operations(self) {
             for &threads in &member.thread_counts {
                 let is_timed = !afresh && member.recall(|learned| learned.fully_timed.contains(&(operation, threads)));
+                let models = model_cells(member, operation, threads);
+                // A resident model's time anchors the sizes below it, whose cold copies would crowd the host's memory.
+                let is_spanned = |sample: Sample| {
+                    member.info.silicon == Silicon::Host
+                        && models.iter().any(|cell| cell.work.size >= sample.work().size)
+                };
                 for (index, sample) in timing::samples(member, operation).enumerate().filter(|_| !is_timed) {
-                    if index < 2 || timing::is_affordable(member, sample, threads) {
+                    if index < 2 || (timing::is_affordable(member, sample, threads) && !is_spanned(sample)) {
                         let cell = Cell { work: sample.work(), threads, source: Source::Sample(sample) };
                         self.run_cell(member, &cell, false, quiet)?;
                     }
                 }
-                for cell in
-                    model_cells(member, operation, threads).iter().filter(|cell| !is_timed || !cell.is_timed(member))
-                {
+                for cell in models.iter().filter(|cell| !is_timed || !cell.is_timed(member)) {
                     self.run_cell(member, cell, false, quiet)?;
                 }
                 if !self.is_stopping() {

@@ -6,7 +6,7 @@ use joulemux_kernels::decode::{Plan, Shape, seeded_plan};
 use joulemux_kernels::{GemmShape, Refusal, Tensor, TensorPlan, Values, random};
 use joulemux_scheduler::{Operation, Work};
 
-use super::workload::{Workload, cold_copies};
+use super::workload::{Operands, Workload};
 use crate::fleet::work::{gemm_work, move_work, step_work};
 
 /// The rows of a sample prefill, and the positions of a sample move.
@@ -18,6 +18,7 @@ pub(crate) struct Sample {
     operation: Operation,
     /// The side of a GEMM or a softmax, or the hidden size of a model.
     side: usize,
+    operands: Operands,
 }
 
 impl Sample {
@@ -26,18 +27,24 @@ impl Sample {
         [Operation::Decode, Operation::Prefill, Operation::LoadWeights, Operation::MoveKv];
 
     /// Large enough to tell two sets of kernels apart, and small enough for a software GPU.
-    pub(crate) const RACE: [Self; 2] =
-        [Self { operation: Operation::GemmI8, side: 256 }, Self { operation: Operation::Decode, side: 256 }];
+    pub(crate) const RACE: [Self; 2] = [
+        Self { operation: Operation::GemmI8, side: 256, operands: Operands::Cold },
+        Self { operation: Operation::Decode, side: 256, operands: Operands::Cold },
+    ];
 
     /// The operation's samples, smallest first. The largest would take too much of the host's memory.
-    pub(super) fn all(operation: Operation, is_on_host: bool) -> impl DoubleEndedIterator<Item = Self> {
+    pub(super) fn all(
+        operation: Operation,
+        is_on_host: bool,
+        operands: Operands,
+    ) -> impl DoubleEndedIterator<Item = Self> {
         let sides: &[usize] = match operation {
             Operation::GemmI8 | Operation::GemmF32 => &[4, 32, 128, 256, 512, 1024, 2048],
             Operation::Softmax => &[4, 64, 256, 1024, 2048],
             Operation::MoveKv => &[64, 256, 512],
             Operation::Decode | Operation::Prefill | Operation::LoadWeights => &[64, 256, 512, 1024],
         };
-        sides[..sides.len() - usize::from(is_on_host)].iter().map(move |&side| Self { operation, side })
+        sides[..sides.len() - usize::from(is_on_host)].iter().map(move |&side| Self { operation, side, operands })
     }
 
     fn shape(self) -> Shape {
@@ -56,7 +63,7 @@ impl Sample {
     }
 
     pub(super) fn work(self) -> Work {
-        let Self { operation, side } = self;
+        let Self { operation, side, .. } = self;
         match operation {
             Operation::GemmI8 | Operation::GemmF32 => {
                 gemm_work(operation, GemmShape { batch: 1, m: side, k: side, n: side }, false)
@@ -73,11 +80,13 @@ impl Sample {
 
     pub(super) fn workload(self) -> Result<Workload, Refusal> {
         let model = || Ok::<Arc<Plan>, Refusal>(Arc::new(seeded_plan(self.shape(), 1, 0, true)?));
-        let Self { operation, side } = self;
+        let Self { operation, side, operands } = self;
         let workload = match operation {
-            Operation::GemmI8 | Operation::GemmF32 | Operation::Softmax => seeded_jobs(operation, [side; 3])?,
-            Operation::Decode => Workload::step(None, model()?, 0, 1),
-            Operation::Prefill => Workload::step(None, model()?, 0, SAMPLE_ROWS),
+            Operation::GemmI8 | Operation::GemmF32 | Operation::Softmax => {
+                seeded_jobs_on(operands, operation, [side; 3])?
+            }
+            Operation::Decode => Workload::step_on(operands, None, model()?, 0, 1),
+            Operation::Prefill => Workload::step_on(operands, None, model()?, 0, SAMPLE_ROWS),
             Operation::LoadWeights => Workload::load(model()?),
             Operation::MoveKv => Workload::kv_read(model()?, SAMPLE_ROWS),
         };
@@ -87,10 +96,14 @@ impl Sample {
 
 /// Tensor jobs of one shape, with enough different operands to keep each cold.
 pub(crate) fn seeded_jobs(operation: Operation, sizes: [usize; 3]) -> Result<Workload, Refusal> {
+    seeded_jobs_on(Operands::Cold, operation, sizes)
+}
+
+fn seeded_jobs_on(operands: Operands, operation: Operation, sizes: [usize; 3]) -> Result<Workload, Refusal> {
     let first = seeded_tensors(operation, sizes, 0)?;
     let operand_bytes: usize = first.operands().iter().map(|(_, tensor)| tensor.bytes().len()).sum();
     // A run also takes room for its packed weight and its result.
-    let others = (1..cold_copies(3 * operand_bytes as u64)).map(|copy| seeded_tensors(operation, sizes, copy));
+    let others = (1..operands.copies(3 * operand_bytes as u64)).map(|copy| seeded_tensors(operation, sizes, copy));
     Ok(Workload::jobs([Ok(first)].into_iter().chain(others).map(|plan| plan.map(Arc::new)).collect::<Result<_, _>>()?))
 }
 

@@ -6,7 +6,7 @@ use joulemux_fabrics::{Fabric, FabricError, Kind, RunError, Silicon};
 use joulemux_scheduler::{Operation, Time};
 
 use super::Sample;
-use super::workload::Repeat;
+use super::workload::{Operands, Repeat};
 use crate::fleet::{Fleet, Member, Stopwatch};
 
 /// A size is left out, and extrapolated instead, if one run of it is expected to take longer.
@@ -35,7 +35,10 @@ pub(super) fn is_affordable(member: &Member, sample: Sample, threads: u32) -> bo
 }
 
 pub(super) fn samples(member: &Member, operation: Operation) -> impl DoubleEndedIterator<Item = Sample> + use<> {
-    Sample::all(operation, member.info.silicon == Silicon::Host)
+    let is_on_host = member.info.silicon == Silicon::Host;
+    // A software adapter computes far more slowly than memory delivers, so cold copies would only take room.
+    let operands = if is_on_host && member.kind == Kind::Webgpu { Operands::Anywhere } else { Operands::Cold };
+    Sample::all(operation, is_on_host, operands)
 }
 
 /// Times what the router needs to price a new fabric. A service leaves the slow sizes until it is idle.

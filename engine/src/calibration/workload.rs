@@ -50,9 +50,23 @@ pub(crate) struct Workload {
     pub(crate) prepare: Arc<Prepare>,
 }
 
-/// How many copies of weights of this size keep each other out of the caches.
-pub(crate) fn cold_copies(size_bytes: u64) -> u64 {
-    (COLD_BYTES / size_bytes.max(1)).clamp(1, MOST_COPIES)
+/// Where a run finds its operands.
+#[derive(Clone, Copy)]
+pub(super) enum Operands {
+    /// In memory, as a job does.
+    Cold,
+    /// Perhaps in a cache, which takes no copies.
+    Anywhere,
+}
+
+impl Operands {
+    /// How many copies of this size the runs take turns among.
+    pub(super) fn copies(self, size_bytes: u64) -> u64 {
+        match self {
+            Self::Cold => (COLD_BYTES / size_bytes.max(1)).clamp(1, MOST_COPIES),
+            Self::Anywhere => 1,
+        }
+    }
 }
 
 impl Workload {
@@ -86,9 +100,19 @@ impl Workload {
 
     /// A step of `rows` rows, after `position` earlier ones.
     pub(crate) fn step(model: Option<String>, plan: Arc<Plan>, position: u32, rows: u32) -> Self {
+        Self::step_on(Operands::Cold, model, plan, position, rows)
+    }
+
+    pub(super) fn step_on(
+        operands: Operands,
+        model: Option<String>,
+        plan: Arc<Plan>,
+        position: u32,
+        rows: u32,
+    ) -> Self {
         let work = step_work(plan.shape(), position, rows);
         let workload = Self::new(work, move |fabric, resident| {
-            let count = if resident.is_some() { 0 } else { cold_copies(plan.weight_bytes()) };
+            let count = if resident.is_some() { 0 } else { operands.copies(plan.weight_bytes()) };
             let own = (0..count).map(|_| Sequences::load(fabric, &plan)).collect::<Result<_, FabricError>>()?;
             let mut steps = Steps { resident, own, rows: sample_rows(&plan, position, rows), turn: 0 };
             if position > 0 {
