@@ -1,124 +1,297 @@
-//! Attention for a few query heads that share a cache, as two integer products per page.
+//! Attention for a tile of queries that share a cache, as two integer products per page.
+//!
+//! The positions are cut into spans, which any thread may take: first to score them, and then, once the largest
+//! scores are known, to sum their values. All sums are exact, so the split cannot change a bit.
 
-use super::kv_cache::{HeadCache, PAGE_POSITIONS};
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use rayon::prelude::*;
+
+use super::kv_cache::{HeadCache, PAGE_POSITIONS, Page};
 use super::pair_dot::{TILE_ROWS, multiply};
-use super::simd::{Int16Pairs, LANES, Simd};
-use super::stages::{LOOKUP_RUN, between, look_up, round_shift_32};
+use super::simd::{Int16Pairs, Isa, LANES, with_simd};
+use super::stages::{between, look_up, round_shift_32};
 use crate::fixed::{WEIGHT_BITS, bit_length, reciprocal, round_shift};
 use crate::tables::tables;
 
-/// Each head's weights are two rows of a tile: their high and their low bits.
-pub(super) const MAX_HEADS: usize = TILE_ROWS / 2;
+/// This many queries share each fetch of a page. Their scores for a span nearly fill an L1 cache.
+pub(super) const MAX_QUERIES: usize = 4 * TILE_ROWS;
+const SPAN_POSITIONS: usize = 4 * PAGE_POSITIONS;
+/// A query's weights are two rows of a product: their high and their low bits.
 const PLANE_BITS: i32 = WEIGHT_BITS / 2;
+const MAX_HEAD_DIM: usize = 256;
 
-/// Query heads of one row.
-pub(super) struct Queries<'a> {
+/// One query head of one row.
+pub(super) struct Query<'a> {
     pub(super) values: &'a [i16],
-    pub(super) exponents: &'a [i32],
+    pub(super) exponent: i32,
     /// How many positions the row sees.
     pub(super) visible: usize,
+    pub(super) out: &'a mut [i64],
 }
 
-/// What is known of one head's weights.
-#[derive(Clone, Copy, Default)]
-struct Totals {
-    top: i32,
-    value_top: i32,
-    denominator: u64,
-    weight_sum: u64,
+/// A query's dot products with the keys of a span, then its scores, then its weights.
+pub(super) type Scores = Aligned<[i32; SPAN_POSITIONS]>;
+
+/// A cache line of numerators.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Channels([i64; 8]);
+
+/// Vectors that straddle two cache lines take twice as long to load and to store.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub(super) struct Aligned<T>(T);
+
+/// The whole part of a query's largest score, without and with its value's exponent.
+#[derive(Clone, Copy)]
+struct Tops {
+    score: i32,
+    with_value: i32,
 }
 
-/// Writes each head's result to `out`. `scratch` is reused between calls.
-#[inline(always)]
-pub(super) fn attend<S: Simd>(
-    simd: S,
-    queries: &Queries<'_>,
-    cache: &HeadCache,
-    scratch: &mut Vec<i32>,
-    out: &mut [i64],
-) {
-    let (heads, visible) = (queries.exponents.len(), queries.visible);
-    let head_dim = out.len() / heads;
-    let pages = &cache.pages[..visible.div_ceil(PAGE_POSITIONS)];
-    let padded = pages.len() * PAGE_POSITIONS;
-    scratch.resize(heads * padded, 0);
-    let mut sums = [[0; LANES]; TILE_ROWS * 256 / LANES];
-
-    for (first, page) in (0..).step_by(PAGE_POSITIONS).zip(pages) {
-        multiply_page(simd, queries.values, &page.keys, head_dim / 2, &mut sums);
-        for (dots, sums) in scratch.chunks_exact_mut(padded).zip(sums.as_flattened().as_chunks::<PAGE_POSITIONS>().0) {
-            dots[first..first + PAGE_POSITIONS].copy_from_slice(sums);
-        }
-    }
-
-    let mut totals = [Totals::default(); MAX_HEADS];
-    for ((totals, dots), &exponent) in totals.iter_mut().zip(scratch.chunks_exact_mut(padded)).zip(queries.exponents) {
-        let (dots, unseen) = dots.split_at_mut(visible);
-        *totals = dots_to_weights(dots, exponent, cache);
-        unseen.fill(0);
-    }
-
-    out.fill(0);
-    let mut planes = [[[0; PAGE_POSITIONS]; 2]; MAX_HEADS];
-    for (first, page) in (0..).step_by(PAGE_POSITIONS).zip(pages) {
-        for ([high, low], weights) in planes.iter_mut().zip(scratch.chunks_exact(padded)) {
-            for ((high, low), &weight) in high.iter_mut().zip(low).zip(&weights[first..first + PAGE_POSITIONS]) {
-                (*high, *low) = ((weight >> PLANE_BITS) as i16, (weight & ((1 << PLANE_BITS) - 1)) as i16);
-            }
-        }
-        multiply_page(simd, planes[..heads].as_flattened().as_flattened(), &page.values, PAGE_POSITIONS / 2, &mut sums);
-        for (out, sums) in out.chunks_exact_mut(head_dim).zip(sums.as_flattened().chunks_exact(2 * head_dim)) {
-            let (high, low) = sums.split_at(head_dim);
-            for ((out, &high), &low) in out.iter_mut().zip(high).zip(low) {
-                *out = out.wrapping_add((i64::from(high) << PLANE_BITS).wrapping_add(low.into()));
-            }
-        }
-    }
-
-    for (out, totals) in out.chunks_exact_mut(head_dim).zip(totals) {
-        let dropped = bit_length(totals.weight_sum) - 20;
-        let (inverse, inverse_shift) = reciprocal(totals.denominator);
-        let shift = inverse_shift - dropped - (totals.value_top - totals.top) - 8;
-        for value in out {
-            *value = round_shift(round_shift(*value, dropped).wrapping_mul(inverse), shift);
-        }
-    }
+/// What the queries have summed over some spans.
+struct Sums {
+    denominators: [u64; MAX_QUERIES],
+    weights: [u64; MAX_QUERIES],
+    /// Each query's channels, one after another.
+    numerators: Vec<Channels>,
 }
 
-#[inline(never)]
-fn multiply_page<S: Simd>(simd: S, rows: &[i16], panels: &[Int16Pairs], depth: usize, sums: &mut [[i32; LANES]]) {
-    simd.enable(
-        #[inline(always)]
-        || multiply(simd, rows.as_chunks().0, panels, depth, sums),
+/// Writes the result of each of up to [`MAX_QUERIES`] queries. `scratch` is reused between calls.
+pub(super) fn attend(isa: Isa, queries: &mut [Query<'_>], cache: &HeadCache, scratch: &mut Vec<Scores>) {
+    let (count, head_dim) = (queries.len(), queries[0].values.len());
+    let visible = queries.iter().map(|query| query.visible).max().expect("a tile has a query");
+    let rows = queries.iter().map(|query| query.values).collect::<Vec<_>>().concat();
+    let tile = Tile { isa, queries, rows, cache, pages: &cache.pages[..visible.div_ceil(PAGE_POSITIONS)], head_dim };
+    scratch.resize(count * visible.div_ceil(SPAN_POSITIONS), Aligned([0; SPAN_POSITIONS]));
+
+    let spans = scratch.par_chunks_mut(count).enumerate();
+    let tops = spans
+        .map(|(span, scores)| with_simd!(isa, tile.score(span, scores)))
+        .reduce(|| [Tops::NONE; MAX_QUERIES], |a, b| std::array::from_fn(|query| a[query].max(b[query])));
+    let spans = scratch.par_chunks_mut(count).enumerate();
+    let sums = spans.fold(
+        || Sums {
+            denominators: [0; MAX_QUERIES],
+            weights: [0; MAX_QUERIES],
+            numerators: vec![Channels::zeroed(); count * head_dim / 8],
+        },
+        |mut sums, (span, scores)| {
+            with_simd!(isa, tile.add_values(span, scores, &tops, &mut sums));
+            sums
+        },
     );
+    let sums = sums.reduce_with(Sums::plus).expect("a row sees its own key");
+
+    for (index, (query, numerators)) in
+        queries.iter_mut().zip(cast_slice(&sums.numerators).chunks_exact(head_dim)).enumerate()
+    {
+        let dropped = bit_length(sums.weights[index]) - 20;
+        let (inverse, inverse_shift) = reciprocal(sums.denominators[index]);
+        let shift = inverse_shift - dropped - (tops[index].with_value - tops[index].score) - 8;
+        with_simd!(
+            isa,
+            for (out, &numerator) in query.out.iter_mut().zip(numerators) {
+                *out = round_shift(round_shift(numerator, dropped).wrapping_mul(inverse), shift);
+            }
+        );
+    }
 }
 
-/// Replaces each dot product by its value's weight.
+struct Tile<'a> {
+    isa: Isa,
+    queries: &'a [Query<'a>],
+    /// The queries' values, one after another.
+    rows: Vec<i16>,
+    cache: &'a HeadCache,
+    /// Those that any query sees.
+    pages: &'a [Page],
+    head_dim: usize,
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    fn score(&self, span: usize, scores: &mut [Scores]) -> [Tops; MAX_QUERIES] {
+        let mut dots = Aligned([[0; LANES]; TILE_ROWS * PAGE_POSITIONS / LANES]);
+        for (index, (page, next)) in self.pages_of(span).enumerate() {
+            for (rows, scores) in self.rows.chunks(TILE_ROWS * self.head_dim).zip(scores.chunks_mut(TILE_ROWS)) {
+                multiply_page(self.isa, rows, &page.keys, &next.keys, self.head_dim / 2, &mut dots.0);
+                for (scores, dots) in scores.iter_mut().zip(dots.0.as_flattened().as_chunks::<PAGE_POSITIONS>().0) {
+                    scores.0.as_chunks_mut().0[index] = *dots;
+                }
+            }
+        }
+        let mut tops = [Tops::NONE; MAX_QUERIES];
+        for ((query, scores), tops) in self.queries.iter().zip(scores).zip(&mut tops) {
+            let seen = query.seen_in(span);
+            let (keys, values) = (&self.cache.key_exponents[seen.clone()], &self.cache.value_exponents[seen]);
+            *tops = dots_to_scores(&mut scores.0, query.exponent, keys, values);
+        }
+        tops
+    }
+
+    #[inline(always)]
+    fn add_values(&self, span: usize, scores: &mut [Scores], tops: &[Tops], sums: &mut Sums) {
+        let mut ends = Aligned([[0; 2]; SPAN_POSITIONS]);
+        for (index, (query, scores)) in self.queries.iter().zip(&mut *scores).enumerate() {
+            let exponents = &self.cache.value_exponents[query.seen_in(span)];
+            let (seen, unseen) = scores.0.split_at_mut(exponents.len());
+            let (denominator, weight_sum) = scores_to_weights(seen, exponents, tops[index], &mut ends.0);
+            sums.denominators[index] += denominator;
+            sums.weights[index] += weight_sum;
+            unseen.fill(0);
+        }
+
+        const QUERIES: usize = TILE_ROWS / 2;
+        let mut planes = Aligned([[[0; PAGE_POSITIONS]; 2]; QUERIES]);
+        let mut products = Aligned([[0; LANES]; TILE_ROWS * MAX_HEAD_DIM / LANES]);
+        for (index, (page, next)) in self.pages_of(span).enumerate() {
+            for (first, weights) in (0..).step_by(QUERIES).zip(scores.chunks(QUERIES)) {
+                for (planes, weights) in planes.0.iter_mut().zip(weights) {
+                    split(&weights.0.as_chunks().0[index], planes);
+                }
+                let rows = planes.0[..weights.len()].as_flattened().as_flattened();
+                multiply_page(self.isa, rows, &page.values, &next.values, PAGE_POSITIONS / 2, &mut products.0);
+                for query in 0..weights.len() {
+                    let (high, low) = products.0.as_flattened()[2 * query * self.head_dim..].split_at(self.head_dim);
+                    add_planes(high, low, &mut cast_slice_mut(&mut sums.numerators)[(first + query) * self.head_dim..]);
+                }
+            }
+        }
+    }
+
+    /// Each page of a span, with the one to fetch meanwhile.
+    #[inline(always)]
+    fn pages_of(&self, span: usize) -> impl Iterator<Item = (&Page, &Page)> {
+        const PAGES: usize = SPAN_POSITIONS / PAGE_POSITIONS;
+        let pages = &self.pages[span * PAGES..];
+        pages.iter().zip(pages[1..].iter().chain(pages.last())).take(PAGES)
+    }
+}
+
+impl Query<'_> {
+    fn seen_in(&self, span: usize) -> Range<usize> {
+        self.visible.min(span * SPAN_POSITIONS)..self.visible.min((span + 1) * SPAN_POSITIONS)
+    }
+}
+
+impl Tops {
+    const NONE: Self = Self { score: i32::MIN, with_value: i32::MIN };
+
+    fn max(self, other: Self) -> Self {
+        Self { score: self.score.max(other.score), with_value: self.with_value.max(other.with_value) }
+    }
+}
+
+impl Sums {
+    fn plus(mut self, other: Self) -> Self {
+        self.denominators.iter_mut().zip(other.denominators).for_each(|(sum, term)| *sum += term);
+        self.weights.iter_mut().zip(other.weights).for_each(|(sum, term)| *sum += term);
+        let numerators: &mut [i64] = cast_slice_mut(&mut self.numerators);
+        numerators.iter_mut().zip(cast_slice::<_, i64>(&other.numerators)).for_each(|(sum, term)| *sum += term);
+        self
+    }
+}
+
+/// Pages lie anywhere in memory, so the processor cannot guess the `next` one.
+#[inline(never)]
+fn multiply_page(
+    isa: Isa,
+    rows: &[i16],
+    panels: &[Int16Pairs],
+    next: &[Int16Pairs],
+    depth: usize,
+    sums: &mut [[i32; LANES]],
+) {
+    let ahead_bytes = next.as_ptr().addr().wrapping_sub(panels.as_ptr().addr());
+    // With constant sizes, the usual tile spends no instructions on addresses.
+    const DEPTH: usize = PAGE_POSITIONS / 2;
+    match <&[[i16; 2]; TILE_ROWS * DEPTH]>::try_from(rows.as_chunks().0) {
+        Ok(rows) if depth == DEPTH => with_simd!(isa, |simd| multiply(simd, rows, panels, DEPTH, ahead_bytes, sums)),
+        _ => with_simd!(isa, |simd| multiply(simd, rows.as_chunks().0, panels, depth, ahead_bytes, sums)),
+    }
+}
+
+/// Brings as many dot products as there are exponents to Q16.
 #[inline(always)]
-fn dots_to_weights(dots: &mut [i32], query_exponent: i32, cache: &HeadCache) -> Totals {
-    let (mut top, mut value_top) = (i32::MIN, i32::MIN);
-    for ((dot, &key_exponent), &value_exponent) in dots.iter_mut().zip(&cache.key_exponents).zip(&cache.value_exponents)
-    {
-        // The shift to Q16 may go either way. Clamping before a left shift saturates in 32 bits.
-        let shift = (16 - query_exponent).wrapping_sub(key_exponent.into());
+fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], value_exponents: &[u8]) -> Tops {
+    #[inline(always)]
+    fn convert(dots: &mut [i32], keys: &[u8], values: &[u8], score: impl Fn(i32, i32) -> i32) -> Tops {
+        let (mut top, mut top_with_value) = (i32::MIN, i32::MIN);
+        for ((dot, &key_exponent), &value_exponent) in dots.iter_mut().zip(keys).zip(values) {
+            *dot = score(*dot, key_exponent.into());
+            top = top.max(*dot);
+            top_with_value = top_with_value.max(dot.wrapping_add(i32::from(value_exponent) << 16));
+        }
+        Tops { score: top >> 16, with_value: top_with_value >> 16 }
+    }
+
+    let most_shift = 16 - query_exponent;
+    if i32::from(key_exponents.iter().fold(0, |most, &exponent| exponent.max(most))) <= most_shift {
+        return convert(dots, key_exponents, value_exponents, |dot, key| {
+            round_shift_32(dot, most_shift.wrapping_sub(key))
+        });
+    }
+    convert(dots, key_exponents, value_exponents, |dot, key| {
+        // Clamping before a left shift saturates in 32 bits.
+        let shift = most_shift.wrapping_sub(key);
         let left = shift.wrapping_neg().max(0) as u32;
         let limit = (1i32 << 30).wrapping_shr(left);
-        *dot = round_shift_32(*dot, shift.max(0)).min(limit).max(limit.wrapping_neg()).wrapping_shl(left);
-        top = top.max(*dot >> 16);
-        value_top = value_top.max((*dot >> 16).wrapping_add(value_exponent.into()));
+        round_shift_32(dot, shift.max(0)).min(limit).max(limit.wrapping_neg()).wrapping_shl(left)
+    })
+}
+
+/// Replaces each score by its value's weight. Returns the sum of the denominator's weights, and the sum of these.
+#[inline(always)]
+fn scores_to_weights(scores: &mut [i32], value_exponents: &[u8], tops: Tops, ends: &mut [[i32; 2]]) -> (u64, u64) {
+    look_up(&tables().exp2, scores.iter().map(|&score| score as u32 >> 6), ends);
+    let (mut denominator, mut weight_sum) = (WeightSum::default(), WeightSum::default());
+    for ((score, &value_exponent), &ends) in scores.iter_mut().zip(value_exponents).zip(&*ends) {
+        // One more bit than a weight has lets it be rounded after the shift.
+        let (doubled, whole) = ((between(ends, *score as u32, 6) as u32) << (WEIGHT_BITS - 22), *score >> 16);
+        let weight = |gap: i32| doubled.unbounded_shr(gap as u32).wrapping_add(1) >> 1;
+        let value_weight = weight(tops.with_value.wrapping_sub(whole).wrapping_sub(value_exponent.into()));
+        *score = value_weight as i32;
+        weight_sum.add(value_weight);
+        denominator.add(weight(tops.score.wrapping_sub(whole)));
+    }
+    (denominator.total(), weight_sum.total())
+}
+
+/// A span's sum of weights in two 32-bit parts, which need no widening in a vector.
+#[derive(Default)]
+struct WeightSum {
+    wrapped: u32,
+    high_planes: u32,
+}
+
+impl WeightSum {
+    #[inline(always)]
+    fn add(&mut self, weight: u32) {
+        self.wrapped = self.wrapped.wrapping_add(weight);
+        self.high_planes = self.high_planes.wrapping_add(weight >> PLANE_BITS);
     }
 
-    let (table, mut denominator, mut weight_sum) = (&tables().exp2, 0u64, 0u64);
-    let mut ends = [[0; 2]; LOOKUP_RUN];
-    for (scores, value_exponents) in dots.chunks_mut(LOOKUP_RUN).zip(cache.value_exponents.chunks(LOOKUP_RUN)) {
-        look_up(table, scores.iter().map(|&score| score as u32 >> 6), &mut ends);
-        for ((score, &value_exponent), &ends) in scores.iter_mut().zip(value_exponents).zip(&ends) {
-            let (mantissa, whole) = (between(ends, *score as u32, 6), *score >> 16);
-            let weight = |gap: i32| round_shift_32(mantissa << (WEIGHT_BITS - 23), gap.min(30));
-            *score = weight(value_top.wrapping_sub(whole).wrapping_sub(value_exponent.into()));
-            weight_sum = weight_sum.wrapping_add(u64::from(*score as u32));
-            denominator = denominator.wrapping_add(u64::from(weight(top.wrapping_sub(whole)) as u32));
-        }
+    #[inline(always)]
+    fn total(self) -> u64 {
+        let low_planes = self.wrapped.wrapping_sub(self.high_planes << PLANE_BITS);
+        (u64::from(self.high_planes) << PLANE_BITS) + u64::from(low_planes)
     }
-    Totals { top, value_top, denominator, weight_sum }
+}
+
+#[inline(always)]
+fn split(weights: &[i32; PAGE_POSITIONS], [high, low]: &mut [[i16; PAGE_POSITIONS]; 2]) {
+    for ((high, low), &weight) in high.iter_mut().zip(low).zip(weights) {
+        (*high, *low) = ((weight >> PLANE_BITS) as i16, (weight & ((1 << PLANE_BITS) - 1)) as i16);
+    }
+}
+
+/// Adds the products of a query's two planes to its numerators.
+#[inline(always)]
+fn add_planes(high: &[i32], low: &[i32], numerators: &mut [i64]) {
+    for ((sum, &high), &low) in numerators.iter_mut().zip(high).zip(low) {
+        *sum = sum.wrapping_add((i64::from(high) << PLANE_BITS).wrapping_add(low.into()));
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::attention::{MAX_HEADS, Queries, attend};
+use super::attention::{MAX_QUERIES, Query, attend};
 use super::gemm_i8::PackedLinears;
 use super::kv_cache::HeadCache;
 use super::simd::{Isa, with_simd};
@@ -174,28 +174,25 @@ impl Decoder {
     fn attend(&mut self, layer: usize, rows: &[Row]) {
         let (shape, r) = (self.plan.shape(), &mut self.registers);
         let (head_dim, group) = (shape.head_dim, shape.heads / shape.kv_heads);
-        let heads_per_task = group.div_ceil(group.div_ceil(MAX_HEADS));
-        let mut tasks = Vec::new();
-        for (index, out) in
-            sized(&mut r.wide, rows.len() * shape.query_width()).chunks_mut(group * head_dim).enumerate()
-        {
-            let (row, kv_head) = (index / shape.kv_heads, index % shape.kv_heads);
-            let cache = &self.slots[&rows[row].slot][layer * shape.kv_heads + kv_head];
-            let first_head = row * (shape.heads + 2 * shape.kv_heads) + kv_head * group;
-            for (head, out) in (first_head..).step_by(heads_per_task).zip(out.chunks_mut(heads_per_task * head_dim)) {
-                let queries = Queries {
-                    values: &r.heads[head * head_dim..][..out.len()],
-                    exponents: &r.head_exponents[head..][..out.len() / head_dim],
-                    visible: rows[row].position as usize + 1,
-                };
-                tasks.push((kv_head, queries, cache, out));
+        let mut by_kv_head: Vec<Vec<Query<'_>>> = (0..shape.kv_heads).map(|_| Vec::new()).collect();
+        for (index, out) in sized(&mut r.wide, rows.len() * shape.query_width()).chunks_mut(head_dim).enumerate() {
+            let (row, head) = (index / shape.heads, index % shape.heads);
+            let packed = row * (shape.heads + 2 * shape.kv_heads) + head;
+            let (values, exponent) = (&r.heads[packed * head_dim..][..head_dim], r.head_exponents[packed]);
+            by_kv_head[head / group].push(Query { values, exponent, visible: rows[row].position as usize + 1, out });
+        }
+        // Tiles that read the same cache run one after another, while it is hot.
+        let mut tiles = Vec::new();
+        for (kv_head, queries) in by_kv_head.iter_mut().enumerate() {
+            let mut queries = queries.as_mut_slice();
+            for rows in rows.chunk_by(|a, b| a.slot == b.slot) {
+                let cache = &self.slots[&rows[0].slot][layer * shape.kv_heads + kv_head];
+                let sharing = queries.split_off_mut(..rows.len() * group).expect("each row has its queries");
+                tiles.extend(sharing.chunks_mut(MAX_QUERIES).map(|queries| (queries, cache)));
             }
         }
-        // Tasks that read the same cache then run one after another, while it is hot.
-        tasks.sort_by_key(|task| task.0);
-        tasks.into_par_iter().with_max_len(16).for_each_init(Vec::new, |scratch, (_, queries, cache, out)| {
-            with_simd!(self.isa, |simd| attend(simd, &queries, cache, scratch, out));
-        });
+        let tiles = tiles.into_par_iter().with_max_len(16);
+        tiles.for_each_init(Vec::new, |scratch, (queries, cache)| attend(self.isa, queries, cache, scratch));
     }
 
     /// Copies out positions that the slot holds.

@@ -29,22 +29,23 @@ impl Pairs for Int16Pairs {
 }
 
 /// Multiplies `rows`, up to [`TILE_ROWS`] of `depth` pairs each, by `panels`, each of `depth` steps.
-/// Row r times panel p goes to `sums[r * panel count + p]`.
+/// Row r times panel p goes to `sums[r * panel count + p]`. What lies `ahead_bytes` past each step is fetched.
 #[inline(always)]
 pub(super) fn multiply<S: Simd, P: Pairs>(
     simd: S,
     rows: &[[i16; 2]],
     panels: &[P],
     depth: usize,
+    ahead_bytes: usize,
     sums: &mut [[i32; LANES]],
 ) {
     match rows.len() / depth {
-        1 => multiply_rows::<S, P, 1>(simd, rows, panels, depth, sums),
-        2 => multiply_rows::<S, P, 2>(simd, rows, panels, depth, sums),
-        3 => multiply_rows::<S, P, 3>(simd, rows, panels, depth, sums),
-        4 => multiply_rows::<S, P, 4>(simd, rows, panels, depth, sums),
-        5 => multiply_rows::<S, P, 5>(simd, rows, panels, depth, sums),
-        6 => multiply_rows::<S, P, 6>(simd, rows, panels, depth, sums),
+        1 => multiply_rows::<S, P, 1>(simd, rows, panels, depth, ahead_bytes, sums),
+        2 => multiply_rows::<S, P, 2>(simd, rows, panels, depth, ahead_bytes, sums),
+        3 => multiply_rows::<S, P, 3>(simd, rows, panels, depth, ahead_bytes, sums),
+        4 => multiply_rows::<S, P, 4>(simd, rows, panels, depth, ahead_bytes, sums),
+        5 => multiply_rows::<S, P, 5>(simd, rows, panels, depth, ahead_bytes, sums),
+        6 => multiply_rows::<S, P, 6>(simd, rows, panels, depth, ahead_bytes, sums),
         count => unreachable!("{count} rows in one tile"),
     }
 }
@@ -60,14 +61,16 @@ pub(super) fn multiply_batch<S: Simd>(
     sums: &mut [[i32; LANES]],
 ) {
     let fits = const { 2 * BATCH_ROWS <= S::ACCUMULATORS };
+    // A batch is the only pass over its panels, and slow enough to fetch all of the next tile's two meanwhile.
+    let tile_bytes = 2 * depth * size_of::<Int8Pairs>();
     match rows.len() / depth {
-        7 if fits => multiply_rows::<S, _, 7>(simd, rows, panels, depth, sums),
-        8 if fits => multiply_rows::<S, _, 8>(simd, rows, panels, depth, sums),
+        7 if fits => multiply_rows::<S, _, 7>(simd, rows, panels, depth, tile_bytes, sums),
+        8 if fits => multiply_rows::<S, _, 8>(simd, rows, panels, depth, tile_bytes, sums),
         count => {
             let pass_rows = if count > TILE_ROWS { BATCH_ROWS / 2 } else { count };
             for (rows, sums) in rows.chunks(pass_rows * depth).zip(sums.chunks_mut(pass_rows * (panels.len() / depth)))
             {
-                multiply(simd, rows, panels, depth, sums);
+                multiply(simd, rows, panels, depth, PREFETCH_BYTES, sums);
             }
         }
     }
@@ -80,6 +83,7 @@ fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
     rows: &[[i16; 2]],
     panels: &[P],
     depth: usize,
+    ahead_bytes: usize,
     sums: &mut [[i32; LANES]],
 ) {
     let count = panels.len() / depth;
@@ -87,11 +91,11 @@ fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
     while first < count {
         let (panels, sums) = (&panels[first * depth..], &mut sums[first..]);
         first += if 4 * ROWS <= S::ACCUMULATORS && count - first >= 4 {
-            tile::<S, P, ROWS, 4>(simd, rows, panels, depth, sums, count)
+            tile::<S, P, ROWS, 4>(simd, rows, panels, depth, ahead_bytes, sums, count)
         } else if 2 * ROWS <= S::ACCUMULATORS && count - first >= 2 {
-            tile::<S, P, ROWS, 2>(simd, rows, panels, depth, sums, count)
+            tile::<S, P, ROWS, 2>(simd, rows, panels, depth, ahead_bytes, sums, count)
         } else {
-            tile::<S, P, ROWS, 1>(simd, rows, panels, depth, sums, count)
+            tile::<S, P, ROWS, 1>(simd, rows, panels, depth, ahead_bytes, sums, count)
         };
     }
 }
@@ -103,13 +107,12 @@ fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
     rows: &[[i16; 2]],
     panels: &[P],
     depth: usize,
+    ahead_bytes: usize,
     sums: &mut [[i32; LANES]],
     sums_stride: usize,
 ) -> usize {
     assert!(rows.len() >= ROWS * depth && panels.len() >= PANELS * depth);
     let mut tile = [[simd.splat_pair([0; 2]); PANELS]; ROWS];
-    // A batch is the only pass over its panels, and slow enough to fetch all of the next tile's meanwhile.
-    let ahead_bytes = if ROWS > TILE_ROWS { PANELS * depth * size_of::<P>() } else { PREFETCH_BYTES };
     // Two steps per pass halve the instructions that do no arithmetic.
     for first in (0..depth - 1).step_by(2) {
         for p in 0..PANELS {

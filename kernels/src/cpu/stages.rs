@@ -16,11 +16,12 @@ fn widening_mul(a: i32, b: i32) -> i64 {
     i64::from(a).wrapping_mul(b.into())
 }
 
-pub(super) const LOOKUP_RUN: usize = 128;
+const LOOKUP_RUN: usize = 128;
 
 /// Fetches both ends of a table's intervals. In a loop of its own, it lets the loops around it vectorise.
-#[inline(always)]
-pub(super) fn look_up(table: &Table, indices: impl Iterator<Item = u32>, ends: &mut [[i32; 2]; LOOKUP_RUN]) {
+/// Inlined, it would become gather instructions, which some processors' microcode makes slower than plain loads.
+#[inline(never)]
+pub(super) fn look_up(table: &Table, indices: impl Iterator<Item = u32>, ends: &mut [[i32; 2]]) {
     for (ends, index) in ends.iter_mut().zip(indices) {
         ends.copy_from_slice(&table[index as usize & 1023..][..2]);
     }

@@ -2,3 +2,4 @@
 
 mod attention;
 mod checks;
+mod cpu_attention;
