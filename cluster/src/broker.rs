@@ -1,7 +1,6 @@
 //! The engine's blocking calls, carried out in the current session.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
@@ -28,14 +27,11 @@ pub(crate) struct Session {
 pub(crate) struct Broker {
     runtime: Handle,
     pub(crate) session: watch::Sender<Option<Session>>,
-    /// The objects that are being stored. A second writer would remove the chunks of the first.
-    storing: Mutex<HashSet<String>>,
-    stored: Condvar,
 }
 
 impl Broker {
     pub(crate) fn new(runtime: Handle) -> Self {
-        Self { runtime, session: watch::Sender::new(None), storing: Mutex::default(), stored: Condvar::new() }
+        Self { runtime, session: watch::Sender::new(None) }
     }
 
     /// Fails as soon as the session ends.
@@ -119,14 +115,11 @@ impl Network for Broker {
     }
 
     fn put_object(&self, name: &str, contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>) -> Result<(), Unreachable> {
-        self.stored.wait_while(self.storing.lock().unwrap(), |names| names.contains(name)).unwrap().insert(name.into());
-        let stored = self.call(async |layout| layout.objects.is_fresh(name).await).and_then(|is_fresh| {
-            let contents = (!is_fresh).then(contents).transpose()?;
-            contents.map_or(Ok(()), |contents| self.call(async |layout| layout.objects.put(name, &contents).await))
-        });
-        self.storing.lock().unwrap().remove(name);
-        self.stored.notify_all();
-        stored
+        if self.call(async |layout| layout.objects.is_fresh(name).await)? {
+            return Ok(());
+        }
+        let contents = contents()?;
+        self.call(async |layout| layout.objects.put(name, &contents).await)
     }
 
     fn get_object(&self, name: &str) -> Result<Option<Vec<u8>>, Unreachable> {

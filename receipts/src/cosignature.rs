@@ -37,14 +37,14 @@ impl LogKey {
         *id.first_chunk().expect("a hash is longer than an id")
     }
 
-    /// This key's line under `note`, and when it was made, if there is one that holds.
-    pub(crate) fn cosignature<'a>(&self, note: &'a str) -> Option<(&'a str, u64)> {
+    /// This key's line under `note`, if there is one that holds.
+    pub(crate) fn cosignature<'a>(&self, note: &'a str) -> Option<&'a str> {
         split(note).1.split_inclusive('\n').find_map(|line| {
             let encoded = line.strip_prefix(SIGNATURE_PREFIX)?.strip_prefix(self.origin())?.strip_prefix(' ')?;
             let bytes = BASE64_STANDARD.decode(encoded.strip_suffix('\n')?).ok()?;
             let (time, signature) = bytes.strip_prefix(&self.witness_id())?.split_first_chunk()?;
             let (at_s, signature) = (u64::from_be_bytes(*time), Signature::from_slice(signature).ok()?);
-            self.key.verify_strict(message(note, at_s).as_bytes(), &signature).ok().map(|()| (line, at_s))
+            self.key.verify_strict(message(note, at_s).as_bytes(), &signature).ok().map(|()| line)
         })
     }
 }

@@ -49,7 +49,6 @@ impl Reader {
         let _turn = File::open(dir).and_then(|folder| folder.lock().map(|()| folder));
         let log_key = self.store().identity()?.log_key;
         let peers = Peer::read_all(self.data_dir())?;
-        let witnessed = Witnessed::file(&peers);
         let latest = self.store().latest_checkpoint()?;
         let size = latest.head.size;
         let old_size = self.exported_size(dir, &log_key, size)?;
@@ -66,7 +65,7 @@ impl Reader {
             }
         }
         files::write(dir, CHECKPOINT, peers::with_cosignatures(latest.note, &peers), files::PUBLIC)?;
-        witnessed.into_iter().try_for_each(|file| files::write(dir, WITNESSED, file, files::PUBLIC))?;
+        files::write(dir, WITNESSED, Witnessed::file(&peers), files::PUBLIC)?;
         written.into_iter().filter(|tile| tile.width == FULL).try_for_each(|tile| remove_partials(dir, tile))?;
         Ok(Exported { origin: log_key.origin().to_owned(), entries: size, new_entries: size - old_size })
     }

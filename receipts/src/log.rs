@@ -80,7 +80,7 @@ impl Log {
         Ok(logged.map(|logged| self.render(logged)))
     }
 
-    /// The bundles of the entries whose ids are `id/…`, the oldest first.
+    /// The bundles of the entries whose ids are `<id>.…`, the oldest first.
     pub fn bundles_under(&self, id: &str, caller: Option<&str>) -> Result<Vec<String>, Error> {
         let ids = self.reader.store().ids_under(id)?;
         ids.iter().filter_map(|id| self.bundle_for(id, caller).transpose()).collect()

@@ -1,7 +1,6 @@
 //! What a node keeps of each other node's log, as `peers/<origin>.json` in its data folder.
 
 use std::path::Path;
-use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -16,15 +15,19 @@ pub(crate) const WITNESSED: &str = "witnessed";
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Peer {
     pub(crate) keys: Node,
-    /// Its latest checkpoint that this node has cosigned.
-    pub(crate) cosigned: Option<String>,
-    /// A later checkpoint of its that did not extend that one.
+    /// Some of its checkpoints that this node has cosigned, ending with the latest.
+    pub(crate) cosigned: Vec<String>,
+    /// A later checkpoint of its that did not extend the latest.
     pub(crate) conflict: Option<String>,
     /// This node's latest checkpoint that it has cosigned.
     pub(crate) ours: Option<String>,
 }
 
 impl Peer {
+    pub(crate) fn new(keys: Node) -> Self {
+        Self { keys, cosigned: Vec::new(), conflict: None, ours: None }
+    }
+
     pub(crate) fn read_all(data_dir: &Path) -> Result<Vec<Self>, Error> {
         let mut paths = files::list(&data_dir.join(PEERS_DIR))?;
         paths.retain(|path| path.extension().is_some_and(|end| end == "json"));
@@ -40,14 +43,27 @@ impl Peer {
     }
 
     pub(crate) fn cosigned_head(&self) -> Option<TreeHead> {
-        self.keys.log_key.open(self.cosigned.as_ref()?).ok()
+        self.keys.log_key.open(self.cosigned.last()?).ok()
+    }
+
+    /// Earlier checkpoints thin out with age, so that a copy of the log that is a little behind still meets one.
+    pub(crate) fn add_cosigned(&mut self, note: String) {
+        let size = |note: &String| note.lines().nth(1).and_then(json::parse_decimal).unwrap_or(0);
+        let latest = size(&note);
+        self.cosigned.push(note);
+        for index in (1..self.cosigned.len() - 1).rev() {
+            let (before, after) = (size(&self.cosigned[index - 1]), size(&self.cosigned[index + 1]));
+            if after - before <= 2 * (latest - after) {
+                self.cosigned.remove(index);
+            }
+        }
     }
 }
 
 /// `note`, and under it each peer's cosignature that is for this very checkpoint.
 pub(crate) fn with_cosignatures(note: String, peers: &[Peer]) -> String {
     let is_same = |ours: &&String| cosignature::split(ours).0 == cosignature::split(&note).0;
-    let line = |peer: &Peer| Some(peer.keys.log_key.cosignature(peer.ours.as_ref().filter(is_same)?)?.0.to_owned());
+    let line = |peer: &Peer| Some(peer.keys.log_key.cosignature(peer.ours.as_ref().filter(is_same)?)?.to_owned());
     let lines: String = peers.iter().filter_map(line).collect();
     note + &lines
 }
@@ -55,19 +71,32 @@ pub(crate) fn with_cosignatures(note: String, peers: &[Peer]) -> String {
 /// The checkpoints that a node holds of other logs, and the cosigned ones of its own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Witnessed {
-    /// When the list was made, in seconds since 1970. The checkpoint that comes with it is no older.
-    pub(crate) at_s: u64,
     pub(crate) checkpoints: Vec<String>,
+    /// Those that did not extend what had been cosigned.
+    pub(crate) conflicts: Vec<String>,
 }
 
 impl Witnessed {
-    /// `None` for a node that has never met another.
-    pub(crate) fn file(peers: &[Peer]) -> Option<String> {
-        let checkpoints = peers.iter().flat_map(|peer| [&peer.cosigned, &peer.conflict, &peer.ours]).flatten();
-        (!peers.is_empty()).then(|| json::pretty(&Self { at_s: now_s(), checkpoints: checkpoints.cloned().collect() }))
+    pub(crate) fn file(peers: &[Peer]) -> String {
+        json::pretty(&Self {
+            checkpoints: peers.iter().flat_map(|peer| peer.cosigned.iter().chain(&peer.ours)).cloned().collect(),
+            conflicts: peers.iter().flat_map(|peer| peer.conflict.clone()).collect(),
+        })
     }
 }
 
-pub(crate) fn now_s() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Log;
+
+    #[test]
+    fn few_checkpoints_are_kept_and_one_is_near_any_size() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut peer = Peer::new(Log::open(folder.path()).unwrap().public_keys().own.clone());
+        (1..=20_000).for_each(|size| peer.add_cosigned(format!("log\n{size}\n")));
+        let sizes: Vec<u64> = peer.cosigned.iter().map(|note| note[4..].trim().parse().unwrap()).collect();
+        assert!(sizes.len() <= 20 && sizes.starts_with(&[1]) && sizes.ends_with(&[19_999, 20_000]), "{sizes:?}");
+        assert!(sizes.windows(2).all(|pair| pair[1] - pair[0] <= 1 + 2 * (20_000 - pair[1])), "{sizes:?}");
+    }
 }

@@ -58,6 +58,13 @@ impl Node {
         files::read_key(path, |text| serde_json::from_str(text).map_err(|error| error.to_string()))
     }
 
+    fn exported_in(node_dir: &Path) -> Option<Self> {
+        let read = |name| std::fs::read_to_string(node_dir.join(name)).ok();
+        let mut past_receipt_keys: Vec<Tenure> = serde_json::from_str(&read(RANGES)?).ok()?;
+        let (log_key, receipt_key) = (LogKey::parse(&read(LOG_VKEY)?).ok()?, past_receipt_keys.pop()?);
+        Some(Self { log_key, receipt_key, past_receipt_keys })
+    }
+
     /// Oldest first.
     fn tenures(&self) -> impl Iterator<Item = &Tenure> {
         self.past_receipt_keys.iter().chain([&self.receipt_key])
@@ -147,6 +154,15 @@ impl PublicKeys {
         }
         for node in self.nodes() {
             let node_dir = dir.join(NODES_DIR).join(node.log_key.origin());
+            // A node that has been apart may have rotated its key, and exported it here itself.
+            match Node::exported_in(&node_dir).filter(|there| *node != self.own && !node.follows(there)) {
+                Some(there) if there.follows(node) => continue,
+                Some(_) => {
+                    let detail = format!("it has other keys for {} than this node has met", node.log_key.origin());
+                    return Err(Error::BadTrust { dir: dir.to_owned(), detail });
+                }
+                None => {}
+            }
             files::create_dir(&node_dir)?;
             node.write_log_key(&node_dir)?;
             files::write(&node_dir, RANGES, crate::json::pretty(&node.tenures().collect::<Vec<_>>()), files::PUBLIC)?;

@@ -39,6 +39,11 @@ impl Reader {
         indices.into_iter().map(|index| self.store().listed(index).map(&keep)).collect()
     }
 
+    /// The latest checkpoint, without cosignatures.
+    pub fn checkpoint(&self) -> Result<String, Error> {
+        Ok(self.store().latest_checkpoint()?.note)
+    }
+
     /// The file at a path such as `checkpoint`, `witnessed`, `tile/0/000.p/5` or `envelopes/000`.
     ///
     /// For a reader who has no checkpoint at hand, `envelopes/N` also takes a plain number, and
@@ -46,7 +51,7 @@ impl Reader {
     pub fn get(&self, path: &str) -> Result<Option<Published>, Error> {
         let changing = |text: String| Published { bytes: text.into_bytes(), is_immutable: false };
         if path == WITNESSED {
-            return Ok(Witnessed::file(&Peer::read_all(&self.data_dir)?).map(changing));
+            return Ok(Some(changing(Witnessed::file(&Peer::read_all(&self.data_dir)?))));
         }
         let latest = self.store().latest_checkpoint()?;
         if path == tile::CHECKPOINT {

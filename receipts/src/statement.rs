@@ -20,7 +20,7 @@ pub(crate) const MAX_PAYLOAD_BYTES: usize = 16 << 20;
 pub struct Statement {
     /// Finds the entry again, and is unique in the log. It is signed as the predicate's `id`, which
     /// is added if absent, so no two entries have the same digest. Entries that share a predicate's
-    /// `id` differ in its `attempt`, and are found by `<id>/<attempt>`.
+    /// `id` differ in its `attempt`, and are found by `<id>.<attempt>`.
     pub id: String,
     /// Gives the predicate type, `urn:joulemux:<kind>:v1`.
     pub kind: &'static str,
@@ -59,7 +59,7 @@ impl Statement {
         let id = match fields.get("id") {
             None => Some(self.id.as_str()),
             Some(id) if *id == self.id => None,
-            Some(Value::String(id)) if self.id == format!("{id}/{}", self.predicate["attempt"]) => None,
+            Some(Value::String(id)) if self.id == format!("{id}.{}", self.predicate["attempt"]) => None,
             Some(id) => return invalid(format!("predicate.id is {id}, but the entry's id is {:?}", self.id)),
         };
         if let Err(fault) = check_portable(&self.predicate, 0) {

@@ -3,34 +3,47 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{LogKey, LogSigner};
-use crate::json::Base64;
+use crate::cosignature::split;
 use crate::merkle::Hash;
-use crate::peers::{Peer, now_s};
+use crate::peers::Peer;
+use crate::public_keys::Node;
+use crate::sealed::Sealed;
 use crate::{Error, Log, PublicKeys, Reader, consistency};
 
-/// A log's latest checkpoint, and the proof that it extends an earlier one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Extension {
-    checkpoint: String,
-    proof: Vec<Base64<Hash>>,
+/// A node's keys, signed by its log key, so that no other node can add to them.
+#[derive(Serialize, Deserialize)]
+pub struct Introduction(Sealed<Node>);
+
+impl Introduction {
+    /// The name of the log that it claims to be from.
+    pub fn origin(&self) -> &str {
+        self.0.unchecked().log_key.origin()
+    }
 }
 
-impl Reader {
-    /// The latest checkpoint, without cosignatures.
-    pub fn checkpoint(&self) -> Result<String, Error> {
-        Ok(self.store().latest_checkpoint()?.note)
-    }
+/// A witness's request for a log's latest checkpoint.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Challenge {
+    /// The size at which it last cosigned.
+    old_size: u64,
+    /// Without it, anyone could pass an old answer off as a rollback.
+    nonce: [u8; 16],
+}
 
-    /// For a witness that last saw this log with `old_size` entries.
-    pub fn extension(&self, old_size: u64) -> Result<Extension, Error> {
-        let latest = self.store().latest_checkpoint()?;
-        let proof = self.store().consistency_proof(old_size, latest.head.size)?;
-        Ok(Extension { checkpoint: latest.note, proof: proof.into_iter().map(Base64).collect() })
-    }
+/// The answer to a [`Challenge`].
+#[derive(Serialize, Deserialize)]
+pub struct Extension(Sealed<Growth>);
+
+#[derive(Serialize, Deserialize)]
+struct Growth {
+    challenge: Challenge,
+    checkpoint: String,
+    proof: Vec<Hash>,
 }
 
 /// Why a witness does not take a peer's keys, or does not cosign.
@@ -62,21 +75,25 @@ impl Witness {
         Ok(Self { peers: Mutex::new(peers.collect()), changing: Mutex::default(), signer: log.log_signer(), data_dir })
     }
 
+    /// This node's keys, for the others to [`meet`](Self::meet).
+    pub fn introduce(&self, own: &PublicKeys) -> Introduction {
+        Introduction(Sealed::new(own.own.clone(), &self.signer))
+    }
+
     /// Remembers a peer's keys, unless they contradict those that it had before, or its log has been rewritten.
-    pub fn meet(&self, keys: &PublicKeys) -> Result<(), WitnessError> {
-        let origin = keys.origin();
+    pub fn meet(&self, Introduction(sealed): &Introduction) -> Result<(), WitnessError> {
+        let keys = sealed.open(&sealed.unchecked().log_key).ok_or_else(|| unsigned("its keys are"))?.clone();
+        let origin = keys.log_key.origin();
         if origin == self.signer.public.origin() {
             return Err(WitnessError::Refused("its data folder is a copy of this node's; give it an empty one".into()));
         }
         let _turn = self.changing.lock();
-        let known = self.lock().get(origin).cloned();
-        let first = || Peer { keys: keys.own.clone(), cosigned: None, conflict: None, ours: None };
-        let peer = known.unwrap_or_else(first);
-        if !keys.own.follows(&peer.keys) {
+        let peer = self.lock().get(origin).cloned().unwrap_or_else(|| Peer::new(keys.clone()));
+        if !keys.follows(&peer.keys) {
             return Err(WitnessError::Refused(format!("its keys do not follow from those that {origin} had before")));
         }
         check_no_conflict(&peer)?;
-        Ok(self.keep(Peer { keys: keys.own.clone(), ..peer })?)
+        Ok(self.keep(Peer { keys, ..peer })?)
     }
 
     /// `own`, with the keys of every node that has been met.
@@ -84,30 +101,42 @@ impl Witness {
         PublicKeys { own: own.own.clone(), peers: self.lock().values().map(|peer| peer.keys.clone()).collect() }
     }
 
-    /// The size at which a peer's log was last cosigned, unless that was at this very `checkpoint`.
-    pub fn last_size(&self, origin: &str, checkpoint: &str) -> Option<u64> {
-        let peers = self.lock();
+    /// What to ask of a peer that announces `checkpoint`, unless that very one has been cosigned.
+    pub fn challenge(&self, origin: &str, checkpoint: &str) -> Option<Challenge> {
+        let (peers, mut nonce) = (self.lock(), [0; 16]);
         let peer = peers.get(origin)?;
-        let is_seen = peer.cosigned.as_ref().is_some_and(|cosigned| cosigned.starts_with(checkpoint));
-        (!is_seen).then(|| peer.cosigned_head().map_or(0, |head| head.size))
+        let is_seen = peer.cosigned.last().is_some_and(|last| split(last).0 == split(checkpoint).0);
+        let old_size = peer.cosigned_head().map_or(0, |head| head.size);
+        (!is_seen && getrandom::fill(&mut nonce).is_ok()).then_some(Challenge { old_size, nonce })
+    }
+
+    /// Answers another node's challenge from this node's own log.
+    pub fn prove(&self, log: &Reader, challenge: Challenge) -> Result<Extension, Error> {
+        let latest = log.store().latest_checkpoint()?;
+        let proof = log.store().consistency_proof(challenge.old_size, latest.head.size)?;
+        Ok(Extension(Sealed::new(Growth { challenge, checkpoint: latest.note, proof }, &self.signer)))
     }
 
     /// Returns the checkpoint with this node's cosignature. One that does not extend the last is kept as
-    /// evidence, and that log is never cosigned again.
-    pub fn cosign(&self, origin: &str, Extension { checkpoint, proof }: Extension) -> Result<String, WitnessError> {
+    /// evidence, and that log is never cosigned again. `challenge` must be the latest for this log.
+    pub fn cosign(&self, origin: &str, challenge: Challenge, answer: &Extension) -> Result<String, WitnessError> {
         let _turn = self.changing.lock();
         let unknown = || WitnessError::Refused(format!("the keys of {origin} are not known"));
-        let peer = self.lock().get(origin).cloned().ok_or_else(unknown)?;
+        let mut peer = self.lock().get(origin).cloned().ok_or_else(unknown)?;
         check_no_conflict(&peer)?;
-        let head = (peer.keys.log_key.open(&checkpoint))
+        let log_key = peer.keys.log_key.clone();
+        let growth = answer.0.open(&log_key).filter(|growth| growth.challenge == challenge);
+        let Growth { checkpoint, proof, .. } = growth.ok_or_else(|| unsigned("its proof is"))?;
+        let head = (log_key.open(checkpoint))
             .map_err(|cause| WitnessError::Refused(format!("its checkpoint is not sound: {cause}")))?;
-        let proof: Vec<Hash> = proof.into_iter().map(|Base64(hash)| hash).collect();
-        if peer.cosigned_head().is_some_and(|old| !consistency::holds(old, head, &proof)) {
-            self.keep(Peer { conflict: Some(checkpoint), ..peer.clone() })?;
-            return Err(rewritten(&peer.keys.log_key));
+        if peer.cosigned_head().is_some_and(|old| !consistency::holds(old, head, proof)) {
+            self.keep(Peer { conflict: Some(checkpoint.clone()), ..peer })?;
+            return Err(rewritten(&log_key));
         }
-        let cosigned = format!("{checkpoint}{}", self.signer.cosign(&checkpoint, now_s()));
-        self.keep(Peer { cosigned: Some(cosigned.clone()), ..peer })?;
+        let now_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let cosigned = format!("{checkpoint}{}", self.signer.cosign(checkpoint, now_s));
+        peer.add_cosigned(cosigned.clone());
+        self.keep(peer)?;
         Ok(cosigned)
     }
 
@@ -138,6 +167,10 @@ impl Witness {
 
 fn check_no_conflict(peer: &Peer) -> Result<(), WitnessError> {
     if peer.conflict.is_some() { Err(rewritten(&peer.keys.log_key)) } else { Ok(()) }
+}
+
+fn unsigned(what: &str) -> WitnessError {
+    WitnessError::Refused(format!("{what} not signed by the log that it names"))
 }
 
 fn rewritten(log: &LogKey) -> WitnessError {

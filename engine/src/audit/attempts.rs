@@ -13,11 +13,11 @@ use super::scratch::{Scratch, stored};
 use super::totals::{Heading, Totals, WASTED};
 
 const SETUP: &str = "
-    CREATE TABLE attempts (serial INTEGER PRIMARY KEY, job, node, number, status, finished_us);
+    CREATE TABLE attempts (serial INTEGER PRIMARY KEY, job, node, number, is_sent, status, finished_us);
     CREATE INDEX attempts_by_job ON attempts (job);
     CREATE TABLE lines (serial, heading, above_idle_uj, total_uj, uncertainty_uj);
     CREATE INDEX lines_by_attempt ON lines (serial);
-    CREATE TABLE settled (job, node, number, ending);
+    CREATE TABLE settled (job, node, number, is_sent, ending, is_in_range);
     CREATE INDEX settled_by_job ON settled (job)";
 
 /// The result is the attempt that a settlement names. Without one, it is the first to succeed, or else the last.
@@ -25,14 +25,14 @@ const RESULTS: &str = "
     SELECT serial, status, finished_us, serial IS (
         SELECT serial FROM attempts AS rival WHERE job = own.job AND (
             NOT EXISTS (SELECT 1 FROM settled WHERE job = rival.job)
-            OR (node, number) = (SELECT node, number FROM settled WHERE job = rival.job AND ending = 'chosen'
-                                 ORDER BY number, node LIMIT 1))
+            OR (node, number, is_sent) = (SELECT node, number, is_sent FROM settled
+                                          WHERE job = rival.job AND ending = 'chosen' ORDER BY number, node LIMIT 1))
         ORDER BY status <> 'succeeded', iif(status = 'succeeded', number, -number), serial LIMIT 1)
     FROM attempts AS own ORDER BY serial";
 
 const UNRECEIPTED: &str = "
-    SELECT count(*) FROM (SELECT job, node, number FROM settled WHERE ending = 'lost'
-                          EXCEPT SELECT job, node, number FROM attempts)";
+    SELECT count(*) FROM (SELECT job, node, number, is_sent FROM settled WHERE ending = 'lost' AND is_in_range
+                          EXCEPT SELECT job, node, number, is_sent FROM attempts)";
 
 /// The attempts that gave no job its result.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -55,9 +55,9 @@ impl Attempts {
     }
 
     pub(super) fn add(&self, serial: u64, receipt: &Receipt) -> Result<()> {
-        let Receipt { id, node, attempt, status, finished_us, .. } = receipt;
-        let row = params![serial, id, node, attempt, status, stored(*finished_us)];
-        self.scratch.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?)", row).map(drop)
+        let Receipt { id, node, attempt, sent_by, status, finished_us, .. } = receipt;
+        let row = params![serial, id, node, attempt, sent_by.is_some(), status, stored(*finished_us)];
+        self.scratch.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row).map(drop)
     }
 
     pub(super) fn charge(&mut self, serial: u64, heading: Heading, charge: Charge) -> Result<()> {
@@ -69,10 +69,10 @@ impl Attempts {
         self.scratch.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", row).map(drop)
     }
 
-    pub(super) fn settle(&self, Settlement { job_id, attempts }: &Settlement) -> Result<()> {
+    pub(super) fn settle(&self, Settlement { job_id, attempts, .. }: &Settlement, is_in_range: bool) -> Result<()> {
         attempts.iter().try_for_each(|made| {
-            let row = params![job_id, made.node, made.attempt, made.ending];
-            self.scratch.execute("INSERT INTO settled VALUES (?, ?, ?, ?)", row).map(drop)
+            let row = params![job_id, made.node, made.attempt, made.sent_by.is_some(), made.ending, is_in_range];
+            self.scratch.execute("INSERT INTO settled VALUES (?, ?, ?, ?, ?, ?)", row).map(drop)
         })
     }
 

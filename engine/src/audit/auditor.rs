@@ -68,6 +68,7 @@ pub struct Report {
 struct Account<'a> {
     entry: u64,
     node: Option<&'a str>,
+    caller: Option<&'a str>,
     span_us: (u64, u64),
     job: Option<&'a Receipt>,
 }
@@ -79,7 +80,7 @@ impl Account<'_> {
             fabric: Some(self.node.map_or_else(|| fabric.into(), |node| absolute_id(node, fabric))),
             operation: overhead.or(self.job.map(|job| &*job.op)).map(String::from),
             model: self.job.and_then(|job| job.model.as_ref()).map(|model| model.name.clone()),
-            caller: self.job.map(|job| job.caller.clone()),
+            caller: self.caller.map(String::from),
             method,
         }
     }
@@ -161,27 +162,27 @@ impl Auditor {
         match claim {
             Claim::Receipt(receipt) => self.file_receipt(entry.index, &receipt)?,
             Claim::CrossCheck(check) => {
+                let (node, caller) = (check.node.as_deref(), check.caller.as_deref());
                 let span_us = (check.started_us, check.finished_us);
-                self.bill(
-                    &Account { entry: entry.index, node: check.node.as_deref(), span_us, job: None },
-                    &check.energy,
-                )?;
+                self.bill(&Account { entry: entry.index, node, caller, span_us, job: None }, &check.energy)?;
             }
             Claim::Calibration(calibration) => self.file_calibration(entry, calibration)?,
             Claim::Meter(meter) => self.scratch.add_statement(entry.index, &meter, &entry.predicate)?,
             Claim::Admission(admission) => self.quarantines.end(&admission),
             Claim::Quarantine(quarantine) => self.quarantines.begin(entry.index, quarantine),
-            Claim::Settlement(settlement) => self.attempts.settle(&settlement)?,
+            Claim::Settlement(entry) => self.attempts.settle(&entry, self.totals.covers(entry.finished_us))?,
             Claim::KeyRotation => {}
         }
         Ok(())
     }
 
     fn file_receipt(&mut self, entry: u64, receipt: &Receipt) -> rusqlite::Result<()> {
-        let (id, attempt) = (&receipt.id, receipt.attempt.unwrap_or(0));
-        if self.scratch.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?)", params![id, attempt, entry])? == 0 {
-            let first = "SELECT entry FROM jobs WHERE id = ? AND attempt = ?";
-            let first: u64 = self.scratch.0.query_one(first, params![id, attempt], |row| row.get(0))?;
+        // A node that is apart numbers its own attempts, and the job's new owner numbers those that it sends.
+        let (id, attempt, is_sent) = (&receipt.id, receipt.attempt.unwrap_or(0), receipt.sent_by.is_some());
+        let row = params![id, attempt, is_sent, entry];
+        if self.scratch.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?)", row)? == 0 {
+            let first = "SELECT entry FROM jobs WHERE (id, attempt, is_sent) = (?, ?, ?)";
+            let first: u64 = self.scratch.0.query_one(first, &row[..3], |row| row.get(0))?;
             self.findings.add(FindingKind::DoubleBilling, entry, &format!("entry {first} is for the job {id} too"));
             return Ok(());
         }
@@ -192,14 +193,14 @@ impl Auditor {
         }
         self.scratch.add_result(entry, receipt)?;
         let (node, span_us) = (receipt.node.as_deref(), (receipt.started_us, receipt.finished_us));
-        let account = Account { entry, node, span_us, job: Some(receipt) };
+        let account = Account { entry, node, caller: Some(&receipt.caller), span_us, job: Some(receipt) };
         receipt.energy.iter().try_for_each(|energy| self.bill(&account, energy))
     }
 
     fn file_calibration(&mut self, entry: &Entry, calibration: Calibration) -> rusqlite::Result<()> {
         let Calibration { fabrics: (device,), draw, trials, finished_us, node } = calibration;
-        let account =
-            Account { entry: entry.index, node: node.as_deref(), span_us: (finished_us, finished_us), job: None };
+        let (node, span_us) = (node.as_deref(), (finished_us, finished_us));
+        let account = Account { entry: entry.index, node, caller: None, span_us, job: None };
         for share in trials.iter().map(|trial| &trial.share) {
             self.scratch.add_share(entry.index, &draw.domain, share)?;
             let heading = account.heading(Some(CALIBRATION), &device.id, counter_method(share));

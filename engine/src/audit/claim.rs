@@ -46,7 +46,7 @@ impl EntryKind {
     pub fn description(self) -> &'static str {
         match self {
             Self::Receipt => "a job's receipt",
-            Self::CrossCheck => "a cross-check: a job computed again on a second fabric, after its answer",
+            Self::CrossCheck => "a cross-check: a job computed again on a second fabric, and billed apart",
             Self::Calibration => "a calibration: a power that a counter measured, which receipts cite",
             Self::Meter => "a meter statement: all that one counter has shown to one process",
             Self::Admission => "an admission: a fabric's verdict on the conformance cases",
@@ -98,6 +98,7 @@ pub(crate) struct Receipt {
     /// Both are present in a cluster.
     pub(super) node: Option<String>,
     pub(super) attempt: Option<u32>,
+    pub(super) sent_by: Option<String>,
     pub(super) status: String,
     pub(super) op: String,
     pub(super) caller: String,
@@ -173,6 +174,8 @@ pub(super) struct Run {
 #[derive(Deserialize)]
 pub(crate) struct CrossCheck {
     pub(super) node: Option<String>,
+    /// Present if a job on another node asked for it.
+    pub(super) caller: Option<String>,
     #[serde(rename = "started_at", deserialize_with = "microseconds")]
     pub(super) started_us: u64,
     #[serde(rename = "finished_at", deserialize_with = "microseconds")]
@@ -227,6 +230,8 @@ pub(crate) struct Quarantine {
 #[derive(Deserialize)]
 pub(crate) struct Settlement {
     pub(super) job_id: String,
+    #[serde(rename = "finished_at", deserialize_with = "microseconds")]
+    pub(super) finished_us: u64,
     pub(super) attempts: Vec<Settled>,
 }
 
@@ -234,6 +239,7 @@ pub(crate) struct Settlement {
 pub(super) struct Settled {
     pub(super) node: String,
     pub(super) attempt: u32,
+    pub(super) sent_by: Option<String>,
     pub(super) ending: String,
 }
 

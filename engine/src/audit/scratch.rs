@@ -6,7 +6,7 @@
 use rusqlite::{Connection, Params, Result};
 
 const SETUP: &str = "
-    CREATE TABLE jobs (id TEXT, attempt, entry, PRIMARY KEY (id, attempt)) WITHOUT ROWID;
+    CREATE TABLE jobs (id TEXT, attempt, is_sent, entry, PRIMARY KEY (id, attempt, is_sent)) WITHOUT ROWID;
     CREATE TABLE results (fabric, started_us, finished_us, entry, job_id);
     CREATE TABLE statements (domain, since_us, at_us, entry, predicate);
     CREATE TABLE periods (domain, end_us, entry, energy_uj, unknown_uj, process_start_us);

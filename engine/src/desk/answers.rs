@@ -71,6 +71,15 @@ pub struct JobPage {
     next_cursor: Option<String>,
 }
 
+/// The newest `count` of a caller's jobs from before a time.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct JobFilter {
+    caller: String,
+    status: Option<JobStatus>,
+    before_us: i64,
+    count: usize,
+}
+
 pub(super) enum Found {
     Unfinished(Sighting),
     Ended(Record),
@@ -124,17 +133,29 @@ impl Desk {
     ) -> Result<JobPage, JobError> {
         let not_a_cursor = |text| JobError::invalid(format!("cursor: it is {text:?}; use the `next_cursor` of a page"));
         let before_us = cursor.map_or(Ok(i64::MAX), |text| text.parse().map_err(|_| not_a_cursor(text)))?;
+        let filter = JobFilter { caller: caller.into(), status, before_us, count: limit + 1 };
+        let jobs = self.shared.jobs_elsewhere(&filter)?.into_iter().chain(self.own_jobs(&filter)?);
+        let by_age: BTreeMap<_, _> = jobs.map(|(created_us, job)| ((created_us, job.id.clone()), job)).collect();
+
+        // Two nodes may have made a job in the same microsecond, and a cursor cannot part those.
+        let oldest_us = by_age.keys().rev().take(limit).next_back().map_or(i64::MAX, |&(created_us, _)| created_us);
+        let has_more = by_age.keys().next().is_some_and(|&(created_us, _)| created_us < oldest_us);
+        let page = by_age.into_iter().rev().take_while(|&((created_us, _), _)| created_us >= oldest_us);
+        Ok(JobPage { jobs: page.map(|(_, job)| job).collect(), next_cursor: has_more.then(|| oldest_us.to_string()) })
+    }
+
+    /// Each with its `created_us`.
+    pub(crate) fn own_jobs(&self, filter: &JobFilter) -> Result<Vec<(i64, JobSummary)>, JobError> {
+        let &JobFilter { ref caller, status, before_us, count } = filter;
         // In this order, a job that ends meanwhile is seen twice and never missed.
         let unfinished = self.shared.roster.list(caller).into_iter();
-        let ended = self.shared.ledger.list(caller, status, before_us, limit + 1)?;
+        let ended = self.shared.ledger.list(caller, status, before_us, count)?;
         let is_wanted =
             |job: &Sighting| job.head.created_us < before_us && status.is_none_or(|only| only == job.status);
         let found = unfinished.filter(is_wanted).map(Found::Unfinished).chain(ended.into_iter().map(Found::Ended));
-        let by_age: BTreeMap<_, _> = found.map(|found| (found.head().created_us, found)).collect();
-
-        let page: Vec<_> = by_age.values().rev().take(limit).collect();
-        let next_cursor = page.last().filter(|_| by_age.len() > limit).map(|last| last.head().created_us.to_string());
-        Ok(JobPage { jobs: page.into_iter().map(|found| self.shared.summary(found)).collect(), next_cursor })
+        let by_age: BTreeMap<_, _> =
+            found.map(|found| (found.head().created_us, self.shared.summary(&found))).collect();
+        Ok(by_age.into_iter().rev().take(count).collect())
     }
 
     /// The bytes that a generation's receipt has as its subject.

@@ -2,12 +2,18 @@
 
 use serde::Deserialize;
 
-use super::answers::{Answer, Found};
+use super::answers::{Answer, Found, JobFilter, read};
+use super::record::Head;
 use super::run::still_running;
-use super::{Desk, IdempotencyKey, JobStatus, Shared};
-use crate::nodes::{Nodes, Question};
+use super::{Desk, IdempotencyKey, JobStatus, JobSummary, Shared};
+use crate::nodes::{KeyClaim, Nodes, Question};
 use crate::tensors::{Hold, Lease};
 use crate::{JobError, Request};
+
+#[derive(Deserialize)]
+struct Fields {
+    status: JobStatus,
+}
 
 impl Desk {
     /// The operands and the memory of a job that another node owns. It is on no roster here.
@@ -24,6 +30,14 @@ impl Desk {
         }
     }
 
+    /// Gives a waiting job its turn now, so that it finds that it is another node's.
+    pub(crate) fn hurry(&self, caller: &str, id: &str) {
+        if let Some(job) = self.shared.roster.find(caller, |head| head.id == id) {
+            self.shared.roster.hurry(&job.head);
+            self.shared.start_queued();
+        }
+    }
+
     /// What a request with a key that this node has would get here.
     pub(crate) fn repeat_for_peer(
         &self,
@@ -33,7 +47,7 @@ impl Desk {
     ) -> Result<Vec<u8>, JobError> {
         let desk = &self.shared;
         match desk.find_repeat(caller, key)?.ok_or_else(|| JobError::new("not_found", "no job here has this key"))? {
-            Found::Unfinished(job) if !(is_async && job.is_accepted) => Err(still_running(&job.head)),
+            Found::Unfinished(job) if !(is_async && job.is_accepted) => Err(still_running(&job.head.id)),
             found if is_async => Ok(serde_json::to_vec(&desk.summary(&found)).expect("a summary is plain data")),
             found => Ok(desk.kept_answer(found.head(), None)?.as_ref().into()),
         }
@@ -48,11 +62,32 @@ impl Shared {
     /// The answer of the node that took the key first, if another did.
     pub(super) fn repeat_elsewhere(
         &self,
-        caller: &str,
+        head: &Head,
         key: Option<IdempotencyKey>,
         is_async: bool,
     ) -> Result<Option<Vec<u8>>, JobError> {
-        self.nodes().zip(key).and_then(|(nodes, key)| nodes.claim_key(caller, key, is_async)).transpose()
+        let Some((nodes, key)) = self.nodes().zip(key) else { return Ok(None) };
+        // The first job's node may be gone, and no other may have adopted it yet.
+        let trace = |first: &KeyClaim| {
+            let traced = nodes.trace(&head.caller, first.job.id())?;
+            let answer = match read::<Fields>(&traced).ok()?.status {
+                _ if is_async => Ok(serde_json::to_vec(&first.job).expect("a summary is plain data")),
+                JobStatus::Queued | JobStatus::Running => Err(still_running(first.job.id())),
+                JobStatus::Succeeded => Ok(traced),
+                // Its node's stopping may have cut it short.
+                JobStatus::Cancelled | JobStatus::Failed => return None,
+            };
+            Some(key.check_repeats(Some(first.key)).and(answer))
+        };
+        let claim = KeyClaim { key, job: head.summary(JobStatus::Queued, None) };
+        nodes.claim_key(&head.caller, &claim, is_async, trace).transpose()
+    }
+
+    /// The jobs of the other nodes that pass the filter.
+    pub(super) fn jobs_elsewhere(&self, filter: &JobFilter) -> Result<Vec<(i64, JobSummary)>, JobError> {
+        let ask = |nodes: &Nodes| nodes.ask(None, &Question::Jobs(filter.clone()), |_| false);
+        let lists = self.nodes().map(ask).into_iter().flatten().map(|(_, answer)| read::<Vec<_>>(&answer?));
+        Ok(lists.collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     /// `own`, unless that is `not_found` and another node knows better.
@@ -77,11 +112,7 @@ impl Shared {
 impl Answer {
     /// A job's response or status, as another node wrote it.
     pub(super) fn relayed(mut json: Vec<u8>, memory: Hold) -> Result<Self, JobError> {
-        #[derive(Deserialize)]
-        struct Fields {
-            status: JobStatus,
-        }
-        let Fields { status } = super::answers::read(&json)?;
+        let Fields { status } = read(&json)?;
         json.truncate(json.trim_ascii_end().len());
         let answer = Self::new(json, memory);
         Ok(if matches!(status, JobStatus::Queued | JobStatus::Running) { answer.unfinished() } else { answer })

@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use joulemux_scheduler::Decision;
 
+pub(crate) use answers::JobFilter;
 pub use answers::{Answer, JobPage};
 pub use key::IdempotencyKey;
 use ledger::Ledger;

@@ -49,13 +49,14 @@ impl Desk {
         home: Option<&str>,
     ) -> Result<JobSummary, JobError> {
         let (desk, store, request_bytes) = (&self.shared, &self.shared.engine.store, json.len() as u64);
-        let place =
-            match desk.admit(&request, key, || desk.roster.reserve(&request, key, request_bytes, &store.limits))? {
-                Admission::New(place) => place,
-                Admission::Repeat(Found::Unfinished(job)) if !job.is_accepted => return Err(still_running(&job.head)),
-                Admission::Repeat(found) => return Ok(desk.summary(&found)),
-            };
-        if let Some(summary) = desk.repeat_elsewhere(&request.caller, key.filter(|_| home.is_none()), true)? {
+        let place = match desk
+            .admit(&request, key, || desk.roster.reserve(&request, key, request_bytes, &store.limits))?
+        {
+            Admission::New(place) => place,
+            Admission::Repeat(Found::Unfinished(job)) if !job.is_accepted => return Err(still_running(&job.head.id)),
+            Admission::Repeat(found) => return Ok(desk.summary(&found)),
+        };
+        if let Some(summary) = desk.repeat_elsewhere(&place.head, key.filter(|_| home.is_none()), true)? {
             return read(&summary);
         }
         let (seed, mut needs) = (request.seed, desk.needs(&mut request)?);
@@ -172,6 +173,7 @@ impl Shared {
 
     fn run_order(&self, place: &Place, order: &Order) -> Result<(), JobError> {
         let head: &Head = &place.head;
+        self.nodes().map_or(Ok(()), |nodes| nodes.check_owned(&head.id))?;
         let memory_bytes = order.request_bytes + order.needs.memory_bytes();
         let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(memory_bytes))?;
         let request = self.engine.parse_seeded(&self.spool.read(&head.id)?, order.seed)?;

@@ -32,7 +32,7 @@ struct State {
 struct Job {
     head: Arc<Head>,
     cancel: Cancel,
-    /// Whether its caller cancelled it.
+    /// Whether it has only its ending to write, so that it waits for no lane.
     is_withdrawn: bool,
     phase: Phase,
 }
@@ -143,7 +143,6 @@ impl Roster {
         }
         let has_room = |job: &Job| started.get(&job.lane()).is_none_or(|&count| count < jobs_per_lane);
         let mut queued = state.jobs.values().filter(|job| matches!(job.phase, Phase::Queued(..)));
-        // A cancelled job has only its ending to write.
         let created_us = queued.find(|job| !state.is_closed && (job.is_withdrawn || has_room(job)))?.head.created_us;
         let job = state.jobs.get_mut(&created_us)?;
         let Phase::Queued(order, lease) = std::mem::replace(&mut job.phase, Phase::Started) else { return None };
@@ -171,6 +170,10 @@ impl Roster {
             job.is_withdrawn = true;
             job.cancel.cancel();
         }
+    }
+
+    pub(super) fn hurry(&self, head: &Head) {
+        self.lock().jobs.get_mut(&head.created_us).into_iter().for_each(|job| job.is_withdrawn = true);
     }
 
     /// No job enters or starts from now on.

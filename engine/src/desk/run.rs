@@ -23,9 +23,9 @@ impl Desk {
         let place = match desk.admit(&request, key, || desk.roster.attend(&request, key))? {
             Admission::New(place) => place,
             Admission::Repeat(Found::Ended(record)) => return Ok(desk.kept_answer(&record.head, None)?.repeated()),
-            Admission::Repeat(Found::Unfinished(job)) => return Err(still_running(&job.head)),
+            Admission::Repeat(Found::Unfinished(job)) => return Err(still_running(&job.head.id)),
         };
-        if let Some(json) = desk.repeat_elsewhere(&request.caller, key, false)? {
+        if let Some(json) = desk.repeat_elsewhere(&place.head, key, false)? {
             return Ok(Answer::relayed(json, Hold::default())?.repeated());
         }
         let mut needs = desk.needs(&mut request)?;
@@ -140,12 +140,19 @@ impl Shared {
             self.ledger.draft(&place.head, &ending)
         });
         if let Ok(Reply::Relayed { json, was_cancelled }) = result {
+            if was_cancelled && place.is_interrupted() {
+                return Err(stopping());
+            }
             let ending = Ending::Answered { status: status_of(was_cancelled), json, form };
             return self.ledger.end(&place.head, &ending, Survive::PowerCut);
         }
         if let Err(error) = result
             && !self.has_receipt(&place.head.id)?
         {
+            // Only a fabric finds an overflow, so the receipt is another node's.
+            if error.code == "non_finite" && self.engine.receipt(&place.head.id, None)?.is_some() {
+                return self.ledger.end(&place.head, &Ending::Failed(error), Survive::PowerCut);
+            }
             return Err(if place.is_interrupted() { stopping() } else { error });
         }
         warn_of("confirm a job's end", self.ledger.confirm(&place.head));
@@ -161,8 +168,8 @@ pub(super) fn store_large_result(request: &mut Request, needs: &mut Needs) -> Op
     Some(form)
 }
 
-pub(super) fn still_running(head: &Head) -> JobError {
-    let detail = format!("the job {} has this Idempotency-Key, and is still running; try again shortly", head.id);
+pub(super) fn still_running(id: &str) -> JobError {
+    let detail = format!("the job {id} has this Idempotency-Key, and is still running; try again shortly");
     JobError::new("conflict", detail)
 }
 

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 
 use joulemux_scheduler::Policy;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::cross_check::{Claim, Verdict, Witness};
 use super::dispatch::Dispatch;
@@ -73,11 +73,16 @@ fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sa
             return Ok(());
         }
     }
-    check_and_log(&mut dispatch, &witness, &second.member, started_us).map(drop)
+    check_and_log(&mut dispatch, &witness, &second.member, started_us, json!({})).map(drop)
 }
 
 /// Checks another node's result on the fabric that the request is pinned to.
-pub(crate) fn check_for_peer(engine: &Engine, request: Request, claimed: &Claimed) -> Result<Verdict, JobError> {
+pub(crate) fn check_for_peer(
+    engine: &Engine,
+    request: Request,
+    claimed: &Claimed,
+    sent_by: Option<&str>,
+) -> Result<Verdict, JobError> {
     let Request { id, task, policy, caller, cancel, .. } = request;
     engine.log().check_writable()?;
     let (_busy, mut dispatch) = (engine.fleet.activity(), Dispatch::new(&engine.fleet, id, policy, cancel.clone()));
@@ -91,7 +96,8 @@ pub(crate) fn check_for_peer(engine: &Engine, request: Request, claimed: &Claime
     let second = dispatch.policy.pin.as_ref().and_then(|pin| dispatch.admitted(pin));
     let second = second.ok_or_else(|| JobError::new("fabric_unavailable", "the fabric is no longer admitted"))?;
     let started_us = dispatch.started_us;
-    check_and_log(&mut dispatch, &Witness { authors: Vec::new(), claim }, &second, started_us)
+    let entry = json!({"caller": caller, "sent_by": sent_by, "claimed": claimed.subject()});
+    check_and_log(&mut dispatch, &Witness { authors: Vec::new(), claim }, &second, started_us, entry)
 }
 
 fn check_and_log(
@@ -99,12 +105,13 @@ fn check_and_log(
     witness: &Witness,
     second: &Arc<Member>,
     job_started_us: u64,
+    more_claims: Value,
 ) -> Result<Verdict, JobError> {
     let (fleet, job_id) = (dispatch.fleet, dispatch.id.clone());
     let verdict = witness.check_on(dispatch, second, (&job_id, job_started_us), true);
     let Some(energy) = dispatch.settle() else { return verdict };
     fleet.tally.add_energy(CROSS_CHECK, &energy, 1);
-    let entry = json!({
+    let mut entry = json!({
         "job_id": job_id,
         "status": match &verdict { Ok(verdict) if verdict.agreed => "agreed", Ok(_) => "differed", Err(_) => "failed" },
         "fabric": second.id,
@@ -114,5 +121,6 @@ fn check_and_log(
         "energy": energy,
         "started_at": time_text(dispatch.started_us),
     });
+    more_claims.as_object().into_iter().flatten().for_each(|(name, value)| entry[name] = value.clone());
     fleet.record("cross_check", &job_id, entry).and(verdict)
 }

@@ -5,6 +5,17 @@ use super::{Node, Table, Unreachable};
 use crate::JobError;
 
 impl Node {
+    /// Stops answering for the jobs that others took while this node was away.
+    pub(super) fn let_go(&self) -> Result<(), Unreachable> {
+        let nodes = self.nodes();
+        for Hold { id, record, .. } in nodes.network()?.rows(Table::Held)?.into_iter().filter_map(Hold::of) {
+            if record.owner != nodes.name && (record.has_ended || nodes.peers.is_live(&record.owner)) {
+                self.desk.hurry(&record.caller, &id);
+            }
+        }
+        Ok(())
+    }
+
     /// Adopts each job whose owner has gone, and tidies this node's own records.
     pub(super) fn sweep(&self) -> Result<(), Unreachable> {
         let nodes = self.nodes();
@@ -45,6 +56,7 @@ impl Node {
             Ok::<_, JobError>(request.with_id(id.clone()).with_caller(caller.clone()))
         };
         self.desk.route(request()?)?;
+        hold.record.was_adopted = true;
         let earlier_owner = std::mem::replace(&mut hold.record.owner, nodes.name.clone());
         if !nodes.rewrite(&mut hold).map_err(unavailable)? {
             return Ok(false);

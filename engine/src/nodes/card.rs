@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_kernels::decode::Shape;
-use joulemux_receipts::PublicKeys;
+use joulemux_receipts::Introduction;
 use joulemux_scheduler::{Costs, Draw};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -44,7 +44,9 @@ pub(super) struct Load {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Card {
-    pub(super) keys: PublicKeys,
+    pub(super) keys: Introduction,
+    /// The pulse's `started_us`, once the node has its fabrics and its models.
+    pub(super) ready_since_start_us: Option<u64>,
     pub(super) arithmetic_version: u32,
     /// The power of a busy core.
     pub(super) host: Draw,
@@ -97,7 +99,8 @@ impl Pulse {
 
 impl Card {
     /// Costs change with every job, so a card without them shows whether anything else has.
-    pub(super) fn of(engine: &Engine, with_costs: bool) -> Self {
+    pub(super) fn of(engine: &Engine, nodes: &Nodes, with_costs: bool) -> Self {
+        let ready_since_start_us = engine.check_ready().ok().map(|()| nodes.started_us);
         let entries = engine.fleet.entries();
         let fabric = |report: FabricReport| {
             let member = entries.iter().find(|entry| entry.id == report.id)?.member.as_ref()?;
@@ -115,7 +118,8 @@ impl Card {
         let reports = engine.fabrics().into_iter().filter(|report| report.kind != Kind::Reference);
         let model = |name: String| engine.model(&name).ok().map(|served| (name, ModelCard::of(&served)));
         Self {
-            keys: engine.log().public_keys().clone(),
+            keys: nodes.witness.introduce(engine.log().public_keys()),
+            ready_since_start_us,
             arithmetic_version: ARITHMETIC_VERSION,
             host: Draw::clone(&engine.fleet.host.draw()),
             fabrics: reports.filter_map(fabric).collect(),

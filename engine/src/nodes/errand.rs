@@ -161,7 +161,10 @@ impl Errand<'_> {
             let is_awaited = |(node, (_, cause)): (&String, &(_, JobError))| {
                 is_passing(cause.code) && peers.get(node).is_some_and(|peer| peer.is_live())
             };
-            if self.setbacks.len() < before || self.setbacks.iter().any(is_awaited) || !self.nodes.peers.is_settled() {
+            let has_hope = self.setbacks.len() < before || self.setbacks.iter().any(is_awaited);
+            drop(peers);
+            let peers = &self.nodes.peers;
+            if has_hope || !peers.is_settled() || (self.is_queued && peers.may_return_for(&run.dispatch.policy)) {
                 return Ok(None);
             }
         }
@@ -210,7 +213,7 @@ impl Errand<'_> {
     }
 
     fn failures(&self) -> Vec<(String, String)> {
-        self.tries.iter().map(|attempt| (attempt.fabric.clone(), attempt.cause.clone())).collect()
+        self.tries.iter().map(|attempt| (attempt.fabric.clone(), attempt.ending.cause().into())).collect()
     }
 
     fn note_loss(&mut self, loss: Loss) -> Result<(), JobError> {
@@ -222,7 +225,7 @@ impl Errand<'_> {
         };
         let last = self.tries.last_mut().expect("only a try is lost");
         tracing::warn!(node = last.node, attempt = last.number, code = error.code, "an attempt gave no result");
-        (last.ending, last.cause) = (ending, error.detail.clone());
+        last.ending = ending;
         self.losses += usize::from(ending != Ending::Declined && self.nodes.peers.is_settled());
         if self.losses == MOST_LOSSES {
             return Err(JobError::new("unavailable", format!("{MOST_LOSSES} attempts at the job were lost: {error}")));
@@ -259,8 +262,9 @@ impl Errand<'_> {
 
     fn accept(&mut self, outcome: Outcome) -> Result<Reply, JobError> {
         let Outcome { attempt, caller, error, was_cancelled, stored, pieces, response } = outcome;
-        match self.tries.iter_mut().find(|made| made.node == attempt.node && made.number == attempt.number) {
-            Some(made) => made.ending = Ending::Chosen,
+        let place = (&attempt.node, attempt.number, attempt.sent_by.is_some());
+        match self.tries.iter_mut().find(|made| (&made.node, made.number, made.sent_by.is_some()) == place) {
+            Some(made) => (made.ending, made.sent_by) = (Ending::Chosen, attempt.sent_by),
             None => {
                 self.tries.push(Try { ending: Ending::Chosen, ..Try::new(&attempt, &format!("{}/*", attempt.node)) })
             }

@@ -24,6 +24,8 @@ const OWNER_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a result waits for the broker.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(600);
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
+/// A broker that is there, and fails this often, is likely to be full.
+const MOST_REFUSALS: u32 = 3;
 const MAX_LETTER_BYTES: usize = 128 << 10;
 /// These would be the same on any node. After any other error the job may go elsewhere.
 const FINAL_CODES: [&str; 4] = ["non_finite", "context_length_exceeded", "invalid", "cancelled"];
@@ -155,7 +157,7 @@ impl Node {
         let mut request = self.request(order, json, guest)?;
         let _room = self.desk.make_room(&mut request)?;
         if let Some(claimed) = &order.check {
-            return engine.give_second_opinion(request, claimed).map(Some);
+            return engine.give_second_opinion(request, claimed, &order.attempt).map(Some);
         }
         let result = Run::new(engine, request).and_then(|mut run| {
             run.dispatch.take_up(order.attempt.clone(), order.decision.clone(), order.failures.clone());
@@ -170,13 +172,18 @@ impl Node {
             _ => outcome.pieces = guest.state.lock().unwrap().pieces.clone(),
         }
         drop(result);
-        let finished = Instant::now();
+        let (finished, mut refusals) = (Instant::now(), 0);
         loop {
             match nodes.commit(engine, &order.id, &outcome) {
                 Ok(winner) => return Ok(Some(winner)),
                 Err(_) if guest.cancel.is_interrupted() || finished.elapsed() > COMMIT_PATIENCE => return Ok(None),
+                Err(error) if refusals == MOST_REFUSALS => {
+                    tracing::warn!(%error, "a result is lost, because the broker does not take it");
+                    return Ok(None);
+                }
                 Err(_) => std::thread::sleep(COMMIT_PERIOD),
             }
+            refusals += u32::from(nodes.peers.is_settled());
         }
     }
 

@@ -27,7 +27,8 @@ pub(super) struct Held {
     pub(super) request: Source,
     summary: JobSummary,
     last_try: Option<Try>,
-    /// The record of an adopted job outlives it, to tell its first owner not to run it.
+    /// The record of such a job outlives it, to tell its earlier owners not to run it.
+    pub(super) was_adopted: bool,
     pub(super) has_ended: bool,
 }
 
@@ -80,11 +81,22 @@ impl Nodes {
             _ => {
                 let name =
                     format!("request-{}", hex::encode(Sha256::new_with_prefix(caller).chain_update(json).finalize()));
-                network.put_object(&name, &|| Ok(json.into())).map(|()| Source::Object(name))?
+                self.put_object(&name, &|| Ok(json.into())).map(|()| Source::Object(name))?
             }
         };
         let (owner, home, caller, summary) = (self.name.clone(), self.name.clone(), caller.into(), summary.clone());
-        let record = Held { owner, home, caller, key, seed, request, summary, last_try: None, has_ended: false };
+        let record = Held {
+            owner,
+            home,
+            caller,
+            key,
+            seed,
+            request,
+            summary,
+            last_try: None,
+            was_adopted: false,
+            has_ended: false,
+        };
         network.write(Table::Held, record.summary.id(), json!(record).to_string().as_bytes())
     }
 
@@ -114,6 +126,11 @@ impl Nodes {
         if self.rewrite(&mut hold) == Ok(false) { Err(handed_over()) } else { Ok(Some(hold)) }
     }
 
+    /// Fails if the job is another node's now.
+    pub(crate) fn check_owned(&self, id: &str) -> Result<(), JobError> {
+        self.take_hold(id).map(drop)
+    }
+
     /// Records the attempt that is about to begin, so that a later owner can wait for it and number the next.
     pub(super) fn note_try(&self, hold: &mut Hold, attempt: Option<Try>) -> Result<(), JobError> {
         hold.record.last_try.clone_from(&attempt);
@@ -132,11 +149,11 @@ impl Nodes {
     /// For a job that has ended here. If this fails, the next sweep does it.
     pub(crate) fn release(&self, id: &str) {
         let Some(mut hold) = self.read_hold(id).filter(|hold| hold.record.owner == self.name) else { return };
-        if hold.record.home == self.name {
-            let _ = self.network().and_then(|network| network.erase(Table::Held, hold.revision));
-        } else {
+        if hold.record.was_adopted {
             (hold.record.has_ended, hold.record.request) = (true, Source::Inline(String::new()));
             let _ = self.rewrite(&mut hold);
+        } else {
+            let _ = self.network().and_then(|network| network.erase(Table::Held, hold.revision));
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use joulemux_receipts::WitnessError;
 use sha2::{Digest, Sha256};
 
-use super::card::Card;
+use super::card::{Card, Pulse};
 use super::letter::{Says, read};
 use super::{Node, Question, Table, Unreachable};
 
@@ -31,15 +31,21 @@ pub(super) struct Published {
     compared: Instant,
 }
 
-/// When the jobs of others were last looked at, and which nodes were there.
-pub(super) struct Swept(Instant, Vec<String>);
+#[derive(Default)]
+pub(super) struct Watch {
+    /// The time of joining for which this node has let go of what others adopted.
+    joined: Option<Instant>,
+    /// When the jobs of others were last looked at, and which nodes were there.
+    swept: Option<(Instant, Vec<String>)>,
+}
 
 impl Node {
     pub(super) fn publish_card(&self, last: &mut Option<Published>) -> Result<(), Unreachable> {
         let (nodes, now) = (self.nodes(), Instant::now());
         let Some((joined, _)) = nodes.peers.link() else { return Ok(()) };
-        let json =
-            |with_costs| serde_json::to_vec(&Card::of(self.desk.engine(), with_costs)).expect("it is plain data");
+        let json = |with_costs| {
+            serde_json::to_vec(&Card::of(self.desk.engine(), nodes, with_costs)).expect("it is plain data")
+        };
         let digest_without_costs = digest(&json(false));
         let is_current = |last: &&mut Published| {
             last.joined == joined
@@ -97,17 +103,14 @@ impl Node {
         let peers = nodes.peers.all();
         let ring = peers.range(nodes.name.clone()..).chain(peers.range(..nodes.name.clone()));
         let sound = ring.filter(|(_, peer)| peer.is_understood() && peer.card.is_some() && peer.fault.is_none());
-        let due: Vec<_> = (sound.take(MOST_WITNESSED))
-            .filter_map(|(name, peer)| {
-                let old_size = nodes.witness.last_size(&peer.pulse.origin, &peer.pulse.checkpoint)?;
-                Some((name.clone(), peer.pulse.origin.clone(), old_size))
-            })
-            .collect();
+        let watched = sound.take(MOST_WITNESSED);
+        let watched: Vec<_> = watched.map(|(name, peer)| (name.clone(), peer.pulse.clone())).collect();
         drop(peers);
-        for (name, origin, old_size) in due {
-            let answer = nodes.ask_first(Some(&name), &Question::Extension { old_size });
+        for (name, Pulse { origin, checkpoint, .. }) in watched {
+            let Some(challenge) = nodes.witness.challenge(&origin, &checkpoint) else { continue };
+            let answer = nodes.ask_first(Some(&name), &Question::Extension(challenge));
             let Some(Ok(extension)) = answer.map(|answer| read(&answer?)) else { continue };
-            match nodes.witness.cosign(&origin, extension) {
+            match nodes.witness.cosign(&origin, challenge, &extension) {
                 Ok(cosigned) => nodes.tell(Some(&name), "", Says::Cosigned, cosigned.as_bytes()),
                 Err(WitnessError::Own(error)) => return Err(Unreachable(error.to_string())),
                 Err(refusal) => self.note_fault(&name, Some(refusal.to_string())),
@@ -126,19 +129,23 @@ impl Node {
     }
 
     /// Sweeps when a node has come or gone, and now and then.
-    pub(super) fn watch_over_jobs(&self, last: &mut Option<Swept>) -> Result<(), Unreachable> {
+    pub(super) fn watch_over_jobs(&self, Watch { joined, swept: last }: &mut Watch) -> Result<(), Unreachable> {
         let nodes = self.nodes();
         nodes.guests.stop_the_forgotten();
         nodes.peers.forget_the_gone();
+        if let Some((since, _)) = nodes.peers.link().filter(|&(since, _)| Some(since) != *joined) {
+            self.let_go()?;
+            *joined = Some(since);
+        }
         if !nodes.peers.is_settled() || self.desk.engine().check_ready().is_err() {
             *last = None;
             return Ok(());
         }
         let live: Vec<_> =
             nodes.peers.all().iter().filter(|(_, peer)| peer.is_live()).map(|(name, _)| name.clone()).collect();
-        if last.as_ref().is_none_or(|Swept(at, were_live)| at.elapsed() > SWEEP_PERIOD || *were_live != live) {
+        if last.as_ref().is_none_or(|(at, were_live)| at.elapsed() > SWEEP_PERIOD || *were_live != live) {
             self.sweep()?;
-            *last = Some(Swept(Instant::now(), live));
+            *last = Some((Instant::now(), live));
         }
         Ok(())
     }

@@ -3,16 +3,25 @@
 use std::collections::BTreeSet;
 
 use joulemux_receipts::PublicKeys;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::card::{FabricCard, ModelCard};
 use super::letter::read;
 use super::offers::check_model;
 use super::order::Outcome;
+use super::peers::Peer;
 use super::{Membership, Nodes, Question, Table, Unreachable};
 use crate::verification::unchecked_predicate;
-use crate::{Engine, FabricReport, IdempotencyKey, JobError, Status};
+use crate::{Engine, FabricReport, IdempotencyKey, JobError, JobSummary, Status};
+
+/// The job that took an idempotency key.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct KeyClaim {
+    pub(crate) key: IdempotencyKey,
+    pub(crate) job: JobSummary,
+}
 
 impl Engine {
     /// `None` if this is no node of a cluster.
@@ -77,6 +86,7 @@ impl Engine {
             let cause = match nodes.peers.check_joined() {
                 Err(Unreachable(cause)) => cause,
                 Ok(()) if is_on_a_card => "no node that serves it takes jobs now".into(),
+                Ok(()) if nodes.peers.all().values().any(Peer::is_starting) => "another node is still starting".into(),
                 Ok(()) if !nodes.peers.is_settled() => "the other nodes may not all have been heard yet".into(),
                 Ok(()) => return error,
             };
@@ -117,8 +127,9 @@ fn chosen(bundles: Vec<String>) -> Option<String> {
     let (settlements, receipts): (Vec<_>, Vec<_>) = entries.partition(|(claims, _)| claims["attempts"].is_array());
     let mut tries = settlements.iter().flat_map(|(claims, _)| claims["attempts"].as_array()).flatten();
     let winner = tries.find(|attempt| attempt["ending"] == "chosen");
-    let is_winner =
-        |claims: &Value| winner.is_none_or(|won| ["node", "attempt"].iter().all(|key| won[key] == claims[key]));
+    let is_winner = |claims: &Value| {
+        winner.is_none_or(|won| ["node", "attempt", "sent_by"].iter().all(|key| won[key] == claims[key]))
+    };
     let rank = |claims: &Value| {
         let number = claims["attempt"].as_i64().unwrap_or(0);
         if claims["status"] == "succeeded" { (0, number) } else { (1, -number) }
@@ -139,20 +150,24 @@ impl Nodes {
         }
     }
 
-    /// Takes an idempotency key for this node, or returns what the node that has it answers.
+    /// Takes an idempotency key for this node's job. If an earlier job has it, returns what that job's node
+    /// answers, or else what `trace` finds.
     pub(crate) fn claim_key(
         &self,
         caller: &str,
-        key: IdempotencyKey,
+        claim: &KeyClaim,
         is_async: bool,
+        trace: impl Fn(&KeyClaim) -> Option<Result<Vec<u8>, JobError>>,
     ) -> Option<Result<Vec<u8>, JobError>> {
-        let name = hex::encode(Sha256::new_with_prefix(key.name).chain_update(caller).finalize());
+        let name = hex::encode(Sha256::new_with_prefix(claim.key.name).chain_update(caller).finalize());
         // Without the broker, a key holds on this node alone.
-        let (network, mut revision) = (self.network().ok()?, 0);
-        while network.swap(Table::Keys, &name, revision, self.name.as_bytes()).ok()?.is_none() {
-            revision = network.read(Table::Keys, &name).ok()?.map_or(0, |row| row.revision);
+        let (network, value, mut revision) = (self.network().ok()?, json!(claim).to_string(), 0);
+        while network.swap(Table::Keys, &name, revision, value.as_bytes()).ok()?.is_none() {
+            let row = network.read(Table::Keys, &name).ok()?;
+            revision = row.as_ref().map_or(0, |row| row.revision);
             // All are asked, since the job may have been adopted.
-            if let Some(answer) = self.ask_first(None, &Question::Repeat { caller: caller.into(), key, is_async }) {
+            let answer = self.ask_first(None, &Question::Repeat { caller: caller.into(), key: claim.key, is_async });
+            if let Some(answer) = answer.or_else(|| trace(&read(&row?.value).ok()?)) {
                 return Some(answer);
             }
         }

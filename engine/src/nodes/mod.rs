@@ -21,6 +21,7 @@ mod questions;
 mod second_opinion;
 mod settlement;
 mod tensors;
+mod transfers;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -29,6 +30,7 @@ use joulemux_receipts::{Log, Witness};
 pub(crate) use card::ModelCard;
 pub(crate) use errand::Reply;
 pub(crate) use held::{Accepted, HANDED_OVER};
+pub(crate) use lookup::KeyClaim;
 pub use network::{EXPIRY, Network, Row, Table, Unreachable};
 pub use node::Node;
 pub(crate) use offers::Demand;
@@ -57,6 +59,9 @@ pub(crate) struct Nodes {
     peers: peers::Peers,
     mailboxes: letter::Mailboxes,
     guests: guest::Guests,
+    /// A second writer of an object would remove the chunks of the first.
+    storing: transfers::Transfers,
+    fetching: transfers::Transfers,
     /// Names the card that was last published.
     card_digest: Mutex<String>,
 }
@@ -71,6 +76,8 @@ impl Nodes {
             peers: peers::Peers::default(),
             mailboxes: letter::Mailboxes::default(),
             guests: guest::Guests::default(),
+            storing: transfers::Transfers::default(),
+            fetching: transfers::Transfers::default(),
             card_digest: Mutex::default(),
         })
     }

@@ -56,6 +56,7 @@ pub trait Network: Send + Sync {
     fn erase(&self, table: Table, revision: u64) -> Result<(), Unreachable>;
 
     /// Makes sure that an object is stored for a good while. `contents` is called only if it must be sent.
+    /// One process makes one such call at a time for a name.
     fn put_object(&self, name: &str, contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>) -> Result<(), Unreachable>;
 
     /// The object with this name.

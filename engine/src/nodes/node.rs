@@ -6,6 +6,7 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use super::card::Pulse;
+use super::keeper::Watch;
 use super::letter::{Letter, Says, read, unpack};
 use super::{Network, Nodes, Unreachable};
 use crate::{Desk, JobError};
@@ -28,11 +29,11 @@ impl Node {
     pub fn new(desk: Arc<Desk>, network: Arc<dyn Network>) -> Arc<Self> {
         let node = Arc::new(Self { desk, card_keeper: OnceLock::new(), answering: AtomicUsize::new(0) });
         assert!(node.nodes().network.set(network).is_ok(), "an engine is one node");
-        let (mut published, mut swept) = (None, None);
+        let (mut published, mut watch) = (None, Watch::default());
         let cards = node.keep("cards", move |node| node.publish_card(&mut published).and_then(|()| node.fetch_cards()));
         node.card_keeper.get_or_init(|| cards);
         node.keep("cosign", Self::cosign);
-        node.keep("adopt", move |node| node.watch_over_jobs(&mut swept));
+        node.keep("adopt", move |node| node.watch_over_jobs(&mut watch));
         node
     }
 

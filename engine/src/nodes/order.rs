@@ -25,7 +25,7 @@ pub(crate) struct Attempt {
 impl Attempt {
     /// Its receipt's id in the log. One made for another node leaves the job's own id to its owner.
     pub(crate) fn entry_id(&self, job_id: &str) -> String {
-        if self.sent_by.is_some() { format!("{job_id}/{}", self.number) } else { job_id.into() }
+        if self.sent_by.is_some() { format!("{job_id}.{}", self.number) } else { job_id.into() }
     }
 }
 

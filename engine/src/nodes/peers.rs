@@ -5,9 +5,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 use joulemux_kernels::ARITHMETIC_VERSION;
+use joulemux_scheduler::Policy;
 use serde::Serialize;
 
-use super::card::{Card, PROTOCOL, Pulse};
+use super::card::{Card, FabricCard, PROTOCOL, Pulse};
 use super::{EXPIRY, Unreachable};
 use crate::Status;
 
@@ -59,6 +60,11 @@ impl Peer {
         !self.has_left && self.heard.elapsed() < EXPIRY
     }
 
+    /// Whether the card that shows all that it offers is yet to come.
+    pub(super) fn is_starting(&self) -> bool {
+        self.is_live() && self.card.as_ref().is_none_or(|card| card.ready_since_start_us != Some(self.pulse.started_us))
+    }
+
     /// Whether it can be asked questions.
     pub(super) fn is_understood(&self) -> bool {
         self.is_live() && self.pulse.protocol == PROTOCOL
@@ -83,7 +89,8 @@ impl Peer {
             let fix = "audit that node's log, and start it on an empty data folder";
             (Status::Refused, format!("its node is not trusted: {fault}"), fix)
         } else {
-            (Status::Unavailable, self.pulse.closed.clone()?, "wait for that node")
+            let starting = || self.is_starting().then(|| "its node is starting".into());
+            (Status::Unavailable, self.pulse.closed.clone().or_else(starting)?, "wait for that node")
         };
         Some(Exclusion { status, reason, fix })
     }
@@ -107,6 +114,20 @@ impl Peers {
 
     pub(super) fn is_live(&self, name: &str) -> bool {
         self.all().get(name).is_some_and(Peer::is_live)
+    }
+
+    /// Whether a node that takes no job for now, but may again, has a fabric for this policy.
+    pub(super) fn may_return_for(&self, policy: &Policy) -> bool {
+        self.all().iter().any(|(node, peer)| {
+            let is_wanted = |fabric: &FabricCard| {
+                let id = format!("{node}/{}", fabric.report.id);
+                policy.pin.iter().all(|pin| policy.names(pin, &id))
+                    && !policy.exclude.iter().any(|name| policy.names(name, &id))
+            };
+            // One that is starting has not listed all its fabrics.
+            let may_have_one = peer.is_starting() || peer.card.iter().any(|card| card.fabrics.iter().any(is_wanted));
+            may_have_one && peer.exclusion(&Ok(())).is_some_and(|exclusion| exclusion.status == Status::Unavailable)
+        })
     }
 
     pub(super) fn started_us(&self, name: &str) -> Option<u64> {

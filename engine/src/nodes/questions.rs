@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use joulemux_receipts::Challenge;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::letter::{Letter, Says};
 use super::{Node, Nodes};
+use crate::desk::JobFilter;
 use crate::jobs::random_bytes;
 use crate::tensors::Ref;
 use crate::{IdempotencyKey, JobError};
@@ -23,6 +26,7 @@ pub(crate) enum Question {
         caller: String,
         id: String,
     },
+    Jobs(JobFilter),
     Cancel {
         caller: String,
         id: String,
@@ -54,10 +58,8 @@ pub(crate) enum Question {
         caller: String,
         name: Ref,
     },
-    /// The latest checkpoint, and the proof that it extends the tree of this size.
-    Extension {
-        old_size: u64,
-    },
+    /// The latest checkpoint, and the proof that it extends the last one that was cosigned.
+    Extension(Challenge),
 }
 
 impl Question {
@@ -77,7 +79,7 @@ fn is_found(answer: &Answered) -> bool {
 
 impl Nodes {
     /// The answers of one node or of all, until each has answered or gone, or one `is_enough`.
-    pub(super) fn ask(
+    pub(crate) fn ask(
         &self,
         node: Option<&str>,
         question: &Question,
@@ -119,6 +121,7 @@ impl Node {
         let json = |value: serde_json::Value| value.to_string().into_bytes();
         match question {
             Question::Job { caller, id } => Ok(desk.own_job(&caller, &id)?.as_ref().into()),
+            Question::Jobs(filter) => Ok(json(json!(desk.own_jobs(&filter)?))),
             Question::Cancel { caller, id } => Ok(desk.cancel_own(&caller, &id)?.as_ref().into()),
             Question::Transcript { caller, id } => Ok(desk.own_transcript(&caller, &id)?.into()),
             Question::Repeat { caller, key, is_async } => desk.repeat_for_peer(&caller, key, is_async),
@@ -130,7 +133,7 @@ impl Node {
                 Err(cause) => Err(JobError::new("unavailable", cause.0)),
             },
             Question::DeleteTensor { caller, name } => engine.store.delete(&caller, name).map(|()| Vec::new()),
-            Question::Extension { old_size } => Ok(json(serde_json::json!(engine.log().reader().extension(old_size)?))),
+            Question::Extension(asked) => Ok(json(json!(self.nodes().witness.prove(engine.log().reader(), asked)?))),
         }
     }
 }

@@ -3,6 +3,7 @@
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_scheduler::{Policy, split_node};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::follow::{Follower, Relay};
 use super::letter::{pack, read};
@@ -19,6 +20,16 @@ use crate::{Engine, JobError, Request};
 pub(crate) enum Claimed {
     Tensor(Ref),
     Generation(Box<Transcript>),
+}
+
+impl Claimed {
+    /// The subject of the job's receipt.
+    pub(crate) fn subject(&self) -> Ref {
+        match self {
+            Self::Tensor(digest) => *digest,
+            Self::Generation(made) => Ref(Sha256::digest(serde_json::to_vec(made).expect("it is plain data")).into()),
+        }
+    }
 }
 
 impl Nodes {
@@ -53,9 +64,13 @@ impl Nodes {
 }
 
 impl Engine {
-    pub(super) fn give_second_opinion(&self, request: Request, claimed: &Claimed) -> Result<Vec<u8>, JobError> {
-        let node = self.fleet.config.node.as_deref().expect("it is a node");
-        let verdict = check_for_peer(self, request, claimed)?.made_on(node);
+    pub(super) fn give_second_opinion(
+        &self,
+        request: Request,
+        claimed: &Claimed,
+        Attempt { node, sent_by, .. }: &Attempt,
+    ) -> Result<Vec<u8>, JobError> {
+        let verdict = check_for_peer(self, request, claimed, sent_by.as_deref())?.made_on(node);
         Ok(serde_json::to_vec(&verdict).expect("a verdict is plain data"))
     }
 }

@@ -21,9 +21,6 @@ pub(super) struct Try {
     pub(super) sent_by: Option<String>,
     pub(super) fabric: String,
     pub(super) ending: Ending,
-    /// It stays out of the log, since it may quote the caller's data.
-    #[serde(skip, default = "interrupted")]
-    pub(super) cause: String,
     /// Of its node's process.
     #[serde(skip)]
     pub(super) node_started_us: Option<u64>,
@@ -42,22 +39,21 @@ pub(super) enum Ending {
     Beaten,
 }
 
-fn interrupted() -> String {
-    "the node that owned the job stopped".into()
+impl Ending {
+    /// For a later attempt's receipt. An error's own words may quote the caller's data, or name a host.
+    pub(super) fn cause(self) -> &'static str {
+        match self {
+            Self::Declined => "its node declined the attempt, or gave it up",
+            Self::Spent => "its result could not be committed",
+            Self::Lost | Self::Chosen | Self::Beaten => "nothing more was heard of the attempt",
+        }
+    }
 }
 
 impl Try {
     pub(super) fn new(Attempt { node, number, sent_by }: &Attempt, fabric: &str) -> Self {
         let (node, sent_by, fabric) = (node.clone(), sent_by.clone(), fabric.into());
-        Self {
-            node,
-            number: *number,
-            sent_by,
-            fabric,
-            ending: Ending::Lost,
-            cause: interrupted(),
-            node_started_us: None,
-        }
+        Self { node, number: *number, sent_by, fabric, ending: Ending::Lost, node_started_us: None }
     }
 }
 
@@ -75,7 +71,7 @@ impl Engine {
             "software": SOFTWARE,
             "finished_at": time_text(now_us()),
         });
-        let (id, subject_sha256) = (format!("{job_id}/settlement"), Sha256::digest(job_id).into());
+        let (id, subject_sha256) = (format!("{job_id}.settlement"), Sha256::digest(job_id).into());
         let statement = Statement { id, kind: "settlement", subject_name: "job-id".into(), subject_sha256, predicate };
         if let Err(error) = self.log().append(statement) {
             tracing::warn!(%error, "cannot log which attempt gave a job's result");

@@ -12,7 +12,16 @@ pub(super) fn object_name(caller: &str, name: Ref) -> String {
 impl Nodes {
     pub(super) fn share_tensor(&self, engine: &Engine, caller: &str, name: Ref) -> Result<(), Unreachable> {
         let file = || engine.store.file(caller, name).map_err(|error| Unreachable(error.detail));
-        self.network()?.put_object(&object_name(caller, name), &file)
+        self.put_object(&object_name(caller, name), &file)
+    }
+
+    pub(super) fn put_object(
+        &self,
+        name: &str,
+        contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>,
+    ) -> Result<(), Unreachable> {
+        let _transfer = self.storing.begin(name);
+        self.network()?.put_object(name, contents)
     }
 
     /// Stores a tensor here, if it is not yet and another node has it. A job's result has had its room kept.
@@ -23,13 +32,15 @@ impl Nodes {
         name: Ref,
         is_result: bool,
     ) -> Result<(), JobError> {
-        if engine.store.has(caller, name) {
+        let (object, is_here) = (object_name(caller, name), || engine.store.has(caller, name));
+        // Another job may fetch it while this one waits.
+        let Some(_transfer) = (!is_here()).then(|| self.fetching.begin(&object)).filter(|_| !is_here()) else {
             return Ok(());
-        }
+        };
         let unreachable = |Unreachable(cause)| {
             JobError::new("unavailable", format!("the tensor {name} is not on this node, and {cause}; upload it here"))
         };
-        let get = || self.network()?.get_object(&object_name(caller, name));
+        let get = || self.network()?.get_object(&object);
         let mut file = get().map_err(unreachable)?;
         if file.is_none() {
             // The holders are asked in turn, since two that stored one object at once would spoil a read of it.

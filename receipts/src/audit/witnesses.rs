@@ -4,9 +4,10 @@ use serde::Serialize;
 
 use super::{Audit, AuditError, Source, source};
 use crate::Trust;
+use crate::checkpoint::LogKey;
 use crate::peers::{WITNESSED, Witnessed};
 
-/// Three checkpoints for each of ten thousand nodes.
+/// Forty checkpoints for each of a thousand nodes.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// The largest checkpoint of a log that one witness is known to have cosigned.
@@ -31,26 +32,29 @@ impl Witnessed {
 }
 
 impl Audit<'_> {
-    /// Checks that the log extends each of its checkpoints in `all`. `own` is the list that came with the log.
-    /// What the log's key did not sign is passed over, so a witness cannot make up a fault.
+    /// Checks that the log extends each of its checkpoints in `all`. What the log's key did not sign is passed
+    /// over, so a witness cannot make up a fault.
+    ///
+    /// A copy that was made before a checkpoint looks like a log that was cut. It passes if it `may_be_behind`,
+    /// unless a witness has seen the log contradict itself.
     pub fn check_witnessed(
         &mut self,
-        own: &Witnessed,
         all: &[Witnessed],
         trust: &Trust,
+        may_be_behind: bool,
     ) -> Result<Vec<Cosigned>, AuditError> {
-        let mut found: Vec<Cosigned> = Vec::new();
-        for note in all.iter().flat_map(|list| &list.checkpoints) {
-            let Ok(head) = self.log.key.open(note) else { continue };
-            let witness = trust.logs().find_map(|log| Some((log.key.origin(), log.key.cosignature(note)?.1)));
-            let is_newer = head.size > self.size() && witness.is_some_and(|(_, at_s)| (1..=at_s).contains(&own.at_s));
-            if !is_newer {
-                let holder = witness.map_or("another node holds".into(), |(name, _)| format!("{name} cosigned"));
+        let (key, mut found) = (self.log.key.clone(), Vec::<Cosigned>::new());
+        let is_disputed = all.iter().flat_map(|list| &list.conflicts).any(|note| key.open(note).is_ok());
+        for note in all.iter().flat_map(|list| list.checkpoints.iter().rev().chain(&list.conflicts)) {
+            let Ok(head) = key.open(note) else { continue };
+            let mut others = trust.logs().map(|log| &log.key).filter(|other| **other != key);
+            let witness = others.find(|other| other.cosignature(note).is_some()).map(LogKey::origin);
+            let checked = head.size <= self.size() || is_disputed || !may_be_behind;
+            if checked {
+                let holder = witness.map_or("another node holds".into(), |name| format!("{name} cosigned"));
                 self.check_begins_with(head, &format!("the checkpoint that {holder}"))?;
             }
-            let cosigned =
-                |(name, _): (&str, _)| Cosigned { witness: name.into(), entries: head.size, checked: !is_newer };
-            found.extend(witness.map(cosigned));
+            found.extend(witness.map(|name| Cosigned { witness: name.into(), entries: head.size, checked }));
         }
         found.sort_by(|a, b| (&a.witness, a.checked, b.entries).cmp(&(&b.witness, b.checked, a.entries)));
         found.dedup_by(|a, b| a.witness == b.witness && a.checked == b.checked);

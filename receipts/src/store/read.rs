@@ -32,8 +32,8 @@ impl Store {
     }
 
     pub(crate) fn ids_under(&mut self, id: &str) -> Result<Vec<String>, Error> {
-        // The digit 0 is the character after the slash.
-        let sql = "SELECT id FROM entries WHERE id > ?1 || '/' AND id < ?1 || '0' ORDER BY +log_index";
+        // The slash is the character after the dot.
+        let sql = "SELECT id FROM entries WHERE id > ?1 || '.' AND id < ?1 || '/' ORDER BY +log_index";
         self.read(|db| Ok(db.prepare(sql)?.query_map([id], |row| row.get(0))?.collect::<Result<_, _>>()?))
     }
 

@@ -10,6 +10,7 @@ mod log;
 mod rotation;
 mod tiles;
 mod verify;
+mod witness;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};

@@ -119,4 +119,24 @@ proptest! {
         prop_assert_eq!(recorded.repeat(&policy, RULE_VERSION), Ok(()));
         prop_assert_eq!(Ok(recorded), decision);
     }
+
+    #[test]
+    fn a_record_lists_16_of_many_remote_fabrics_and_decides_as_if_it_listed_all(
+        quotes in prop::collection::vec((any_quote(), figure()), 40),
+        objective in prop::sample::select(&[Objective::Energy, Objective::Latency, Objective::Edp][..]),
+        (deadline_ms, max_slowdown_percent) in (option::of(0..600_u32), 0..300_u32),
+    ) {
+        let policy = Policy { objective, deadline_ms, max_slowdown_percent, node: Some("a".into()), ..Policy::default() };
+        // Ids without a slash are the node's own, which are all listed.
+        let [listed, all] = ['/', '-'].map(|joint| {
+            let id = |index| if index == 0 { "cpu".into() } else { format!("n{index}{joint}cpu") };
+            let offers = (0..).zip(quotes.clone()).map(|(index, (quote, queue_us))| Offer::priced(&id(index), quote, queue_us));
+            route(offers.collect(), &policy, Situation::default())
+        });
+        prop_assume!(all.is_ok());
+        let (listed, all) = (listed.unwrap(), all.unwrap());
+        prop_assert_eq!((listed.candidates.len(), all.candidates.len()), (1 + 16, 40));
+        prop_assert_eq!((listed.fabric.replace('/', "-"), listed.threads, listed.reason), (all.fabric, all.threads, all.reason));
+        prop_assert_eq!(listed.made_on("a").repeat(&policy.read_on("n7"), RULE_VERSION), Ok(()));
+    }
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish};
 use joulemux_engine::{Auditor, Dimension, Query, Report, parse_first_moment, parse_last_moment};
-use joulemux_receipts::{Audit, AuditError, Cosigned, Folder, Source, Trust, Witnessed};
+use joulemux_receipts::{Audit, AuditError, Cosigned, Fault, FaultKind, Folder, Source, Trust, Witnessed};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -29,6 +29,9 @@ pub(in crate::cli) struct Args {
     /// Also check that the log extends the checkpoint in this file, or in this receipt. May be repeated
     #[arg(long, value_name = "CHECKPOINT")]
     since: Vec<PathBuf>,
+    /// Pass a log that is shorter than another node has seen it, as an export of a busy node is. So is a log that was cut
+    #[arg(long)]
+    allow_behind: bool,
     /// Where each log's last checkpoint is remembered [default: the platform's state folder]
     #[arg(long, env = "JOULEMUX_STATE", value_name = "DIR")]
     state: Option<PathBuf>,
@@ -85,6 +88,8 @@ struct WholeLog {
     checkpoint: String,
     extends: Vec<Earlier>,
     cosigned: Vec<Cosigned>,
+    /// The last entries, which no other node is known to have seen.
+    not_cosigned: u64,
     remembered_in: Option<String>,
 }
 
@@ -123,7 +128,7 @@ pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
         }
         print(all)?;
     } else if args.csv {
-        audit_report::notes(content).iter().for_each(|note| eprintln!("note: {note}"));
+        caveats(&findings).into_iter().chain(audit_report::notes(content)).for_each(|note| eprintln!("note: {note}"));
         print(audit_report::csv(content)?)?;
     } else {
         print(format!("{}\n\n{}", describe(&findings), audit_report::text(content, args.grid_intensity)))?;
@@ -155,23 +160,33 @@ fn audit(args: &Args) -> Result<Findings> {
     if let Some((_, twice)) = origins.iter().enumerate().find(|(index, origin)| origins[..*index].contains(origin)) {
         return Err(UsageError(format!("the log {twice} is given twice; give each node's once")).into());
     }
-    let since = args.since.iter().map(|path| Ok((path, read_checkpoint(path)?))).collect::<Result<Vec<_>>>()?;
+    let mut since = Vec::new();
+    for path in &args.since {
+        since.extend(read_checkpoints(path)?.into_iter().map(|note| (path, note)));
+    }
 
     let query =
         Query { first_us: args.from, last_us: args.to, by: args.by.clone(), grid_intensity: args.grid_intensity };
     let (mut auditor, mut logs) = (Auditor::new(query)?, Vec::new());
-    for ((mut audit, own), place) in audits.into_iter().zip(&witnessed).zip(&args.logs) {
+    for (mut audit, place) in audits.into_iter().zip(&args.logs) {
         // A checkpoint of none of the logs is held against each, which says so.
         let is_of_another =
             |note: &str| origins.iter().any(|origin| origin != audit.origin() && note.lines().next() == Some(origin));
         let since: Vec<_> = since.iter().filter(|(_, note)| !is_of_another(note)).collect();
         let mut check = || {
             let extends = check_history(&mut audit, &since, &memory)?;
-            let cosigned = audit.check_witnessed(own, &witnessed, &trust)?;
+            let cosigned =
+                audit.check_witnessed(&witnessed, &trust, args.allow_behind).map_err(|error| match error {
+                    AuditError::Fault(Fault { kind: FaultKind::Rollback, .. }) if !args.allow_behind => anyhow!(error)
+                        .context("it was cut, or this copy is behind; give its URL, or pass --allow-behind"),
+                    error => error.into(),
+                })?;
+            let seen = cosigned.iter().filter(|line| line.checked).map(|line| line.entries).max();
+            let not_cosigned = audit.size() - seen.unwrap_or(0);
             if has_several {
                 auditor.begin_log(audit.origin())?;
             }
-            Ok(WholeLog { extends, cosigned, ..check_entries(&mut audit, &mut auditor, &memory)? })
+            Ok(WholeLog { extends, cosigned, not_cosigned, ..check_entries(&mut audit, &mut auditor, &memory)? })
         };
         logs.push(check().map_err(|error| blame(place, error))?);
     }
@@ -216,6 +231,7 @@ fn check_entries(audit: &mut Audit<'_>, auditor: &mut Auditor, memory: &Memory) 
         checkpoint,
         extends: Vec::new(),
         cosigned: Vec::new(),
+        not_cosigned: entries,
         remembered_in,
     })
 }
@@ -247,36 +263,60 @@ fn check_history(audit: &mut Audit<'_>, since: &[&(&PathBuf, String)], memory: &
     Ok(extends)
 }
 
-/// A checkpoint file, or the checkpoint in a bundle, a job response or an audit's JSON.
-fn read_checkpoint(path: &Path) -> Result<String> {
+/// A checkpoint file, or the checkpoints in a bundle, a job response or an audit's JSON.
+fn read_checkpoints(path: &Path) -> Result<Vec<String>> {
     let bytes = read(path)?;
     let Ok(json) = serde_json::from_slice::<Value>(&bytes) else {
-        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        return Ok(vec![String::from_utf8_lossy(&bytes).into_owned()]);
     };
-    let note = json.get("receipt").unwrap_or(&json).pointer(NOTE_IN_BUNDLE).or(json.get("checkpoint"));
-    let note = note
-        .and_then(Value::as_str)
-        .with_context(|| format!("{} is neither a checkpoint nor a receipt", path.display()));
-    Ok(note?.to_owned())
+    let note = |json: &Value| {
+        let note = json.get("receipt").unwrap_or(json).pointer(NOTE_IN_BUNDLE).or(json.get("checkpoint"));
+        note?.as_str().map(String::from)
+    };
+    let logs =
+        json["logs"].as_array().filter(|logs| !logs.is_empty()).map_or(std::slice::from_ref(&json), Vec::as_slice);
+    let notes = logs.iter().map(note).collect::<Option<_>>();
+    notes.with_context(|| format!("{} is neither a checkpoint nor a receipt", path.display()))
+}
+
+impl Logs {
+    fn all(&self) -> &[WholeLog] {
+        match self {
+            Self::One(log) => std::slice::from_ref(log),
+            Self::Several { logs } => logs,
+        }
+    }
+}
+
+/// What an audit of a cluster has left out.
+fn caveats(Findings { logs, not_audited, .. }: &Findings) -> Vec<String> {
+    let others = (!not_audited.is_empty()).then(|| {
+        format!(
+            "The trust folder has other logs: {}. Give them too, or what they cosigned is not checked, and an \
+             attempt whose job ended there may count as a job.",
+            not_audited.join(", ")
+        )
+    });
+    let behind = logs.all().iter().filter_map(|WholeLog { origin, entries, cosigned, .. }| {
+        let seen = cosigned.iter().filter(|line| !line.checked).map(|line| line.entries).max()?;
+        Some(format!("{origin} has had {seen} entries, and this copy has {entries}. Audit the rest another time."))
+    });
+    others.into_iter().chain(behind).collect()
 }
 
 fn describe(findings: &Findings) -> String {
-    let (logs, subject) = match &findings.logs {
-        Logs::One(log) => (std::slice::from_ref(&**log), "The log is"),
-        Logs::Several { logs } => (&logs[..], "The logs are"),
-    };
+    let logs = findings.logs.all();
+    let subject = if logs.len() == 1 { "The log is" } else { "The logs are" };
     let headline = match findings.verified {
         true => format!("{subject} valid."),
         false => format!("{subject} NOT valid: the entries are signed and in place, but they cannot all be true."),
     };
-    let others = (!findings.not_audited.is_empty()).then(|| {
-        format!(
-            "The trust folder has other logs: {}. Give them too, or what they cosigned is not checked, and an \
-             attempt whose job ended there may count as a job.",
-            findings.not_audited.join(", ")
-        )
-    });
-    [headline].into_iter().chain(logs.iter().map(describe_log)).chain(others).collect::<Vec<_>>().join("\n\n")
+    [headline]
+        .into_iter()
+        .chain(logs.iter().map(describe_log))
+        .chain(caveats(findings))
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn describe_log(log: &WholeLog) -> String {
@@ -287,13 +327,14 @@ fn describe_log(log: &WholeLog) -> String {
     let earlier =
         |Earlier { file, entries }: &Earlier| ("extends", format!("the checkpoint of size {entries} in {file}"));
     rows.extend(log.extends.iter().map(earlier));
-    if log.extends.is_empty() && log.cosigned.is_empty() {
+    let cosigned: Vec<_> = log.cosigned.iter().filter(|line| line.checked).collect();
+    if log.extends.is_empty() && cosigned.is_empty() {
         rows.push(("extends", "no earlier checkpoint was at hand, so a rollback or a fork would not show".into()));
     }
-    rows.extend(log.cosigned.iter().map(|Cosigned { witness, entries, checked, .. }| {
-        let unchecked = if *checked { "" } else { ", after this copy was made; export the log again to check that" };
-        ("cosigned", format!("at size {entries} by {witness}{unchecked}"))
-    }));
+    rows.extend(cosigned.iter().map(|line| ("cosigned", format!("at size {} by {}", line.entries, line.witness))));
+    if !cosigned.is_empty() && log.not_cosigned > 0 {
+        rows.push(("", format!("the last {} entries by nobody", log.not_cosigned)));
+    }
     rows.extend(log.remembered_in.iter().map(|file| ("remembered", format!("in {file}"))));
     report::table(&rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect::<Vec<_>>())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{Error, ServerConfig};
@@ -19,8 +19,7 @@ impl Tls {
         // The cause may quote the key.
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
             .map_err(|_| anyhow!("the key file holds no PEM private key without a passphrase"))?;
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far longer build")]
-        let builder = ServerConfig::builder_with_provider(ring::default_provider().into());
+        let builder = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
         let mut config = match builder.with_single_cert(chain, key) {
             Err(Error::InconsistentKeys(_)) => Err(anyhow!("the key is not that of the first certificate")),

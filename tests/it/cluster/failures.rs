@@ -1,13 +1,14 @@
 //! Nodes and brokers that die, stall and come back.
 
 use std::io::{BufRead, BufReader};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::{MODEL, Nats, audit, await_each_other, await_status, long_generation, machines, on, signal, verify};
 use crate::audit::assert_export_fits_schema;
 use crate::counters::entries;
-use crate::desk::{ended, enqueue, send, submit};
+use crate::desk::{ASYNC, ended, enqueue, send, submit};
 use crate::support::{Service, decode, eventually, gemm, with};
 
 /// Streams the long generation from any other node, and calls `midway` with the index of the one that has begun it.
@@ -122,7 +123,11 @@ fn the_queue_of_a_dead_node_is_adopted_and_not_run_again_when_it_is_back() {
     // Without a seed, so that it must travel with the job.
     let mut job = with(&long_generation(), json!({"max_tokens": 40, "seed": null}));
     let busy = enqueue(&a, &on("reference", &long_generation()));
-    let paths = [enqueue(&a, &job), enqueue(&a, &with(&job, json!({"exclude": "cpu"})))];
+    let keyed = |node| submit(node, &[("idempotency-key", "once"), ASYNC], &job).body["id"].take();
+    let first = keyed(&a);
+    let paths = [format!("/v1/jobs/{}", first.as_str().unwrap()), enqueue(&a, &with(&job, json!({"exclude": "cpu"})))];
+    signal(&a, "-KILL");
+    assert_eq!(keyed(&b), first, "a retry that comes before the adoption makes no second job");
     drop(a);
 
     let adopted = paths.each_ref().map(|path| ended(&c, path));
@@ -134,26 +139,49 @@ fn the_queue_of_a_dead_node_is_adopted_and_not_run_again_when_it_is_back() {
     assert_eq!(b.get_json(&busy)["status"], "queued", "a job that is pinned to its node waits for it");
 
     let a = nats.node(&machines[0], "a", &flags);
-    send(&a, &format!("DELETE {busy}"), &[], b"");
-    assert_eq!(
-        paths
-            .each_ref()
-            .map(|path| eventually("the answer", || Some(a.get_json(path)).filter(|job| job["status"] == "succeeded"))),
-        adopted
-    );
+    // They are behind the busy job in its queue.
+    assert_eq!(paths.each_ref().map(|path| ended(&a, path)), adopted);
+    assert_eq!(send(&a, &format!("DELETE {busy}"), &[], b"").body["status"], "cancelled");
     assert_eq!(audit(&machines.each_ref(), 0)["jobs"]["succeeded"], 4);
 }
 
 #[test]
 fn a_node_that_is_stopped_hands_its_attempt_back_and_leaves() {
     let Some(nats) = Nats::start("-js") else { return };
-    let (machines, flags) = (machines::<3>(), format!("{MODEL} --drain-timeout-s 0"));
+    let (machines, flags) = (machines::<3>(), format!("{MODEL} --drain-timeout-s 1"));
     let nodes = nats.nodes(&machines, [MODEL, &flags, &flags]);
-    let chunks = stream_from_elsewhere(&nodes[0], |runner| signal(&nodes[runner], "-TERM"));
+    // The pause uses up the drain, however quick the machine is.
+    let chunks = stream_from_elsewhere(&nodes[0], |runner| {
+        signal(&nodes[runner], "-TERM");
+        eventually("the drain", || nodes[runner].log().contains("stopping after").then_some(()));
+        signal(&nodes[runner], "-STOP");
+        std::thread::sleep(Duration::from_millis(1100));
+        signal(&nodes[runner], "-CONT");
+    });
     assert_streamed_once_by_two_nodes(&nodes[0], &chunks);
     let gone = chunks[0]["fabric"].as_str().unwrap();
     eventually("its leaving", || {
         (await_status(&nodes[0], gone, "unavailable")["reason"] == "its node has left").then_some(())
     });
     assert_eq!(audit(&machines.each_ref(), 0)["wasted"], json!({"attempts": 1, "without_receipt": 0}));
+}
+
+#[test]
+fn a_queue_waits_for_the_only_node_that_can_run_it_to_restart() {
+    let Some(nats) = Nats::start("-js") else { return };
+    let machines = machines::<2>();
+    let [a, b] = nats.nodes(&machines, ["--max-running-jobs 1", &format!("{MODEL} --drain-timeout-s 1")]);
+    // Only then does a node conclude anything from another's absence.
+    eventually("a to settle", || {
+        (submit(&a, &[], &with(&decode(1), json!({"model": "x"}))).status == 404).then_some(())
+    });
+    let jobs = [with(&long_generation(), json!({"max_tokens": 500})), decode(8), on("b/cpu", &decode(9))];
+    let paths = jobs.each_ref().map(|job| enqueue(&a, job));
+    b.stop();
+    assert_ne!(a.get_json(&paths[2])["status"], "succeeded");
+    let b = nats.node(&machines[1], "b", MODEL);
+    for (path, job) in paths.iter().zip(&jobs) {
+        let response = ended(&a, path);
+        assert_eq!(response["output"], b.job(job)["output"], "{response}");
+    }
 }

@@ -39,8 +39,11 @@ fn every_node_gives_the_same_digest_and_a_receipt_that_any_nodes_keys_verify() {
     let hop = submit(&nodes[0], &[], &with(&decode(5), json!({"fabric_schedule": ["cpu", "b/cpu"]})));
     assert!(hop.status == 422 && hop.body["detail"].as_str().unwrap().contains("of a and of b"), "{}", hop.body);
     let huge = json!({"dtype": "float32", "shape": [1, 1], "data": [3e38]});
-    let overflow = submit(&nodes[0], &[], &on("b/cpu", &json!({"op": "gemm", "a": huge, "b": huge})));
-    assert_eq!((overflow.status, &overflow.body["code"]), (422, &json!("non_finite")));
+    for _retry in 0..2 {
+        let job = on("b/cpu", &json!({"op": "gemm", "a": huge, "b": huge}));
+        let overflow = submit(&nodes[0], &[("idempotency-key", "once")], &job);
+        assert_eq!((overflow.status, &overflow.body["code"]), (422, &json!("non_finite")));
+    }
     let ran = machines[0].json("run decode --model synthetic:tiny --fabric c/cpu --max-tokens 3 Hello");
     assert_eq!(ran["fabric"], "c/cpu");
 
@@ -102,6 +105,12 @@ fn a_job_can_be_polled_cancelled_and_retried_on_another_node_even_one_without_th
     let small = a.job(&on("c/cpu", &gemm("int8", 2, 2, 2)));
     assert_eq!(b.get_json(&format!("/v1/jobs/{}", small["id"].as_str().unwrap()))["receipt"], small["receipt"]);
     assert_eq!(c.get("/v1/jobs/0123").0, 404);
+    let own = b.job(&gemm("int8", 2, 2, 2));
+    let newest = c.get_json("/v1/jobs?limit=2");
+    let oldest = c.get_json(&format!("/v1/jobs?limit=2&cursor={}", newest["next_cursor"].as_str().unwrap()));
+    let listed = [&newest, &oldest].into_iter().flat_map(|page| page["jobs"].as_array().unwrap());
+    assert_eq!(listed.map(|job| &job["id"]).collect::<Vec<_>>(), [&own["id"], &small["id"], &job["id"]]);
+    assert_eq!(oldest["next_cursor"], Value::Null);
 
     let key = ("idempotency-key", "once");
     let (first, again) = (submit(&a, &[key], &decode(4)), submit(&b, &[key], &decode(4)));

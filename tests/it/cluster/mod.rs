@@ -128,7 +128,8 @@ fn audit(machines: &[&Machine], code: i32) -> Value {
     });
     let exports = exports.collect::<Vec<_>>().join(" ");
     machines[0].expect(0, "keys export trust");
-    serde_json::from_str(&machines[0].expect(code, &format!("audit {exports} --trust trust --json")).0).unwrap()
+    serde_json::from_str(&machines[0].expect(code, &format!("audit {exports} --trust trust --allow-behind --json")).0)
+        .unwrap()
 }
 
 /// Verifies a response on a machine that has met its node.

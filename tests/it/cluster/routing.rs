@@ -1,5 +1,6 @@
 //! Which node gets a job, or its cross-check, and why another does not.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{MODEL, Nats, audit, await_status, machines, on, verify};
 use crate::counters::{entries, with_tested_cards};
-use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, tensor, with};
+use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, statement, tensor, with};
 
 /// Just enough of the NATS protocol to copy what a node publishes.
 struct Wire(BufReader<TcpStream>);
@@ -116,7 +117,10 @@ fn a_cross_check_uses_another_node_which_signs_for_its_energy() {
         assert_eq!(response["cross_check"], json!({"fabric": second, "agreed": true, "quarantined": []}));
         assert_eq!(verify(&machines[0], &response)["energy"]["parts"].as_array().unwrap().len(), 1);
         let checks = entries(if second == "b/cpu" { &b } else { &a }, "cross_check");
-        assert!(checks.iter().any(|check| check["job_id"] == response["id"] && check["status"] == "agreed"));
+        let check = checks.iter().find(|check| check["job_id"] == response["id"]).unwrap();
+        let subject = serde_json::from_str::<Value>(&statement(&response["receipt"])).unwrap()["subject"][0].take();
+        assert_eq!(check["claimed"], format!("sha256:{}", subject["digest"]["sha256"].as_str().unwrap()));
+        assert_eq!([&check["status"], &check["sent_by"]], [&json!("agreed"), &response["node"]]);
     }
     let totals = audit(&machines.each_ref(), 0)["totals"].take();
     assert!(
@@ -131,7 +135,13 @@ fn a_cross_check_uses_another_node_which_signs_for_its_energy() {
 #[test]
 fn a_card_that_flips_a_bit_is_quarantined_by_its_own_node_whichever_side_of_the_check_it_is_on() {
     let Some(nats) = Nats::start("-js").filter(|_| need_simulator()) else { return };
-    let faulty = || with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_FLIP_FROM", "12");
+    let faulty = || {
+        let machine = with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_FLIP_FROM", "12");
+        // Each keeps the verdicts, and makes a log of its own.
+        fs::remove_dir_all(machine.path("data/keys")).unwrap();
+        ["", "-wal", "-shm"].iter().for_each(|end| drop(fs::remove_file(machine.path(&format!("data/log.db{end}")))));
+        machine
+    };
     let machines = [faulty(), faulty()];
     let [a, b] = nats.nodes(&machines, [""; 2]);
     let job = gemm("int8", 5, 64, 16);

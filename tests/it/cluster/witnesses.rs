@@ -45,6 +45,10 @@ fn a_node_that_rewrites_its_log_is_shut_out_and_fails_the_audit() {
         cosigned.len() == 2 && cosigned.iter().all(|line| line["entries"] == size && line["checked"] == true),
         "{report}"
     );
+    assert_eq!(report["logs"][1]["not_cosigned"], 0);
+    fs::write(machines[0].path("report.json"), report.to_string()).unwrap();
+    let again = machines[0].json(&format!("audit {} {} {} --trust trust --since report.json", a.url, b.url, c.url));
+    assert_eq!(again["logs"][1]["extends"][0], json!({"file": "report.json", "entries": size}));
     assert_eq!(machines[0].json(&format!("audit {} --trust trust", b.url))["not_audited"].as_array().unwrap().len(), 2);
 
     // It takes its last job back, and drops what would show that.
@@ -52,6 +56,10 @@ fn a_node_that_rewrites_its_log_is_shut_out_and_fails_the_audit() {
     fs::remove_dir_all(machines[1].path("data")).unwrap();
     copy(&machines[1], "backup", "data");
     fs::remove_dir_all(machines[1].path("data/peers")).unwrap();
+    machines[1].expect(0, "log export cut");
+    let cut = format!("audit {} {} --trust trust --state elsewhere", a.url, machines[1].path("cut").display());
+    assert!(machines[0].expect(1, &cut).1.contains("it was cut, or this copy is behind"));
+    assert!(machines[0].expect(0, &format!("{cut} --allow-behind")).0.contains(&format!("has had {size} entries")));
     machines[1].write_matrix("a.npy", &[1, 2, 3, 4]);
     (0..2).for_each(|_| drop(machines[1].expect(0, "run gemm a.npy a.npy -o c.npy")));
     machines[1].expect(0, "keys export trust");
