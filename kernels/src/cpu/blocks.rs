@@ -56,13 +56,12 @@ impl BlockSize {
 
     /// As [`BlockSize::new`], for a kernel that keeps a band of rows in the L2 cache and streams the packed operand.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn banded(rows: usize, depth: usize, cols: usize) -> Self {
-        const MAX_ROWS: usize = 64;
-        const MAX_COLS: usize = 256;
-        let bands = rows.div_ceil(MAX_ROWS);
+    pub(super) fn banded(rows: usize, depth: usize, cols: usize, most_rows: usize) -> Self {
+        const MAX_VALUES: usize = 64 * 256;
+        let bands = rows.div_ceil(most_rows);
         let wanted = (rows * depth * cols / MIN_BLOCK_WORK).clamp(1, BLOCKS_PER_THREAD * rayon::current_num_threads());
         let block_cols = cols.div_ceil(wanted.div_ceil(bands)).next_multiple_of(COLS_MULTIPLE);
-        Self { rows: rows.div_ceil(bands), cols: block_cols.min(MAX_COLS) }
+        Self { rows: rows.div_ceil(bands), cols: block_cols.min(MAX_VALUES / most_rows) }
     }
 }
 

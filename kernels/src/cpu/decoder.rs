@@ -73,19 +73,19 @@ impl Decoder {
                         let token = row.token as usize;
                         let (weights, scale) =
                             (self.weights.get(linear).column(token), plan.linears()[linear].scales[token]);
-                        with_simd!(isa, stages::embed(weights, scale, residual));
+                        with_simd!(isa, |simd| stages::embed(simd, weights, scale, residual));
                     }
                 }
                 Op::Norm { norm } => {
                     let input = &r.residual[..count * hidden];
                     activate(input, hidden, &mut r.activation, &mut r.activation_exponents, |row, scratch, out| {
-                        with_simd!(isa, stages::rms_norm(row, &plan.norms()[norm], scratch, out))
+                        with_simd!(isa, |simd| stages::rms_norm(simd, row, &plan.norms()[norm], scratch, out))
                     });
                 }
                 Op::Rotate { width, exponent } => {
                     let input = &r.wide[..count * width];
                     activate(input, width, &mut r.activation, &mut r.activation_exponents, |row, scratch, out| {
-                        exponent + with_simd!(isa, stages::rotate(row, scratch, out))
+                        exponent + with_simd!(isa, |simd| stages::rotate(simd, row, scratch, out))
                     });
                 }
                 Op::Linear { linear, epilogue } => self.linear(linear, epilogue, count, logits),
@@ -126,14 +126,14 @@ impl Decoder {
             Epilogue::Qkv | Epilogue::Logits => {
                 let out = if epilogue == Epilogue::Qkv { sized(&mut r.qkv, len) } else { logits };
                 weights.product(input, out, 1, |row, col, sums, out| {
-                    with_simd!(isa, stages::store_q16(sums, &scales[col..], exponents[row], out));
+                    with_simd!(isa, |simd| stages::store_q16(simd, sums, &scales[col..], exponents[row], out));
                 });
             }
             Epilogue::Residual => weights.product(input, &mut r.residual[..len], 1, |row, col, sums, out| {
-                with_simd!(isa, stages::add_to_residual(sums, &scales[col..], exponents[row], out));
+                with_simd!(isa, |simd| stages::add_to_residual(simd, sums, &scales[col..], exponents[row], out));
             }),
             Epilogue::SwiGlu => weights.product(input, sized(&mut r.wide, len / 2), 2, |row, col, sums, out| {
-                with_simd!(isa, stages::swiglu(tables, sums, &scales[col..], exponents[row], out));
+                with_simd!(isa, |simd| stages::swiglu(simd, tables, sums, &scales[col..], exponents[row], out));
             }),
         }
     }

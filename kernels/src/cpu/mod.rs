@@ -16,6 +16,8 @@ mod quad_dot;
 mod simd;
 mod softmax;
 mod stages;
+#[cfg(target_arch = "x86_64")]
+mod stages_avx2;
 
 pub use decoder::Decoder;
 pub use gemm_f32::PackedF32;

@@ -66,13 +66,26 @@ pub(super) fn multiply_batch<S: Simd>(
     match rows.len() / depth {
         7 if fits => multiply_rows::<S, _, 7>(simd, rows, panels, depth, tile_bytes, sums),
         8 if fits => multiply_rows::<S, _, 8>(simd, rows, panels, depth, tile_bytes, sums),
-        count => {
-            let pass_rows = if count > TILE_ROWS { BATCH_ROWS / 2 } else { count };
-            for (rows, sums) in rows.chunks(pass_rows * depth).zip(sums.chunks_mut(pass_rows * (panels.len() / depth)))
-            {
-                multiply(simd, rows, panels, depth, PREFETCH_BYTES, sums);
-            }
-        }
+        7 => multiply_in_two_passes::<S, 3>(simd, rows, panels, depth, sums),
+        8 => multiply_in_two_passes::<S, 4>(simd, rows, panels, depth, sums),
+        _ => multiply(simd, rows, panels, depth, PREFETCH_BYTES, sums),
+    }
+}
+
+/// Four rows and then the `REST` take turns at each panel. Each pass fetches half of the next, so memory is never idle.
+#[inline(always)]
+fn multiply_in_two_passes<S: Simd, const REST: usize>(
+    simd: S,
+    rows: &[[i16; 2]],
+    panels: &[Int8Pairs],
+    depth: usize,
+    sums: &mut [[i32; LANES]],
+) {
+    let (count, panel_bytes) = (panels.len() / depth, depth * size_of::<Int8Pairs>());
+    let (rest, second_half_bytes) = (&rows[4 * depth..], panel_bytes + panel_bytes / 2);
+    for (p, panel) in panels.chunks_exact(depth).enumerate() {
+        tile::<S, _, 4, 1, 2>(simd, rows, panel, depth, panel_bytes, &mut sums[p..], count);
+        tile::<S, _, REST, 1, 2>(simd, rest, panel, depth, second_half_bytes, &mut sums[4 * count + p..], count);
     }
 }
 
@@ -91,18 +104,18 @@ fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
     while first < count {
         let (panels, sums) = (&panels[first * depth..], &mut sums[first..]);
         first += if 4 * ROWS <= S::ACCUMULATORS && count - first >= 4 {
-            tile::<S, P, ROWS, 4>(simd, rows, panels, depth, ahead_bytes, sums, count)
+            tile::<S, P, ROWS, 4, 1>(simd, rows, panels, depth, ahead_bytes, sums, count)
         } else if 2 * ROWS <= S::ACCUMULATORS && count - first >= 2 {
-            tile::<S, P, ROWS, 2>(simd, rows, panels, depth, ahead_bytes, sums, count)
+            tile::<S, P, ROWS, 2, 1>(simd, rows, panels, depth, ahead_bytes, sums, count)
         } else {
-            tile::<S, P, ROWS, 1>(simd, rows, panels, depth, ahead_bytes, sums, count)
+            tile::<S, P, ROWS, 1, 1>(simd, rows, panels, depth, ahead_bytes, sums, count)
         };
     }
 }
 
-/// Returns how many panels it multiplied.
+/// Returns how many panels it multiplied. It fetches ahead at its share of the rate of all the `PASSES` over them.
 #[inline(always)]
-fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
+fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize, const PASSES: usize>(
     simd: S,
     rows: &[[i16; 2]],
     panels: &[P],
@@ -116,7 +129,7 @@ fn tile<S: Simd, P: Pairs, const ROWS: usize, const PANELS: usize>(
     // Two steps per pass halve the instructions that do no arithmetic.
     for first in (0..depth - 1).step_by(2) {
         for p in 0..PANELS {
-            let step = panels.as_ptr().wrapping_add(p.wrapping_mul(depth).wrapping_add(first)).cast::<u8>();
+            let step = panels.as_ptr().wrapping_add(p.wrapping_mul(depth).wrapping_add(first / PASSES)).cast::<u8>();
             for line in (0..2 * size_of::<P>()).step_by(CACHE_LINE_BYTES) {
                 simd.prefetch(step.wrapping_add(ahead_bytes).wrapping_add(line));
             }

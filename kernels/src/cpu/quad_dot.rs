@@ -25,10 +25,11 @@ use super::simd::{Int8Pairs, LANES, QuadSimd, Simd, with_simd};
 
 /// A table covers this many quads along the summed axis and this many panels, which makes half an L1 cache.
 const QUADS: usize = 16;
-const PANELS: usize = 4;
+const WIDE_PANELS: usize = 4;
+/// Or two narrow ones take turns, and each row fills a quad of the next.
+const NARROW_PANELS: usize = WIDE_PANELS / 2;
 const TABLE_STEPS: usize = 2 * QUADS;
 const TABLE_DEPTH: usize = 4 * QUADS;
-const TABLE_COLS: usize = PANELS * LANES;
 /// The bits of a quad that each variant complements: none, the first pair's `b1`, the second pair's, and both.
 const COMPLEMENTS: [u32; VARIANTS] = [0, 0x0000_ff00, 0xff00_0000, 0xff00_ff00];
 const VARIANTS: usize = 4;
@@ -36,7 +37,8 @@ const VECTOR_BYTES: u32 = 4 * LANES as u32;
 /// Filling a table takes as long as multiplying three rows by it, so fewer rows would gain nothing.
 const MIN_ROWS: usize = 16;
 
-type Table<S> = [[[<S as Simd>::Ints; VARIANTS]; PANELS]; QUADS];
+type Variants<S> = [<S as Simd>::Ints; VARIANTS];
+type Table<S, const PANELS: usize> = [[Variants<S>; PANELS]; QUADS];
 
 /// Some rows of `a`, as the inner loop reads them.
 struct Band {
@@ -56,19 +58,23 @@ struct Segment {
 
 /// Whether a product is large enough to repay the tables, and the padding to whole ones.
 pub(super) fn suits(rows: usize, depth: usize, cols: usize) -> bool {
-    let padded = depth.next_multiple_of(TABLE_DEPTH) * cols.next_multiple_of(TABLE_COLS);
+    let padded = depth.next_multiple_of(TABLE_DEPTH) * cols.next_multiple_of(WIDE_PANELS * LANES);
     rows >= MIN_ROWS && padded - depth * cols <= padded / 6
 }
 
 /// `out = a × panels`, where the panels hold a matrix of `depth` rows and `cols` columns.
 pub(super) fn gemm<S: QuadSimd>(simd: S, a: &[i8], panels: &[Int8Pairs], depth: usize, cols: usize, out: &mut [i32]) {
-    let (size, steps) = (BlockSize::banded(a.len() / depth, depth, cols), depth.div_ceil(2));
+    let (size, steps) = (BlockSize::banded(a.len() / depth, depth, cols, S::MOST_BAND_ROWS), depth.div_ceil(2));
     let bands = a.par_chunks(size.rows * depth).zip(out.par_chunks_mut(size.rows * cols));
     bands.with_max_len(1).for_each(|(a, out)| {
         let band = with_simd!(@enable simd, Band::new(a, depth));
         for_each_block(out, cols, size, |Block { first_col, rows: mut out, .. }| {
             let panels = &panels[first_col / LANES * steps..];
-            with_simd!(@enable simd, multiply_block(simd, &band, panels, steps, &mut out));
+            if (QUADS..S::NARROW_BELOW_ROWS).contains(&out.len()) {
+                with_simd!(@enable simd, multiply_block::<S, NARROW_PANELS>(simd, &band, panels, steps, &mut out));
+            } else {
+                with_simd!(@enable simd, multiply_block::<S, WIDE_PANELS>(simd, &band, panels, steps, &mut out));
+            }
         });
     });
 }
@@ -115,28 +121,48 @@ impl Segment {
 }
 
 #[inline(always)]
-fn multiply_block<S: QuadSimd>(simd: S, band: &Band, panels: &[Int8Pairs], steps: usize, out: &mut [&mut [i32]]) {
-    let (zero, cols) = (simd.splat_pair([0; 2]), out[0].len());
-    let mut table: Table<S> = [[[zero; VARIANTS]; PANELS]; QUADS];
+fn multiply_block<S: QuadSimd, const PANELS: usize>(
+    simd: S,
+    band: &Band,
+    panels: &[Int8Pairs],
+    steps: usize,
+    out: &mut [&mut [i32]],
+) {
+    let (zero, cols, takes_turns) = (simd.splat_pair([0; 2]), out[0].len(), PANELS == NARROW_PANELS);
+    let mut tables: [Table<S, PANELS>; 2] = [[[[zero; VARIANTS]; PANELS]; QUADS]; 2];
+    let [mut table, mut next] = tables.each_mut();
     let mut sums = vec![[zero; PANELS]; out.len()];
-    for (first_col, panels) in (0..cols).step_by(TABLE_COLS).zip(panels.chunks(PANELS * steps)) {
+    for (first_col, panels) in (0..cols).step_by(PANELS * LANES).zip(panels.chunks(PANELS * steps)) {
         for (sums, &correction) in sums.iter_mut().zip(&band.corrections) {
             *sums = [simd.splat_pair(cast(correction)); PANELS];
         }
+        let mut is_filled = false;
         for (first_step, segments) in (0..steps).step_by(TABLE_STEPS).zip(band.segments.chunks_exact(out.len())) {
-            // Past the last column the table is stale, and its sums are dropped.
-            for p in 0..(cols - first_col).div_ceil(LANES).min(PANELS) {
-                fill_table(simd, &panels[p * steps..][first_step..steps], p, &mut table);
+            if is_filled {
+                std::mem::swap(&mut table, &mut next);
+            } else {
+                // Past the last column the table is stale, and its sums are dropped.
+                for p in 0..(cols - first_col).div_ceil(LANES).min(PANELS) {
+                    fill_table(simd, &panels[p * steps..][first_step..steps], p, table);
+                }
             }
-            // Each row fetches a quad of the next table. All at once, they would stall the loop.
-            let mut ahead = panels.as_ptr().wrapping_add(first_step + TABLE_STEPS);
-            for (segment, sums) in segments.iter().zip(&mut sums) {
+            let next_step = first_step + TABLE_STEPS;
+            is_filled = takes_turns && next_step + TABLE_STEPS <= steps && panels.len() == PANELS * steps;
+            // Each row fetches a quad of a later table. All at once, they would stall the loop.
+            let mut ahead = panels.as_ptr().wrapping_add(next_step + usize::from(takes_turns) * TABLE_STEPS);
+            for (row, (segment, sums)) in segments.iter().zip(&mut sums).enumerate() {
                 for p in 0..PANELS {
                     // SAFETY: every x86-64 processor has the instruction, and it never faults.
                     unsafe { _mm_prefetch::<_MM_HINT_T1>(ahead.wrapping_add(p.wrapping_mul(steps)).cast()) };
                 }
                 ahead = in_one_register(ahead.wrapping_add(2));
-                add_segment(simd, segment, &table, sums);
+                if takes_turns && is_filled && row < QUADS {
+                    for (p, variants) in next[row].iter_mut().enumerate() {
+                        let quad = panels[p * steps + next_step + 2 * row..].first_chunk().expect("the table is whole");
+                        fill_quad(simd, quad, variants);
+                    }
+                }
+                add_segment(simd, segment, table, sums);
             }
         }
         for (sums, out) in sums.iter().zip(&mut *out) {
@@ -152,16 +178,21 @@ fn multiply_block<S: QuadSimd>(simd: S, band: &Band, panels: &[Int8Pairs], steps
 
 /// Lays out the first steps of `panel` as the table's panel `p`.
 #[inline(always)]
-fn fill_table<S: QuadSimd>(simd: S, panel: &[Int8Pairs], p: usize, table: &mut Table<S>) {
+fn fill_table<S: QuadSimd, const PANELS: usize>(simd: S, panel: &[Int8Pairs], p: usize, table: &mut Table<S, PANELS>) {
     let steps: &[Int8Pairs; TABLE_STEPS] = match panel.first_chunk() {
         Some(steps) => steps,
         None => &pad(panel),
     };
     for (steps, entries) in steps.as_chunks().0.iter().zip(table) {
-        let quads = simd.load_quads(steps);
-        for (variant, complement) in entries[p].iter_mut().zip(COMPLEMENTS) {
-            *variant = simd.xor(quads, simd.splat_pair(cast(complement)));
-        }
+        fill_quad(simd, steps, &mut entries[p]);
+    }
+}
+
+#[inline(always)]
+fn fill_quad<S: QuadSimd>(simd: S, steps: &[Int8Pairs; 2], variants: &mut Variants<S>) {
+    let quads = simd.load_quads(steps);
+    for (variant, complement) in variants.iter_mut().zip(COMPLEMENTS) {
+        *variant = simd.xor(quads, simd.splat_pair(cast(complement)));
     }
 }
 
@@ -174,7 +205,12 @@ fn pad<T: Copy + Default, const LEN: usize>(values: &[T]) -> [T; LEN] {
 
 /// Sums may wrap on the way, since the last ones fit.
 #[inline(always)]
-fn add_segment<S: QuadSimd>(simd: S, segment: &Segment, table: &Table<S>, sums: &mut [S::Ints; PANELS]) {
+fn add_segment<S: QuadSimd, const PANELS: usize>(
+    simd: S,
+    segment: &Segment,
+    table: &Table<S, PANELS>,
+    sums: &mut [S::Ints; PANELS],
+) {
     const { assert!(size_of::<S::Ints>() == VECTOR_BYTES as usize) };
     let (mut tile, table) = (*sums, in_one_register(table.as_ptr().cast::<S::Ints>()));
     // The compiler declines to unroll this loop, which then loses all that the method gains.
@@ -231,7 +267,7 @@ mod tests {
     #[test]
     fn ragged_edges_are_exact() {
         for (seed, depth) in (0..).zip([61, 62, 63, 64, 125, 449, 450, 451, 452]) {
-            for [rows, cols] in [[16, 64], [17, 63], [65, 319], [131, 127]] {
+            for [rows, cols] in [[16, 64], [17, 63], [47, 111], [65, 319], [131, 127]] {
                 agreed_product(&int8s(seed, rows * depth), Matrix::new(&int8s(!seed, depth * cols), cols));
             }
         }

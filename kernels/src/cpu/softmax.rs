@@ -45,15 +45,18 @@ fn softmax_row(simd: impl Simd, x: &[f32], out: &mut [f32]) {
     }
 }
 
-/// Compares floats as integers, whose maximum the compiler may reorder.
+/// No input is a NaN, and either zero gives the same exponentials, so the order does not matter.
 #[inline(always)]
 fn row_max(x: &[f32]) -> f32 {
-    let ordered = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
-    let mut max = i32::MIN;
-    for value in x {
-        max = max.max(ordered(value.to_bits() as i32));
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let (mut maxima, (runs, rest)) = ([f32::NEG_INFINITY; 2 * LANES], x.as_chunks::<{ 2 * LANES }>());
+    for run in runs {
+        for (max, &value) in maxima.iter_mut().zip(run) {
+            *max = larger(*max, value);
+        }
     }
-    f32::from_bits(ordered(max) as u32)
+    let maxima = if runs.is_empty() { &[][..] } else { &maxima };
+    maxima.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger)
 }
 
 #[inline(always)]

@@ -1,6 +1,9 @@
 //! The decode stages that work on one row, in the narrowest integers that hold their values.
 //! Each is inlined into code for one instruction set, where the compiler vectorises it.
 
+use super::simd::Simd;
+#[cfg(target_arch = "x86_64")]
+use super::stages_avx2;
 use crate::decode::{Norm, Scale};
 use crate::fixed::{ACTIVATION_BITS, RESIDUAL_MAX, ROTATION, bit_length, reciprocal, round_shift, saturate};
 use crate::tables::{Table, Tables};
@@ -58,7 +61,15 @@ pub(super) fn pack_narrow(x: &[i32], bits: i32, min_shift: i32, packed: &mut [i1
 
 /// Six passes of one fixed butterfly give the Walsh-Hadamard transform in natural order.
 #[inline(always)]
-fn hadamard(x: &mut [i32]) {
+fn hadamard<S: Simd>(_simd: S, x: &mut [i32]) {
+    #[cfg(target_arch = "x86_64")]
+    if S::IS_AVX2 {
+        for run in x.as_chunks_mut().0 {
+            // SAFETY: `_simd` proves AVX2.
+            unsafe { stages_avx2::hadamard(run) };
+        }
+        return;
+    }
     #[inline(always)]
     fn pass(from: &[i32; ROTATION], to: &mut [i32; ROTATION]) {
         for i in 0..ROTATION / 2 {
@@ -76,9 +87,9 @@ fn hadamard(x: &mut [i32]) {
 }
 
 #[inline(always)]
-pub(super) fn embed(weights: impl Iterator<Item = i8>, scale: Scale, residual: &mut [i64]) {
+pub(super) fn embed(simd: impl Simd, weights: impl Iterator<Item = i8>, scale: Scale, residual: &mut [i64]) {
     let mut values: Vec<i32> = weights.map(i32::from).collect();
-    hadamard(&mut values);
+    hadamard(simd, &mut values);
     for (residual, value) in residual.iter_mut().zip(values) {
         let scaled = round_shift(widening_mul(value, scale.multiplier), scale.shift - 24);
         *residual = scaled.clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
@@ -118,7 +129,13 @@ pub(super) fn apply_biases(head: &mut [i32], biases: &[i32], combine: impl Fn(i3
 
 /// Writes the activation and returns its exponent. `scratch` is as long as the row.
 #[inline(always)]
-pub(super) fn rms_norm(residual: &[i64], norm: &Norm, scratch: &mut [i32], activation: &mut [i16]) -> i32 {
+pub(super) fn rms_norm(
+    simd: impl Simd,
+    residual: &[i64],
+    norm: &Norm,
+    scratch: &mut [i32],
+    activation: &mut [i16],
+) -> i32 {
     let shift = pack_wide(residual, scratch);
     let inverse = inverse_length(scratch, shift, norm);
     let mut magnitudes = 0;
@@ -130,18 +147,18 @@ pub(super) fn rms_norm(residual: &[i64], norm: &Norm, scratch: &mut [i32], activ
     if repack_shift > 0 {
         scratch.iter_mut().for_each(|value| *value = round_shift_32(*value, repack_shift));
     }
-    norm.exponent + repack_shift + rotate_packed(scratch, activation)
+    norm.exponent + repack_shift + rotate_packed(simd, scratch, activation)
 }
 
 /// Writes the activation and returns what to add to the exponent of `wide`.
 #[inline(always)]
-pub(super) fn rotate(wide: &[i64], scratch: &mut [i32], activation: &mut [i16]) -> i32 {
-    pack_wide(wide, scratch) + rotate_packed(scratch, activation)
+pub(super) fn rotate(simd: impl Simd, wide: &[i64], scratch: &mut [i32], activation: &mut [i16]) -> i32 {
+    pack_wide(wide, scratch) + rotate_packed(simd, scratch, activation)
 }
 
 #[inline(always)]
-fn rotate_packed(packed: &mut [i32], activation: &mut [i16]) -> i32 {
-    hadamard(packed);
+fn rotate_packed(simd: impl Simd, packed: &mut [i32], activation: &mut [i16]) -> i32 {
+    hadamard(simd, packed);
     let l1_norm = packed.iter().fold(0u64, |sum, value| sum.wrapping_add(value.unsigned_abs().into()));
     pack_narrow(packed, ACTIVATION_BITS, (bit_length(l1_norm) - 24).max(0), activation)
 }
@@ -153,27 +170,53 @@ fn rescale(sum: i32, scale: Scale, exponent: i32) -> i64 {
 }
 
 #[inline(always)]
-pub(super) fn store_q16(sums: &[i32], scales: &[Scale], exponent: i32, out: &mut [i32]) {
+pub(super) fn store_q16<S: Simd>(_simd: S, sums: &[i32], scales: &[Scale], exponent: i32, out: &mut [i32]) {
+    #[cfg(target_arch = "x86_64")]
+    if S::IS_AVX2 && sums.len().is_multiple_of(stages_avx2::RUN) {
+        for ((out, sums), scales) in out.as_chunks_mut().0.iter_mut().zip(sums.as_chunks().0).zip(scales.as_chunks().0)
+        {
+            // SAFETY: `_simd` proves AVX2.
+            unsafe { stages_avx2::store_saturated(sums, scales, exponent + 16, out) };
+        }
+        return;
+    }
     for ((out, &sum), &scale) in out.iter_mut().zip(sums).zip(scales) {
         *out = saturate(rescale(sum, scale, exponent + 16));
     }
 }
 
 #[inline(always)]
-pub(super) fn add_to_residual(sums: &[i32], scales: &[Scale], exponent: i32, residual: &mut [i64]) {
+pub(super) fn add_to_residual<S: Simd>(_simd: S, sums: &[i32], scales: &[Scale], exponent: i32, residual: &mut [i64]) {
+    #[cfg(target_arch = "x86_64")]
+    if S::IS_AVX2 && sums.len().is_multiple_of(stages_avx2::RUN) {
+        for ((out, sums), scales) in
+            residual.as_chunks_mut().0.iter_mut().zip(sums.as_chunks().0).zip(scales.as_chunks().0)
+        {
+            // SAFETY: `_simd` proves AVX2.
+            unsafe { stages_avx2::add_to_residual(sums, scales, exponent + 24, out) };
+        }
+        return;
+    }
     for ((residual, &sum), &scale) in residual.iter_mut().zip(sums).zip(scales) {
         *residual = residual.wrapping_add(rescale(sum, scale, exponent + 24)).clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
     }
 }
 
 #[inline(always)]
-pub(super) fn swiglu(tables: &Tables, sums: &[i32], scales: &[Scale], exponent: i32, wide: &mut [i64]) {
+pub(super) fn swiglu(
+    simd: impl Simd,
+    tables: &Tables,
+    sums: &[i32],
+    scales: &[Scale],
+    exponent: i32,
+    wide: &mut [i64],
+) {
     let (mut outputs, mut ends) = ([[0; 2]; LOOKUP_RUN], [[0; 2]; LOOKUP_RUN]);
     let magnitude = |gate: i32| gate.unsigned_abs().min((1 << 21) - 1);
     for ((sums, scales), wide) in
         sums.chunks(2 * LOOKUP_RUN).zip(scales.chunks(2 * LOOKUP_RUN)).zip(wide.chunks_mut(LOOKUP_RUN))
     {
-        store_q16(sums, scales, exponent, outputs.as_flattened_mut());
+        store_q16(simd, sums, scales, exponent, outputs.as_flattened_mut());
         look_up(&tables.sigmoid, outputs[..wide.len()].iter().map(|&[gate, _]| magnitude(gate) >> 11), &mut ends);
         for ((wide, &[gate, up]), &ends) in wide.iter_mut().zip(&outputs).zip(&ends) {
             let of_magnitude = between(ends, magnitude(gate), 11);
@@ -193,5 +236,30 @@ pub(super) fn rope(head: &mut [i32], sines_cosines: &[i32]) {
             saturate(round_shift(widening_mul(*a, cos).wrapping_sub(widening_mul(*b, sin)), 22)),
             saturate(round_shift(widening_mul(*b, cos).wrapping_add(widening_mul(*a, sin)), 22)),
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::simd::{Isa, with_simd};
+    use crate::random::random64;
+
+    #[test]
+    fn every_instruction_set_rescales_extreme_sums_at_every_shift_as_defined() {
+        let sums = [i32::MIN, i32::MAX, -1, 1, 0, -3, 1 << 20, random64(1, 0) as i32];
+        let start = [RESIDUAL_MAX, -RESIDUAL_MAX, 0, -1, 5, RESIDUAL_MAX, 1 << 40, -7];
+        let cases = (-256..=256).flat_map(|shift| [0, 1, 1 << 30, i32::MAX].map(|multiplier| (shift, multiplier)));
+        for (shift, multiplier) in cases {
+            let scales: [_; 8] = std::array::from_fn(|i| Scale { multiplier, shift: shift + i as i32 % 2 });
+            let exact = |i: usize, bits| round_shift(widening_mul(sums[i], multiplier), scales[i].shift + 9 - bits);
+            for isa in Isa::available() {
+                let (mut q16, mut residual) = ([0; 8], start);
+                with_simd!(isa, |simd| store_q16(simd, &sums, &scales, -9, &mut q16));
+                with_simd!(isa, |simd| add_to_residual(simd, &sums, &scales, -9, &mut residual));
+                let added = std::array::from_fn(|i| (start[i] + exact(i, 24)).clamp(-RESIDUAL_MAX, RESIDUAL_MAX));
+                assert_eq!((q16, residual), (std::array::from_fn(|i| saturate(exact(i, 16))), added), "{isa} {shift}");
+            }
+        }
     }
 }

@@ -19,6 +19,7 @@ impl Simd for Avx2 {
     type Ints = [__m256i; 2];
     type Floats = [__m256; 2];
     const ACCUMULATORS: usize = 6;
+    const IS_AVX2: bool = true;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
@@ -94,6 +95,9 @@ impl Simd for Avx2 {
 }
 
 impl QuadSimd for Avx2 {
+    const MOST_BAND_ROWS: usize = 128;
+    const NARROW_BELOW_ROWS: usize = 48;
+
     #[inline(always)]
     fn load_quads(self, steps: &[Int8Pairs; 2]) -> Self::Ints {
         let [first, second]: [__m256i; 2] = cast(*steps);

@@ -98,6 +98,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 }
 
 impl QuadSimd for Avx512<false> {
+    const MOST_BAND_ROWS: usize = 64;
+    const NARROW_BELOW_ROWS: usize = 0;
+
     #[inline(always)]
     fn load_quads(self, steps: &[Int8Pairs; 2]) -> Self::Ints {
         let order: [[u16; 2]; LANES] = std::array::from_fn(|lane| [lane as u16, (LANES + lane) as u16]);

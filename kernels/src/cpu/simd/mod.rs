@@ -37,6 +37,8 @@ pub(super) trait Simd: Copy {
     type Floats: Copy;
     /// How many vectors of sums fit in registers beside their operands.
     const ACCUMULATORS: usize;
+    /// Whether this is AVX2, for which some stages are written by hand. No other type may say so.
+    const IS_AVX2: bool = false;
 
     /// Runs `body` with this instruction set enabled for all code that is inlined into it.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;
@@ -60,6 +62,11 @@ pub(super) trait Simd: Copy {
 /// What [`quad_dot`](super::quad_dot) needs besides. Here a lane of `Ints` may also be four bytes.
 #[cfg(target_arch = "x86_64")]
 pub(super) trait QuadSimd: Simd + Sync {
+    /// How many rows share the filling of a table.
+    const MOST_BAND_ROWS: usize;
+    /// Fewer rows fill the next table while they multiply, which pays only where that loop has instructions to spare.
+    const NARROW_BELOW_ROWS: usize;
+
     /// Joins each lane's pair from the first step with its pair from the second.
     fn load_quads(self, steps: &[Int8Pairs; 2]) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
