@@ -5,7 +5,7 @@ use crate::{Draw, Method, Prediction, Quote};
 
 /// CPU time on the two nodes and the broker together, for any job. docs/cluster.md has the method.
 const CPU_NS_PER_JOB: u64 = 2_000_000;
-const CPU_NS_PER_BYTE: u64 = 25;
+const CPU_NS_PER_BYTE: u64 = 17;
 /// An assumption: two network cards and a switch port, for the way to the broker and the way from it.
 const WIRE_NJ_PER_BYTE: u64 = 20;
 /// To the broker and on to the node, the result's commit, and the way back.
