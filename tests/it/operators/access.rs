@@ -41,7 +41,8 @@ fn only_the_public_routes_answer_without_a_token() {
             open.extend(is_open.then_some(target));
         }
     }
-    assert_eq!(open, ["GET /healthz", "GET /log/checkpoint", "GET /log/tile/path", "GET /readyz", "GET /v1/keys"]);
+    let public = ["/healthz", "/log/checkpoint", "/log/tile/path", "/log/witnessed", "/readyz", "/v1/keys"];
+    assert_eq!(open, public.map(|path| format!("GET {path}")));
     let refusal = service.agent.get(format!("{}/v1/fabrics", service.url)).call().unwrap();
     assert_eq!(refusal.headers()["www-authenticate"], "Bearer");
 }
