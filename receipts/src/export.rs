@@ -65,7 +65,9 @@ impl Reader {
             }
         }
         files::write(dir, CHECKPOINT, peers::with_cosignatures(latest.note, &peers), files::PUBLIC)?;
-        files::write(dir, WITNESSED, Witnessed::file(&peers), files::PUBLIC)?;
+        if !peers.is_empty() {
+            files::write(dir, WITNESSED, Witnessed::file(&peers), files::PUBLIC)?;
+        }
         written.into_iter().filter(|tile| tile.width == FULL).try_for_each(|tile| remove_partials(dir, tile))?;
         Ok(Exported { origin: log_key.origin().to_owned(), entries: size, new_entries: size - old_size })
     }
