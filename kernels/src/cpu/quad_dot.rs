@@ -267,7 +267,7 @@ mod tests {
     #[test]
     fn ragged_edges_are_exact() {
         for (seed, depth) in (0..).zip([61, 62, 63, 64, 125, 449, 450, 451, 452]) {
-            for [rows, cols] in [[16, 64], [17, 63], [47, 175], [65, 319], [131, 127]] {
+            for [rows, cols] in [[16, 64], [17, 63], [47, 367], [65, 319], [131, 127]] {
                 agreed_product(&int8s(seed, rows * depth), Matrix::new(&int8s(!seed, depth * cols), cols));
             }
         }

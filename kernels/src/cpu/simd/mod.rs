@@ -38,6 +38,7 @@ pub(super) trait Simd: Copy {
     /// How many vectors of sums fit in registers beside their operands.
     const ACCUMULATORS: usize;
     /// Whether this is AVX2, for which some stages are written by hand. No other type may say so.
+    #[cfg(target_arch = "x86_64")]
     const IS_AVX2: bool = false;
 
     /// Runs `body` with this instruction set enabled for all code that is inlined into it.
