@@ -5,7 +5,9 @@ import { join } from "node:path";
 import { Service, expect, press, region, test } from "./support.js";
 
 // Debian puts it where only root looks.
-const NATS_SERVER = [...process.env.PATH.split(":"), "/usr/sbin"].map((dir) => join(dir, "nats-server")).find(existsSync);
+const NATS_SERVER = [...process.env.PATH.split(":"), "/usr/sbin"]
+  .map((dir) => join(dir, "nats-server"))
+  .find(existsSync);
 
 function portOf(nats) {
   return new Promise((resolve, reject) => {
