@@ -9,6 +9,7 @@ use joulemux_scheduler::{Decision, Situation, absolute_name, split_node};
 use super::follow::{Follower, Loss, Relay};
 use super::held::{HANDED_OVER, Hold};
 use super::letter::{Says, pack};
+use super::network::ELECTION;
 use super::order::{Order, Outcome, Wishes};
 use super::settlement::{Ending, Try};
 use super::{Attempt, Brief, Demand, Nodes};
@@ -19,6 +20,8 @@ use crate::{Engine, JobError, Request, Response};
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
 /// How long a caller who is waiting is kept for that.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// After the broker has refused an order, the job runs on this node or waits for this long.
+const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 /// A job that has been lost this often may be what kills the nodes.
 const MOST_LOSSES: usize = 5;
 
@@ -44,7 +47,9 @@ struct Errand<'a> {
     /// The nodes that have let the job down, with when and how.
     setbacks: BTreeMap<String, (Instant, JobError)>,
     first_setback: Option<Instant>,
-    losses: usize,
+    /// The last order that the broker refused.
+    refusal: Option<(Instant, JobError)>,
+    losses: Vec<Instant>,
 }
 
 impl Engine {
@@ -82,7 +87,8 @@ impl Engine {
             tries,
             setbacks,
             first_setback: None,
-            losses: 0,
+            refusal: None,
+            losses: Vec::new(),
         };
         let run = Run::new(self, request)?;
         let cancel = run.dispatch.cancel.clone();
@@ -140,7 +146,9 @@ impl Errand<'_> {
 
     /// `None` if the job should wait for a node.
     fn place(&mut self, run: &Run<'_>, demand: &Demand) -> Result<Option<Decision>, JobError> {
-        let avoid = |node: &str| self.setbacks.get(node).map(|(_, error)| format!("it failed this job: {error}"));
+        let refusal = self.refusal.as_ref().filter(|(at, _)| at.elapsed() < REFUSAL_PAUSE);
+        let avoid =
+            |node: &str| self.setbacks.get(node).or(refusal).map(|(_, error)| format!("it failed this job: {error}"));
         let abroad = self.nodes.offers(&self.engine.fleet.host.draw(), demand, self.brief.json.len() as u64, avoid);
         let situation = match self.tries.is_empty() {
             true => run.first_situation()?,
@@ -153,7 +161,7 @@ impl Errand<'_> {
         // No other fabric may run it, so a node that is heard from again gets another chance.
         let is_passing = |code| code == "unavailable" || (self.is_queued && code == "overloaded");
         let (before, peers) = (self.setbacks.len(), self.nodes.peers.all());
-        let latest = self.setbacks.values().max_by_key(|(at, _)| *at).cloned();
+        let latest = self.setbacks.values().chain(&self.refusal).max_by_key(|(at, _)| *at).cloned();
         let may_wait = self.is_queued || self.first_setback.is_some_and(|at| at.elapsed() < PATIENCE);
         if may_wait && latest.as_ref().is_none_or(|(_, cause)| is_passing(cause.code)) {
             let is_back = |node: &String, at: Instant| peers.get(node).is_some_and(|peer| peer.heard > at);
@@ -161,7 +169,7 @@ impl Errand<'_> {
             let is_awaited = |(node, (_, cause)): (&String, &(_, JobError))| {
                 is_passing(cause.code) && peers.get(node).is_some_and(|peer| peer.is_live())
             };
-            let has_hope = self.setbacks.len() < before || self.setbacks.iter().any(is_awaited);
+            let has_hope = refusal.is_some() || self.setbacks.len() < before || self.setbacks.iter().any(is_awaited);
             drop(peers);
             let peers = &self.nodes.peers;
             if has_hope || !peers.is_settled() || (self.is_queued && peers.may_return_for(&run.dispatch.policy)) {
@@ -217,21 +225,29 @@ impl Errand<'_> {
     }
 
     fn note_loss(&mut self, loss: Loss) -> Result<(), JobError> {
+        let (now, is_unsent) = (Instant::now(), matches!(loss, Loss::Unsent(_)));
         let (ending, error) = match loss {
             Loss::Interrupted => return Err(JobError::new("cancelled", "this node is stopping")),
             Loss::Declined(error) => (Ending::Declined, error),
-            Loss::Silent(cause) => (Ending::Lost, JobError::new("unavailable", cause)),
+            Loss::Silent(cause) | Loss::Unsent(cause) => (Ending::Lost, JobError::new("unavailable", cause)),
             Loss::Spent => (Ending::Spent, JobError::new("unavailable", "its node lost the result")),
         };
         let last = self.tries.last_mut().expect("only a try is lost");
         tracing::warn!(node = last.node, attempt = last.number, code = error.code, "an attempt gave no result");
         last.ending = ending;
-        self.losses += usize::from(ending != Ending::Declined && self.nodes.peers.is_settled());
-        if self.losses == MOST_LOSSES {
+        let is_same_fault = is_unsent && self.losses.last().is_some_and(|at| at.elapsed() < ELECTION);
+        if ending != Ending::Declined && !is_same_fault && self.nodes.peers.is_settled() {
+            self.losses.push(now);
+        }
+        if self.losses.len() == MOST_LOSSES {
             return Err(JobError::new("unavailable", format!("{MOST_LOSSES} attempts at the job were lost: {error}")));
         }
-        self.setbacks.insert(last.node.clone(), (Instant::now(), error));
-        self.first_setback.get_or_insert_with(Instant::now);
+        if is_unsent {
+            self.refusal = Some((now, error));
+        } else {
+            self.setbacks.insert(last.node.clone(), (now, error));
+        }
+        self.first_setback.get_or_insert(now);
         Ok(())
     }
 

@@ -46,6 +46,8 @@ impl Relay {
 
 /// Why an attempt gave no outcome.
 pub(super) enum Loss {
+    /// The broker did not confirm the order, which is no fault of the node. It may have taken it all the same.
+    Unsent(String),
     /// It may still be running.
     Silent(String),
     Declined(JobError),
@@ -73,7 +75,7 @@ impl Nodes {
         let fetching = Duration::from_secs(order.as_ref().map_or(0, Vec::len) as u64 / SLOWEST_BYTES_PER_S);
         if let Some(order) = order {
             let sent = self.network().and_then(|network| network.enqueue(node, order));
-            sent.map_err(|Unreachable(cause)| Loss::Silent(cause))?;
+            sent.map_err(|Unreachable(cause)| Loss::Unsent(cause))?;
         }
         let (mut heard_at, mut nudged_at, mut was_cancelled) = (Instant::now(), Instant::now(), false);
         loop {

@@ -10,6 +10,7 @@ use joulemux_kernels::ARITHMETIC_VERSION;
 
 use super::card::ModelCard;
 use super::letter::{Says, unpack};
+use super::network::ELECTION;
 use super::order::{Order, Outcome};
 use super::{Node, Nodes};
 use crate::jobs::{Run, Task};
@@ -24,8 +25,6 @@ const OWNER_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a result waits for the broker.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(600);
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
-/// A broker that is there, and fails this often, is likely to be full.
-const MOST_REFUSALS: u32 = 3;
 const MAX_LETTER_BYTES: usize = 128 << 10;
 /// These would be the same on any node. After any other error the job may go elsewhere.
 const FINAL_CODES: [&str; 4] = ["non_finite", "context_length_exceeded", "invalid", "cancelled"];
@@ -172,18 +171,18 @@ impl Node {
             _ => outcome.pieces = guest.state.lock().unwrap().pieces.clone(),
         }
         drop(result);
-        let (finished, mut refusals) = (Instant::now(), 0);
+        let finished = Instant::now();
         loop {
             match nodes.commit(engine, &order.id, &outcome) {
                 Ok(winner) => return Ok(Some(winner)),
                 Err(_) if guest.cancel.is_interrupted() || finished.elapsed() > COMMIT_PATIENCE => return Ok(None),
-                Err(error) if refusals == MOST_REFUSALS => {
+                // A broker that has been there all along, and still refuses, is likely to be full.
+                Err(error) if nodes.peers.link().is_some_and(|(since, _)| since.max(finished).elapsed() > ELECTION) => {
                     tracing::warn!(%error, "a result is lost, because the broker does not take it");
                     return Ok(None);
                 }
                 Err(_) => std::thread::sleep(COMMIT_PERIOD),
             }
-            refusals += u32::from(nodes.peers.is_settled());
         }
     }
 

@@ -5,6 +5,9 @@ use std::time::Duration;
 /// A node that has been silent for this long counts as gone.
 pub const EXPIRY: Duration = Duration::from_secs(6);
 
+/// A NATS cluster refuses writes while it elects a leader, which takes less than this.
+pub(super) const ELECTION: Duration = Duration::from_secs(15);
+
 /// Why the broker did not do what was asked. It may have done it all the same.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

@@ -115,6 +115,36 @@ fn no_accepted_job_is_lost_when_the_broker_restarts_and_a_node_serves_alone_mean
     assert_eq!(audit(&machines.each_ref(), 0)["jobs"], json!({"succeeded": 8}));
 }
 
+/// Only then does a node conclude anything from another's absence.
+fn await_settling(service: &Service) {
+    eventually("the node to settle", || {
+        (submit(service, &[], &with(&decode(1), json!({"model": "x"}))).status == 404).then_some(())
+    });
+}
+
+#[test]
+fn a_job_outlasts_a_broker_that_refuses_its_order_and_then_its_result() {
+    let Some(nats) = Nats::start("-js") else { return };
+    let machines = machines::<2>();
+    let nodes = nats.nodes(&machines, [MODEL; 2]);
+    nodes.iter().for_each(await_settling);
+    let [a, b] = &nodes;
+    nats.set_refusing("joulemux-orders", true);
+    nats.set_refusing("KV_joulemux-results", true);
+    let path = enqueue(a, &on("b/cpu", &decode(8)));
+    eventually("more refusals than a job may lose attempts", || {
+        assert_ne!(a.get_json(&path)["status"], "failed");
+        (a.log().matches("an attempt gave no result").count() > 5).then_some(())
+    });
+
+    nats.set_refusing("joulemux-orders", false);
+    eventually("its receipt", || b.get_json("/v1/receipts")["receipts"].get(0).cloned());
+    std::thread::sleep(Duration::from_secs(2));
+    nats.set_refusing("KV_joulemux-results", false);
+    let job = ended(a, &path);
+    assert_eq!((&job["output"], &job["attempt"]), (&a.job(&decode(8))["output"], &json!(1)), "{job}");
+}
+
 #[test]
 fn the_queue_of_a_dead_node_is_adopted_and_not_run_again_when_it_is_back() {
     let Some(nats) = Nats::start("-js") else { return };
@@ -171,10 +201,7 @@ fn a_queue_waits_for_the_only_node_that_can_run_it_to_restart() {
     let Some(nats) = Nats::start("-js") else { return };
     let machines = machines::<2>();
     let [a, b] = nats.nodes(&machines, ["--max-running-jobs 1", &format!("{MODEL} --drain-timeout-s 1")]);
-    // Only then does a node conclude anything from another's absence.
-    eventually("a to settle", || {
-        (submit(&a, &[], &with(&decode(1), json!({"model": "x"}))).status == 404).then_some(())
-    });
+    await_settling(&a);
     let jobs = [with(&long_generation(), json!({"max_tokens": 500})), decode(8), on("b/cpu", &decode(9))];
     let paths = jobs.each_ref().map(|job| enqueue(&a, job));
     b.stop();

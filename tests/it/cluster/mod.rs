@@ -7,6 +7,8 @@ mod routing;
 mod witnesses;
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
@@ -59,6 +61,23 @@ impl Nats {
             let _ = child.kill();
             let _ = child.wait();
         }
+    }
+
+    /// Calls the JetStream API.
+    fn ask(&self, subject: &str, body: &str) -> Value {
+        let mut socket = TcpStream::connect(format!("127.0.0.1:{}", self.port)).unwrap();
+        write!(socket, "CONNECT {{}}\r\nSUB answer 1\r\nPUB $JS.API.{subject} answer {}\r\n{body}\r\n", body.len())
+            .unwrap();
+        let answer = BufReader::new(socket).lines().map(Result::unwrap).find(|line| line.starts_with('{')).unwrap();
+        serde_json::from_str(&answer).unwrap()
+    }
+
+    /// Has a stream refuse every message, as it does while it has no leader, or take them again.
+    fn set_refusing(&self, stream: &str, refuses: bool) {
+        let mut config = self.ask(&format!("STREAM.INFO.{stream}"), "")["config"].take();
+        config["max_msg_size"] = json!(if refuses { 1 } else { -1 });
+        let answer = self.ask(&format!("STREAM.UPDATE.{stream}"), &config.to_string());
+        assert_eq!(answer["config"], config, "{answer}");
     }
 
     /// Starts a node, which may not have joined yet.
