@@ -139,7 +139,10 @@ impl Shared {
             }
             Task::Decode(task) => match (engine.fleet.activity(), engine.model(&task.model)) {
                 (_busy, Ok(served)) => Needs::of_generation(task, &served.model, &engine.store.limits)?,
-                (_, Err(error)) => engine.model_elsewhere(&task.model, error).map(|_| Needs::default())?,
+                (_, Err(error)) => {
+                    request.remote_model = Some(engine.model_elsewhere(&task.model, error)?);
+                    Needs::default()
+                }
             },
         };
         needs.read_bytes += request.brief.as_ref().map_or(0, |brief| brief.json.len() as u64);

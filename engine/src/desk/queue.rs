@@ -180,10 +180,11 @@ impl Shared {
         let request = order.home.iter().fold(request, |request, home| request.accepted_on(home));
         let mut request =
             request.with_id(head.id.clone()).with_caller(head.caller.clone()).with_cancel(place.cancel.clone());
-        if let Task::Decode(task) = &request.task {
-            retry_while("unavailable", place, || self.engine.model_context(&task.model))?;
-        }
-        let mut needs = self.needs(&mut request)?;
+        let mut needs = match request.task {
+            // Its model may still be loading, or on a node that is away.
+            Task::Decode(_) => retry_while("unavailable", place, || self.needs(&mut request))?,
+            Task::Tensor(_) => self.needs(&mut request)?,
+        };
         let form = store_large_result(&mut request, &mut needs);
         // A full disk would otherwise fail the whole queue, one job after another.
         retry_while("unavailable", place, || Ok(self.engine.log().check_writable()?))?;
@@ -194,7 +195,7 @@ impl Shared {
     }
 }
 
-fn retry_while<T>(code: &str, place: &Place, attempt: impl Fn() -> Result<T, JobError>) -> Result<T, JobError> {
+fn retry_while<T>(code: &str, place: &Place, mut attempt: impl FnMut() -> Result<T, JobError>) -> Result<T, JobError> {
     while !place.cancel.is_cancelled() {
         match attempt() {
             Err(error) if error.code == code => thread::sleep(RETRY_PERIOD),

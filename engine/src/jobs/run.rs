@@ -31,7 +31,8 @@ enum Prepared<'a> {
 
 impl<'a> Run<'a> {
     pub(crate) fn new(engine: &'a Engine, request: Request) -> Result<Self, JobError> {
-        let Request { id, task, policy, nonce, caller, cancel, cross_check, measure, brief, .. } = request;
+        let Request { id, task, policy, nonce, caller, cancel, cross_check, measure, brief, remote_model, .. } =
+            request;
         let policy = match &engine.fleet.config.node {
             Some(node) if policy.node.is_some() => policy.read_on(node),
             node => Policy { node: node.clone(), ..policy },
@@ -49,7 +50,7 @@ impl<'a> Run<'a> {
             Task::Decode(task) => match engine.model(&task.model) {
                 Ok(served) => ("decode", Prepared::Decode(Box::new(DecodeJob::new(task, served, &caller)?))),
                 Err(error) => {
-                    let model = engine.model_elsewhere(&task.model, error)?;
+                    let model = remote_model.map_or_else(|| engine.model_elsewhere(&task.model, error), Ok)?;
                     ("decode", Prepared::Elsewhere(Box::new(task), model))
                 }
             },

@@ -64,7 +64,7 @@ pub(super) struct FabricCard {
     pub(super) weights: Vec<Ref>,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ModelCard {
     pub(super) sha256: Value,
     pub(crate) shape: Shape,

@@ -146,6 +146,10 @@ impl Errand<'_> {
 
     /// `None` if the job should wait for a node.
     fn place(&mut self, run: &Run<'_>, demand: &Demand) -> Result<Option<Decision>, JobError> {
+        let peers = &self.nodes.peers;
+        let may_return = || !peers.is_settled() || (self.is_queued && peers.may_return_for(&run.dispatch.policy));
+        // Asked before the offers and after, since a node may come or go in between.
+        let was_awaited = may_return();
         let refusal = self.refusal.as_ref().filter(|(at, _)| at.elapsed() < REFUSAL_PAUSE);
         let avoid =
             |node: &str| self.setbacks.get(node).or(refusal).map(|(_, error)| format!("it failed this job: {error}"));
@@ -171,8 +175,7 @@ impl Errand<'_> {
             };
             let has_hope = refusal.is_some() || self.setbacks.len() < before || self.setbacks.iter().any(is_awaited);
             drop(peers);
-            let peers = &self.nodes.peers;
-            if has_hope || !peers.is_settled() || (self.is_queued && peers.may_return_for(&run.dispatch.policy)) {
+            if has_hope || was_awaited || may_return() {
                 return Ok(None);
             }
         }

@@ -81,12 +81,15 @@ impl Engine {
     pub(crate) fn model_elsewhere(&self, name: &str, error: JobError) -> Result<ModelCard, JobError> {
         let Some(nodes) = self.fleet.nodes.as_ref().filter(|_| error.code == "not_found") else { return Err(error) };
         nodes.remote_model(name).ok_or_else(|| {
-            let is_on_a_card =
-                nodes.peers.all().values().flat_map(|peer| &peer.card).any(|card| card.models.contains_key(name));
+            // One view answers both, or a node that became ready in between would be missed by each.
+            let peers = nodes.peers.all();
+            let is_on_a_card = peers.values().flat_map(|peer| &peer.card).any(|card| card.models.contains_key(name));
+            let is_one_starting = peers.values().any(Peer::is_starting);
+            drop(peers);
             let cause = match nodes.peers.check_joined() {
                 Err(Unreachable(cause)) => cause,
                 Ok(()) if is_on_a_card => "no node that serves it takes jobs now".into(),
-                Ok(()) if nodes.peers.all().values().any(Peer::is_starting) => "another node is still starting".into(),
+                Ok(()) if is_one_starting => "another node is still starting".into(),
                 Ok(()) if !nodes.peers.is_settled() => "the other nodes may not all have been heard yet".into(),
                 Ok(()) => return error,
             };

@@ -172,6 +172,7 @@ impl Body {
         match self.leftover_field() {
             Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),
             None => Ok(Request {
+                remote_model: None,
                 id,
                 task,
                 policy,

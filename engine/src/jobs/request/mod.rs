@@ -10,7 +10,7 @@ use self::body::Body;
 use self::census::Census;
 use super::random_bytes;
 use crate::generation::{Listener, Piece, Prompt};
-use crate::nodes::Brief;
+use crate::nodes::{Brief, ModelCard};
 use crate::tensors::TensorTask;
 use crate::transcript::Scoring;
 use crate::{Cancel, JobError};
@@ -33,6 +33,8 @@ pub struct Request {
     pub(crate) seed: u64,
     /// Present if the job may go to another node.
     pub(crate) brief: Option<Brief>,
+    /// A model that was found only on other nodes. It is looked up once, since they may leave at any moment.
+    pub(crate) remote_model: Option<ModelCard>,
 }
 
 #[derive(Debug)]
