@@ -22,7 +22,7 @@ const QUEUE_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Queue {
     orders: pull::Stream,
-    /// Orders up to this number were sent before this session, and may no longer be wanted.
+    /// Orders up to this number were already waiting when the queue was opened, and may no longer be wanted.
     last_old: u64,
 }
 
