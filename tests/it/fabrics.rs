@@ -112,20 +112,22 @@ fn a_generation_survives_the_loss_of_its_device() {
         return;
     }
     let machine = with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_DEVICES", "2");
-    let job = with(&decode(40), json!({"fabric": "cuda", "max_slowdown": 0}));
-    let (healthy, next) = {
-        let service = machine.serve("--model synthetic:tiny");
-        let next = service.post("/v1/route", job.to_string().as_bytes()).1;
-        (service.job(&with(&job, json!({"fabric": "cpu"}))), next)
-    };
-    let first = next["fabric"].as_str().unwrap();
-
-    let machine = machine.with("CUDASIM_LOST_AFTER", "200").with("CUDASIM_FAULT_DEVICE", &first["cuda:".len()..]);
+    // Noise in the timing of two equal cards decides where the steps run, so the fault follows them.
+    let machine = machine.with("CUDASIM_LOST_AFTER", "200").with("CUDASIM_FAULT_DEVICE", "first");
     let service = machine.serve("--model synthetic:tiny");
+    let job = with(&decode(40), json!({"fabric": "cuda", "max_slowdown": 0}));
     let moved = service.job(&job);
-    assert_eq!(moved["output"], healthy["output"]);
-    assert_eq!((&moved["steps"][0]["fabric"], &moved["reroutes"][0]["reason"]), (&json!(first), &json!("failover")));
+    assert_eq!(moved["output"], service.job(&with(&job, json!({"fabric": "cpu"})))["output"]);
+
+    let [.., lost, survivor] = &moved["steps"].as_array().unwrap()[..] else { panic!("it never moved: {moved}") };
+    assert!(lost["count"].as_u64() > Some(1), "the loss comes in mid-generation: {moved}");
+    let last_move = moved["reroutes"].as_array().unwrap().last().unwrap();
+    assert_eq!(
+        [&last_move["incumbent"], &last_move["fabric"], &last_move["reason"]],
+        [&lost["fabric"], &survivor["fabric"], &json!("failover")]
+    );
     assert!(moved["warnings"][0].as_str().unwrap().contains("lost"));
-    let (status, problem) = service.post("/v1/jobs", with(&job, json!({"fabric": first})).to_string().as_bytes());
+    let pinned = with(&job, json!({"fabric": lost["fabric"]}));
+    let (status, problem) = service.post("/v1/jobs", pinned.to_string().as_bytes());
     assert_eq!((status, &problem["code"]), (422, &json!("fabric_unavailable")));
 }

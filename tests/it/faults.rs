@@ -121,21 +121,19 @@ fn a_failed_allocation_moves_a_job_and_a_job_that_cannot_move_leaves_a_receipt()
         return;
     }
     let machine = tested_machine().with("CUDASIM_DEVICES", "2");
-    let machine = machine.with("CUDASIM_OOM_ABOVE", "100000");
-    let (service, job) = (machine.serve("--model synthetic:tiny"), gemm("int8", 1, 600, 600));
-    let (status, problem) = service.post("/v1/jobs", with(&job, json!({"fabric": "cuda:0"})).to_string().as_bytes());
+    // Noise in the timing of two equal cards decides which is tried first, so the fault follows the job.
+    let machine = machine.with("CUDASIM_OOM_ABOVE", "100000").with("CUDASIM_FAULT_DEVICE", "first");
+    let (service, job) = (machine.serve(""), gemm("int8", 1, 600, 600));
+    let moved = service.job(&on_card(&job));
+    assert_eq!((&moved["route"]["reason"], &moved["output"]), (&json!("failover"), &truth(&service, &job)));
+
+    let on_full_card = json!({"fabric": if moved["fabric"] == "cuda:0" { "cuda:1" } else { "cuda:0" }});
+    let (status, problem) = service.post("/v1/jobs", with(&job, on_full_card.clone()).to_string().as_bytes());
     assert!(status == 422 && problem["detail"].as_str().unwrap().contains("out of memory"), "{problem}");
     let failed = entries(&service, "receipt").remove(0);
     assert_eq!((&failed["status"], &failed["error"]["code"]), (&json!("failed"), &json!("fabric_unavailable")));
     assert!(failed["energy"]["above_idle_uj"].as_u64() > Some(0));
-
-    // The other card is given a queue, so that the one without memory is tried first.
-    let busy = with(&decode(400), json!({"fabric": "cuda:1", "prompt": "x".repeat(120)}));
-    let moved = std::thread::scope(|scope| {
-        scope.spawn(|| service.job(&busy));
-        let job = with(&job, json!({"fabric": "cuda", "objective": "latency"}));
-        eventually("a move", || Some(service.job(&job)).filter(|response| response["route"]["reason"] == "failover"))
-    });
-    assert_eq!((&moved["fabric"], &moved["output"]), (&json!("cuda:1"), &truth(&service, &job)));
-    assert_eq!(service.fabric("cuda")["status"], "admitted", "smaller work may still fit");
+    let fabrics = service.get_json("/v1/fabrics")["fabrics"].take();
+    let full_card = fabrics.as_array().unwrap().iter().find(|fabric| fabric["id"] == on_full_card["fabric"]);
+    assert_eq!(full_card.unwrap()["status"], "admitted", "smaller work may still fit");
 }

@@ -22,14 +22,17 @@ fn routes_after_bench(core_watts: &str, card_watts: &str) -> [Vec<Value>; 2] {
     [4, 200].map(|side| {
         machine.expect(0, &format!("bench gemm {side} {side} {side} --dtype float32 --repack"));
         let job = with(&gemm("float32", side, side, side), json!({"max_slowdown": 0}));
-        let routes = (0..if side == 4 { 200 } else { 6 }).map(|_| service.job(&job)["route"].take());
-        routes.filter(|route| route["reason"] != "exploring").collect()
+        // Exploring is a matter of chance, so such a job is replaced by another.
+        let count = if side == 4 { 200 } else { 6 };
+        let routes = (0..count + 20).map(|_| service.job(&job)["route"].take());
+        let routes: Vec<_> = routes.filter(|route| route["reason"] != "exploring").take(count).collect();
+        assert_eq!(routes.len(), count, "too many jobs explored");
+        routes
     })
 }
 
 #[track_caller]
 fn assert_all_on(routes: &[Value], fabric: &str) {
-    assert!(routes.len() > 3);
     for route in routes {
         assert_eq!((&route["fabric"], &route["reason"]), (&json!(fabric), &json!("cheapest")), "{route}");
         let winner = route["candidates"].as_array().unwrap().iter().find(|candidate| candidate["fabric"] == fabric);

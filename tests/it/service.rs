@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Service, decode, gemm, with};
+use crate::support::{Machine, Service, decode, eventually, gemm, with};
 
 #[test]
 fn a_bare_machine_serves_jobs_and_says_that_its_figures_are_estimates() {
@@ -119,6 +119,8 @@ fn keys_receipts_and_costs_outlive_the_service() {
         |service: &Service| service.post("/v1/route", job.to_string().as_bytes()).1["route"]["candidates"].take();
     let service = machine.serve("");
     let (keys, response) = (service.get_json("/v1/keys"), service.job(&job));
+    // Until then an idle service times further sizes, which changes its prices.
+    eventually("the end of calibration", || (service.fabric("cpu")["calibrating"] == false).then_some(()));
     let learned = route(&service);
     service.stop();
 
