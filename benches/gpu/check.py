@@ -1,30 +1,36 @@
 """Checks joulemux on a GPU: conformance, speed beside PyTorch, and joules against NVML.
 
-The exit code is 0 if conformance passed, whatever the other rows say, and otherwise 1.
+The exit code is 0 if conformance passed and the digests agree, whatever the other rows say, and otherwise 1.
 """
 
 import argparse
 import array
+import multiprocessing
 import os
 import random
+import string
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import energy
-from .peer import Peer, Times
+from . import energy, peer, serving
+from .peer import Times
 from .product import FABRIC, Joulemux, Service
 
 T = TypeVar("T")
 
 GEMM_AIM, SOFTMAX_AIM, DECODE_AIM = 0.7, 1.0, 0.6
+# A bill must be within its stated uncertainty of the counter, and that may be at most this share of the bill.
+WIDEST_UNCERTAINTY = {"measured": 0.1, "calibrated": 0.3}
 SOFTWARE_ADAPTERS = ("llvmpipe", "swiftshader")
+RATE = "{:.0f} tokens/s"
 NOT_A_MEASUREMENT = "NOT A MEASUREMENT: a smoke run or a simulated GPU. These figures only show that the script works."
 
 
@@ -33,10 +39,15 @@ class Sizes:
     side: int
     copy_bytes: int
     timing_s: float
+    compared_model: str
     model: str
     # The int8 weights that one token reads: every layer's and the head's, as in model/src/synthetic.rs.
     token_bytes: int
     tokens: int
+    callers: int
+    prompts: tuple[int, ...]
+    # Enough for one generation to span the meter's shortest window.
+    measured_tokens: int
     energy_side: int
     energy_window_s: float
 
@@ -45,9 +56,13 @@ FULL = Sizes(
     side=4096,
     copy_bytes=1 << 30,
     timing_s=1.0,
+    compared_model="synthetic:1b",
     model="synthetic:8b",
     token_bytes=4096 * (32 * (6144 + 4096 + 3 * 14_336) + 128_256),
     tokens=256,
+    callers=32,
+    prompts=(2048, 7680),
+    measured_tokens=1024,
     energy_side=2048,
     energy_window_s=6.0,
 )
@@ -55,9 +70,13 @@ SMOKE = Sizes(
     side=64,
     copy_bytes=1 << 20,
     timing_s=0.02,
+    compared_model="synthetic:tiny",
     model="synthetic:tiny",
     token_bytes=128 * (2 * (256 + 128 + 3 * 256) + 256),
     tokens=4,
+    callers=2,
+    prompts=(8,),
+    measured_tokens=256,
     energy_side=128,
     energy_window_s=2.0,
 )
@@ -81,13 +100,20 @@ class Check:
             self.failures.append(f"FAILED {name}: {type(error).__name__}: {error}")
             return None
 
+    def row(
+        self, name: str, ours: str, theirs: str = "", ratio: str = "", aim: str = "", met: bool | None = None
+    ) -> None:
+        """It is printed at once too, so that a run which is cut short keeps its figures."""
+        self.rows.append((name, ours, theirs, ratio, aim, met))
+        print("        " + "  ".join(filter(None, [name, ours, theirs, ratio])), file=sys.stderr, flush=True)
+
     def conformance(self) -> bool:
         results = []
         # Admission would pass over a set of kernels that fails, so each is forced in turn.
         for fabric, kernels in [(FABRIC, ""), ("webgpu:0", "workgroup"), ("webgpu:0", "invocation")]:
             name = f"conformance, {fabric} {kernels}".strip()
             results.append(cases := self.attempt(name, partial(self.conform, fabric, kernels)))
-            self.rows.append((name, f"{cases} cases pass" if cases else "FAILED", "", "", "pass", bool(cases)))
+            self.row(name, f"{cases} cases pass" if cases else "FAILED", aim="pass", met=bool(cases))
         return all(results)
 
     def conform(self, fabric: str, kernels: str) -> int:
@@ -98,17 +124,39 @@ class Check:
             raise RuntimeError(f"Vulkan finds only {device}; set VK_DRIVER_FILES to the GPU driver's JSON file")
         return int(report["cases"])
 
-    def kernels(self, peer: Peer | None) -> None:
+    def agreement(self) -> bool:
+        """The corpus has small models only, whose kernels are too short to run into each other."""
+        sizes, results = self.sizes, []
+        prompt = "".join(random.Random(1).choices(string.ascii_letters, k=sizes.prompts[0]))
+
+        def generate(fabric: str) -> str:
+            arguments = ["--model", sizes.compared_model, "--raw", "--max-tokens", sizes.tokens // 2, prompt]
+            return str(self.joulemux.run("run", "decode", *arguments, fabric=fabric)["output"]["digest"])
+
+        expected = self.attempt(f"{sizes.compared_model} on cpu", partial(generate, "cpu"))
+        for fabric in [FABRIC, "webgpu:0"]:
+            digest = self.attempt(f"{sizes.compared_model} on {fabric}", partial(generate, fabric))
+            results.append(digest is not None and digest == expected)
+            self.row(f"{sizes.compared_model} on {fabric}", (digest or "-")[:19], aim="cpu's digest", met=results[-1])
+        return all(results)
+
+    def time_pytorch(self) -> dict[str, Times]:
+        sizes = self.sizes
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            timing = child.submit(peer.time_all, not self.smoke, sizes.timing_s, sizes.side, sizes.copy_bytes)
+            name, times = timing.result()
+        self.notes.append(name)
+        return times
+
+    def kernels(self, pytorch: dict[str, Times]) -> None:
         side = self.sizes.side
         gemm = ["gemm", side, side, side, "--dtype"]
-        for name, arguments, time_peer, aim in [
-            (f"int8 GEMM {side}^3", [*gemm, "int8"], Peer.gemm_int8, GEMM_AIM),
-            (f"f32 GEMM {side}^3", [*gemm, "float32"], Peer.gemm_float32, GEMM_AIM),
-            (f"softmax {side}^2", ["softmax", side, side], Peer.softmax, SOFTMAX_AIM),
+        for name, arguments, theirs, aim in [
+            (f"int8 GEMM {side}^3", [*gemm, "int8"], pytorch.get("int8"), GEMM_AIM),
+            (f"f32 GEMM {side}^3", [*gemm, "float32"], pytorch.get("float32"), GEMM_AIM),
+            (f"softmax {side}^2", ["softmax", side, side], pytorch.get("softmax"), SOFTMAX_AIM),
         ]:
-            ours = self.attempt(name, partial(self.bench, *arguments))
-            theirs = self.attempt(f"{name} in PyTorch", partial(time_peer, peer, side)) if peer else None
-            both = ours, theirs
+            both = self.attempt(name, partial(self.bench, *arguments)), theirs
             self.time_row(f"{name}, on device", [times.on_device_s if times else None for times in both], aim)
             self.time_row("  with transfers", [times.with_transfers_s if times else None for times in both], None)
 
@@ -122,37 +170,32 @@ class Check:
         ratio = theirs_s / ours_s if ours_s and theirs_s else None
         ours, theirs = (show(time_s and time_s * 1e3, "{:.3f} ms") for time_s in times_s)
         met = ratio >= aim if ratio and aim else None
-        self.rows.append((name, ours, theirs, show(ratio, "{:.2f}x"), f"{aim}x" if aim else "", met))
+        self.row(name, ours, theirs, show(ratio, "{:.2f}x"), f"{aim}x" if aim else "", met)
 
-    def copy(self, peer: Peer | None) -> float | None:
+    def copy(self, times: Times | None) -> float | None:
         """Returns the device's bandwidth in GB/s, counting bytes read and written."""
-        times = self.attempt("copy in PyTorch", partial(peer.copy, self.sizes.copy_bytes)) if peer else None
         moved_gb = 2 * self.sizes.copy_bytes / 1e9
-        on_device, by_host = (
-            (moved_gb / times.on_device_s, moved_gb / times.with_transfers_s) if times else (None, None)
-        )
-        self.rows.append(("copy, on device", "", show(on_device, "{:.0f} GB/s"), "", "", None))
-        self.rows.append(("  to it and back", "", show(by_host, "{:.1f} GB/s"), "", "", None))
+        on_device = moved_gb / times.on_device_s if times else None
+        self.row("copy, on device", "", show(on_device, "{:.0f} GB/s"))
+        self.row("  to it and back", "", show(moved_gb / times.with_transfers_s if times else None, "{:.1f} GB/s"))
         return on_device
 
-    def decode_job(self) -> dict[str, Any]:
-        """With a prompt of one token, each generated token is one pass over the weights."""
-        sizes = self.sizes
-        return {"op": "decode", "model": sizes.model, "prompt": [1], "max_tokens": sizes.tokens, "ignore_eos": True}
-
-    def tokens_per_s(self, service: Service) -> float:
-        service.post("/v1/jobs", self.decode_job())
-        started = time.perf_counter()
-        tokens = service.post("/v1/jobs", self.decode_job())["output"]["tokens"]
-        return len(tokens) / (time.perf_counter() - started)
-
     def decode(self, service: Service, copy_gb_per_s: float | None) -> None:
-        rate = self.attempt("decode", partial(self.tokens_per_s, service))
-        gb_per_s = rate and rate * self.sizes.token_bytes / 1e9
+        sizes = self.sizes
+        rate = self.attempt("decode", partial(serving.decode_per_s, service, sizes.model, sizes.tokens))
+        gb_per_s = rate and rate * sizes.token_bytes / 1e9
         share = gb_per_s / copy_gb_per_s if gb_per_s and copy_gb_per_s else None
         ours = f"{rate:.1f} tokens/s, {gb_per_s:.0f} GB/s" if rate else "-"
         cells = ours, show(copy_gb_per_s, "{:.0f} GB/s"), show(share, "{:.0%}"), f"{DECODE_AIM:.0%}"
-        self.rows.append((f"decode {self.sizes.model}", *cells, share >= DECODE_AIM if share else None))
+        self.row(f"decode {sizes.model}", *cells, share >= DECODE_AIM if share else None)
+
+        batch = partial(serving.decode_per_s, service, sizes.model, sizes.tokens // 2, sizes.callers)
+        self.row(f"  {sizes.callers} callers", show(self.attempt("a batch", batch), RATE))
+        for length in sizes.prompts:
+            long_prompt = partial(serving.long_prompt_per_s, service, sizes.model, length, sizes.tokens)
+            prefill_per_s, decode_per_s = self.attempt(f"a prompt of {length}", long_prompt) or (None, None)
+            self.row(f"prefill of {length} tokens", show(prefill_per_s, RATE))
+            self.row("  decode after it", show(decode_per_s, RATE))
 
     def gemm_job(self, service: Service) -> dict[str, Any]:
         # Random values, because a GPU draws less power on zeros.
@@ -160,30 +203,39 @@ class Check:
         matrix = service.upload_square(side, array.array("f", (seeded.gauss(0, 1) for _ in range(side**2))).tobytes())
         return {"op": "gemm", "a": matrix, "b": matrix, "output": "ref"}
 
-    def joules(self, name: str, service: Service, job: Callable[[], dict[str, Any]]) -> None:
-        found = self.attempt(name, lambda: energy.compare(service, job(), self.sizes.energy_window_s))
+    def joules(self, name: str, method: str, service: Service, job: Callable[[], dict[str, Any]]) -> None:
+        """A `measured` figure is that of one long job, and `calibrated` ones are added up over a window."""
+        rest_s, widest = self.sizes.energy_window_s, WIDEST_UNCERTAINTY[method]
+        window_s, aim = 0 if method == "measured" else self.sizes.energy_window_s, f"{method}, +-{widest:.0%}"
+        found = self.attempt(name, lambda: energy.compare(service, job(), window_s, rest_s))
         if found is None:
-            self.rows.append((name, "-", "-", "-", "within +-", None))
+            self.row(name, "-", "-", "-", aim)
             return
-        ours, theirs = f"{found.billed_j:.1f} +- {found.uncertainty_j:.1f} J", f"{found.counted_j:.1f} J"
-        met = abs(found.billed_j - found.counted_j) <= found.uncertainty_j
-        self.rows.append((name, ours, theirs, f"{found.billed_j / found.counted_j:.2f}x", "within +-", met))
+        ours = f"{found.billed_j:.1f} +- {found.uncertainty_j:.1f} J, {' and '.join(sorted(found.methods))}"
+        is_close = abs(found.billed_j - found.counted_j) <= found.uncertainty_j <= widest * found.billed_j
+        ratio = f"{found.billed_j / found.counted_j:.2f}x"
+        self.row(name, ours, f"{found.counted_j:.1f} J", ratio, aim, is_close and found.methods == {method})
+
+    def energy(self, service: Service) -> None:
+        sizes = self.sizes
+        self.attempt("calibration", self.calibrate)
+        self.joules("energy, f32 GEMMs", "calibrated", service, partial(self.gemm_job, service))
+        short, long = (partial(serving.job, sizes.model, 1, tokens) for tokens in (sizes.tokens, sizes.measured_tokens))
+        self.joules("energy, short generations", "calibrated", service, short)
+        self.joules("energy, a long generation", "measured", service, long)
 
     def calibrate(self) -> None:
         self.bench("gemm", *[self.sizes.energy_side] * 3, "--dtype", "float32")
         self.joulemux.run("bench", "decode", "--model", self.sizes.model)
 
     def measure(self) -> None:
-        peer = self.attempt("loading PyTorch", partial(Peer, not self.smoke, self.sizes.timing_s))
-        self.notes += [peer.name] if peer else []
-        self.kernels(peer)
-        copy_gb_per_s = self.copy(peer)
+        pytorch = self.attempt("PyTorch", self.time_pytorch) or {}
+        self.kernels(pytorch)
+        copy_gb_per_s = self.copy(pytorch.get("copy"))
         if service := self.attempt(f"serving {self.sizes.model}", partial(Service, self.joulemux, self.sizes.model)):
             with closing(service):
                 self.decode(service, copy_gb_per_s)
-                self.attempt("calibration", self.calibrate)
-                self.joules("energy above idle, f32 GEMMs", service, partial(self.gemm_job, service))
-                self.joules("energy above idle, decode", service, self.decode_job)
+                self.energy(service)
 
     def report(self) -> str:
         is_measurement = not self.smoke and not any("Simulated" in note for note in self.notes)
@@ -217,7 +269,7 @@ def main() -> int:
             os.environ["CUDASIM_STATE_FILE"] = f"{folder}/simulator"
         check = Check(Joulemux(binary, Path(folder)), arguments.smoke)
         try:
-            passed = check.conformance()
+            passed = all([check.conformance(), check.agreement()])
             check.measure()
         finally:
             print(check.report())

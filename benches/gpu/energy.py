@@ -18,27 +18,24 @@ class Comparison:
     billed_j: float
     uncertainty_j: float
     counted_j: float
+    methods: frozenset[str]
 
 
-def compare(service: Service, job: dict[str, Any], window_s: float) -> Comparison:
+def compare(service: Service, job: dict[str, Any], window_s: float, rest_s: float) -> Comparison:
+    """Repeats the job for `window_s`, and at least once. Idle power is read in the second half of `rest_s`."""
     counter = Counter()
-    service.post("/v1/jobs", job)
-    time.sleep(SETTLE_S)
-    idle_start = counter.next_tick()
-    time.sleep(window_s / 2)
+    time.sleep(rest_s / 2)
+    idle_w = counter.mean_w(rest_s / 2)
     start = counter.next_tick()
-    idle_w = (start.joules - idle_start.joules) / (start.time_s - idle_start.time_s)
 
     parts: list[Any] = []
-    while time.monotonic() < start.time_s + window_s:
+    while not parts or time.monotonic() < start.time_s + window_s:
         parts += [part for part in service.post("/v1/jobs", job)["energy"]["parts"] if part["domain"] != "host"]
     time.sleep(SETTLE_S)
     end = counter.next_tick()
 
-    if any(part["method"] == "estimated" for part in parts):
-        raise RuntimeError("the GPU's energy is only estimated")
     counted_j = end.joules - start.joules - idle_w * (end.time_s - start.time_s)
     if counted_j <= 0:
         raise RuntimeError(f"the counter saw nothing above the idle {idle_w:.0f} W")
     billed_j, uncertainty_j = (sum(part[key] for part in parts) / 1e6 for key in ("above_idle_uj", "uncertainty_uj"))
-    return Comparison(billed_j, uncertainty_j, counted_j)
+    return Comparison(billed_j, uncertainty_j, counted_j, frozenset(part["method"] for part in parts))

@@ -20,6 +20,8 @@ class Times:
 
 
 class Peer:
+    """Make it in a child process: while its CUDA context is open, joulemux does not have the board alone."""
+
     def __init__(self, on_gpu: bool, duration_s: float) -> None:
         # Imported here, so that a broken PyTorch fails only the steps that need it.
         import torch
@@ -85,3 +87,10 @@ def wall_s(run: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats):
         run()
     return time.perf_counter() - started
+
+
+def time_all(on_gpu: bool, duration_s: float, side: int, copy_bytes: int) -> tuple[str, dict[str, Times]]:
+    """PyTorch's name and version, and its times."""
+    peer = Peer(on_gpu, duration_s)
+    kernels = {"int8": peer.gemm_int8, "float32": peer.gemm_float32, "softmax": peer.softmax}
+    return peer.name, {name: kernel(side) for name, kernel in kernels.items()} | {"copy": peer.copy(copy_bytes)}
