@@ -75,6 +75,7 @@ pub(super) struct Body {
     stop: Option<Strings>,
     ignore_eos: Option<bool>,
     prefix_cache: Option<bool>,
+    store: Option<bool>,
     fabric_schedule: Option<Vec<String>>,
 
     fabric: Option<String>,
@@ -231,6 +232,7 @@ impl Body {
             stop: strings("stop", self.stop.take(), MAX_STOP_STRINGS)?,
             ignore_eos: self.ignore_eos.take().unwrap_or(false),
             prefix_cache: self.prefix_cache.take().unwrap_or(true),
+            store: self.store.take().unwrap_or(true),
             schedule: match self.fabric_schedule.take() {
                 Some(ids) if ids.is_empty() => {
                     return Err(JobError::invalid("fabric_schedule is empty; name a fabric"));
@@ -283,6 +285,7 @@ impl Body {
             stop,
             ignore_eos,
             prefix_cache,
+            store,
             fabric_schedule
         )
     }

@@ -55,6 +55,8 @@ pub(crate) struct DecodeTask {
     pub(crate) scoring: Option<Scoring>,
     pub(crate) ignore_eos: bool,
     pub(crate) prefix_cache: bool,
+    /// Whether the answer may be kept on disk beside the receipt.
+    pub(crate) store: bool,
     pub(crate) schedule: Vec<String>,
     pub(crate) cancel: Cancel,
     pub(crate) listener: Option<Listener>,
@@ -100,6 +102,11 @@ impl Request {
     /// Whether the job would hold up every other one, which only an operator may ask for.
     pub fn needs_operator(&self) -> bool {
         self.measure
+    }
+
+    /// False if nothing of the job but its receipt may be kept on disk.
+    pub fn is_stored(&self) -> bool {
+        !matches!(&self.task, Task::Decode(task) if !task.store)
     }
 
     /// Says who sent the job. Only jobs of the same caller share the KV rows of their prompts.
