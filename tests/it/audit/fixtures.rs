@@ -13,9 +13,13 @@ use serde_json::{Value, json};
 use super::{History, exported_entries, files_in, fixture_sets, read_json};
 use crate::support::{Machine, need, need_program, statement};
 
+pub(super) fn copy_of(set: &Path) -> Machine {
+    copy_into(Machine::without_drivers(), set)
+}
+
 /// Git does not keep the keys' mode, and the recorded jobs are long past their lifetime.
-fn copy_of(set: &Path) -> Machine {
-    let machine = Machine::without_drivers().with("JOULEMUX_JOB_LIFETIME_S", "4000000000");
+pub(super) fn copy_into(machine: Machine, set: &Path) -> Machine {
+    let machine = machine.with("JOULEMUX_JOB_LIFETIME_S", "4000000000").with("JOULEMUX_CACHE", "cache");
     assert!(Command::new("cp").arg("-R").arg(set.join(".")).arg(machine.path("")).status().unwrap().success());
     for key in files_in(&machine.path("data/keys")) {
         fs::set_permissions(key, fs::Permissions::from_mode(0o600)).unwrap();
@@ -24,7 +28,7 @@ fn copy_of(set: &Path) -> Machine {
 }
 
 /// The files in one of a set's folders whose names end so, relative to the set.
-fn named(machine: &Machine, folder: &str, ending: &str) -> Vec<String> {
+pub(super) fn named(machine: &Machine, folder: &str, ending: &str) -> Vec<String> {
     let name = |path: std::path::PathBuf| format!("{folder}/{}", path.file_name().unwrap().display());
     files_in(&machine.path(folder)).into_iter().map(name).filter(|name| name.ends_with(ending)).collect()
 }
@@ -35,7 +39,7 @@ fn every_recorded_entry_verifies_and_every_recorded_log_passes() {
         let mut kinds = BTreeSet::new();
         for file in [named(&machine, "jobs", ".response.json"), named(&machine, "entries", ".json")].concat() {
             let found = machine.json(&format!("verify {file} --trust trust"));
-            assert_eq!(found["output_checked"], file.starts_with("jobs"), "{file}");
+            assert_eq!(found["output_checked"], file.starts_with("jobs") && !file.contains("by-ref"), "{file}");
             kinds.insert(found["kind"].as_str().unwrap().to_owned());
             let (text, _) = machine.expect(0, &format!("verify {file} --trust trust"));
             assert!(
@@ -52,36 +56,37 @@ fn every_recorded_entry_verifies_and_every_recorded_log_passes() {
 }
 
 #[test]
-fn every_recorded_job_replays_but_the_wrong_one() {
+fn every_recorded_generation_replays_from_its_transcript() {
     for machine in fixture_sets().iter().map(|set| copy_of(set)) {
+        let mut models = BTreeSet::new();
         for response in named(&machine, "jobs", ".response.json") {
-            let (request, is_wrong) = (response.replace("response", "request"), response.contains("wrong"));
-            let input = if response.contains("stored") { " --input jobs/weight.npy" } else { "" };
-            let (_, stderr) =
-                machine.expect(is_wrong.into(), &format!("replay {response} {request} --trust trust{input}"));
-            assert!(!is_wrong || stderr.contains("output"), "{stderr}");
+            let request = read_json(&machine.path(&response.replace("response", "request")));
+            let Some(model) = request["model"].as_str() else { continue };
+            machine.expect(0, &format!("replay {response} --trust trust --model {model}"));
+            models.insert(model.to_owned());
         }
+        assert_eq!(models.len(), 3);
     }
 }
 
 #[test]
-fn every_recorded_data_folder_opens_and_goes_on() {
+fn every_recorded_job_replays_from_its_request_but_the_wrong_one() {
     for machine in fixture_sets().iter().map(|set| copy_of(set)) {
-        let service = machine.serve("");
-        for name in ["stored", "sampled"] {
-            let recorded = read_json(&machine.path(&format!("jobs/{name}.response.json")));
-            let id = recorded["id"].as_str().unwrap();
-            let job = service.get_json(&format!("/v1/jobs/{id}"));
-            assert_eq!(
-                (&job["output"]["digest"], &job["energy"]),
-                (&recorded["output"]["digest"], &recorded["energy"])
-            );
-            assert_eq!(service.get_json(&format!("/v1/receipts/{id}")), recorded["receipt"], "{name}");
+        for response in named(&machine, "jobs", ".response.json") {
+            let request = response.replace("response", "request");
+            let input = if response.contains("stored") { " --input jobs/weight.npy" } else { "" };
+            let output = machine.command(&format!("replay {response} {request} --trust trust --json{input}")).output();
+            let verdict: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+            // Today such a request may ask for other tokens or settings than it did.
+            let has_changed =
+                ["quirky", "special-in-message", "negative-seed"].iter().any(|case| response.contains(case));
+            let is_right = match verdict["differs"].as_str() {
+                None => verdict["replayed"] == true && !response.contains("wrong"),
+                Some("output") => response.contains("wrong"),
+                Some(what) => what == "input" && has_changed,
+            };
+            assert!(is_right, "{response}: {verdict}");
         }
-        let again = service.job(&read_json(&machine.path("jobs/stored.request.json")));
-        assert_eq!(again["output"], read_json(&machine.path("jobs/stored.response.json"))["output"]);
-        let report = machine.json(&format!("audit {} --trust trust --since export/checkpoint", service.url));
-        assert!(report["entries"].as_u64() > report["extends"][0]["entries"].as_u64());
     }
 }
 
