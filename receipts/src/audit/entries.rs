@@ -83,7 +83,8 @@ impl<'a> TileEntries<'a> {
             lines.push(line);
         }
         if lines.is_empty() {
-            let is_whole = left == 0 && (self.has_grown || self.lines.fill_buf().is_ok_and(<[u8]>::is_empty));
+            let unreadable = |cause| source::unreadable(self.tile, cause);
+            let is_whole = left == 0 && (self.has_grown || self.lines.fill_buf().map_err(unreadable)?.is_empty());
             return if is_whole { Ok(None) } else { Err(self.misplaced(&[])) };
         }
         let (log, first_index, leaves) = (self.log, self.tile.items().start + start as u64, &self.leaves[start..]);

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use flate2::read::MultiGzDecoder;
 use joulemux_receipts::Source;
-use ureq::http::Uri;
+use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Proxy};
+use ureq::{Agent, Body, Proxy};
 
 use crate::cli::UsageError;
 
@@ -33,6 +34,7 @@ impl Remote {
             .proxy(Proxy::try_from_env().filter(|_| !is_local))
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .http_status_as_error(false)
+            .accept_encoding("gzip")
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(FILE_TIMEOUT))
             .timeout_recv_body(Some(FILE_TIMEOUT));
@@ -66,7 +68,7 @@ impl Source for Remote {
             let response = request.call().map_err(ureq::Error::into_io)?;
             let status = response.status();
             let advice = match status.as_u16() {
-                200 => return Ok(Some(Box::new(response.into_body().into_reader()))),
+                200 => return decoded_body(response).map(Some),
                 404 => return Ok(None),
                 429 | 503 if let Some(pause_s) = pauses_s.next() => {
                     std::thread::sleep(Duration::from_secs(pause_s));
@@ -76,6 +78,19 @@ impl Source for Remote {
                 _ => "",
             };
             return Err(io::Error::other(format!("the server answered {status}{advice}")));
+        }
+    }
+}
+
+/// It inflates only what is read, so an audit's bound on each file is one on the inflated size.
+fn decoded_body(response: Response<Body>) -> io::Result<Box<dyn Read>> {
+    let encoding = response.headers().get("content-encoding").map(|name| name.as_bytes().to_ascii_lowercase());
+    let body = response.into_body().into_reader();
+    match encoding.as_deref() {
+        None | Some(b"identity") => Ok(Box::new(body)),
+        Some(b"gzip" | b"x-gzip") => Ok(Box::new(MultiGzDecoder::new(body))),
+        Some(other) => {
+            Err(io::Error::other(format!("it has the Content-Encoding {}; only gzip is read", other.escape_ascii())))
         }
     }
 }
