@@ -1,9 +1,7 @@
 //! The engine: the owner of a data folder, its fabrics and its models.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -32,7 +30,7 @@ pub struct Engine {
 impl Engine {
     /// Takes the data folder, making it and its keys if need be. The fabrics start in the background.
     pub fn start(config: Config) -> Result<Self, Error> {
-        let lock = lock(&config.data_dir)?;
+        let lock = crate::data_folder::lock(&config.data_dir)?;
         let (log, store, state) = (Log::open(&config.data_dir)?, Store::open(&config)?, State::open(&config.data_dir)?);
         let models = Arc::new(config.models.iter().map(|name| (name.clone(), OnceLock::new())).collect());
         let models_placed = AtomicBool::new(config.models.is_empty());
@@ -95,8 +93,17 @@ impl Engine {
         self.fleet.agenda.faults()
     }
 
-    /// Succeeds once the fabrics have been tested, one is admitted, and the models are loaded.
+    /// Succeeds while a job could run and get its receipt. It never waits for the disk.
     pub fn check_ready(&self) -> Result<(), JobError> {
+        self.check_started()?;
+        match self.log().write_fault() {
+            Some(cause) => Err(JobError::new("unavailable", format!("not ready: the log takes no receipts: {cause}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Succeeds once the fabrics have been tested, one is admitted, and the models are loaded.
+    pub fn check_started(&self) -> Result<(), JobError> {
         let entries = self.fleet.entries();
         let is_usable = |entry: &Entry| {
             entry.admitted().is_some() && (entry.kind != Kind::Reference || self.fleet.default_pin().is_some())
@@ -193,17 +200,5 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.spot_checks.stop();
         self.fleet.stop();
-    }
-}
-
-/// One process owns a data folder, so that two never bill one counter. The lock ends with the process.
-fn lock(data_dir: &Path) -> Result<File, Error> {
-    DirBuilder::new().recursive(true).mode(0o700).create(data_dir).map_err(Error::file(data_dir))?;
-    let path = data_dir.join("lock");
-    let file = File::create(&path).map_err(Error::file(&path))?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(Error::Locked(data_dir.into())),
-        Err(TryLockError::Error(error)) => Err(Error::file(&path)(error)),
     }
 }

@@ -30,6 +30,29 @@ pub(crate) struct Envelope {
     pub(crate) leaf: Vec<u8>,
 }
 
+impl Envelope {
+    /// Whether the leaf records this payload and this signature.
+    pub(crate) fn matches_leaf(&self) -> bool {
+        let start = leaf_start(&sha256(&[&pae(&self.payload)]), &self.signature);
+        self.leaf.strip_prefix(start.as_bytes()).is_some_and(|rest| rest.starts_with(b"\""))
+    }
+}
+
+/// A leaf up to the end of its signature.
+fn leaf_start(digest: &Hash, signature_der: &[u8]) -> String {
+    format!(
+        concat!(
+            r#"{{"apiVersion":"{version}","kind":"{kind}","spec":{{"hashedRekordV002":{{"#,
+            r#""data":{{"algorithm":"SHA2_256","digest":"{digest}"}},"#,
+            r#""signature":{{"content":"{signature}"#,
+        ),
+        version = LEAF_VERSION,
+        kind = LEAF_KIND,
+        digest = BASE64_STANDARD.encode(digest),
+        signature = BASE64_STANDARD.encode(signature_der),
+    )
+}
+
 /// The private half of a [`ReceiptKey`].
 pub(crate) struct ReceiptSigner {
     secret: EcdsaKeyPair,
@@ -106,19 +129,7 @@ impl ReceiptKey {
     /// The Rekor entry for a signature. Verifiers rebuild it and compare bytes, so its keys are
     /// sorted and it has no spaces.
     pub(crate) fn leaf(&self, digest: &Hash, signature_der: &[u8]) -> Vec<u8> {
-        format!(
-            concat!(
-                r#"{{"apiVersion":"{version}","kind":"{kind}","spec":{{"hashedRekordV002":{{"#,
-                r#""data":{{"algorithm":"SHA2_256","digest":"{digest}"}},"#,
-                r#""signature":{{"content":"{signature}{end}"#,
-            ),
-            version = LEAF_VERSION,
-            kind = LEAF_KIND,
-            digest = BASE64_STANDARD.encode(digest),
-            signature = BASE64_STANDARD.encode(signature_der),
-            end = self.leaf_end,
-        )
-        .into_bytes()
+        (leaf_start(digest, signature_der) + &self.leaf_end).into_bytes()
     }
 
     /// Whether `leaf` records a signature by this key.

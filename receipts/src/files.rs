@@ -26,11 +26,33 @@ pub(crate) fn write(dir: &Path, name: &str, contents: impl AsRef<[u8]>, mode: u3
     sync_dir(dir)
 }
 
+/// Creates an empty private file, unless the name is taken.
+pub(crate) fn create_private(path: &Path) -> Result<(), Error> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, PRIVATE);
+    match options.write(true).create_new(true).open(path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(Error::io("create", path)(error)),
+        _ => Ok(()),
+    }
+}
+
 /// Creates a folder and its missing parents, durably.
 pub(crate) fn create_dir(dir: &Path) -> Result<(), Error> {
+    create_dir_with_mode(dir, 0o777)
+}
+
+pub(crate) fn create_private_dir(dir: &Path) -> Result<(), Error> {
+    create_dir_with_mode(dir, 0o700)
+}
+
+fn create_dir_with_mode(dir: &Path, mode: u32) -> Result<(), Error> {
     let dir = std::path::absolute(dir).map_err(Error::io("create", dir))?;
     let missing: Vec<_> = dir.ancestors().take_while(|folder| !folder.exists()).collect();
-    fs::create_dir_all(&dir).map_err(Error::io("create", &dir))?;
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, mode);
+    builder.recursive(true).create(&dir).map_err(Error::io("create", &dir))?;
     missing.into_iter().filter_map(Path::parent).try_for_each(sync_dir)
 }
 

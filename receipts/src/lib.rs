@@ -60,6 +60,7 @@ pub use log::Log;
 pub use peers::Witnessed;
 pub use public_keys::PublicKeys;
 pub use reader::{Published, Reader};
+pub use room::DiskSpace;
 pub use statement::Statement;
 pub use store::{Filter, Listed};
 pub use trust::Trust;

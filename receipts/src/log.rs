@@ -9,6 +9,7 @@ use crate::bundle::{Bundle, Inclusion};
 use crate::checkpoint::LogSigner;
 use crate::envelope::Envelope;
 use crate::merkle::Hash;
+use crate::public_keys::Tenure;
 use crate::store::NewEntry;
 use crate::writer::{MAX_BATCH, Reply, Request, Shared, Writer};
 use crate::{Error, PublicKeys, Reader, Statement, files, room, rotation};
@@ -28,7 +29,7 @@ impl Log {
     /// Opens the log in `data_dir`. A first start makes the folder, the keys and a random origin.
     /// Any number of processes may append to one log.
     pub fn open(data_dir: &Path) -> Result<Self, Error> {
-        files::create_dir(data_dir)?;
+        files::create_private_dir(data_dir)?;
         let (writer, shared) = Writer::open(data_dir)?;
         let reader = Reader::open(data_dir)?;
         let log_id = reader.store().identity()?.log_key.id();
@@ -63,6 +64,25 @@ impl Log {
         }
     }
 
+    /// What [`check_writable`](Self::check_writable) would find, without waiting for a write and
+    /// without naming a path. After a failed commit it starts a trial, whose result a later call gives.
+    pub fn write_fault(&self) -> Option<String> {
+        room::shortage(&self.database).or_else(|| {
+            self.shared.last_commit_failed().then(|| {
+                // A full queue has commits enough to tell.
+                _ = self.queue.try_send(Request::Probe(mpsc::sync_channel(1).0));
+                "its last commit failed".into()
+            })
+        })
+    }
+
+    /// Leaves the whole log in `log.db`, as dropping it does, and makes every later call fail. It is
+    /// for a process that ends while other threads still have the log.
+    pub fn close(&self) -> Result<(), Error> {
+        self.reader.store().close()?;
+        self.ask(Request::Close)
+    }
+
     /// Replaces the receipt key, logs that under both keys, and deletes the old private key.
     /// Appends may go on meanwhile.
     pub fn rotate(&self) -> Result<&PublicKeys, Error> {
@@ -77,7 +97,22 @@ impl Log {
     /// As [`bundle`](Self::bundle), but if `caller` is given, only an entry that names it is found.
     pub fn bundle_for(&self, id: &str, caller: Option<&str>) -> Result<Option<String>, Error> {
         let logged = self.reader.store().find(id, caller)?;
-        Ok(logged.map(|logged| self.render(logged)))
+        logged.map(|logged| self.check_signers(&logged).map(|()| self.render(logged))).transpose()
+    }
+
+    /// The store has checked the hashes, which cover neither the key's id nor the checkpoint's text.
+    fn check_signers(
+        &self,
+        (envelope, Inclusion { index, checkpoint, .. }): &(Envelope, Inclusion),
+    ) -> Result<(), Error> {
+        let is_signer = |tenure: &Tenure| tenure.key.id() == envelope.key_id && tenure.key.is_named_in(&envelope.leaf);
+        let own = &self.public_keys().own;
+        // Another process may have rotated the key.
+        let has_signer = own.tenures().any(is_signer) || self.reader.store().identity()?.tenures().any(is_signer);
+        if has_signer && own.log_key.open(&checkpoint.note) == Ok(checkpoint.head) {
+            return Ok(());
+        }
+        Err(Error::Corrupt { path: self.database.clone(), detail: format!("entry {index} does not match its signers") })
     }
 
     /// The bundles of the entries whose ids are `<id>.…`, the oldest first.

@@ -36,10 +36,27 @@ impl Peer {
         paths.iter().filter_map(|path| files::read_key(path, parse).transpose()).collect()
     }
 
+    /// As [`read_all`](Self::read_all), for a witness. One that took a damaged checkpoint for none
+    /// would cosign a rollback.
+    pub(crate) fn read_all_checked(data_dir: &Path) -> Result<Vec<Self>, Error> {
+        let peers = Self::read_all(data_dir)?;
+        match peers.iter().find(|peer| !peer.cosigned.is_empty() && peer.cosigned_head().is_none()) {
+            Some(peer) => {
+                let path = data_dir.join(PEERS_DIR).join(peer.file_name());
+                Err(Error::BadKey { path, detail: "its last checkpoint does not match its key".into() })
+            }
+            None => Ok(peers),
+        }
+    }
+
+    fn file_name(&self) -> String {
+        format!("{}.json", self.keys.log_key.origin())
+    }
+
     pub(crate) fn write(&self, data_dir: &Path) -> Result<(), Error> {
         let dir = data_dir.join(PEERS_DIR);
-        files::create_dir(&dir)?;
-        files::write(&dir, &format!("{}.json", self.keys.log_key.origin()), json::pretty(self), files::PUBLIC)
+        files::create_private_dir(&dir)?;
+        files::write(&dir, &self.file_name(), json::pretty(self), files::PUBLIC)
     }
 
     pub(crate) fn cosigned_head(&self) -> Option<TreeHead> {

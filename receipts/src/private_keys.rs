@@ -45,7 +45,7 @@ impl PrivateKeys {
             // No log was committed for these keys, so they have signed nothing.
             fs::remove_dir_all(&dir).map_err(Error::io("remove", &dir))?;
         }
-        files::create_dir(&dir)?;
+        files::create_private_dir(&dir)?;
 
         // Without the optional public half, which not every tool can read.
         let mut log = KeypairBytes { secret_key: [0; 32], public_key: None };

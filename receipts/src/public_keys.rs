@@ -11,7 +11,7 @@ use crate::json::Base64;
 use crate::peers::Peer;
 use crate::private_keys::{KEYS_DIR, NEXT_KEY_FILE, PUBLIC_FILE, RECEIPT_KEY_FILE};
 use crate::store::Store;
-use crate::{Error, files};
+use crate::{Error, Trust, files};
 
 pub(crate) const RECEIPT_PEM: &str = "receipt.pem";
 pub(crate) const LOG_VKEY: &str = "log.vkey";
@@ -66,7 +66,7 @@ impl Node {
     }
 
     /// Oldest first.
-    fn tenures(&self) -> impl Iterator<Item = &Tenure> {
+    pub(crate) fn tenures(&self) -> impl Iterator<Item = &Tenure> {
         self.past_receipt_keys.iter().chain([&self.receipt_key])
     }
 
@@ -124,6 +124,11 @@ impl PublicKeys {
             Node::read(&keys_dir.join(PUBLIC_FILE))?.ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })?
         };
         Ok(Self { own, peers: Peer::read_all(data_dir)?.into_iter().map(|peer| peer.keys).collect() })
+    }
+
+    /// Trusts these keys, as loading their export would.
+    pub fn trust(&self) -> Trust {
+        Trust::of(self.nodes())
     }
 
     /// How many other nodes' keys it has.

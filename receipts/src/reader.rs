@@ -39,6 +39,11 @@ impl Reader {
         indices.into_iter().map(|index| self.store().listed(index).map(&keep)).collect()
     }
 
+    /// How many entries the log has.
+    pub fn size(&self) -> Result<u64, Error> {
+        Ok(self.store().latest_checkpoint()?.head.size)
+    }
+
     /// The latest checkpoint, without cosignatures.
     pub fn checkpoint(&self) -> Result<String, Error> {
         Ok(self.store().latest_checkpoint()?.note)

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::checkpoint::LogKey;
 use crate::envelope::ReceiptKey;
 use crate::merkle::Hash;
-use crate::public_keys::{LOG_VKEY, NODES_DIR, RANGES, RECEIPT_PEM, Tenure};
+use crate::public_keys::{LOG_VKEY, NODES_DIR, Node, RANGES, RECEIPT_PEM, Tenure};
 use crate::{Error, files};
 
 /// Trusted logs and receipt keys. A receipt key counts only in the log that it was exported with,
@@ -57,6 +57,11 @@ impl Trust {
             return Err(bad_trust(dir, format!("its {RECEIPT_PEM} and {LOG_VKEY} are not a pair in {NODES_DIR}/")));
         }
         Ok(Self { logs })
+    }
+
+    pub(crate) fn of<'a>(nodes: impl Iterator<Item = &'a Node>) -> Self {
+        let log = |node: &Node| TrustedLog { key: node.log_key.clone(), tenures: node.tenures().cloned().collect() };
+        Self { logs: nodes.map(log).collect() }
     }
 
     /// The names of the trusted logs.

@@ -71,7 +71,8 @@ impl Witness {
     /// Only one process at a time may do this for a log.
     pub fn open(log: &Log) -> Result<Self, Error> {
         let data_dir = log.reader().data_dir().to_owned();
-        let peers = Peer::read_all(&data_dir)?.into_iter().map(|peer| (peer.keys.log_key.origin().into(), peer));
+        let peers =
+            Peer::read_all_checked(&data_dir)?.into_iter().map(|peer| (peer.keys.log_key.origin().into(), peer));
         Ok(Self { peers: Mutex::new(peers.collect()), changing: Mutex::default(), signer: log.log_signer(), data_dir })
     }
 

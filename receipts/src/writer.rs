@@ -24,6 +24,7 @@ pub(crate) enum Request {
     Rotate(Reply<()>),
     /// Finds out whether a commit would succeed.
     Probe(Reply<()>),
+    Close(Reply<()>),
 }
 
 /// What the writer tells the threads that call it.
@@ -122,6 +123,7 @@ impl Writer {
                     }
                     Request::Rotate(reply) => drop(reply.send(self.rotate())),
                     Request::Probe(reply) => probes.push(reply),
+                    Request::Close(reply) => drop(reply.send(self.store.empty_journal().and(self.store.close()))),
                 }
             }
             if !entries.is_empty() {

@@ -2,6 +2,7 @@
 
 mod auditing;
 mod backend;
+mod backup;
 mod devices;
 mod jobs;
 mod logging;
@@ -11,7 +12,7 @@ mod serve;
 mod settings;
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result};
@@ -41,6 +42,11 @@ enum Command {
     Devices(devices::Command),
     #[command(flatten)]
     Auditing(auditing::Command),
+    /// Copy the data folder into DIR, as a folder that can be started. It is safe while a service runs
+    Backup {
+        /// A new or empty folder
+        dir: PathBuf,
+    },
     /// Print a script that completes commands and flags in a shell
     Completions { shell: Shell },
 }
@@ -60,6 +66,7 @@ impl Cli {
             Command::Jobs(command) => command.run(settings),
             Command::Devices(command) => command.run(settings),
             Command::Auditing(command) => command.run(settings),
+            Command::Backup { dir } => backup::run(&settings, &dir),
             Command::Completions { shell } => print_completions(shell),
         }
     }

@@ -4,7 +4,9 @@ mod books;
 mod fixtures;
 mod forged;
 mod honest;
+mod served;
 mod totals;
+mod upgrade;
 
 use std::fs;
 use std::path::{Path, PathBuf};

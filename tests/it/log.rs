@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 use joulemux_receipts::{Audit, AuditError, Folder, Trust};
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Service, eventually, gemm, need, tensor, with};
+use crate::support::{Machine, Mounted, Service, eventually, gemm, tensor, with};
 
 const NOTE: &str = "/receipt/verificationMaterial/tlogEntries/0/inclusionProof/checkpoint/envelope";
 
@@ -308,7 +308,10 @@ fn assert_survives_a_full_disk(machine: &Machine, set_full: impl Fn(&Service, bo
         assert_eq!([(); 3].map(|()| attempt()), [503; 3]);
         assert_eq!(service.post("/v1/keys/rotate", b"").0, 503);
         checkpoints.push(checkpoint(&service));
+        assert_eq!(service.get("/readyz").0, 503);
         set_full(&service, false);
+        // A load balancer sends no job until then.
+        eventually("readiness", || (service.get("/readyz").0 == 200).then_some(()));
         assert_eq!([(); 3].map(|()| attempt()), [200; 3]);
     }
     assert_nothing_is_lost(machine, &answers, &checkpoints);
@@ -316,20 +319,9 @@ fn assert_survives_a_full_disk(machine: &Machine, set_full: impl Fn(&Service, bo
 
 #[test]
 fn a_full_disk_refuses_jobs_and_recovers() {
-    struct Mounted(std::path::PathBuf);
-    impl Drop for Mounted {
-        fn drop(&mut self) {
-            let _ = Command::new("umount").arg(&self.0).status();
-        }
-    }
     let machine = machine();
-    fs::create_dir(machine.path("data")).unwrap();
-    let mount =
-        Command::new("mount").args(["-t", "tmpfs", "-o", "size=8m", "tmpfs"]).arg(machine.path("data")).output();
-    if !need("mount", mount.is_ok_and(|output| output.status.success())) {
-        return;
-    }
-    let (_mounted, filler) = (Mounted(machine.path("data")), machine.path("data/filler"));
+    let Some(_disk) = Mounted::tmpfs(&machine.path("data"), "8m") else { return };
+    let filler = machine.path("data/filler");
     assert_survives_a_full_disk(&machine, |_, is_full| match is_full {
         true => drop(fs::write(&filler, vec![0; 8 << 20]).unwrap_err()),
         false => fs::remove_file(&filler).unwrap(),

@@ -6,6 +6,7 @@ mod bounds;
 mod cluster;
 mod commands;
 mod counters;
+mod data_folder;
 mod desk;
 mod fabrics;
 mod faults;

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use joulemux_receipts::PublicKeys;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::ledger::Record;
+use super::ledger::{Record, StoredEnding};
 use super::record::{Ending, Head};
 use super::roster::Sighting;
-use super::{Desk, JobStatus, JobSummary, Shared};
-use crate::JobError;
+use super::{Desk, JobStatus, JobSummary, Shared, damaged};
 use crate::nodes::Question;
 use crate::tensors::{Hold, Outgoing, OutputForm, Ref, TensorOutput};
 use crate::verification::unchecked_predicate;
+use crate::{JobError, VerificationError, verify_receipt};
 
 /// The fields of a response that its receipt repeats.
 const RECEIPTED_FIELDS: [&str; 11] =
@@ -178,7 +179,10 @@ impl Desk {
             }
             Found::Ended(record) => match self.shared.ending(&record.head)? {
                 Ending::Answered { json, .. } => Ok(read::<Fields>(json.as_bytes())?.transcript),
-                Ending::Failed(_) | Ending::Receipted(_) => Err(none("it ended without a result")),
+                Ending::Failed(_) => Err(none("it ended without a result")),
+                Ending::Receipted(_) => {
+                    Err(none("only its receipt is kept, as it was sent with store: false or the disk was nearly full"))
+                }
             },
         }
     }
@@ -221,12 +225,30 @@ impl Shared {
         match self.ending(head)? {
             Ending::Answered { json, form, .. } => self.complete(head, &json, form, held),
             Ending::Failed(error) => Err(error),
-            Ending::Receipted(_) => Err(JobError::new("internal", format!("the job {} has no stored answer", head.id))),
+            Ending::Receipted(_) => {
+                let cause = format!("the job {} has run with store: false, so only its receipt is kept", head.id);
+                Err(JobError::new("conflict", format!("{cause}: GET /v1/jobs/{}", head.id)))
+            }
         }
     }
 
     fn ending(&self, head: &Head) -> Result<Ending, JobError> {
-        self.ledger.ending(head)?.ok_or_else(|| self.not_found(&head.id))
+        let StoredEnding { ending, is_checked } = self.ledger.ending(head)?.ok_or_else(|| self.not_found(&head.id))?;
+        if let (Ending::Answered { json, .. }, false) = (&ending, is_checked) {
+            self.check_against_receipt(head, json)?;
+        }
+        Ok(ending)
+    }
+
+    /// For an answer without a checksum.
+    fn check_against_receipt(&self, head: &Head, fields: &str) -> Result<(), JobError> {
+        let trust = PublicKeys::load(self.engine.store.data_dir())?.trust();
+        match verify_receipt(self.complete(head, fields, None, None)?.as_ref(), &trust, None) {
+            Ok(_) => Ok(()),
+            // That a signed claim is implausible says nothing of the disk.
+            Err(VerificationError::Content(check)) if !["response", "output"].contains(&check.name) => Ok(()),
+            Err(_) => Err(damaged("answer", &head.id)),
+        }
     }
 
     /// Puts the receipt, and a result that was stored, into a JSON object. The rest keeps its bytes.

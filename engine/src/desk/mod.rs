@@ -6,6 +6,8 @@
 //! before its receipt, so after a crash the log decides: with a receipt the stored answer stands,
 //! and without one the job has not happened yet. No job gets two receipts, and no receipt lacks its answer.
 //! An answer from another node has its receipt already, and is stored whole.
+//!
+//! Whatever is read back from the disk is checked first, so damage gives an error and never a wrong result.
 
 mod answers;
 mod cluster;
@@ -33,6 +35,7 @@ pub use roster::Load;
 use roster::Roster;
 use spool::Spool;
 
+use crate::data_folder::{JOBS_DB, QUEUE};
 use crate::jobs::Task;
 use crate::tensors::Needs;
 use crate::{Engine, Error, JobError, Request};
@@ -47,7 +50,7 @@ const CANCEL_WAIT: Duration = Duration::from_secs(10);
 pub struct Desk {
     shared: Arc<Shared>,
     /// Closing the channel ends the thread.
-    tidier: Option<(Sender<()>, JoinHandle<()>)>,
+    tidier: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
 }
 
 struct Shared {
@@ -65,13 +68,13 @@ impl Desk {
     /// Takes up the jobs that the last process left. Each starts once its model is loaded.
     pub fn open(engine: Arc<Engine>) -> Result<Self, Error> {
         let data_dir = engine.store.data_dir().to_owned();
-        let path = data_dir.join("jobs.db");
+        let path = data_dir.join(JOBS_DB);
         let unusable = |error: JobError| Error::File { path: path.clone(), detail: error.detail };
         let ledger = Ledger::open(&path).map_err(unusable)?;
         let shared = Arc::new(Shared {
             roster: Roster::new(ledger.last_created_us().map_err(unusable)?),
             ledger,
-            spool: Spool::open(data_dir.join("queue"))?,
+            spool: Spool::open(data_dir.join(QUEUE))?,
             key_turn: Mutex::default(),
             runners: Mutex::default(),
             engine,
@@ -86,7 +89,7 @@ impl Desk {
                 own.tidy();
             }
         });
-        Ok(Self { shared, tidier: Some((stop, tidier.map_err(Error::file(&path))?)) })
+        Ok(Self { shared, tidier: Mutex::new(Some((stop, tidier.map_err(Error::file(&path))?))) })
     }
 
     /// The engine that runs the jobs.
@@ -116,15 +119,35 @@ impl Desk {
         }
         warn_of("write the last jobs", self.shared.ledger.flush());
     }
+
+    /// Closes the databases, so that none leaves anything in a side file. It is for a process that
+    /// ends without dropping the desk. To a job that still runs, this is a crash.
+    pub fn close(&self) -> Result<(), Error> {
+        self.stop_tidying();
+        let (ledger, engine) = (&self.shared.ledger, self.engine());
+        warn_of("write the last jobs", ledger.flush());
+        // The ledger goes first, or it would record such a job as failed.
+        let ledger_closed = ledger.close().map_err(Error::file(&engine.store.data_dir().join(JOBS_DB)));
+        let log_closed = engine.log().close().map_err(Error::from);
+        log_closed.and(ledger_closed).and(engine.fleet.state.close())
+    }
+
+    fn stop_tidying(&self) {
+        if let Some((stop, thread)) = self.tidier.lock().unwrap().take() {
+            drop(stop);
+            // A panic there has already been printed.
+            _ = thread.join();
+        }
+    }
 }
 
 impl Drop for Desk {
     fn drop(&mut self) {
         self.drain(Duration::ZERO);
-        let tidier = self.tidier.take().map(|(_stop, thread)| thread);
+        self.stop_tidying();
         let runners = std::mem::take(&mut *self.shared.runners.lock().unwrap());
         // A panic there has already been printed.
-        runners.into_iter().chain(tidier).for_each(|thread| _ = thread.join());
+        runners.into_iter().for_each(|thread| _ = thread.join());
     }
 }
 
@@ -170,6 +193,12 @@ fn warn_of(what: &str, result: Result<(), JobError>) {
     if let Err(error) = result {
         tracing::warn!(%error, "cannot {what}");
     }
+}
+
+/// `what` is the part of the job that no longer matches its checksum or its receipt.
+fn damaged(what: &str, id: &str) -> JobError {
+    tracing::error!(job_id = id, "a stored {what} is damaged; check the disk");
+    JobError::new("internal", format!("the stored {what} of the job {id} is damaged; send the job again as a new one"))
 }
 
 fn stopping() -> JobError {

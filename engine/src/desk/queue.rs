@@ -11,6 +11,7 @@ use super::record::{Ending, Head, Order};
 use super::roster::{Place, Turn};
 use super::run::{Admission, still_running, store_large_result};
 use super::{CANCEL_WAIT, Desk, IdempotencyKey, JobStatus, JobSummary, Shared, cancelled, warn_of};
+use crate::data_folder::Purpose;
 use crate::jobs::Task;
 use crate::nodes::{Accepted, HANDED_OVER, Question};
 use crate::tensors::Hold;
@@ -48,6 +49,10 @@ impl Desk {
         key: Option<IdempotencyKey>,
         home: Option<&str>,
     ) -> Result<JobSummary, JobError> {
+        if !request.is_stored() {
+            let cause = "store is false, but a queued job must be stored until it is fetched";
+            return Err(JobError::invalid(format!("{cause}; leave out one of the two")));
+        }
         let (desk, store, request_bytes) = (&self.shared, &self.shared.engine.store, json.len() as u64);
         let place = match desk
             .admit(&request, key, || desk.roster.reserve(&request, key, request_bytes, &store.limits))?
@@ -66,8 +71,9 @@ impl Desk {
         // Routing makes every check that running would.
         self.route(request)?;
 
-        let order = Order { seed, request_bytes, needs, home: home.map(String::from) };
-        desk.spool.put(&place.head.id, json)?;
+        let _room = store.disk.claim(request_bytes, Purpose::Job)?;
+        let request_checksum = Some(desk.spool.put(&place.head.id, json)?);
+        let order = Order { seed, request_bytes, request_checksum, needs, home: home.map(String::from) };
         if let Err(error) = desk.ledger.accept(&place.head, &order) {
             warn_of("remove a request", desk.spool.remove(&place.head.id));
             return Err(error);
@@ -111,16 +117,17 @@ impl Shared {
             let end = |error| self.ledger.end(&head, &Ending::Failed(error), Survive::PowerCut);
             match order {
                 _ if self.has_receipt(&head.id)? => self.ledger.confirm(&head)?,
+                Err(damage) => end(damage)?,
                 // Its caller has had no answer, and sends it again.
-                None => self.ledger.forget(&head)?,
-                Some(_) if status == JobStatus::Cancelled => end(cancelled())?,
-                Some(_) if starts >= MOST_STARTS => {
+                Ok(None) => self.ledger.forget(&head)?,
+                Ok(Some(_)) if status == JobStatus::Cancelled => end(cancelled())?,
+                Ok(Some(_)) if starts >= MOST_STARTS => {
                     end(JobError::new(
                         "internal",
                         format!("the service crashed {starts} times while it ran this job"),
                     ))?;
                 }
-                Some(order) => {
+                Ok(Some(order)) => {
                     if status != JobStatus::Queued {
                         self.ledger.requeue(&head)?;
                     }
@@ -171,12 +178,18 @@ impl Shared {
         self.nodes().into_iter().for_each(|nodes| nodes.release(&head.id));
     }
 
+    /// The request of an unfinished asynchronous job, checked against its checksum.
+    pub(super) fn queued_request(&self, id: &str) -> Result<Vec<u8>, JobError> {
+        let order = self.ledger.order(id)?.ok_or_else(|| JobError::new("not_found", format!("{id} is not queued")))?;
+        self.spool.read(id, &order)
+    }
+
     fn run_order(&self, place: &Place, order: &Order) -> Result<(), JobError> {
         let head: &Head = &place.head;
         self.nodes().map_or(Ok(()), |nodes| nodes.check_owned(&head.id))?;
         let memory_bytes = order.request_bytes + order.needs.memory_bytes();
         let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(memory_bytes))?;
-        let request = self.engine.parse_seeded(&self.spool.read(&head.id)?, order.seed)?;
+        let request = self.engine.parse_seeded(&self.queued_request(&head.id)?, order.seed)?;
         let request = order.home.iter().fold(request, |request, home| request.accepted_on(home));
         let mut request =
             request.with_id(head.id.clone()).with_caller(head.caller.clone()).with_cancel(place.cancel.clone());
@@ -191,6 +204,7 @@ impl Shared {
 
         self.ledger.add_starts(head, 1)?;
         self.run_kept(place, request, form, true)
+            .map(drop)
             .inspect_err(|_| warn_of("note a stop", self.ledger.add_starts(head, -1)))
     }
 }

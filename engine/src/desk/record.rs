@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::IdempotencyKey;
+use crate::data_folder::Checksum;
 use crate::jobs::Task;
 use crate::tensors::{Needs, OutputForm};
 use crate::{JobError, Request};
@@ -79,6 +80,9 @@ pub(super) struct Order {
     /// For a request that has none.
     pub(super) seed: u64,
     pub(super) request_bytes: u64,
+    /// A job that was queued before there were checksums has none.
+    #[serde(default)]
+    pub(super) request_checksum: Option<Checksum>,
     pub(super) needs: Needs,
     /// The node that accepted it, if it was adopted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -95,7 +99,7 @@ pub(super) enum Ending {
         /// The form that was asked for, if the result was stored instead.
         form: Option<OutputForm>,
     },
-    /// All that is kept of a synchronous GEMM or softmax without a key is its receipt.
+    /// Only the receipt is kept: of a synchronous GEMM or softmax without a key, and with `store: false`.
     Receipted(JobStatus),
     Failed(JobError),
 }

@@ -5,6 +5,7 @@ use super::ledger::Survive;
 use super::record::{Ending, Head};
 use super::roster::Place;
 use super::{Desk, IdempotencyKey, JobStatus, Shared, stopping, warn_of};
+use crate::data_folder::Purpose;
 use crate::jobs::Task;
 use crate::nodes::Reply;
 use crate::tensors::{Hold, Needs, OutputForm};
@@ -29,7 +30,8 @@ impl Desk {
             return Ok(Answer::relayed(json, Hold::default())?.repeated());
         }
         let mut needs = desk.needs(&mut request)?;
-        if key.is_some() || place.head.has_transcript() {
+        let is_stored = request.is_stored();
+        if is_stored && (key.is_some() || place.head.has_transcript()) {
             desk.make_room_for_answer(&request.caller, key.is_some())?;
         }
         // A result that is stored is still spelled out in the answer.
@@ -38,16 +40,16 @@ impl Desk {
         let _lease = store.lease(&request.caller, &needs)?;
         let memory = store.hold_memory(memory_bytes)?;
         if key.is_none() {
-            return Ok(match desk.run_unkept(&place.head, request)? {
-                Reply::Own(response) => Answer::of(&response, memory),
-                Reply::Relayed { json, .. } => Answer::new(json.into(), memory),
-            });
+            return Ok(answer_of(desk.run_unkept(&place.head, request)?, memory));
         }
-        if let Err(error) = desk.run_kept(&place, request, form, false) {
-            warn_of("free an idempotency key", desk.ledger.forget(&place.head));
-            return Err(error);
+        match desk.run_kept(&place, request, form, false) {
+            Ok(_) if is_stored => desk.kept_answer(&place.head, Some(memory)),
+            Ok(outcome) => Ok(answer_of(outcome?, memory)),
+            Err(error) => {
+                warn_of("free an idempotency key", desk.ledger.forget(&place.head));
+                Err(error)
+            }
         }
-        desk.kept_answer(&place.head, Some(memory))
     }
 
     /// Refuses what [`Desk::run`] would on an idle service, and runs nothing. Returns how many such
@@ -95,11 +97,17 @@ impl Shared {
             let fix = "wait until some expire, or send the job without Idempotency-Key and respond-async";
             return Err(JobError::new("overloaded", format!("{cause}; {fix}")));
         }
-        Ok(())
+        if is_kept { self.check_disk() } else { Ok(()) }
+    }
+
+    /// An answer's size is not known before its job, so only the reserve is looked at.
+    fn check_disk(&self) -> Result<(), JobError> {
+        self.engine.store.disk.claim(0, Purpose::Job).map(drop)
     }
 
     /// The caller is waiting and will not retry, so the record follows the receipt and costs no fsync.
     fn run_unkept(&self, head: &Head, request: Request) -> Result<Reply, JobError> {
+        let is_stored = request.is_stored() && (!head.has_transcript() || self.check_disk().is_ok());
         let mut noted = None;
         let result = self.engine.run_anywhere(request, false, &mut |outcome| {
             noted = Some(match outcome {
@@ -115,7 +123,7 @@ impl Shared {
             let answered = || Ending::Answered { status, json: json.clone(), form: None };
             noted = Some(if head.has_transcript() { answered() } else { Ending::Receipted(status) });
         }
-        match noted {
+        match noted.map(|ending| stored_part(ending, is_stored)) {
             Some(_) if result.is_err() && !self.has_receipt(&head.id)? => {}
             Some(Ending::Receipted(status)) => self.ledger.end_later(head, status),
             Some(ending) => warn_of("record a job", self.ledger.end(head, &ending, Survive::Crash)),
@@ -124,40 +132,51 @@ impl Shared {
         result
     }
 
-    /// Succeeds if the job now has a receipt, however it ended. The ledger then has that ending.
+    /// Returns the job's outcome if it now has a receipt, however it ended. The ledger then has that ending.
     pub(super) fn run_kept(
         &self,
         place: &Place,
         request: Request,
         form: Option<OutputForm>,
         is_queued: bool,
-    ) -> Result<(), JobError> {
-        let result = self.engine.run_anywhere(request, is_queued, &mut |outcome| {
+    ) -> Result<Result<Reply, JobError>, JobError> {
+        let is_stored = request.is_stored();
+        let end = |ending| self.ledger.end(&place.head, &stored_part(ending, is_stored), Survive::PowerCut);
+        let outcome = self.engine.run_anywhere(request, is_queued, &mut |outcome| {
             let ending = ending_of(outcome, form);
             if ending.status() == JobStatus::Cancelled && place.is_interrupted() {
                 return Err(stopping());
             }
-            self.ledger.draft(&place.head, &ending)
+            self.ledger.draft(&place.head, &stored_part(ending, is_stored))
         });
-        if let Ok(Reply::Relayed { json, was_cancelled }) = result {
-            if was_cancelled && place.is_interrupted() {
-                return Err(stopping());
+        match &outcome {
+            Ok(Reply::Relayed { was_cancelled: true, .. }) if place.is_interrupted() => return Err(stopping()),
+            Ok(Reply::Relayed { json, was_cancelled }) => {
+                end(Ending::Answered { status: status_of(*was_cancelled), json: json.clone(), form })?;
             }
-            let ending = Ending::Answered { status: status_of(was_cancelled), json, form };
-            return self.ledger.end(&place.head, &ending, Survive::PowerCut);
-        }
-        if let Err(error) = result
-            && !self.has_receipt(&place.head.id)?
-        {
-            // Only a fabric finds an overflow, so the receipt is another node's.
-            if error.code == "non_finite" && self.engine.receipt(&place.head.id, None)?.is_some() {
-                return self.ledger.end(&place.head, &Ending::Failed(error), Survive::PowerCut);
+            Err(error) if !self.has_receipt(&place.head.id)? => {
+                // Only a fabric finds an overflow, so the receipt is another node's.
+                if error.code != "non_finite" || self.engine.receipt(&place.head.id, None)?.is_none() {
+                    return Err(if place.is_interrupted() { stopping() } else { error.clone() });
+                }
+                end(Ending::Failed(error.clone()))?;
             }
-            return Err(if place.is_interrupted() { stopping() } else { error });
+            _ => warn_of("confirm a job's end", self.ledger.confirm(&place.head)),
         }
-        warn_of("confirm a job's end", self.ledger.confirm(&place.head));
-        Ok(())
+        Ok(outcome)
     }
+}
+
+fn answer_of(reply: Reply, memory: Hold) -> Answer {
+    match reply {
+        Reply::Own(response) => Answer::of(&response, memory),
+        Reply::Relayed { json, .. } => Answer::new(json.into(), memory),
+    }
+}
+
+/// Even an error may quote a prompt.
+fn stored_part(ending: Ending, is_stored: bool) -> Ending {
+    if is_stored { ending } else { Ending::Receipted(ending.status()) }
 }
 
 /// A kept job's large result goes to the tensor store, under the caller's quota, and is spelled out

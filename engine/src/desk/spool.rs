@@ -8,6 +8,9 @@ use std::path::PathBuf;
 
 use tempfile::NamedTempFile;
 
+use super::damaged;
+use super::record::Order;
+use crate::data_folder::{Checksum, checksum, create_private_dir};
 use crate::{Error, JobError};
 
 pub(super) struct Spool {
@@ -16,12 +19,12 @@ pub(super) struct Spool {
 
 impl Spool {
     pub(super) fn open(folder: PathBuf) -> Result<Self, Error> {
-        fs::create_dir_all(&folder).map_err(Error::file(&folder))?;
+        create_private_dir(&folder).map_err(Error::file(&folder))?;
         Ok(Self { folder })
     }
 
-    /// Returns once the request is durable.
-    pub(super) fn put(&self, id: &str, json: &[u8]) -> Result<(), JobError> {
+    /// Returns the request's checksum once it is durable.
+    pub(super) fn put(&self, id: &str, json: &[u8]) -> Result<Checksum, JobError> {
         let write = || {
             let mut file = NamedTempFile::new_in(&self.folder)?;
             file.write_all(json)?;
@@ -29,11 +32,14 @@ impl Spool {
             file.persist(self.path(id))?;
             File::open(&self.folder)?.sync_all()
         };
-        write().map_err(fault)
+        write().map(|()| checksum([Some(json)])).map_err(fault)
     }
 
-    pub(super) fn read(&self, id: &str) -> Result<Vec<u8>, JobError> {
-        fs::read(self.path(id)).map_err(fault)
+    pub(super) fn read(&self, id: &str, order: &Order) -> Result<Vec<u8>, JobError> {
+        let json = fs::read(self.path(id)).map_err(fault)?;
+        let is_intact = json.len() as u64 == order.request_bytes
+            && order.request_checksum.is_none_or(|stored| stored == checksum([Some(&*json)]));
+        if is_intact { Ok(json) } else { Err(damaged("request", id)) }
     }
 
     pub(super) fn remove(&self, id: &str) -> Result<(), JobError> {

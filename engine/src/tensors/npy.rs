@@ -51,9 +51,11 @@ pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
     Ok(Array { element, shape, bytes })
 }
 
-/// The dtype and shape of a stored tensor, from the start of its file.
-pub(super) fn read_canonical_header(start: &[u8]) -> Option<(Dtype, Vec<usize>)> {
-    let (Layout { element, shape, .. }, _) = read_layout(start).ok()?;
+/// The dtype and shape of a stored tensor, from the start of its file, if they fit the file's size.
+pub(super) fn read_canonical_header(start: &[u8], file_bytes: u64) -> Option<(Dtype, Vec<usize>)> {
+    let (Layout { element, shape, .. }, data) = read_layout(start).ok()?;
+    let header_bytes = start.len() - data.len();
+    element.check_length(&shape, (file_bytes as usize).checked_sub(header_bytes)?).ok()?;
     let dtype = [Dtype::Int8, Dtype::Int32, Dtype::Float32].into_iter().find(|dtype| dtype.to_string() == element.name);
     Some((dtype?, shape))
 }
@@ -102,10 +104,16 @@ fn split(file: &[u8]) -> Result<(Header, &[u8]), JobError> {
     let dict = header.trim();
     let is_flat = dict.matches('{').count() == 1 && dict.matches(['(', '[']).count() <= 1;
     let is_plain = header.len() <= MAX_HEADER_BYTES && dict.len() <= MAX_DICT_BYTES && is_flat;
-    match is_plain.then(|| dict.parse()) {
+    match is_plain.then(|| without_long_suffixes(dict).parse()) {
         Some(Ok(Value::Dict(header))) => Ok((header, data)),
         _ => Err(malformed("its header is not a plain Python dict")),
     }
+}
+
+/// Python 2 wrote a size such as `2L`, and NumPy still reads it.
+fn without_long_suffixes(dict: &str) -> String {
+    let is_suffix = |at: usize, letter| letter == 'L' && dict[..at].ends_with(|last: char| last.is_ascii_digit());
+    dict.char_indices().filter(|&(at, letter)| !is_suffix(at, letter)).map(|(_, letter)| letter).collect()
 }
 
 fn malformed(cause: &str) -> JobError {

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::Ref;
 use crate::JobError;
+use crate::data_folder::DiskClaim;
 
 /// A smaller tensor counts as this much, which bounds the number of files and the memory of this index.
 const LEAST_CHARGE_BYTES: u64 = 64 << 10;
@@ -109,6 +110,7 @@ pub(crate) struct Lease {
     shelf: Arc<Mutex<Shelf>>,
     pinned: Vec<Ref>,
     reserved_bytes: u64,
+    disk: Option<DiskClaim>,
 }
 
 impl Lease {
@@ -128,7 +130,12 @@ impl Lease {
         shelf.reserved_bytes += reserved_bytes;
         pinned.iter().for_each(|&name| *shelf.pins.entry(name).or_default() += 1);
         drop(shelf);
-        Ok(Self { shelf: shared, pinned: pinned.into(), reserved_bytes })
+        Ok(Self { shelf: shared, pinned: pinned.into(), reserved_bytes, disk: None })
+    }
+
+    pub(super) fn with_disk(mut self, claim: DiskClaim) -> Self {
+        self.disk = Some(claim);
+        self
     }
 }
 

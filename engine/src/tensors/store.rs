@@ -19,6 +19,7 @@ use super::element::check_size;
 use super::memory::Memory;
 use super::shelf::{Entry, Shelf, missing};
 use super::{Hold, Lease, Needs, Outgoing, Ref, StoredTensor, TensorPage, npy};
+use crate::data_folder::{Disk, Purpose, TENSORS, create_private_dir};
 use crate::{Config, Error, JobError, Limits};
 
 /// A use renews a tensor once this share of its lifetime has passed, which spares most jobs a write.
@@ -35,6 +36,7 @@ pub struct Upload {
 pub(crate) struct Store {
     folder: PathBuf,
     pub(crate) limits: Limits,
+    pub(crate) disk: Disk,
     shelves: Mutex<HashMap<Owner, Arc<Mutex<Shelf>>>>,
     /// Nothing expires before this.
     next_expiry: Mutex<SystemTime>,
@@ -58,10 +60,11 @@ impl Owner {
 
 impl Store {
     pub(crate) fn open(config: &Config) -> Result<Self, Error> {
-        let (folder, limits) = (config.data_dir.join("tensors"), config.limits.clone());
+        let (folder, limits) = (config.data_dir.join(TENSORS), config.limits.clone());
         let shelves = read_shelves(&folder).map_err(Error::file(&folder))?;
         Ok(Self {
             folder,
+            disk: Disk::new(config.data_dir.clone()),
             shelves: Mutex::new(shelves),
             next_expiry: Mutex::new(SystemTime::UNIX_EPOCH),
             cache: Cache::new(limits.tensor_cache_bytes),
@@ -86,12 +89,15 @@ impl Store {
 
     /// Claims a job's operands, and room for its result if that is to be stored.
     pub(crate) fn lease(&self, caller: &str, needs: &Needs) -> Result<Lease, JobError> {
-        Lease::take(self.shelf(Owner::of(caller)), &needs.refs, needs.stored_bytes(), self.limits.stored_bytes)
+        let (shelf, bytes) = (self.shelf(Owner::of(caller)), needs.stored_bytes());
+        let lease = Lease::take(shelf, &needs.refs, bytes, self.limits.stored_bytes)?;
+        Ok(if bytes == 0 { lease } else { lease.with_disk(self.disk.claim(bytes, Purpose::Job)?) })
     }
 
-    /// [`Store::lease`] for a job that has been accepted, whatever the quota is now.
+    /// [`Store::lease`] for a job that has been accepted, whatever the quota and the disk allow now.
     pub(crate) fn restore_lease(&self, caller: &str, needs: &Needs) -> Result<Lease, JobError> {
-        Lease::take(self.shelf(Owner::of(caller)), &needs.refs, needs.stored_bytes(), u64::MAX)
+        let (shelf, bytes) = (self.shelf(Owner::of(caller)), needs.stored_bytes());
+        Ok(Lease::take(shelf, &needs.refs, bytes, u64::MAX)?.with_disk(self.disk.claim_regardless(bytes)))
     }
 
     /// The file is written even if it is there, which mends a damaged copy.
@@ -104,6 +110,7 @@ impl Store {
         let (owner, name) = (Owner::of(caller), Ref::of(&tensor));
         let added_bytes = if self.entry(owner, name).is_ok() { 0 } else { tensor.bytes().len() as u64 };
         let _room = Lease::take(self.shelf(owner), &[name], added_bytes, self.limits.stored_bytes)?;
+        let _disk = self.disk.claim(tensor.bytes().len() as u64, Purpose::Upload)?;
         let entry = self.write(owner, name, &tensor)?;
         Ok(Upload { tensor: entry.describe(name, self.limits.tensor_lifetime()), warnings })
     }
@@ -111,7 +118,10 @@ impl Store {
     /// Stores a job's result. The quota is not asked, since the energy has been spent: a lease kept room for it.
     pub(super) fn keep_result(&self, caller: &str, name: Ref, tensor: &Tensor) -> Result<(), JobError> {
         let owner = Owner::of(caller);
-        self.renew(owner, name).or_else(|_| self.write(owner, name, tensor).map(drop))
+        if self.renew(owner, name).is_ok() && file_holds(&self.path(owner, name), tensor).unwrap_or(false) {
+            return Ok(());
+        }
+        self.write(owner, name, tensor).map(drop)
     }
 
     /// Stores another node's copy. It is named by what it holds, so a damaged one is never taken for the tensor.
@@ -137,7 +147,7 @@ impl Store {
         let folder = path.parent().expect("a tensor is inside its owner's folder");
         let write = || {
             if !folder.exists() {
-                fs::create_dir_all(folder)?;
+                create_private_dir(folder)?;
                 File::open(&self.folder)?.sync_all()?;
             }
             let mut file = NamedTempFile::new_in(folder)?;
@@ -187,7 +197,10 @@ impl Store {
         self.renew(owner, name)?;
         let state = match fs::read(self.path(owner, name)) {
             Ok(file) if Sha256::digest(&file) == name.0 => return Ok(file),
-            Ok(_) => "damaged",
+            Ok(_) => {
+                tracing::error!(tensor = %name, "a stored tensor is damaged; check the disk");
+                "damaged"
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => "no longer stored",
             Err(error) => return Err(JobError::new("unavailable", format!("cannot read the tensor {name}: {error}"))),
         };
@@ -270,12 +283,26 @@ impl Store {
     }
 }
 
-/// Lists the files, and removes those that a crash left half written.
+/// Compares piece by piece, since the memory for a second copy has not been set aside.
+fn file_holds(path: &Path, tensor: &Tensor) -> io::Result<bool> {
+    let (mut file, header) = (File::open(path)?, npy::canonical_header(tensor));
+    let mut stored = Vec::new();
+    for piece in [&*header].into_iter().chain(tensor.bytes().chunks(1 << 20)) {
+        stored.resize(piece.len(), 0);
+        file.read_exact(&mut stored)?;
+        if stored != piece {
+            return Ok(false);
+        }
+    }
+    Ok(file.read(&mut [0])? == 0)
+}
+
+/// Lists the files, and removes those that a crash left half written or whose header is damaged.
 fn read_shelves(folder: &Path) -> io::Result<HashMap<Owner, Arc<Mutex<Shelf>>>> {
     fn digest<T: hex::FromHex>(path: &Path) -> Option<T> {
         T::from_hex(path.file_stem()?.as_encoded_bytes()).ok()
     }
-    fs::create_dir_all(folder)?;
+    create_private_dir(folder)?;
     let mut shelves = HashMap::new();
     for owner_folder in fs::read_dir(folder)? {
         let owner_folder = owner_folder?.path();
@@ -295,7 +322,8 @@ fn read_shelves(folder: &Path) -> io::Result<HashMap<Owner, Arc<Mutex<Shelf>>>> 
 
 fn read_entry(path: &Path) -> io::Result<Option<Entry>> {
     let (file, mut start) = (File::open(path)?, Vec::new());
-    let used_at = file.metadata()?.modified()?;
+    let metadata = file.metadata()?;
     file.take(npy::MAX_CANONICAL_HEADER_BYTES).read_to_end(&mut start)?;
-    Ok(npy::read_canonical_header(&start).map(|(dtype, shape)| Entry { dtype, shape, used_at }))
+    let used_at = metadata.modified()?;
+    Ok(npy::read_canonical_header(&start, metadata.len()).map(|(dtype, shape)| Entry { dtype, shape, used_at }))
 }

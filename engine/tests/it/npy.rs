@@ -29,6 +29,8 @@ fn every_ordinary_file_is_stored_as_its_clean_twin() {
     assert_eq!(file(3, "'>i8'", "True", column_major.map(|v| i64::from(v).to_be_bytes()).concat()), integers);
     assert_eq!(file(1, "'<i2'", "False", row_major.map(|v| i16::from(v).to_le_bytes()).concat()), integers);
 
+    assert_eq!(upload(&rig, &npy(1, "'|i1'", "False", "(2L, 3L, 2L)", &row_major)), integers, "as Python 2 wrote it");
+
     let floats = file(1, "'<f4'", "False", row_major.map(|v| f32::from(v).to_le_bytes()).concat());
     assert_eq!(file(1, "'>f4'", "True", column_major.map(|v| f32::from(v).to_be_bytes()).concat()), floats);
     assert_eq!(file(1, "'<f2'", "False", row_major.map(|v| half::f16::from(v).to_le_bytes()).concat()), floats);
@@ -52,6 +54,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         (plain("'<f4'", "(4294967296, 4294967296)", &[]), "too_large", "--max-tensor-mib"),
         (plain("'<f4'", "(100000, 100000)", &[0; 4]), "too_large", "at least 40000000000 bytes"),
         (plain("'<f4'", &format!("({}1,)", "-".repeat(9001)), &[]), "malformed", "not a .npy file"),
+        (plain("'<f4'", "(1LL,)", &[0; 4]), "malformed", "header"),
         (plain("'<f4'", "(-1,)", &[]), "malformed", "shape"),
         (plain("'<f4'", &"(".repeat(5000), &[]), "malformed", "header"),
         (plain("'<i8'", "(1,)", &(1i64 << 40).to_le_bytes()), "unsupported_dtype", "[0] is 1099511627776"),

@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::Value;
 
+use super::read::{check_against_leaf, envelope_row};
 use super::{Failure, Store};
 use crate::statement::Claim;
 use crate::{Error, Statement};
@@ -40,7 +41,7 @@ pub struct Filter<'a> {
     pub before: Option<u64>,
 }
 
-/// An entry as it is stored. Nothing about it has been verified.
+/// An entry that matches its leaf. Its signature and its place in the tree have not been verified.
 #[derive(Clone, Debug)]
 pub struct Listed {
     /// The entry's place in the log.
@@ -59,9 +60,11 @@ impl Store {
 
     pub(crate) fn listed(&mut self, index: u64) -> Result<Listed, Error> {
         self.read(|db| {
-            let sql = "SELECT kind, payload FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
-            let (kind, payload): (_, Vec<u8>) = db.query_one(sql, [index], |row| Ok((row.get(0)?, row.get(1)?)))?;
-            let claim = Claim::parse(&payload).map_err(|cause| Failure::Corrupt(format!("entry {index}: {cause}")))?;
+            let sql = "SELECT * FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
+            let (kind, envelope) = db.query_one(sql, [index], |row| Ok((row.get("kind")?, envelope_row(row)?)))?;
+            check_against_leaf(&envelope, index)?;
+            let claim =
+                Claim::parse(&envelope.payload).map_err(|cause| Failure::Corrupt(format!("entry {index}: {cause}")))?;
             Ok(Listed { index, kind, predicate: claim.predicate })
         })
     }

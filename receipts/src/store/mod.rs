@@ -12,7 +12,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 pub use list::{Filter, Listed};
 pub(crate) use write::{Locked, NewEntry};
 
-use crate::Error;
+use crate::{Error, files};
 
 const LOG_FILE: &str = "log.db";
 const SCHEMA_VERSION: i64 = 1;
@@ -29,6 +29,8 @@ pub(crate) struct Store {
 impl Store {
     /// Makes an empty file if there is none.
     pub(crate) fn open(data_dir: &Path) -> Result<Self, Error> {
+        // SQLite gives its side files the mode of this one.
+        files::create_private(&data_dir.join(LOG_FILE))?;
         // On macOS a plain fsync stops at the drive's cache; elsewhere `fullfsync` does nothing.
         let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = 1";
         Self::connect(data_dir, OpenFlags::default(), pragmas)
@@ -62,6 +64,23 @@ impl Store {
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Moves the write-ahead log into the database.
+    pub(crate) fn empty_journal(&self) -> Result<(), Error> {
+        let sql = "PRAGMA wal_checkpoint(TRUNCATE)";
+        let cause = match self.connection.query_one(sql, [], |row| row.get::<_, bool>(0)) {
+            Ok(false) => return Ok(()),
+            Ok(true) => "another process is reading it".into(),
+            Err(error) => error.to_string(),
+        };
+        Err(Error::Storage { path: self.path.clone(), cause: format!("{cause}, so its -wal file is still needed") })
+    }
+
+    /// The connection then has no tables, so any later use fails.
+    pub(crate) fn close(&mut self) -> Result<(), Error> {
+        self.connection = Connection::open_in_memory().map_err(|error| Failure::from(error).at(&self.path))?;
+        Ok(())
     }
 
     fn read<T>(&mut self, work: impl FnOnce(&Connection) -> Result<T, Failure>) -> Result<T, Error> {

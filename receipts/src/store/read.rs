@@ -58,6 +58,7 @@ impl Store {
             let Some((index, envelope)) = db.query_one(sql, params![id, caller], entry_row).optional()? else {
                 return Ok(None);
             };
+            check_against_leaf(&envelope, index)?;
             let sql = "SELECT * FROM checkpoints WHERE tree_size > ? ORDER BY tree_size LIMIT 1";
             let checkpoint = db.query_one(sql, [index], checkpoint_row)?;
             let TreeHead { size, root } = checkpoint.head;
@@ -99,7 +100,15 @@ fn entries<T>(
     Ok(rows)
 }
 
-fn envelope_row(row: &Row<'_>) -> rusqlite::Result<Envelope> {
+pub(super) fn check_against_leaf(envelope: &Envelope, index: u64) -> Result<(), Failure> {
+    if envelope.matches_leaf() {
+        Ok(())
+    } else {
+        Err(Failure::Corrupt(format!("entry {index} does not match its leaf")))
+    }
+}
+
+pub(super) fn envelope_row(row: &Row<'_>) -> rusqlite::Result<Envelope> {
     Ok(Envelope {
         payload: row.get("payload")?,
         signature: row.get("signature")?,

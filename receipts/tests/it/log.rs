@@ -145,11 +145,30 @@ fn a_damaged_tree_is_never_extended() {
 }
 
 #[test]
-fn a_damaged_leaf_is_not_handed_out() {
+fn a_damaged_entry_is_not_handed_out() {
+    for (damage, is_listed) in [
+        ("entries SET leaf = x'00'", false),
+        ("entries SET payload = CAST(replace(CAST(payload AS TEXT), ':41', ':40') AS BLOB)", false),
+        ("entries SET signature = substr(signature, 1, 69)", false),
+        ("entries SET key_id = lower(key_id)", true),
+        ("checkpoints SET note = replace(note, char(10) || '1' || char(10), char(10) || '3' || char(10))", true),
+    ] {
+        let node = Node::new();
+        node.append(0);
+        node.database().execute_batch(&format!("UPDATE {damage}")).unwrap();
+        assert!(matches!(node.log.bundle("0"), Err(Error::Corrupt { .. })), "{damage}");
+        assert_eq!(node.log.reader().list(&Default::default(), 1, drop).is_ok(), is_listed, "{damage}");
+    }
+}
+
+#[test]
+fn a_closed_log_is_all_in_one_file_and_takes_no_more() {
     let node = Node::new();
-    node.append(0);
-    node.database().execute_batch("UPDATE entries SET leaf = x'00'").unwrap();
-    assert!(matches!(node.log.bundle("0"), Err(Error::Corrupt { .. })));
+    let bundle = node.append(0);
+    node.log.close().unwrap();
+    assert!(node.log.append(statement(1)).is_err());
+    assert!(!node.path("data/log.db-wal").exists());
+    assert_eq!(Log::open(&node.path("data")).unwrap().bundle("0").unwrap(), Some(bundle));
 }
 
 #[test]

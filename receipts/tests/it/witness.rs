@@ -46,6 +46,16 @@ fn check(export: &Folder, witness: &Node, may_be_behind: bool) -> Result<Vec<(u6
 }
 
 #[test]
+fn a_witness_does_not_forget_a_checkpoint_because_it_is_damaged() {
+    let (witness, peer) = (Node::new(), Node::new());
+    peer.append(0);
+    cosign(&witness, &peer).unwrap();
+    let path = witness.path(&format!("data/peers/{}.json", origin(&peer)));
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace(r"\n1\n", r"\n3\n")).unwrap();
+    assert!(Witness::open(&witness.log).err().unwrap().to_string().contains("last checkpoint"));
+}
+
+#[test]
 fn a_cosignature_is_what_c2sp_defines() {
     let (witness, peer) = (Node::new(), Node::new());
     peer.append(0);

@@ -49,8 +49,10 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
     let cluster = options.cluster.take().map(|settings| Cluster::join(Arc::clone(&desk), settings).map(Arc::new));
     let cluster = cluster.transpose().context("cannot start the threads for NATS")?;
 
-    let status = super::conclude(runtime.block_on(run(listener, access, &desk, cluster.as_ref(), options)));
+    let served = runtime.block_on(run(listener, access, &desk, cluster.as_ref(), options));
     cluster.as_deref().map(Cluster::leave);
+    let closed = desk.close().context("the stop was not clean");
+    let status = super::conclude(served.and(closed));
     // SAFETY: `_exit` only ends the process, and every answered job is already durable. A normal
     // exit would either wait for a download or a fabric's first tests, or unload drivers under them.
     unsafe { libc::_exit(status.into()) }
@@ -133,7 +135,7 @@ fn start_up(engine: &Engine, first_steps: &str) -> Result<()> {
         logging::announce(format_args!("\n{}\n", devices::describe(&engine.fabrics())));
     }
     engine.place_models()?;
-    engine.check_ready()?;
+    engine.check_started()?;
     logging::announce(if logging::is_only_json() { "ready" } else { first_steps });
     Ok(())
 }

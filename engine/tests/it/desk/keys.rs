@@ -4,7 +4,7 @@ use joulemux_engine::IdempotencyKey;
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::{Office, eventually, gemm, id_of, parsed, softmax};
+use super::{Office, UNLOG, eventually, gemm, id_of, parsed, softmax};
 use crate::{decode, seeded, with};
 
 #[test]
@@ -57,7 +57,7 @@ fn a_request_that_left_no_receipt_leaves_its_key_free() {
 
     let office = office.restart("UPDATE jobs SET ended_us = NULL");
     assert!(office.run("ann", &softmax(), Some("k")).unwrap().is_repeat(), "the crash came after the receipt");
-    let office = office.restart("UPDATE jobs SET ended_us = NULL, id = 'unlogged'");
+    let office = office.restart(UNLOG);
     assert!(!office.run("ann", &softmax(), Some("k")).unwrap().is_repeat(), "the crash came before it");
 }
 

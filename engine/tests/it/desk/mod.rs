@@ -1,5 +1,6 @@
 //! The desk, with its fabric held still and its files put in the states that a crash leaves.
 
+mod damage;
 mod keys;
 mod queue;
 mod storage;
@@ -16,6 +17,9 @@ use crate::{config, decode, npy};
 
 /// Only a hung test waits this long.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Makes each job one that a crash kept from getting its receipt. The checksum would show the new id.
+const UNLOG: &str = "UPDATE jobs SET ended_us = NULL, id = 'unlogged', order_checksum = NULL";
 
 struct Office {
     desk: Desk,
@@ -79,6 +83,22 @@ impl Office {
     fn upload(&self, caller: &str, [rows, cols]: [usize; 2], value: u8) -> Result<Value, JobError> {
         let file = npy(1, "'|i1'", "False", &format!("({rows}, {cols})"), &vec![value; rows * cols]);
         Ok(json!({"ref": json!(self.desk.engine().upload_tensor(caller, &file)?)["ref"]}))
+    }
+
+    /// Queues a job of ann's several times, and drains the desk before any ends. The lane must hold one job.
+    fn stop_with_unfinished<const N: usize>(&self, job: &Value) -> [String; N] {
+        thread::scope(|scope| {
+            self.while_stalled(|| {
+                let ids = [(); N].map(|()| self.enqueue("ann", job, None).unwrap());
+                let witness = request("bob", &softmax());
+                let cancel = witness.cancel_handle();
+                scope.spawn(|| self.desk.run(witness, None));
+                eventually(|| self.desk.load().running == 2);
+                scope.spawn(|| self.desk.drain(Duration::ZERO));
+                eventually(|| cancel.is_cancelled());
+                ids
+            })
+        })
     }
 
     /// No job ends during `work`, because the only fabric is stuck in another's listener.

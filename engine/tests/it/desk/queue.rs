@@ -1,11 +1,10 @@
+use std::fs;
 use std::sync::Arc;
-use std::time::Duration;
-use std::{fs, thread};
 
 use joulemux_engine::{Desk, Engine, JobStatus};
 use serde_json::{Value, json};
 
-use super::{Office, eventually, id_of, parsed, softmax};
+use super::{Office, UNLOG, id_of, parsed, softmax};
 use crate::{config, decode, files_in};
 
 #[test]
@@ -62,18 +61,7 @@ fn a_job_that_fails_as_it_runs_keeps_its_error() {
 fn a_stop_leaves_running_and_queued_jobs_without_receipts_for_the_next_start() {
     let office = Office::new(|limits| limits.running_jobs = 1);
     let job = decode(json!({"max_tokens": 200, "ignore_eos": true}));
-    let ids = thread::scope(|scope| {
-        office.while_stalled(|| {
-            let ids = [(); 3].map(|()| office.enqueue("ann", &job, None).unwrap());
-            let witness = super::request("bob", &softmax());
-            let cancel = witness.cancel_handle();
-            scope.spawn(|| office.desk.run(witness, None));
-            eventually(|| office.desk.load().running == 2);
-            scope.spawn(|| office.desk.drain(Duration::ZERO));
-            eventually(|| cancel.is_cancelled());
-            ids
-        })
-    });
+    let ids: [_; 3] = office.stop_with_unfinished(&job);
     assert_eq!(office.run("ann", &softmax(), None).unwrap_err().code, "unavailable");
 
     let office = office.restart("");
@@ -112,7 +100,7 @@ fn after_a_crash_just_after_the_receipt_the_first_answer_stands() {
 fn after_a_crash_just_before_the_receipt_the_job_runs_again_with_its_id_and_seed() {
     let office = Office::new(|_| ());
     let first = run_and_respool(&office, Some("unlogged"));
-    let office = office.restart("UPDATE jobs SET ended_us = NULL, id = 'unlogged'");
+    let office = office.restart(UNLOG);
     assert_eq!(office.job("ann", "unlogged")["output"], Value::Null, "an answer without a receipt is never shown");
     let again = office.loaded().ended("ann", "unlogged");
     assert_eq!((id_of(&again), &again["seed"], &again["output"]), ("unlogged", &first["seed"], &first["output"]));
@@ -123,8 +111,9 @@ fn after_a_crash_just_before_the_receipt_the_job_runs_again_with_its_id_and_seed
 fn a_job_that_was_running_at_ten_crashes_is_given_up() {
     let office = Office::new(|_| ());
     run_and_respool(&office, Some("unlogged"));
-    let job = office.restart("UPDATE jobs SET ended_us = NULL, id = 'unlogged', starts = 10").job("ann", "unlogged");
+    let job = office.restart(&format!("{UNLOG}, starts = 10")).job("ann", "unlogged");
     assert_eq!((&job["status"], &job["error"]["code"]), (&json!("failed"), &json!("internal")));
+    assert!(job["error"]["detail"].as_str().unwrap().contains("crashed 10 times"), "{job}");
 }
 
 #[test]
@@ -160,9 +149,9 @@ fn a_newer_job_database_is_refused_and_left_alone() {
     let Office { desk, folder, .. } = Office::new(|_| ());
     drop(desk);
     let path = folder.path().join("jobs.db");
-    rusqlite::Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 3").unwrap();
+    rusqlite::Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 4").unwrap();
     let before = fs::read(&path).unwrap();
     let error = Desk::open(Arc::new(Engine::start(config(folder.path())).unwrap())).err().unwrap().to_string();
-    assert!(error.contains("jobs.db") && error.contains("version 3") && error.contains("upgrade"), "{error}");
+    assert!(error.contains("jobs.db") && error.contains("version 4") && error.contains("upgrade"), "{error}");
     assert_eq!(fs::read(&path).unwrap(), before);
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{Office, eventually, gemm, id_of, parsed, softmax};
+use super::{Office, UNLOG, eventually, gemm, id_of, parsed, softmax};
 use crate::{decode, files_in, with};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -103,7 +103,7 @@ fn an_unfinished_jobs_operands_do_not_expire_under_it_even_across_a_restart() {
     fs::write(office.folder.path().join("queue/unlogged.json"), job.to_string()).unwrap();
     office.age_tensors(DAY * 2);
 
-    let office = office.restart("UPDATE jobs SET ended_us = NULL, id = 'unlogged'");
+    let office = office.restart(UNLOG);
     assert_eq!(office.tensor_files().len(), 1);
     assert_eq!(office.ended("ann", "unlogged")["output"]["data"], json!([2, 2, 2, 2]));
     assert!(fs::metadata(&office.tensor_files()[0]).unwrap().modified().unwrap() > SystemTime::now() - DAY);
@@ -182,6 +182,38 @@ fn prompts_are_private_and_no_byte_of_them_outlives_its_job() {
     assert_private(&office, "new secret");
     assert_eq!(office.desk.transcript("ann", &queued).unwrap_err().code, "not_found");
     assert!(office.has_receipt(&queued) && !office.run("ann", &softmax(), Some("k")).unwrap().is_repeat());
+}
+
+#[test]
+fn with_store_false_only_the_receipt_is_kept() {
+    let office = Office::new(|_| ());
+    let job = decode(json!({"stop": "a secret", "store": false}));
+    for key in [None, Some("k")] {
+        let answer = parsed(office.run("ann", &job, key));
+        assert!(answer["transcript"].as_str().unwrap().contains("a secret") && answer["receipt"].is_object());
+        let polled = office.job("ann", id_of(&answer));
+        assert_eq!((&polled["receipt"], &polled["output"]["text"]), (&answer["receipt"], &Value::Null));
+        assert!(office.desk.transcript("ann", id_of(&answer)).unwrap_err().detail.contains("store: false"));
+    }
+    assert_eq!(office.enqueue("ann", &job, None).unwrap_err().code, "invalid");
+    assert_eq!(office.files_holding("a secret"), [] as [PathBuf; 0]);
+
+    let office = office.restart("").loaded();
+    assert_eq!(office.run("ann", &job, Some("k")).unwrap_err().code, "conflict");
+    assert_eq!(json!(office.desk.jobs("ann", None, None, 9).unwrap())["jobs"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn a_backup_that_is_reading_delays_the_wipe_but_not_the_jobs() {
+    let office = Office::new(|limits| limits.job_lifetime_s = 1);
+    let reader = rusqlite::Connection::open(office.folder.path().join("jobs.db")).unwrap();
+    reader.execute_batch("BEGIN; SELECT 1 FROM jobs").unwrap();
+    let job = parsed(office.run("ann", &decode(json!({"stop": "a secret"})), None));
+    eventually(|| office.desk.job("ann", id_of(&job)).is_err());
+    office.run("ann", &softmax(), Some("k")).unwrap();
+    assert!(!office.files_holding("a secret").is_empty());
+    reader.execute_batch("COMMIT").unwrap();
+    eventually(|| office.files_holding("a secret").is_empty());
 }
 
 #[test]

@@ -1,25 +1,27 @@
 //! `jobs.db`: the jobs that have ended, and those that must survive a crash before they do.
 
-use std::fs::File;
+mod row;
+
+use std::io;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+use self::row::{ENDING_COLUMNS, RECORD_COLUMNS, execute, put, put_order, word};
 use super::record::{Ending, Head, Order, now_us};
-use super::{IdempotencyKey, JobStatus};
+use super::{IdempotencyKey, JobStatus, damaged};
 use crate::JobError;
+use crate::data_folder::database;
 
-/// Each takes the database from the version that is its index to the next.
-const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("quota.sql")];
-const SCHEMA_VERSION: i64 = MIGRATIONS.len() as i64;
+/// The first script makes a database of [`FIRST_VERSION`], and each later one takes it to the next version.
+const SCRIPTS: [&str; 2] = [include_str!("schema.sql"), include_str!("checksums.sql")];
+const FIRST_VERSION: i64 = 2;
+const SCHEMA_VERSION: i64 = FIRST_VERSION + SCRIPTS.len() as i64 - 1;
 const PAGE_BYTES: i32 = 4096;
 /// Expiry lets go of the database after this many rows.
 const ROWS_PER_DELETE: usize = 2000;
-const RECORD_COLUMNS: &str = "created_us, id, caller, op, key, fingerprint, ended_us, status";
 
 /// What a write must survive.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,40 +41,56 @@ pub(super) struct Record {
 /// A job that the last process did not see to its end.
 pub(super) struct Unfinished {
     pub(super) record: Record,
-    pub(super) order: Option<Order>,
+    /// Only an asynchronous job has one.
+    pub(super) order: Result<Option<Order>, JobError>,
     pub(super) starts: u32,
+}
+
+pub(super) struct StoredEnding {
+    pub(super) ending: Ending,
+    /// A row from before there were checksums has none to be checked against.
+    pub(super) is_checked: bool,
 }
 
 pub(super) struct Ledger {
     connection: Mutex<Connection>,
     /// Jobs that have only a receipt to show. They are written in groups, and before any read.
     deferred: Mutex<Vec<(Head, JobStatus, i64)>>,
+    /// Whether the journal may still hold deleted rows.
+    is_wipe_due: AtomicBool,
 }
 
 impl Ledger {
     pub(super) fn open(path: &Path) -> Result<Self, JobError> {
-        // SQLite gives its side files the mode of this one.
-        let mut options = File::options();
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        options.append(true).create(true).open(path).map_err(fault)?;
-
-        let connection = Connection::open(path).map_err(fault)?;
+        let connection = database::open(path).map_err(fault)?;
         let version: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(fault)?;
-        if version > SCHEMA_VERSION {
-            let cause = format!("its format is version {version}, and this joulemux reads up to {SCHEMA_VERSION}");
-            return Err(JobError::new("unavailable", format!("{cause}; upgrade joulemux")));
-        }
+        let scripts_done = match version {
+            0 => 0,
+            FIRST_VERSION..=SCHEMA_VERSION => (version - FIRST_VERSION + 1) as usize,
+            _ => {
+                let cause = format!("its format is version {version}, not {FIRST_VERSION} to {SCHEMA_VERSION}");
+                let fix =
+                    if version > SCHEMA_VERSION { "upgrade joulemux" } else { "delete it, which loses no receipt" };
+                return Err(JobError::new("unavailable", format!("{cause}; {fix}")));
+            }
+        };
         let mut script = format!(
             "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
              PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;"
         );
         if version < SCHEMA_VERSION {
-            let steps = MIGRATIONS[version.max(0) as usize..].concat();
+            let steps = SCRIPTS[scripts_done..].concat();
             script += &format!("BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;");
         }
-        connection.execute_batch(&script).and_then(|()| wipe_journal(&connection)).map_err(fault)?;
-        Ok(Self { connection: Mutex::new(connection), deferred: Mutex::default() })
+        connection.execute_batch(&script).map_err(fault)?;
+        // A crash may have come between a deletion and its wipe.
+        let is_wipe_due = AtomicBool::new(true);
+        Ok(Self { connection: Mutex::new(connection), deferred: Mutex::default(), is_wipe_due })
+    }
+
+    /// Every later call fails.
+    pub(super) fn close(&self) -> io::Result<()> {
+        database::close(&mut self.lock())
     }
 
     pub(super) fn last_created_us(&self) -> Result<i64, JobError> {
@@ -80,14 +98,9 @@ impl Ledger {
     }
 
     pub(super) fn accept(&self, head: &Head, order: &Order) -> Result<(), JobError> {
-        let order = serde_json::to_string(order).expect("an order is plain data");
         self.write(Survive::PowerCut, |connection| {
             put(connection, head, JobStatus::Queued, None, None)?;
-            execute(
-                connection,
-                "UPDATE jobs SET queue_order = ?2 WHERE created_us = ?1",
-                params![head.created_us, order],
-            )
+            put_order(connection, head, order)
         })
     }
 
@@ -134,20 +147,18 @@ impl Ledger {
 
     /// Forgets a job that left no receipt, which frees its key.
     pub(super) fn forget(&self, head: &Head) -> Result<(), JobError> {
-        let connection = self.lock();
-        let rows = connection.execute("DELETE FROM jobs WHERE created_us = ?1", [head.created_us]).map_err(fault)?;
-        if rows == 0 { Ok(()) } else { wipe_journal(&connection).map_err(fault) }
+        let rows = self.lock().execute("DELETE FROM jobs WHERE created_us = ?1", [head.created_us]).map_err(fault)?;
+        if rows == 0 { Ok(()) } else { self.wipe_journal() }
     }
 
     /// Deletes the jobs that ended before then, and leaves none of their bytes in any file.
     pub(super) fn expire(&self, before_us: i64) -> Result<(), JobError> {
         let delete = "DELETE FROM jobs WHERE created_us IN (SELECT created_us FROM jobs WHERE ended_us < ?1 LIMIT ?2)";
         let delete_some = || self.lock().prepare_cached(delete)?.execute([before_us, ROWS_PER_DELETE as i64]);
-        if delete_some().map_err(fault)? > 0 {
-            while delete_some().map_err(fault)? > 0 {}
-            wipe_journal(&self.lock()).map_err(fault)?;
+        while delete_some().map_err(fault)? > 0 {
+            self.is_wipe_due.store(true, Ordering::Relaxed);
         }
-        Ok(())
+        if self.is_wipe_due.load(Ordering::Relaxed) { self.wipe_journal() } else { Ok(()) }
     }
 
     /// At the limit, deletes the caller's oldest synchronous jobs without a key. Returns what its answers then take.
@@ -163,7 +174,7 @@ impl Ledger {
         if used_bytes()? >= limit_bytes && delete_oldest().map_err(fault)? > 0 {
             // Some slack, so that not every job pays for wiping the journal.
             while used_bytes()? >= limit_bytes - limit_bytes / 256 && delete_oldest().map_err(fault)? > 0 {}
-            wipe_journal(&self.lock()).map_err(fault)?;
+            self.wipe_journal()?;
         }
         used_bytes()
     }
@@ -197,37 +208,48 @@ impl Ledger {
     }
 
     /// `None` if the job has expired meanwhile.
-    pub(super) fn ending(&self, head: &Head) -> Result<Option<Ending>, JobError> {
-        let query = "SELECT status, answer, form, error_code, error_detail FROM jobs WHERE created_us = ?1";
-        let read = |row: &Row<'_>| {
-            let status = from_word(row.get(0)?)?;
-            Ok(match (row.get(1)?, row.get::<_, Option<String>>(3)?) {
-                (Some(json), _) => {
-                    Ending::Answered { status, json, form: row.get::<_, Option<_>>(2)?.map(from_word).transpose()? }
-                }
-                (None, Some(code)) => Ending::Failed(JobError::restore(&code, row.get(4)?)),
-                (None, None) => Ending::Receipted(status),
-            })
-        };
-        let connection = self.lock();
-        connection
-            .prepare_cached(query)
-            .and_then(|mut query| query.query_row([head.created_us], read))
-            .optional()
-            .map_err(fault)
+    pub(super) fn ending(&self, head: &Head) -> Result<Option<StoredEnding>, JobError> {
+        let query = format!("SELECT {ENDING_COLUMNS} FROM jobs WHERE created_us = ?1");
+        let read = |row: &Row<'_>| Ok(row::ending(row, head).map_err(|_| damaged("answer", &head.id)));
+        let found = self.lock().prepare_cached(&query).and_then(|mut query| query.query_row([head.created_us], read));
+        found.optional().map_err(fault)?.transpose()
     }
 
-    pub(super) fn unfinished(&self) -> Result<Vec<Unfinished>, JobError> {
-        let query = format!("SELECT {RECORD_COLUMNS}, queue_order, starts FROM jobs WHERE ended_us IS NULL");
+    /// `None` if no asynchronous job has this id.
+    pub(super) fn order(&self, id: &str) -> Result<Option<Order>, JobError> {
+        let query = format!("SELECT {RECORD_COLUMNS}, queue_order, order_checksum FROM jobs WHERE id = ?1");
         let read = |row: &Row<'_>| {
-            let order = row.get::<_, Option<String>>("queue_order")?.map(|json| serde_json::from_str(&json));
-            Ok(Unfinished {
-                record: record(row)?,
-                order: order.transpose().map_err(unreadable)?,
-                starts: row.get("starts")?,
-            })
+            Ok(row::record(row).and_then(|record| row::order(row, &record.head)).map_err(|_| damaged("request", id)))
         };
-        self.lock().prepare(&query).and_then(|mut query| query.query_map([], read)?.collect()).map_err(fault)
+        let found = self.lock().prepare_cached(&query).and_then(|mut query| query.query_row([id], read));
+        found.optional().map_err(fault)?.unwrap_or(Ok(None))
+    }
+
+    /// A row that cannot be read does not keep the other jobs from running.
+    pub(super) fn unfinished(&self) -> Result<Vec<Unfinished>, JobError> {
+        let query =
+            format!("SELECT {RECORD_COLUMNS}, queue_order, order_checksum, starts FROM jobs WHERE ended_us IS NULL");
+        let read = |row: &Row<'_>| -> rusqlite::Result<Unfinished> {
+            let record = row::record(row)?;
+            let order = row::order(row, &record.head).map_err(|_| damaged("request", &record.head.id));
+            Ok(Unfinished { record, order, starts: row.get("starts")? })
+        };
+        let read_or_skip = |row: &Row<'_>| {
+            Ok(read(row).inspect_err(|error| tracing::error!(%error, "an unfinished job is damaged, and is lost")).ok())
+        };
+        let connection = self.lock();
+        let mut query = connection.prepare(&query).map_err(fault)?;
+        let rows = query.query_map([], read_or_skip).map_err(fault)?;
+        rows.filter_map(Result::transpose).collect::<Result<_, _>>().map_err(fault)
+    }
+
+    /// The journal holds earlier versions of pages, deleted rows among them. If a backup is reading
+    /// them, the next expiry tries again.
+    fn wipe_journal(&self) -> Result<(), JobError> {
+        let connection = self.lock();
+        let is_wiped = database::empty_journal(&connection);
+        self.is_wipe_due.store(is_wiped != Ok(true), Ordering::Relaxed);
+        is_wiped.map(drop).map_err(fault)
     }
 
     /// A panic leaves no transaction open, so the connection is still sound.
@@ -270,76 +292,9 @@ fn transact(
     transaction.commit()
 }
 
-fn execute(connection: &Connection, statement: &str, values: impl Params) -> rusqlite::Result<()> {
-    connection.prepare_cached(statement)?.execute(values).map(drop)
-}
-
-/// The journal holds earlier versions of pages, deleted rows among them.
-fn wipe_journal(connection: &Connection) -> rusqlite::Result<()> {
-    connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
-}
-
-/// Adds a job's row, or replaces what it says of the job's ending.
-fn put(
-    connection: &Connection,
-    head: &Head,
-    status: JobStatus,
-    ending: Option<&Ending>,
-    ended_us: Option<i64>,
-) -> rusqlite::Result<()> {
-    let (answer, form, error) = match ending {
-        Some(Ending::Answered { json, form, .. }) => (Some(json), form.map(word), None),
-        Some(Ending::Failed(error)) => (None, None, Some(error)),
-        Some(Ending::Receipted(_)) | None => (None, None, None),
-    };
-    let padding = (ending.is_some() && head.has_transcript()).then_some(PAGE_BYTES);
-    execute(
-        connection,
-        "INSERT INTO jobs (created_us, id, caller, op, key, fingerprint,
-                           ended_us, status, padding, answer, form, error_code, error_detail)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, zeroblob(?9), ?10, ?11, ?12, ?13)
-         ON CONFLICT (created_us) DO UPDATE SET ended_us = ?7, status = ?8, padding = zeroblob(?9),
-                           answer = ?10, form = ?11, error_code = ?12, error_detail = ?13",
-        params![
-            head.created_us,
-            head.id,
-            head.caller,
-            head.op,
-            head.key.map(|key| key.name),
-            head.key.map(|key| key.fingerprint),
-            ended_us,
-            word(status),
-            padding,
-            answer,
-            form,
-            error.map(|error| error.code),
-            error.map(|error| &error.detail),
-        ],
-    )
-}
-
 fn select(connection: &Connection, condition: &str, values: impl Params) -> Result<Vec<Record>, JobError> {
     let query = connection.prepare_cached(&format!("SELECT {RECORD_COLUMNS} FROM jobs WHERE {condition}"));
-    query.and_then(|mut query| query.query_map(values, record)?.collect()).map_err(fault)
-}
-
-fn record(row: &Row<'_>) -> rusqlite::Result<Record> {
-    let key = Option::zip(row.get(4)?, row.get(5)?).map(|(name, fingerprint)| IdempotencyKey { name, fingerprint });
-    let head = Head { created_us: row.get(0)?, id: row.get(1)?, caller: row.get(2)?, op: row.get(3)?, key };
-    Ok(Record { head, ended_us: row.get(6)?, status: from_word(row.get(7)?)? })
-}
-
-/// An enum is stored as the API spells it.
-fn word(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().expect("a variant without fields is a string").into()
-}
-
-fn from_word<T: DeserializeOwned>(word: String) -> rusqlite::Result<T> {
-    serde_json::from_value(word.into()).map_err(unreadable)
-}
-
-fn unreadable(error: serde_json::Error) -> rusqlite::Error {
-    rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into())
+    query.and_then(|mut query| query.query_map(values, row::record)?.collect()).map_err(fault)
 }
 
 fn fault(error: impl std::fmt::Display) -> JobError {
