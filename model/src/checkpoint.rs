@@ -1,20 +1,26 @@
 //! Reads the tensors of one or more safetensors files as Q32 integers, a few rows at a time.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use joulemux_kernels::fixed::round_shift;
 use rayon::prelude::*;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 use sha2::{Digest, Sha256};
 
+use crate::files::refuse_lfs_pointer;
 use crate::{Error, shards};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
+/// Whole files and tensors are read in pieces of this size.
+const PIECE_BYTES: u64 = 1 << 20;
+/// How many unused tensors a refusal names.
+const NAMED_TENSORS: usize = 8;
 /// Weights are below 2^14, so that a rotated Q32 row stays far inside 64 bits.
 const MAX_EXPONENT: i32 = 13;
 
@@ -22,28 +28,86 @@ pub(crate) struct Checkpoint {
     folder: PathBuf,
     /// Sorted by name.
     shards: Vec<Shard>,
-    shard_of_tensor: HashMap<String, usize>,
+    tensors: BTreeMap<String, Tensor>,
+}
+
+struct Tensor {
+    shard: usize,
+    is_used: AtomicBool,
 }
 
 impl Checkpoint {
     pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
         let shards = shards::files(folder)?.into_iter().map(|name| Shard::open(folder, name));
-        let (shards, mut shard_of_tensor) = (shards.collect::<Result<Vec<_>, _>>()?, HashMap::new());
+        let (shards, mut tensors) = (shards.collect::<Result<Vec<_>, _>>()?, BTreeMap::new());
         for (index, shard) in shards.iter().enumerate() {
-            for tensor in shard.metadata.offset_keys() {
+            for name in shard.metadata.offset_keys() {
                 // So the shards alone decide the answers, and the digest need not cover their index.
-                if let Some(other) = shard_of_tensor.insert(tensor.clone(), index) {
-                    let detail = format!("the tensor {tensor} is also in {}", shards[other].name);
+                if let Some(other) = tensors.insert(name.clone(), Tensor { shard: index, is_used: false.into() }) {
+                    let detail = format!("the tensor {name} is also in {}", shards[other.shard].name);
                     return Err(Error::malformed(&shard.path, detail));
                 }
             }
         }
-        Ok(Self { folder: folder.into(), shards, shard_of_tensor })
+        Ok(Self { folder: folder.into(), shards, tensors })
     }
 
-    /// Changes when a file is replaced or written to, without reading it.
-    pub(crate) fn identity(&self) -> Result<String, Error> {
-        self.shards.iter().map(Shard::identity).collect()
+    /// A hash of all names and bytes, which is quick enough to take at every load. Sizes and times would
+    /// not show a file that was damaged, or replaced by a tool that keeps them.
+    pub(crate) fn fingerprint(&self) -> Result<blake3::Hash, Error> {
+        let mut fingerprint = blake3::Hasher::new();
+        for shard in &self.shards {
+            let hash = |piece| Ok(blake3::hash(&shard.piece(0..shard.file_bytes, piece)?).into());
+            let pieces = (0..shard.file_bytes.div_ceil(PIECE_BYTES)).into_par_iter();
+            let hashes: Vec<[u8; 32]> = pieces.map(hash).collect::<Result<_, Error>>()?;
+            fingerprint.update(format!("{} {}\n", shard.name, shard.file_bytes).as_bytes());
+            fingerprint.update(hashes.as_flattened());
+        }
+        Ok(fingerprint.finalize())
+    }
+
+    pub(crate) fn refuse_change_since(&self, fingerprint: blake3::Hash) -> Result<(), Error> {
+        if self.fingerprint()? != fingerprint {
+            return Err(Error::malformed(&self.folder, "the weights changed while they were converted; try again"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// Whether two tensors have the same type, shape and bytes. Both then count as used.
+    pub(crate) fn is_copy(&self, name: &str, other_name: &str) -> Result<bool, Error> {
+        let (shard, other_shard) = (self.shard_of(name)?, self.shard_of(other_name)?);
+        let ((info, span), (other_info, other_span)) = (shard.locate(name), other_shard.locate(other_name));
+        if (info.dtype, &info.shape) != (other_info.dtype, &other_info.shape) {
+            return Ok(false);
+        }
+        for piece in 0..(span.end - span.start).div_ceil(PIECE_BYTES) {
+            if shard.piece(span.clone(), piece)? != other_shard.piece(other_span.clone(), piece)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A tensor that nothing has read belongs to a step that the plan lacks, so the answers would be wrong.
+    pub(crate) fn refuse_unused(&self) -> Result<(), Error> {
+        // Older checkpoints saved RoPE's frequencies, which follow from the config.
+        let is_unused = |(name, tensor): &(&String, &Tensor)| {
+            !tensor.is_used.load(Ordering::Relaxed) && !name.ends_with(".inv_freq")
+        };
+        let unused: Vec<&str> = self.tensors.iter().filter(is_unused).map(|(name, _)| &**name).collect();
+        if unused.is_empty() {
+            return Ok(());
+        }
+        let (named, others) = unused.split_at(unused.len().min(NAMED_TENSORS));
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        Err(Error::Unsupported(format!(
+            "the model has tensors that its config.json has no use for, so it would give wrong answers: {}{others}",
+            named.join(", ")
+        )))
     }
 
     /// The SHA-256 of the one file, or of what `sha256sum` prints for the shards.
@@ -58,8 +122,15 @@ impl Checkpoint {
 
     /// A range of the values of a tensor, which must have this shape.
     pub(crate) fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
+        self.shard_of(name)?.read(name, shape, values)
+    }
+
+    /// Notes that the tensor is used.
+    fn shard_of(&self, name: &str) -> Result<&Shard, Error> {
         let missing = || Error::malformed(&self.folder, format!("the tensor {name} is missing"));
-        self.shards[*self.shard_of_tensor.get(name).ok_or_else(missing)?].read(name, shape, values)
+        let tensor = self.tensors.get(name).ok_or_else(missing)?;
+        tensor.is_used.store(true, Ordering::Relaxed);
+        Ok(&self.shards[tensor.shard])
     }
 }
 
@@ -69,6 +140,7 @@ struct Shard {
     file: File,
     metadata: Metadata,
     data_start: u64,
+    file_bytes: u64,
 }
 
 impl Shard {
@@ -77,6 +149,9 @@ impl Shard {
         let file = File::open(path).map_err(Error::file(path))?;
         let file_bytes = file.metadata().map_err(Error::file(path))?.len();
         let damaged = |detail: String| Error::malformed(path, format!("not a whole safetensors file: {detail}"));
+        let mut first_bytes = vec![0; file_bytes.min(64) as usize];
+        file.read_exact_at(&mut first_bytes, 0).map_err(Error::file(path))?;
+        refuse_lfs_pointer(path, &first_bytes)?;
         let mut length = [0; 8];
         file.read_exact_at(&mut length, 0).map_err(|error| damaged(error.to_string()))?;
         let header_bytes = u64::from_le_bytes(length);
@@ -91,39 +166,50 @@ impl Shard {
             let held = file_bytes - data_start;
             return Err(damaged(format!("it holds {held} bytes of tensors, not {}", metadata.data_len())));
         }
-        Ok(Self { name, path: path.into(), file, metadata, data_start })
+        Ok(Self { name, path: path.into(), file, metadata, data_start, file_bytes })
     }
 
-    fn identity(&self) -> Result<String, Error> {
-        let describe = || {
-            let metadata = self.file.metadata()?;
-            Ok(format!("{:?} {} {:?}", self.path.canonicalize()?, metadata.len(), metadata.modified()?))
-        };
-        describe().map_err(Error::file(&self.path))
+    /// What the header says of a tensor, and where its bytes lie in the file.
+    fn locate(&self, name: &str) -> (&TensorInfo, Range<u64>) {
+        let info = self.metadata.info(name).expect("the shard lists the tensor");
+        (info, self.data_start + info.data_offsets.0 as u64..self.data_start + info.data_offsets.1 as u64)
+    }
+
+    fn piece(&self, span: Range<u64>, index: u64) -> Result<Vec<u8>, Error> {
+        let start = span.start + index * PIECE_BYTES;
+        let mut bytes = vec![0; PIECE_BYTES.min(span.end - start) as usize];
+        self.file.read_exact_at(&mut bytes, start).map_err(Error::file(&self.path))?;
+        Ok(bytes)
     }
 
     fn sha256(&self) -> Result<[u8; 32], Error> {
-        let (mut digest, mut buffer, mut offset) = (Sha256::new(), vec![0; 1 << 20], 0);
-        loop {
-            match self.file.read_at(&mut buffer, offset).map_err(Error::file(&self.path))? {
-                0 => return Ok(digest.finalize().into()),
-                read => {
-                    digest.update(&buffer[..read]);
-                    offset += read as u64;
-                }
-            }
+        let mut digest = Sha256::new();
+        for piece in 0..self.file_bytes.div_ceil(PIECE_BYTES) {
+            digest.update(self.piece(0..self.file_bytes, piece)?);
         }
+        let digest = digest.finalize();
+        // The Hugging Face cache names a large file after its SHA-256, which shows damage since its download.
+        let blob = self.path.canonicalize().map_err(Error::file(&self.path))?;
+        let named = blob.file_name().and_then(|name| hex::decode(name.as_encoded_bytes()).ok());
+        let is_blob = blob.parent().is_some_and(|folder| folder.ends_with("blobs"));
+        if is_blob && named.is_some_and(|named| named.len() == digest.len() && named[..] != digest[..]) {
+            return Err(Error::malformed(
+                &blob,
+                "it has been damaged since it was downloaded; delete it, and try again",
+            ));
+        }
+        Ok(digest.into())
     }
 
     fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
         let fault = |detail: String| Error::malformed(&self.path, format!("the tensor {name} {detail}"));
-        let info = self.metadata.info(name).expect("the shard lists the tensor");
+        let (info, span) = self.locate(name);
         if info.shape != shape {
             return Err(fault(format!("has shape {:?}, but config.json implies {shape:?}", info.shape)));
         }
         let value_bytes = info.dtype.bitsize() / 8;
         let mut bytes = vec![0; values.len() * value_bytes];
-        let offset = self.data_start + (info.data_offsets.0 + values.start * value_bytes) as u64;
+        let offset = span.start + (values.start * value_bytes) as u64;
         self.file.read_exact_at(&mut bytes, offset).map_err(Error::file(&self.path))?;
         let halves = || bytes.as_chunks().0.iter().map(|&half| u32::from(u16::from_le_bytes(half)));
         let converted = match info.dtype {

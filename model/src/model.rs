@@ -1,53 +1,20 @@
 //! A model by name: a Hugging Face id, a folder, or a synthetic one.
 
-use std::env;
 use std::fs;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::Plan;
-use serde::Serialize;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::chat::ChatTemplate;
 use crate::config::{Config, GenerationConfig};
-use crate::text::Tokenizer;
-use crate::{Error, convert, hub, synthetic};
-
-/// Where models are kept and fetched from.
-#[derive(Clone)]
-pub struct Folders {
-    /// The Hugging Face cache, shared with other tools.
-    pub hub_cache: PathBuf,
-    /// The hub's address, or `None` to stay offline.
-    pub hub_url: Option<String>,
-    /// Opens private and gated models. It is sent to `hub_url` alone.
-    pub hub_token: Option<String>,
-    /// Converted weights. They can be deleted at any time that no service runs.
-    pub converted: PathBuf,
-}
-
-impl Folders {
-    /// The places that the Hugging Face variables and `JOULEMUX_CACHE` name, or their defaults.
-    pub fn from_env() -> Self {
-        let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let trimmed = |text: String| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
-        let text = |name| env::var(name).ok().and_then(trimmed);
-        let cache = dirs::cache_dir().unwrap_or_else(env::temp_dir);
-        let hub_home = path("HF_HOME").unwrap_or_else(|| cache.join("huggingface"));
-        let offline =
-            text("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
-        // This is where `hf auth login` leaves the token.
-        let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home.join("token"));
-        Self {
-            hub_cache: path("HF_HUB_CACHE").unwrap_or_else(|| hub_home.join("hub")),
-            hub_url: (!offline).then(|| text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into())),
-            hub_token: text("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok().and_then(trimmed)),
-            converted: path("JOULEMUX_CACHE").unwrap_or_else(|| cache.join("joulemux")).join("models"),
-        }
-    }
-}
+use crate::files::{SIDE_FILES, SmallFile};
+use crate::hub::Snapshot;
+use crate::tokenizer::{ControlTokens, Tokenizer, TokenizerFiles};
+use crate::{Digests, Error, Folders, SamplingDefaults, convert, synthetic};
 
 /// How far a download or a conversion has come.
 #[derive(Clone, Copy, Debug)]
@@ -60,20 +27,13 @@ pub struct Progress<'a> {
     pub total_bytes: u64,
 }
 
-/// The SHA-256, in hex, of everything that decides a model's answers.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Digests {
-    /// Of `model.safetensors`, or of what `sha256sum` prints for the shards in the order of their
-    /// names. For a synthetic model, of its seed.
-    pub weights: String,
-    /// Of `config.json`; for a synthetic model, of its shape.
-    pub config: String,
-    /// Of `generation_config.json`, whose end tokens decide where an answer stops.
-    pub generation_config: Option<String>,
-    /// Of `tokenizer.json`. The byte tokenizer has none.
-    pub tokenizer: Option<String>,
-    /// Of the chat template's text.
-    pub chat_template: Option<String>,
+/// How a model's files are understood.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reading {
+    /// As transformers 5 does.
+    Current,
+    /// As the first release did, which only the replay of its responses needs.
+    FirstRelease,
 }
 
 /// A decode plan and the text handling around it.
@@ -81,34 +41,84 @@ pub struct Model {
     pub(crate) plan: Arc<Plan>,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) chat_template: Option<ChatTemplate>,
+    pub(crate) control_tokens: ControlTokens,
     pub(crate) end_tokens: Vec<u32>,
+    pub(crate) sampling_defaults: SamplingDefaults,
     pub(crate) digests: Digests,
 }
 
 impl Model {
     /// Finds, downloads and converts as needed. A folder of that name wins over a Hugging Face id.
     pub fn load(name: &str, folders: &Folders, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<Self, Error> {
+        Self::read(name, folders, Reading::Current, progress)
+    }
+
+    /// Loads a model as the service did that signed these [`Digests`], to replay its response.
+    pub fn load_as_signed(
+        name: &str,
+        folders: &Folders,
+        signed: &Value,
+        progress: &(dyn Fn(Progress<'_>) + Sync),
+    ) -> Result<Self, Error> {
+        let reading = if Digests::is_first_release(signed) { Reading::FirstRelease } else { Reading::Current };
+        Self::read(name, folders, reading, progress)
+    }
+
+    /// Whatever the small files can refuse is refused before any weights are downloaded.
+    fn read(
+        name: &str,
+        folders: &Folders,
+        reading: Reading,
+        progress: &(dyn Fn(Progress<'_>) + Sync),
+    ) -> Result<Self, Error> {
         if let Some(size) = name.strip_prefix("synthetic:") {
             return synthetic::model(size);
         }
-        let folder = if Path::new(name).is_dir() { name.into() } else { hub::snapshot(name, folders, progress)? };
-        let config = Config::read(&folder)?;
-        let tokenizer_path = folder.join("tokenizer.json");
-        let tokenizer_json = fs::read(&tokenizer_path).map_err(Error::file(&tokenizer_path))?;
-        let tokenizer = Tokenizer::from_json(without_byte_order_mark(&tokenizer_json))
-            .map_err(|error| Error::malformed(&tokenizer_path, error))?;
-        let chat_template = ChatTemplate::read(&folder)?;
-        let generation = GenerationConfig::read(&folder)?;
-        let end_tokens = generation.end_tokens.unwrap_or_else(|| config.end_tokens.clone());
-        let (plan, weights) = convert::convert(&folder, &config, &folders.converted, progress)?;
+        let snapshot = (!Path::new(name).is_dir()).then(|| Snapshot::open(name, folders, progress)).transpose()?;
+        let folder = snapshot.as_ref().map_or(Path::new(name), Snapshot::folder);
+        let config = Config::read(folder, reading)?;
+
+        if let Some(snapshot) = &snapshot {
+            snapshot.fetch_small_files(&SIDE_FILES)?;
+        }
+        let generation = GenerationConfig::read(folder)?;
+        let files = TokenizerFiles::read(folder)?;
+        let (tokenizer, named_tokens) = files.build(&config, reading)?;
+        let chat_template = ChatTemplate::read(folder, &files.settings, &named_tokens, reading)?;
+        let mut end_tokens = generation.end_tokens.unwrap_or_else(|| config.end_tokens.clone());
+        let mut control_tokens = ControlTokens::default();
+        if reading == Reading::Current {
+            // Fine-tuned models often name the end of a turn in their tokenizer alone.
+            end_tokens.extend(named_tokens.get("eos_token").and_then(|name| tokenizer.id(name)));
+            let turns = chat_template.as_ref().map(ChatTemplate::sample_turns).transpose()?.unwrap_or_default();
+            control_tokens = ControlTokens::find(&tokenizer, &files.settings, &turns, &end_tokens);
+        }
+
+        if let Some(snapshot) = &snapshot {
+            snapshot.fetch_weights()?;
+        }
+        let (plan, weights) = convert::convert(folder, &config, reading, &folders.converted, progress)?;
         let digests = Digests {
             weights,
             config: config.digest,
             generation_config: generation.digest,
-            tokenizer: Some(sha256_hex(&tokenizer_json)),
+            tokenizer: Some(files.tokenizer.digest()),
             chat_template: chat_template.as_ref().map(ChatTemplate::digest),
+            tokenizer_config: files.tokenizer_config.as_ref().map(SmallFile::digest),
+            special_tokens_map: files.special_tokens_map.as_ref().map(SmallFile::digest),
+            added_tokens: files.added_tokens.as_ref().map(SmallFile::digest),
+            commit: snapshot.as_ref().map(|snapshot| snapshot.commit().into()),
         };
-        Ok(Self { plan: Arc::new(plan), tokenizer, chat_template, end_tokens, digests })
+        let sampling_defaults = generation.sampling_defaults;
+        Ok(Self {
+            plan: Arc::new(plan),
+            tokenizer,
+            chat_template,
+            control_tokens,
+            end_tokens,
+            sampling_defaults,
+            digests,
+        })
     }
 
     /// The decode step.
@@ -125,6 +135,11 @@ impl Model {
     pub fn is_end_token(&self, token: u32) -> bool {
         self.end_tokens.contains(&token)
     }
+
+    /// How the model's makers would have it sampled.
+    pub fn sampling_defaults(&self) -> &SamplingDefaults {
+        &self.sampling_defaults
+    }
 }
 
 pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
@@ -138,11 +153,7 @@ pub(crate) fn is_plain(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
-pub(crate) fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
-}
-
-/// A text file that a model may leave out, without a byte-order mark and with CRLF as LF.
+/// A text file that may be absent, without a byte-order mark and with CRLF as LF.
 pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, Error> {
     match fs::read_to_string(path) {
         Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))),

@@ -21,6 +21,16 @@ pub(crate) fn files(folder: &Path) -> Result<Vec<String>, Error> {
     parse_index(&index).map_err(|detail| Error::malformed(&path, detail))
 }
 
+/// Transformers would apply an adapter that lies beside the weights.
+pub(crate) fn refuse_adapter(folder: &Path) -> Result<(), Error> {
+    match ["adapter_model.safetensors", "adapter_model.bin"].into_iter().find(|name| folder.join(name).exists()) {
+        Some(name) if folder.join("adapter_config.json").exists() => Err(Error::Unsupported(format!(
+            "the model has an adapter, {name}, which is not supported; merge it into the weights, or move it away"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn no_weights(model: &str) -> Error {
     Error::NotFound(format!(
         "the model {model} has neither {SINGLE_FILE} nor {INDEX_FILE}; GGUF, ONNX and pickled weights are not read"

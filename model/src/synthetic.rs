@@ -5,8 +5,8 @@ use std::sync::Arc;
 use joulemux_kernels::decode::{Shape, seeded_plan};
 
 use crate::model::sha256_hex;
-use crate::text::Tokenizer;
-use crate::{Digests, Error, Model};
+use crate::tokenizer::{ControlTokens, Tokenizer};
+use crate::{Digests, Error, Model, SamplingDefaults};
 
 const SEED: u64 = 1;
 
@@ -27,10 +27,16 @@ pub(crate) fn model(size: &str) -> Result<Model, Error> {
     let digests = Digests {
         weights: sha256_hex(format!("synthetic:{size} seed {SEED}").as_bytes()),
         config: sha256_hex(&serde_json::to_vec(&shape).expect("a shape is plain integers")),
-        generation_config: None,
-        tokenizer: None,
-        chat_template: None,
+        ..Digests::default()
     };
     let plan = Arc::new(seeded_plan(shape, SEED, 0, tied_head)?);
-    Ok(Model { plan, tokenizer: Tokenizer::Bytes, chat_template: None, end_tokens: Vec::new(), digests })
+    Ok(Model {
+        plan,
+        tokenizer: Tokenizer::Bytes,
+        chat_template: None,
+        control_tokens: ControlTokens::default(),
+        end_tokens: Vec::new(),
+        sampling_defaults: SamplingDefaults::default(),
+        digests,
+    })
 }

@@ -2,37 +2,31 @@
 
 use tokenizers::Decoder;
 
+use crate::tokenizer::{Masks, Tokenizer};
 use crate::{Error, Model};
-
-pub(crate) enum Tokenizer {
-    /// A byte is its own id, and an id stands for its low byte.
-    Bytes,
-    Trained(Box<tokenizers::Tokenizer>),
-}
-
-impl Tokenizer {
-    pub(crate) fn from_json(json: &[u8]) -> tokenizers::Result<Self> {
-        let mut tokenizer = tokenizers::Tokenizer::from_bytes(json)?;
-        // Settings left over from training would cut or pad a prompt without a word.
-        tokenizer.with_truncation(None)?.with_padding(None);
-        Ok(Self::Trained(Box::new(tokenizer)))
-    }
-
-    pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
-        match self {
-            Self::Bytes => Ok(text.bytes().map(u32::from).collect()),
-            Self::Trained(tokenizer) => match tokenizer.encode_fast(text, add_special_tokens) {
-                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-                Err(error) => Err(Error::Text(format!("the tokenizer rejected the text: {error}"))),
-            },
-        }
-    }
-}
 
 impl Model {
     /// The ids of a plain text, with whatever start token the tokenizer adds.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         self.tokenizer.encode(text, true)
+    }
+
+    /// As [`Self::encode`], but the name of a special token stays text.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let Tokenizer::Trained(tokenizer) = &self.tokenizer else { return self.encode(text) };
+        let mut masks = Masks::new(tokenizer, &self.control_tokens, text);
+        let masked = masks.mask(text)?;
+        masks.encode(text, &masked, true)
+    }
+
+    /// Whether a text that starts with a token lacks the space that starts the token's spelling, as in
+    /// SentencePiece. So it is with a chat's answer, but not with the rest of a raw prompt.
+    pub fn drops_leading_space(&self) -> bool {
+        let Tokenizer::Trained(tokenizer) = &self.tokenizer else { return false };
+        let Some(decoder) = tokenizer.get_decoder() else { return true };
+        let decode =
+            |names: &[&str]| decoder.decode(names.iter().map(|&name| name.into()).collect()).unwrap_or_default();
+        ["▁b", "Ġb", " b", "b"].into_iter().any(|name| decode(&["a", name]) == "a b" && decode(&[name]) == "b")
     }
 
     /// The text that some ids add to what came before them.

@@ -8,13 +8,12 @@ mod checkpoint;
 mod mock_hub;
 
 use std::fs;
-use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::json;
 
 use self::checkpoint::{Checkpoint, FAMILIES, Family};
-use self::mock_hub::{COMMIT, Fault, Hub};
+use self::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub};
 use crate::support::{Machine, eventually, need, with};
 
 /// Keeps the machine's own caches, token and proxy out of the test.
@@ -50,6 +49,23 @@ fn each_family_gives_one_answer_on_every_fabric() {
     assert!(problem["code"] == "context_length_exceeded" && problem.to_string().contains("32"), "{problem}");
 }
 
+#[test]
+fn converted_weights_that_are_damaged_while_serving_harm_no_answer_and_no_fabric() {
+    let (machine, checkpoint) = (apart(Machine::without_drivers()), Checkpoint::new());
+    fs::rename(checkpoint.write(), machine.path("toy")).unwrap();
+    let service = machine.serve("--model toy");
+    let job = json!({"op": "decode", "model": "toy", "prompt": [3, 9, 14], "max_tokens": 4, "temperature": 0, "fabric": "cpu"});
+    let expected = service.job(&job)["output"].take();
+
+    let path = fs::read_dir(machine.path("cache/models")).unwrap().next().unwrap().unwrap().path();
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[8192..][..4096].fill(0);
+    fs::write(&path, bytes).unwrap();
+    let checked = service.job(&with(&job, json!({"cross_check": true})));
+    assert_eq!((&checked["output"], &checked["cross_check"]["agreed"]), (&expected, &json!(true)));
+    assert_eq!(service.fabric("cpu")["status"], "admitted");
+}
+
 const RUN: &str = "run decode --model owner/name w3 --max-tokens 2 --temperature 0 --fabric cpu";
 
 #[test]
@@ -72,25 +88,35 @@ fn the_hugging_face_variables_are_honoured() {
     assert_eq!(hub.requests_with(""), requests);
 }
 
-#[cfg(target_os = "linux")]
 #[test]
-fn a_download_that_is_killed_leaves_nothing_half_made() {
+fn a_download_that_is_killed_goes_on_in_the_next_run() {
     let checkpoint = Checkpoint::new();
-    let hub = Hub::of(checkpoint.write());
-    let stalling_url = Hub { fault: Fault::Stall, ..hub.clone() }.serve();
-    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &stalling_url);
-    let blobs = machine.path("hf/hub/models--owner--name/blobs");
+    let hub = Hub { fault: Fault::Stall, ..Hub::of(checkpoint.write()) };
+    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve());
+    let machine = machine.with("HF_HUB_DOWNLOAD_TIMEOUT", "600");
     let mut child = machine.command(RUN).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    let is_half_written = |open: &Path| {
-        fs::read_link(open).is_ok_and(|file| file.parent().is_some_and(|folder| folder.ends_with("blobs")))
-            && fs::metadata(open).is_ok_and(|file| file.len() == 5000)
-    };
     eventually("the first bytes of the weights", || {
         assert!(child.try_wait().unwrap().is_none());
-        fs::read_dir(format!("/proc/{}/fd", child.id())).ok()?.flatten().find(|open| is_half_written(&open.path()))
+        let mut blobs = fs::read_dir(machine.path("hf/hub/models--owner--name/blobs")).ok()?.flatten();
+        blobs.find(|blob| blob.metadata().is_ok_and(|file| file.len() == CUT_BYTES as u64))
     });
     child.kill().unwrap();
     child.wait().unwrap();
-    assert_eq!(fs::read_dir(blobs).unwrap().count(), 2, "only the config and the tokenizer");
-    machine.with("HF_ENDPOINT", &hub.serve()).expect(0, RUN);
+    machine.expect(0, RUN);
+    assert!(hub.requests_with(" /storage/")[1].contains(&format!("range: bytes={CUT_BYTES}-")));
+}
+
+#[test]
+fn a_proxy_is_never_bypassed() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub::of(checkpoint.write());
+    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve()).with("NO_PROXY", "");
+    let machine = machine.with("ALL_PROXY", "gopher://user:secret@127.0.0.1:70");
+    let (_, error) = machine.expect(1, RUN);
+    assert!(error.contains("ALL_PROXY is not") && !error.contains("secret"), "{error}");
+    assert_eq!(hub.requests_with(""), [""; 0]);
+
+    let (proxy_url, connections) = Hub::serve_socks();
+    machine.with("ALL_PROXY", &proxy_url).expect(0, RUN);
+    assert_eq!(connections.try_iter().count(), hub.requests_with("").len());
 }

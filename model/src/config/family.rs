@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::Error;
+use crate::shards::{INDEX_FILE, SINGLE_FILE};
 
 /// The architectures that the decode step can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +63,27 @@ impl Family {
                 _ => Err(unsupported("sliding_window", value, "a count of tokens")),
             },
         }
+    }
+}
+
+/// The settings that transformers honours in every family, and that change what a layer is or sees.
+pub(super) fn check_layers(config: &Value) -> Result<(), Error> {
+    // Transformers takes even `null` for "not causal".
+    if let Some(value) = config.get("is_causal").filter(|&value| value != true) {
+        return Err(unsupported("is_causal", value, "true"));
+    }
+    let is_set = |name: &&str| !config[name].is_null() && config[name] != Value::Object(Default::default());
+    if let Some(name) = ["attention_chunk_size", "per_layer_config"].into_iter().find(is_set) {
+        return Err(unsupported(name, &config[name], "null"));
+    }
+    if let Some(file) = config["transformers_weights"].as_str().filter(|file| ![SINGLE_FILE, INDEX_FILE].contains(file))
+    {
+        return Err(unsupported("transformers_weights", &file.into(), SINGLE_FILE));
+    }
+    let mut layer_types = config["layer_types"].as_array().into_iter().flatten();
+    match layer_types.find(|&kind| kind != "full_attention" && kind != "sliding_attention") {
+        Some(kind) => Err(unsupported("layer type", kind, "full_attention or sliding_attention")),
+        None => Ok(()),
     }
 }
 

@@ -2,10 +2,9 @@
 
 mod decimal;
 mod family;
+mod generation;
 mod rope;
 
-use std::fs;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use joulemux_kernels::decode::Shape;
@@ -14,9 +13,12 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 pub(crate) use self::family::Family;
+pub(crate) use self::generation::GenerationConfig;
+pub use self::generation::SamplingDefaults;
 use self::rope::RopeJson;
 use crate::Error;
-use crate::model::{sha256_hex, without_byte_order_mark};
+use crate::files::SmallFile;
+use crate::model::Reading;
 
 /// The most positions that [`Shape`] allows. A model that offers more is used up to here.
 const MAX_CONTEXT: u64 = 1 << 19;
@@ -31,6 +33,7 @@ pub(crate) struct Config {
     /// Epsilon times the head size, in Q48. Zero unless the family has head norms.
     pub(crate) head_norm_epsilon: u64,
     pub(crate) end_tokens: Vec<u32>,
+    pub(crate) tokenizer_class: Option<String>,
     pub(crate) digest: String,
 }
 
@@ -68,18 +71,19 @@ impl From<TokenIds> for Vec<u32> {
 }
 
 impl Config {
-    pub(crate) fn read(folder: &Path) -> Result<Self, Error> {
-        let path = folder.join("config.json");
-        Self::parse(&fs::read(&path).map_err(Error::file(&path))?, &path)
+    pub(crate) fn read(folder: &Path, reading: Reading) -> Result<Self, Error> {
+        Self::parse(&SmallFile::read(folder, "config.json")?, reading)
     }
 
-    fn parse(bytes: &[u8], path: &Path) -> Result<Self, Error> {
-        let (text, malformed) = (without_byte_order_mark(bytes), |error| Error::malformed(path, error));
+    fn parse(file: &SmallFile, reading: Reading) -> Result<Self, Error> {
         // The family comes first: another architecture is to be named, not to be found lacking a field.
-        let settings: Value = serde_json::from_slice(text).map_err(malformed)?;
+        let settings: Value = file.json()?;
         let family = Family::of(&settings)?;
-        let json: ConfigJson<'_> = serde_json::from_slice(text).map_err(malformed)?;
-        let rope: RopeJson<'_> = serde_json::from_slice(text).map_err(malformed)?;
+        if reading == Reading::Current {
+            family::check_layers(&settings)?;
+        }
+        let json: ConfigJson<'_> = file.json()?;
+        let rope: RopeJson<'_> = file.json()?;
 
         let heads = json.num_attention_heads;
         let usual_head_dim = if family == Family::Qwen3 { 128 } else { json.hidden_size / heads.max(1) };
@@ -105,37 +109,13 @@ impl Config {
             family,
             shape,
             tied_head: json.tie_word_embeddings,
-            rope_steps: rope.steps(shape.head_dim)?,
+            rope_steps: rope.steps(&settings, shape.head_dim, reading)?,
             norm_epsilon: epsilon(shape.hidden)?,
             head_norm_epsilon: if family == Family::Qwen3 { epsilon(shape.head_dim)? } else { 0 },
             end_tokens: json.eos_token_id.map(Vec::from).unwrap_or_default(),
-            digest: sha256_hex(bytes),
+            tokenizer_class: settings["tokenizer_class"].as_str().map(String::from),
+            digest: file.digest(),
         })
-    }
-}
-
-/// `generation_config.json`, of which only the end tokens are used.
-#[derive(Default)]
-pub(crate) struct GenerationConfig {
-    /// These take the place of those in `config.json`.
-    pub(crate) end_tokens: Option<Vec<u32>>,
-    pub(crate) digest: Option<String>,
-}
-
-impl GenerationConfig {
-    pub(crate) fn read(folder: &Path) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct GenerationJson {
-            eos_token_id: Option<TokenIds>,
-        }
-        let path = folder.join("generation_config.json");
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
-            bytes => bytes.map_err(Error::file(&path))?,
-        };
-        let json = serde_json::from_slice::<GenerationJson>(without_byte_order_mark(&bytes));
-        let end_tokens = json.map_err(|error| Error::malformed(&path, error))?.eos_token_id.map(Vec::from);
-        Ok(Self { end_tokens, digest: Some(sha256_hex(&bytes)) })
     }
 }
 

@@ -2,11 +2,13 @@
 
 use joulemux_kernels::tables::{ONE, RopeScaling, rope_steps};
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::decimal::scaled;
 use super::family::unsupported;
 use crate::Error;
+use crate::model::Reading;
 
 const ONE_Q32: i128 = 1 << 32;
 
@@ -16,6 +18,8 @@ pub(super) struct RopeJson<'a> {
     #[serde(borrow)]
     rope_theta: Option<&'a RawValue>,
     partial_rotary_factor: Option<&'a RawValue>,
+    original_max_position_embeddings: Option<&'a RawValue>,
+    max_position_embeddings: Option<&'a RawValue>,
     rope_scaling: Option<Parameters<'a>>,
     rope_parameters: Option<Parameters<'a>>,
 }
@@ -35,12 +39,22 @@ struct Parameters<'a> {
 }
 
 impl RopeJson<'_> {
-    /// See [`rope_steps`].
-    pub(super) fn steps(self, head_dim: usize) -> Result<Vec<u32>, Error> {
-        let (key, parameters) = match self.rope_scaling {
+    /// See [`rope_steps`]. `settings` is the same file.
+    pub(super) fn steps(self, settings: &Value, head_dim: usize, reading: Reading) -> Result<Vec<u32>, Error> {
+        let is_current = reading == Reading::Current;
+        let is_empty = settings["rope_scaling"].as_object().is_some_and(|scaling| scaling.is_empty());
+        let (key, mut parameters) = match self.rope_scaling.filter(|_| !(is_empty && is_current)) {
             Some(parameters) => ("rope_scaling", parameters),
             None => ("rope_parameters", self.rope_parameters.unwrap_or_default()),
         };
+        if is_current {
+            if settings[key].as_object().is_some_and(|parameters| parameters.values().any(Value::is_object)) {
+                return Err(unsupported(key, &settings[key], "one set of parameters for all layers"));
+            }
+            // In transformers, this one setting is taken from the top level first.
+            let original = self.original_max_position_embeddings.or(parameters.original_max_position_embeddings);
+            parameters.original_max_position_embeddings = original.or(self.max_position_embeddings);
+        }
         let scaling = match parameters.rope_type.as_deref().or(parameters.older_type.as_deref()) {
             None | Some("default") => None,
             Some("llama3") => Some(parameters.llama3(key)?),

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::*;
 
 fn parse(config: &Value) -> Result<Config, Error> {
-    Config::parse(config.to_string().as_bytes(), Path::new("config.json"))
+    Config::parse(&SmallFile { path: "config.json".into(), bytes: config.to_string().into() }, Reading::Current)
 }
 
 fn config(model_type: &str, [hidden, intermediate, heads, kv_heads, vocabulary]: [u32; 5], more: Value) -> Value {

@@ -1,20 +1,22 @@
 //! The two requests that a download needs. Redirects are followed here, so that the token goes to
 //! the hub's own origin and never to a storage host.
 
-use std::io::{Read, Write};
-use std::path::Path;
+use std::env;
+use std::io::ErrorKind;
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
-use crate::draft::Draft;
+use super::Folders;
+use super::retry::Failure;
+use crate::Error;
 use crate::model::is_plain;
-use crate::{Error, Progress};
 
 const MAX_REDIRECTS: usize = 5;
+/// In the order in which `ureq` tries them.
+const PROXY_VARIABLES: [&str; 6] = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 
 pub(super) struct Client<'a> {
     agent: Agent,
@@ -23,93 +25,146 @@ pub(super) struct Client<'a> {
 }
 
 /// What the hub says of one file.
+pub(super) enum Lookup {
+    Found(Remote),
+    /// The commit exists, and has no such file.
+    NotInCommit,
+    /// Any other 404. It may come from a proxy or an outage, so it must not be remembered.
+    NotFound,
+}
+
 pub(super) struct Remote {
     url: String,
     pub(super) commit: String,
     pub(super) etag: String,
 }
 
+impl Remote {
+    /// A large file's name is its SHA-256. A small one's is a git id, and TLS has to vouch for it.
+    pub(super) fn sha256(&self) -> Option<&str> {
+        (self.etag.len() == 64).then_some(&self.etag)
+    }
+
+    pub(super) fn failed(&self, detail: impl Into<String>) -> Error {
+        failed(&self.url, detail)
+    }
+}
+
 impl<'a> Client<'a> {
-    pub(super) fn new(hub_url: &'a str, token: Option<&'a str>) -> Self {
+    /// `None` when offline.
+    pub(super) fn new(folders: &'a Folders) -> Option<Self> {
+        let (hub_url, timeout) = (folders.hub_url.as_deref()?.trim_end_matches('/'), Some(folders.hub_timeout));
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_connect(Some(Duration::from_secs(20)))
-            .timeout_recv_response(Some(Duration::from_secs(300)))
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout)
+            .timeout_per_write(timeout)
             .user_agent(concat!("joulemux/", env!("CARGO_PKG_VERSION")));
-        Self { agent: config.build().into(), hub_url: hub_url.trim_end_matches('/'), token }
+        Some(Self { agent: config.build().into(), hub_url, token: folders.hub_token.as_deref() })
     }
 
-    /// `None` if the repository, the revision or the file does not exist.
-    pub(super) fn look_up(&self, repository: &str, revision: &str, file: &str) -> Result<Option<Remote>, Error> {
+    pub(super) fn look_up(&self, repository: &str, revision: &str, file: &str) -> Result<Lookup, Failure> {
         let url = format!("{}/{repository}/resolve/{}/{file}", self.hub_url, revision.replace('/', "%2F"));
-        let failed = |detail: String| Error::Download { url: url.clone(), detail };
-        // The headers that name the blob are on the redirect to the storage host, so that is not followed.
-        let response = self.follow(Method::HEAD, &url, |response| commit_and_etag(response).is_some());
-        let response =
-            response.map_err(|error| failed(format!("{error}; to use only the cache, set HF_HUB_OFFLINE=1")))?;
+        let mut response = self.follow(Method::HEAD, &url, 0)?;
+        // The hub gives a reason for each 404. Some mirrors never do, so one without is believed the second time.
+        if response.status() == 404 && header(&response, "x-error-code").is_none() {
+            response = self.follow(Method::HEAD, &url, 0)?;
+        }
         match (response.status().as_u16(), commit_and_etag(&response)) {
-            (404, _) => Ok(None),
-            (200..=399, Some((commit, etag))) => Ok(Some(Remote { commit: commit.into(), etag: etag.into(), url })),
-            (200..=399, None) => Err(failed("the hub's answer does not name the file; check HF_ENDPOINT".into())),
-            (status, _) => Err(failed(self.explain(status))),
+            (404, _) if header(&response, "x-error-code") == Some("EntryNotFound") => Ok(Lookup::NotInCommit),
+            (404, _) => Ok(Lookup::NotFound),
+            (200..=399, Some((commit, etag))) => {
+                Ok(Lookup::Found(Remote { commit: commit.into(), etag: etag.into(), url }))
+            }
+            (200..=399, None) => Err(failed(&url, "the hub's answer does not name the file; check HF_ENDPOINT").into()),
+            _ => Err(self.refusal(&url, &response)),
         }
     }
 
-    pub(super) fn download(
-        &self,
-        remote: &Remote,
-        task: &str,
-        blob: &Path,
-        progress: &dyn Fn(Progress<'_>),
-    ) -> Result<(), Error> {
-        let failed = |detail: String| Error::Download { url: remote.url.clone(), detail };
-        let response = self.follow(Method::GET, &remote.url, |_| false).map_err(failed)?;
-        if response.status() != 200 {
-            return Err(failed(self.explain(response.status().as_u16())));
+    /// The file from `first_byte` on, or all of it if the server will not do that. Returns where the body begins.
+    pub(super) fn get(&self, remote: &Remote, first_byte: u64) -> Result<(u64, Body), Failure> {
+        let response = self.follow(Method::GET, &remote.url, first_byte)?;
+        let range = header(&response, "content-range").unwrap_or_default();
+        match response.status().as_u16() {
+            200 => Ok((0, response.into_body())),
+            206 if range.starts_with(&format!("bytes {first_byte}-")) => Ok((first_byte, response.into_body())),
+            // Nothing is left to send, as when the last run ended while it checked the digest.
+            416 if first_byte > 0 => Ok((first_byte, Body::builder().data([]))),
+            206 if first_byte > 0 => self.get(remote, 0),
+            _ => Err(self.refusal(&remote.url, &response)),
         }
-        let total_bytes = response.body().content_length().unwrap_or(0);
-        let (mut body, mut draft) = (response.into_body().into_reader(), Draft::of(blob).map_err(Error::file(blob))?);
-        let (mut digest, mut buffer, mut done_bytes) = (Sha256::new(), vec![0; 1 << 20], 0);
-        while let read @ 1.. = body.read(&mut buffer).map_err(|error| failed(format!("{error}; try again")))? {
-            draft.write_all(&buffer[..read]).map_err(Error::file(blob))?;
-            digest.update(&buffer[..read]);
-            done_bytes += read as u64;
-            progress(Progress { task, done_bytes, total_bytes: total_bytes.max(done_bytes) });
-        }
-        // A large file's name is its SHA-256. A small one's is a git id, and TLS has to vouch for it.
-        if remote.etag.len() == 64 && hex::encode(digest.finalize()) != remote.etag {
-            return Err(failed("the file arrived damaged; try again".into()));
-        }
-        draft.publish().map_err(Error::file(blob))
     }
 
-    /// The first response that is `enough`, or that is no redirect.
-    fn follow(&self, method: Method, url: &str, enough: fn(&Response<Body>) -> bool) -> Result<Response<Body>, String> {
-        let mut url = url.to_owned();
+    /// The first response that is no redirect, or that tells a `HEAD` request what it needs.
+    fn follow(&self, method: Method, first_url: &str, first_byte: u64) -> Result<Response<Body>, Failure> {
+        check_proxy().map_err(|detail| failed(first_url, detail))?;
+        let mut url = first_url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::builder().method(&method).uri(&url);
             if let Some(token) = self.token.filter(|_| origin(&url).eq_ignore_ascii_case(origin(self.hub_url))) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let request = request.body(()).map_err(|error| format!("{error}; check HF_ENDPOINT and HF_TOKEN"))?;
-            let response = self.agent.run(request).map_err(|error| error.to_string())?;
+            if first_byte > 0 {
+                request = request.header("range", format!("bytes={first_byte}-"));
+            }
+            let unfit = |error| failed(first_url, format!("{error}; check HF_ENDPOINT and HF_TOKEN"));
+            let response = self.agent.run(request.body(()).map_err(unfit)?).map_err(|error| lost(first_url, &error))?;
+            // The headers that name the blob are on the redirect to the storage host.
+            let is_enough = method == Method::HEAD && commit_and_etag(&response).is_some();
             url = match header(&response, "location").filter(|_| response.status().is_redirection()) {
-                Some(location) if !enough(&response) => resolve(&url, location),
+                Some(location) if !is_enough => resolve(&url, location),
                 _ => return Ok(response),
             };
         }
-        Err("too many redirects".into())
+        Err(failed(first_url, "too many redirects").into())
     }
 
-    fn explain(&self, status: u16) -> String {
-        match (status, self.token) {
+    fn refusal(&self, url: &str, response: &Response<Body>) -> Failure {
+        let detail = match (response.status().as_u16(), self.token) {
             (401 | 403, None) => "there is no such model, or it is private or gated and needs HF_TOKEN".into(),
             (401, Some(_)) => "the hub does not accept the token; check HF_TOKEN".into(),
             (403, Some(_)) => "the token has no access to this model; accept its terms on the hub".into(),
-            _ => format!("the hub answered {status}"),
+            // A 404 comes here only for a file that the hub has just named.
+            (status @ (404 | 408 | 429 | 500..), _) => {
+                let pause = header(response, "retry-after").and_then(|seconds| seconds.parse().ok());
+                let error = failed(url, format!("the hub answered {status}; try again later"));
+                return Failure::Transient(error, pause.map(Duration::from_secs));
+            }
+            (status, _) => format!("the hub answered {status}"),
+        };
+        failed(url, detail).into()
+    }
+}
+
+fn failed(url: &str, detail: impl Into<String>) -> Error {
+    Error::Download { url: url.into(), detail: detail.into() }
+}
+
+/// For a request that got no response.
+fn lost(url: &str, cause: &ureq::Error) -> Failure {
+    use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
+    let error = failed(url, format!("{cause}; to use only the cache, set HF_HUB_OFFLINE=1"));
+    match cause {
+        // This is how a certificate is refused.
+        Io(cause) if cause.kind() == ErrorKind::InvalidData => error.into(),
+        Io(_) | Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_) => {
+            Failure::Transient(error, None)
         }
+        _ => error.into(),
+    }
+}
+
+/// `ureq` passes over a proxy that it cannot use, and would connect directly. The address may hold a password.
+fn check_proxy() -> Result<(), String> {
+    let set = |name| Some((name, env::var_os(name).filter(|value| !value.is_empty())?));
+    match PROXY_VARIABLES.into_iter().find_map(set) {
+        Some((name, address)) if address.to_str().is_none_or(|address| Proxy::new(address).is_err()) => {
+            Err(format!("{name} is not the address of an HTTP or SOCKS proxy"))
+        }
+        _ => Ok(()),
     }
 }
 

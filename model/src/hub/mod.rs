@@ -1,116 +1,187 @@
 //! Downloads a model into the standard Hugging Face cache, where other tools find it too.
 //!
-//! A cached model is used as it is, without asking the hub, so its answers never change unasked.
+//! A name stays pinned to the commit that it first had, so a model's answers never change unasked.
+//!
+//! The `hf-hub` crate (1.0) would leave most of this module to be written around it, for 229 more crates. It asks the
+//! hub about a branch at every load and follows it, takes a token from the environment unless it is given one, sets no
+//! timeout, starts a cut download again from nothing, and checks no digest of what it fetches over HTTP.
 
 mod client;
+mod download;
+mod folders;
 mod id;
+mod pin;
+mod retry;
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use self::client::Client;
+use serde_json::Value;
+
+use self::client::{Client, Lookup};
+use self::download::Download;
+pub use self::folders::Folders;
 use self::id::ModelId;
-use crate::config::Config;
+use self::pin::Pin;
+use self::retry::retry;
 use crate::draft::{folder_of, write_whole};
-use crate::model::{is_plain, read_optional};
 use crate::shards::{self, INDEX_FILE, SINGLE_FILE};
-use crate::{Error, Folders, Progress};
+use crate::{Error, Progress};
 
-const OPTIONAL_FILES: [&str; 3] = ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"];
+const CONFIG_FILE: &str = "config.json";
 
-/// The folder that holds the model's files.
-pub(crate) fn snapshot(name: &str, folders: &Folders, progress: &dyn Fn(Progress<'_>)) -> Result<PathBuf, Error> {
-    let Some(id) = ModelId::parse(name) else {
-        return Err(Error::NotFound(format!(
-            "the model `{name}` is not a folder, a Hugging Face id (OWNER/NAME or OWNER/NAME@REVISION) \
-             or a synthetic model (synthetic:tiny)"
-        )));
-    };
-    let root = folders.hub_cache.join(format!("models--{}", id.repository.replace('/', "--")));
-    let client = folders.hub_url.as_deref().map(|url| Client::new(url, folders.hub_token.as_deref()));
-    let repository = Repository { name, id, root, client, progress };
-
-    let reference = repository.root.join("refs").join(repository.id.revision);
-    let known = match repository.id.names_a_commit() {
-        true => Some(repository.id.revision.to_owned()),
-        false => read_optional(&reference)?.map(|commit| commit.trim().to_owned()).filter(|commit| is_plain(commit)),
-    };
-    if let Some(commit) = known {
-        return repository.complete(&commit);
-    }
-    let commit = repository.look_up(repository.id.revision, "config.json")?.ok_or_else(|| repository.unknown())?.commit;
-    let folder = repository.complete(&commit)?;
-    // The reference comes last, so that it never points at half a model.
-    write_whole(&reference, commit.as_bytes()).map_err(Error::file(&reference))?;
-    Ok(folder)
+/// One commit of a model. Its files come in three steps, so that a model can be refused before its weights are fetched.
+pub(crate) struct Snapshot<'a> {
+    repository: Repository<'a>,
+    commit: String,
+    folder: PathBuf,
+    /// `None` if the name gives the commit.
+    pin: Option<Pin>,
 }
 
 struct Repository<'a> {
     name: &'a str,
     id: ModelId<'a>,
     root: PathBuf,
+    locks: PathBuf,
     /// `None` when offline.
     client: Option<Client<'a>>,
     progress: &'a dyn Fn(Progress<'_>),
 }
 
-impl Repository<'_> {
-    /// Downloads what the commit's snapshot lacks, and returns its folder.
-    fn complete(&self, commit: &str) -> Result<PathBuf, Error> {
-        let folder = self.root.join("snapshots").join(commit);
-        let require = |file: &str| match self.fetch(commit, file)? {
-            true => Ok(()),
-            false => Err(Error::NotFound(format!("the model {} has no {file}", self.name))),
+impl<'a> Snapshot<'a> {
+    /// Settles the commit, and fetches `config.json`.
+    pub(crate) fn open(name: &'a str, folders: &'a Folders, progress: &'a dyn Fn(Progress<'_>)) -> Result<Self, Error> {
+        let Some(id) = ModelId::parse(name) else {
+            return Err(Error::NotFound(format!(
+                "the model `{name}` is not a folder, a Hugging Face id (OWNER/NAME or OWNER/NAME@REVISION) \
+                 or a synthetic model (synthetic:tiny)"
+            )));
         };
-        // An unsupported model is refused before its weights are downloaded.
-        if !self.fetch(commit, "config.json")? {
-            return Err(self.unknown());
+        if folders.hub_cache.as_os_str().as_encoded_bytes().starts_with(b"~") {
+            return Err(Error::malformed(&folders.hub_cache, "`~USER` is not expanded; give the cache's whole path"));
         }
-        Config::read(&folder)?;
-        require("tokenizer.json")?;
-        // A model answers differently without these. They come before the weights, so that an
-        // interrupted download cannot pass for a whole one offline, where the cache is all there is.
-        for file in OPTIONAL_FILES.into_iter().filter(|_| self.client.is_some()) {
-            self.fetch(commit, file)?;
+        let folder_name = format!("models--{}", id.repository.replace('/', "--"));
+        let pin = (!id.names_a_commit()).then(|| Pin::new(folders, &folder_name, id.revision));
+        let repository = Repository {
+            name,
+            id,
+            root: folders.hub_cache.join(&folder_name),
+            locks: folders.hub_cache.join(".locks").join(&folder_name),
+            client: Client::new(folders),
+            progress,
+        };
+        let commit = match &pin {
+            Some(pin) => pin.commit()?.map_or_else(|| repository.latest_commit(), Ok)?,
+            None => repository.id.revision.into(),
+        };
+        let snapshot = Self { folder: repository.root.join("snapshots").join(&commit), repository, commit, pin };
+        if snapshot.fetch(CONFIG_FILE)? { Ok(snapshot) } else { Err(snapshot.repository.unknown()) }
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    /// Fetches `tokenizer.json`, and those of `side_files` that the model has. They come before the weights, so that an
+    /// interrupted download cannot pass for a whole one when the cache is all there is.
+    pub(crate) fn fetch_small_files(&self, side_files: &[&str]) -> Result<(), Error> {
+        self.require("tokenizer.json")?;
+        let Some(client) = &self.repository.client else { return Ok(()) };
+        let is_here = |file: &String| self.folder.join(file).exists();
+        let has_weights = shards::files(&self.folder).is_ok_and(|files| files.iter().all(is_here));
+        for file in side_files.iter().filter(|file| self.cached(file).is_none()) {
+            // A cache with all the weights serves while the hub is down, as it does offline.
+            match has_weights.then(|| client.look_up(self.repository.id.repository, &self.commit, file)) {
+                Some(Err(_)) if !self.is_listed(file).unwrap_or(false) => break,
+                Some(Ok(lookup)) => self.store(file, lookup)?,
+                _ => self.fetch(file)?,
+            };
         }
-        let sharded = || folder.join(INDEX_FILE).exists();
-        if !(sharded() || self.fetch(commit, SINGLE_FILE)? || self.fetch(commit, INDEX_FILE)?) {
-            return Err(shards::no_weights(self.name));
+        Ok(())
+    }
+
+    /// The pin comes last, so that it never names half a model.
+    pub(crate) fn fetch_weights(&self) -> Result<(), Error> {
+        let is_sharded = self.folder.join(INDEX_FILE).exists();
+        if !(is_sharded || self.fetch(SINGLE_FILE)? || self.fetch(INDEX_FILE)?) {
+            return Err(shards::no_weights(self.repository.name));
         }
-        shards::files(&folder)?.iter().try_for_each(|file| require(file))?;
-        Ok(folder)
+        shards::files(&self.folder)?.iter().try_for_each(|file| self.require(file))?;
+        self.pin.as_ref().map_or(Ok(()), |pin| pin.keep(&self.commit))
+    }
+
+    fn require(&self, file: &str) -> Result<(), Error> {
+        let missing = || Error::NotFound(format!("the model {} has no {file}", self.repository.name));
+        self.fetch(file)?.then_some(()).ok_or_else(missing)
     }
 
     /// Puts the file in the snapshot unless it is there, and returns whether the model has it.
-    fn fetch(&self, commit: &str, file: &str) -> Result<bool, Error> {
-        let folder = self.root.join("snapshots").join(commit);
-        let (link, known_missing) = (folder.join(file), self.root.join(".no_exist").join(commit).join(file));
-        if link.exists() || known_missing.exists() {
-            return Ok(link.exists());
+    fn fetch(&self, file: &str) -> Result<bool, Error> {
+        self.cached(file).map_or_else(|| self.store(file, self.repository.look_up(&self.commit, file)?), Ok)
+    }
+
+    /// `true` if the file is here, `false` if the commit is known to lack it, and `None` if the hub must be asked.
+    fn cached(&self, file: &str) -> Option<bool> {
+        if self.folder.join(file).exists() {
+            return Some(true);
         }
-        let Some(remote) = self.look_up(commit, file)? else {
-            // Only a commit that exists can be known to lack a file. The note merely saves a request,
-            // so a cache that cannot take it is no fault.
-            if folder.exists() {
-                let _ = write_whole(&known_missing, b"");
+        (self.absence_note(file).exists() || self.is_listed(file) == Some(false)).then_some(false)
+    }
+
+    /// Whether the commit has the file, if `hf download` has left a list of its files.
+    fn is_listed(&self, file: &str) -> Option<bool> {
+        let path = self.repository.root.join("trees").join(format!("{}.json", self.commit));
+        let tree: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        tree["files"].as_object().filter(|_| tree["format_version"] == 1).map(|files| files.contains_key(file))
+    }
+
+    fn absence_note(&self, file: &str) -> PathBuf {
+        self.repository.root.join(".no_exist").join(&self.commit).join(file)
+    }
+
+    /// Acts on what the hub has said of a file, and returns whether the model has it.
+    fn store(&self, file: &str, lookup: Lookup) -> Result<bool, Error> {
+        let Repository { root, locks, progress, .. } = &self.repository;
+        let remote = match lookup {
+            Lookup::Found(remote) => remote,
+            Lookup::NotFound => return Ok(false),
+            Lookup::NotInCommit => {
+                // The note merely saves a request, so a cache that cannot take it is no fault.
+                let _ = write_whole(&self.absence_note(file), b"");
+                return Ok(false);
             }
-            return Ok(false);
         };
-        if remote.commit != commit {
-            let detail = format!("the hub offers {file} of commit {}, not of {commit}", remote.commit);
-            return Err(Error::Download { url: self.name.into(), detail });
+        if remote.commit != self.commit {
+            return Err(remote.failed(format!("the hub offers the file of another commit, {}", remote.commit)));
         }
-        let blob = self.root.join("blobs").join(&remote.etag);
+        let (blob, link) = (root.join("blobs").join(&remote.etag), self.folder.join(file));
         if !blob.exists() {
-            self.client(file)?.download(&remote, &format!("downloading {file}"), &blob, self.progress)?;
+            let (client, task) = (self.repository.client(file)?, &format!("downloading {file}"));
+            let lock = locks.join(format!("{}.lock", remote.etag));
+            Download { client, remote: &remote, task, progress }.save(&blob, &lock)?;
         }
         place_link(&link, &Path::new("../../blobs").join(&remote.etag)).map_err(Error::file(&link))?;
         Ok(true)
     }
+}
 
-    fn look_up(&self, revision: &str, file: &str) -> Result<Option<client::Remote>, Error> {
-        self.client(file)?.look_up(self.id.repository, revision, file)
+impl Repository<'_> {
+    fn latest_commit(&self) -> Result<String, Error> {
+        match self.look_up(self.id.revision, CONFIG_FILE)? {
+            Lookup::Found(remote) => Ok(remote.commit),
+            Lookup::NotInCommit | Lookup::NotFound => Err(self.unknown()),
+        }
+    }
+
+    fn look_up(&self, revision: &str, file: &str) -> Result<Lookup, Error> {
+        let client = self.client(file)?;
+        retry(|| client.look_up(self.id.repository, revision, file))
     }
 
     fn client(&self, file: &str) -> Result<&Client<'_>, Error> {

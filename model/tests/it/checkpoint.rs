@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use joulemux_kernels::decode::{Row, Slot};
 use joulemux_kernels::{random, reference};
@@ -112,6 +113,7 @@ impl Checkpoint {
             hub_cache: self.scratch.path().join("hub"),
             hub_url: None,
             hub_token: None,
+            hub_timeout: Duration::from_secs(60),
             converted: self.scratch.path().join("converted"),
         }
     }

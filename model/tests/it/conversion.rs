@@ -37,19 +37,68 @@ fn every_spelling_of_a_model_gives_the_same_logits() {
         checkpoint.config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 500});
     };
     assert_eq!(logits_of(nested_theta), expected);
+    let beside_empty_scaling = |checkpoint: &mut Checkpoint| {
+        nested_theta(checkpoint);
+        checkpoint.config["rope_scaling"] = json!({});
+    };
+    assert_eq!(logits_of(beside_empty_scaling), expected);
+    assert_eq!(logits_of(|checkpoint| checkpoint.config["is_causal"] = true.into()), expected);
 }
 
 #[test]
-fn a_tied_head_needs_no_tensor_of_its_own() {
-    let tie = |checkpoint: &mut Checkpoint| checkpoint.config["tie_word_embeddings"] = true.into();
-    let remove_head = |checkpoint: &mut Checkpoint| drop(checkpoint.tensors.remove("lm_head.weight"));
-    let without_tensor = logits_of(|checkpoint| {
-        tie(checkpoint);
-        remove_head(checkpoint);
+fn tied_weights_may_be_saved_under_either_name_and_a_head_that_differs_is_used() {
+    const NAMES: [&str; 2] = ["model.embed_tokens.weight", "lm_head.weight"];
+    let saved_as = |names: &[&str], is_tied: bool| {
+        let mut checkpoint = Checkpoint::new();
+        checkpoint.config["tie_word_embeddings"] = is_tied.into();
+        let [embedding, _] = NAMES.map(|name| checkpoint.tensors.remove(name).unwrap());
+        checkpoint.tensors.extend(names.iter().map(|&name| (name.into(), embedding.clone())));
+        let model = checkpoint.load().unwrap();
+        (logits(&model, &TOKENS), model.plan().linears().len())
+    };
+    let (expected, untied_matrices) = saved_as(&NAMES, false);
+    for names in [&NAMES[..1], &NAMES[1..], &NAMES] {
+        assert_eq!(saved_as(names, true), (expected.clone(), untied_matrices - 1), "{names:?}");
+    }
+    let own_head = logits_of(|_| ());
+    assert_eq!(logits_of(|checkpoint| checkpoint.config["tie_word_embeddings"] = true.into()), own_head);
+    assert_ne!(own_head, expected);
+    assert_refused("lm_head.weight is missing", |checkpoint| drop(checkpoint.tensors.remove(NAMES[1])));
+}
+
+#[test]
+fn every_tensor_is_used_or_named() {
+    let add = |name: &'static str| {
+        move |checkpoint: &mut Checkpoint| drop(checkpoint.tensors.insert(name.into(), (vec![128], vec![1.0; 128])))
+    };
+    for name in ["model.layers.0.mlp.ffn_layernorm.weight", "model.layers.1.self_attn.o_proj.bias", "lm_head.bias"] {
+        assert_refused(name, add(name));
+    }
+    assert_refused("model.layers.1.input_layernorm.weight", |checkpoint| {
+        checkpoint.config["num_hidden_layers"] = 1.into()
     });
-    assert_eq!(logits_of(tie), without_tensor);
-    assert_ne!(logits_of(|_| ()), without_tensor);
-    assert_refused("lm_head.weight is missing", remove_head);
+    assert_eq!(logits_of(add("model.layers.0.self_attn.rotary_emb.inv_freq")), logits_of(|_| ()));
+    assert_refused("has an adapter", |checkpoint| {
+        let folder = checkpoint.write();
+        fs::write(folder.join("adapter_config.json"), "{}").unwrap();
+        fs::write(folder.join("adapter_model.safetensors"), "").unwrap();
+    });
+}
+
+#[test]
+fn the_original_context_of_llama3_scaling_is_found_where_transformers_looks() {
+    let with = |top_level: Option<u32>, nested: Option<u32>| {
+        logits_of(|checkpoint| {
+            checkpoint.config["original_max_position_embeddings"] = top_level.into();
+            checkpoint.config["rope_scaling"] = json!({
+                "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+                "original_max_position_embeddings": nested,
+            });
+        })
+    };
+    assert_eq!(with(Some(16), Some(64)), with(None, Some(16)));
+    assert_eq!(with(None, None), with(None, Some(64)));
+    assert_ne!(with(None, Some(16)), with(None, Some(64)));
 }
 
 #[test]
@@ -60,6 +109,12 @@ fn what_would_give_wrong_answers_is_refused_by_name() {
         ("rope_scaling", json!({"type": "linear", "factor": 2}), "rope_scaling.rope_type is \"linear\""),
         ("rope_parameters", json!({"rope_type": "longrope"}), "rope_parameters.rope_type is \"longrope\""),
         ("rope_scaling", json!({"rope_type": "llama3", "low_freq_factor": 1}), "has no factor"),
+        ("rope_parameters", json!({"full_attention": {"rope_theta": 9}}), "one set of parameters"),
+        ("is_causal", json!(false), "is_causal is false"),
+        ("attention_chunk_size", json!(8), "attention_chunk_size is 8"),
+        ("per_layer_config", json!({"1": {"rms_norm_eps": 0.1}}), "per_layer_config is"),
+        ("layer_types", json!(["full_attention", "linear_attention"]), "linear_attention"),
+        ("transformers_weights", json!("other.safetensors"), "other.safetensors"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor of 0.5"),
         ("model_type", json!("qwen3_moe"), "model_type is \"qwen3_moe\""),
         ("model_type", json!("qwen2"), "q_proj.bias is missing"),

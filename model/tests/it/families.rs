@@ -70,7 +70,10 @@ fn a_missing_bias_fails_the_bound() {
 
 #[test]
 fn a_wrong_head_norm_fails_the_bound() {
-    assert_clearly_fails("qwen3", |checkpoint| checkpoint.config["model_type"] = "llama".into());
+    assert_clearly_fails("qwen3", |checkpoint| {
+        checkpoint.config["model_type"] = "llama".into();
+        checkpoint.tensors.retain(|name, _| !name.ends_with("_norm.weight"));
+    });
     for norm in ["q_norm.weight", "k_norm.weight"] {
         assert_clearly_fails("qwen3", |checkpoint| edit(checkpoint, norm, |gain| gain[..32].reverse()));
         assert_clearly_fails("qwen3", |checkpoint| {

@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use joulemux_model::{Folders, Model};
+use serde_json::json;
 
 use crate::checkpoint::{Checkpoint, TOKENS, logits};
-use crate::mock_hub::{COMMIT, Fault, Hub, OLD_COMMIT};
+use crate::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub, OLD_COMMIT, UNAVAILABLE};
 
 fn load_with(folders: &Folders, name: &str) -> Result<Vec<Vec<i32>>, String> {
     Model::load(name, folders, &|_| ()).map(|model| logits(&model, &TOKENS)).map_err(|error| error.to_string())
@@ -15,6 +17,10 @@ fn load_with(folders: &Folders, name: &str) -> Result<Vec<Vec<i32>>, String> {
 /// Offline without a hub.
 fn load(checkpoint: &Checkpoint, name: &str, hub: Option<&Hub>) -> Result<Vec<Vec<i32>>, String> {
     load_with(&Folders { hub_url: hub.map(Hub::serve), ..checkpoint.folders() }, name)
+}
+
+fn expected(checkpoint: &Checkpoint) -> Vec<Vec<i32>> {
+    logits(&checkpoint.load().unwrap(), &TOKENS)
 }
 
 fn cached(checkpoint: &Checkpoint, path: &str) -> PathBuf {
@@ -86,19 +92,139 @@ fn the_token_goes_to_the_hub_and_not_to_its_storage() {
 }
 
 #[test]
-fn a_damaged_or_cut_download_leaves_nothing_half_made_and_keeps_whole_shards() {
-    for fault in [Fault::FlippedBit, Fault::Cut] {
+fn a_name_keeps_its_commit_when_another_tool_follows_the_branch() {
+    let (new, mut old) = (Checkpoint::new(), Checkpoint::new());
+    old.tensors.get_mut("lm_head.weight").unwrap().1[0] = 1.0;
+    let hub = Hub { old_folder: old.write(), ..Hub::of(new.write()) };
+    let pinned = load(&new, "owner/name", Some(&Hub { is_behind: true, ..hub.clone() }));
+    assert_eq!(pinned, Ok(expected(&old)));
+    // The cache of another tool, or of the first release, has no pin yet.
+    fs::remove_file(cached(&new, "refs/.joulemux/main")).unwrap();
+    assert_eq!(load(&new, "owner/name", Some(&hub)), pinned);
+
+    fs::write(cached(&new, "refs/main"), COMMIT).unwrap();
+    assert_eq!(load(&new, "owner/name", Some(&hub)), pinned);
+    fs::remove_dir_all(cached(&new, "snapshots")).unwrap();
+    assert_eq!(load(&new, "owner/name", Some(&hub)), pinned, "a deleted model comes back at its commit");
+    assert_eq!(fs::read_to_string(cached(&new, "refs/main")).unwrap(), COMMIT);
+
+    fs::write(cached(&new, "refs/.joulemux/main"), "\0\0").unwrap();
+    assert_fails(load(&new, "owner/name", Some(&hub)), &["refs/.joulemux/main", "names no commit"]);
+    fs::remove_dir_all(cached(&new, "refs")).unwrap();
+    assert_eq!(load(&new, "owner/name", Some(&hub)), Ok(expected(&new)));
+}
+
+#[test]
+fn a_cut_or_stalled_download_goes_on_from_where_it_stopped() {
+    for fault in [Fault::Cut, Fault::Stall] {
+        let checkpoint = Checkpoint::new();
+        let hub = Hub { fault, ..Hub::of(checkpoint.write()) };
+        let folders =
+            Folders { hub_url: Some(hub.serve()), hub_timeout: Duration::from_secs(3), ..checkpoint.folders() };
+        assert_eq!(load_with(&folders, "owner/name"), Ok(expected(&checkpoint)));
+        assert!(hub.requests_with(" /storage/")[1].contains(&format!("range: bytes={CUT_BYTES}-")));
+    }
+}
+
+#[test]
+fn a_download_that_fails_keeps_its_whole_shards_and_leaves_no_bad_one() {
+    for (fault, last_range) in [(Fault::FlippedBit, None), (Fault::CutWithoutRanges, Some("range: bytes=5000-"))] {
         let checkpoint = Checkpoint { shards: 3, ..Checkpoint::new() };
         let hub = Hub::of(checkpoint.write());
         let failure = load(&checkpoint, "owner/name", Some(&Hub { fault, ..hub.clone() }));
         assert_fails(failure, &["cannot download", "model-00003-of-00003.safetensors", "try again"]);
-        let blobs = fs::read_dir(cached(&checkpoint, "blobs")).unwrap();
-        assert_eq!(blobs.count(), 5, "the config, the tokenizer, the index and two shards");
-        assert!(!cached(&checkpoint, "refs/main").exists());
+        assert!(!cached(&checkpoint, "refs").exists());
         assert_fails(load(&checkpoint, &format!("owner/name@{COMMIT}"), None), &["00003-of", "HF_HUB_OFFLINE"]);
-        load(&checkpoint, "owner/name", Some(&hub)).unwrap();
-        assert_eq!(hub.requests_with(" /storage/").len(), 4, "only the last shard is fetched twice");
+
+        hub.requests.lock().unwrap().clear();
+        assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), Ok(expected(&checkpoint)));
+        let [request] = &hub.requests_with(" /storage/")[..] else { panic!("only the last shard is fetched again") };
+        assert_eq!(request.lines().find(|line| line.starts_with("range")), last_range);
+        let blobs = fs::read_dir(cached(&checkpoint, "blobs")).unwrap();
+        assert_eq!(blobs.count(), 6, "the config, the tokenizer, the index and three shards");
     }
+}
+
+#[test]
+fn what_an_earlier_run_left_is_checked_before_it_is_used() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub::of(checkpoint.write());
+    load(&checkpoint, "owner/name", Some(&hub)).unwrap();
+    let blob = fs::canonicalize(cached(&checkpoint, &format!("snapshots/{COMMIT}/model.safetensors"))).unwrap();
+    let whole = fs::read(&blob).unwrap();
+    for (left, requests) in [(whole.clone(), 1), (vec![0; 100], 2), ([&whole[..], b"more"].concat(), 2)] {
+        fs::remove_file(&blob).unwrap();
+        fs::write(blob.with_extension("joulemux.incomplete"), left).unwrap();
+        hub.requests.lock().unwrap().clear();
+        load(&checkpoint, "owner/name", Some(&hub)).unwrap();
+        assert!(fs::read(&blob).unwrap() == whole);
+        assert_eq!(hub.requests_with(" /storage/").len(), requests);
+    }
+}
+
+#[test]
+fn loads_at_the_same_time_download_each_file_once() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub::of(checkpoint.write());
+    let (folders, expected) = (Folders { hub_url: Some(hub.serve()), ..checkpoint.folders() }, expected(&checkpoint));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert_eq!(load_with(&folders, "owner/name").as_ref(), Ok(&expected)));
+        }
+    });
+    assert_eq!(hub.requests_with(" /storage/").len(), 1);
+}
+
+#[test]
+fn a_refusal_that_passes_is_tried_again() {
+    let checkpoint = Checkpoint::new();
+    fs::write(checkpoint.write().join("generation_config.json"), "{}").unwrap();
+    let hub = Hub::of(checkpoint.write());
+    hub.mishaps.lock().unwrap().extend([
+        ("main/config.json", "429 Too Many Requests"),
+        ("generation_config.json", "404 Not Found"),
+        ("GET /storage", UNAVAILABLE),
+        ("GET /storage", "429 Too Many Requests\r\nRetry-After: 1"),
+    ]);
+    assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), Ok(expected(&checkpoint)));
+    assert_eq!(hub.mishaps.lock().unwrap().len(), 0);
+    assert!(cached(&checkpoint, &format!("snapshots/{COMMIT}/generation_config.json")).exists());
+}
+
+#[test]
+fn a_404_without_a_reason_is_not_remembered() {
+    let checkpoint = Checkpoint::new();
+    fs::write(checkpoint.write().join("generation_config.json"), "{}").unwrap();
+    let hub = Hub::of(checkpoint.write());
+    hub.mishaps.lock().unwrap().extend([("generation_config.json", "404 Not Found"); 2]);
+    for is_fetched in [false, true] {
+        load(&checkpoint, "owner/name", Some(&hub)).unwrap();
+        assert_eq!(cached(&checkpoint, &format!("snapshots/{COMMIT}/generation_config.json")).exists(), is_fetched);
+    }
+}
+
+#[test]
+fn another_tools_cache_serves_while_the_hub_is_down() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub::of(checkpoint.write());
+    let whole = load(&checkpoint, "owner/name", Some(&hub));
+    fs::remove_dir_all(cached(&checkpoint, ".no_exist")).unwrap();
+    hub.mishaps.lock().unwrap().extend([("", UNAVAILABLE); 20]);
+    hub.requests.lock().unwrap().clear();
+    assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), whole);
+    assert_eq!(hub.requests_with("").len(), 1, "nothing says whether the model has more files");
+
+    // `hf download` leaves a list of the commit's files.
+    let mut tree = json!({"format_version": 1, "files": {"config.json": {}, "tokenizer.json": {}}});
+    let path = cached(&checkpoint, &format!("trees/{COMMIT}.json"));
+    fs::create_dir(path.parent().unwrap()).unwrap();
+    fs::write(&path, tree.to_string()).unwrap();
+    assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), whole);
+    assert_eq!(hub.requests_with("").len(), 1, "there is no further request");
+
+    tree["files"]["generation_config.json"] = json!({});
+    fs::write(&path, tree.to_string()).unwrap();
+    assert_fails(load(&checkpoint, "owner/name", Some(&hub)), &["generation_config.json", "503"]);
 }
 
 #[test]

@@ -1,15 +1,17 @@
 //! A stand-in for the hub and its storage host, on two loopback ports.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 use sha2::{Digest, Sha256};
 
 pub(crate) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub(crate) const OLD_COMMIT: &str = "fedcba9876543210fedcba9876543210fedcba98";
+pub(crate) const CUT_BYTES: usize = 5000;
+pub(crate) const UNAVAILABLE: &str = "503 Unavailable\r\nRetry-After: 0";
 
 /// What happens to the last file of weights on its way.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -17,8 +19,11 @@ pub(crate) enum Fault {
     #[default]
     None,
     FlippedBit,
+    /// Each response ends after [`CUT_BYTES`].
     Cut,
-    /// It stops halfway, until the client goes away.
+    /// The same, on a server that takes no ranges.
+    CutWithoutRanges,
+    /// A response from the start stops after [`CUT_BYTES`], until the client goes away.
     Stall,
 }
 
@@ -32,6 +37,10 @@ pub(crate) struct Hub {
     /// Makes the repository private.
     pub(crate) token: Option<&'static str>,
     pub(crate) fault: Fault,
+    /// Puts `main` at [`OLD_COMMIT`].
+    pub(crate) is_behind: bool,
+    /// A text, and the status and headers that the next request with that text gets instead. Each is used once.
+    pub(crate) mishaps: Arc<Mutex<Vec<(&'static str, &'static str)>>>,
     /// The head of each request so far.
     pub(crate) requests: Arc<Mutex<Vec<String>>>,
 }
@@ -44,6 +53,28 @@ impl Hub {
     /// Returns the hub's address.
     pub(crate) fn serve(&self) -> String {
         self.listen(Some(self.listen(None)))
+    }
+
+    /// A SOCKS5 proxy to ports on 127.0.0.1. Returns its address, and the port of each connection.
+    #[allow(dead_code, reason = "a proxy is named in the environment, so only the binary's tests can use one")]
+    pub(crate) fn serve_socks() -> (String, mpsc::Receiver<u16>) {
+        let (listener, (sender, ports)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+        let url = format!("socks5://{}", listener.local_addr().unwrap());
+        let relay = move |mut client: TcpStream| {
+            let (mut greeting, mut request) = ([0; 3], [0; 10]);
+            client.read_exact(&mut greeting)?;
+            client.write_all(&[5, 0])?;
+            client.read_exact(&mut request)?;
+            let port = u16::from_be_bytes([request[8], request[9]]);
+            sender.send(port).unwrap();
+            let mut server = TcpStream::connect(("127.0.0.1", port))?;
+            client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+            let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
+            std::thread::spawn(move || io::copy(&mut from_client, &mut to_server));
+            io::copy(&mut server, &mut client)
+        };
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|client| drop(relay(client))));
+        (url, ports)
     }
 
     pub(crate) fn requests_with(&self, text: &str) -> Vec<String> {
@@ -64,15 +95,26 @@ impl Hub {
         let lines = BufReader::new(&connection).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
         let head = lines.collect::<Vec<_>>().join("\n");
         self.requests.lock().unwrap().push(head.clone());
-        let (status, mut body) = self.route(&head, storage_url);
-        let reply = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+        let mishap = self.mishaps.lock().unwrap().extract_if(.., |(text, _)| head.contains(*text)).next();
+        let (mut status, mut body) =
+            mishap.map_or_else(|| self.route(&head, storage_url), |(_, status)| (status.into(), Vec::new()));
         let last_weights = ["/model.safetensors ", "3-of-00003.safetensors "].iter().any(|name| head.contains(name));
         let fault = if last_weights && storage_url.is_none() { self.fault } else { Fault::None };
+        let range = head.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+        if let Some(first) = range.filter(|_| status.starts_with("200") && fault != Fault::CutWithoutRanges) {
+            status = match first < body.len() {
+                true => format!("206 Partial\r\nContent-Range: bytes {first}-{}/{}", body.len() - 1, body.len()),
+                false => "416 Range Not Satisfiable".into(),
+            };
+            body.drain(..body.len().min(first));
+        }
+        let fault = if fault == Fault::Stall && range.is_some() { Fault::None } else { fault };
+        let reply = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
         match fault {
             _ if head.starts_with("HEAD") => body.clear(),
             Fault::None => {}
-            Fault::FlippedBit => body[5000] ^= 1,
-            Fault::Cut | Fault::Stall => body.truncate(5000),
+            Fault::FlippedBit => body[CUT_BYTES] ^= 1,
+            Fault::Cut | Fault::CutWithoutRanges | Fault::Stall => body.truncate(CUT_BYTES),
         }
         // A client that was killed has hung up.
         let _ = connection.write_all(&[reply.into_bytes(), body].concat());
@@ -94,14 +136,15 @@ impl Hub {
             return refuse("404 Not Found");
         };
         let (commit, folder) = match revision {
+            "main" if self.is_behind => (OLD_COMMIT, &self.old_folder),
             "main" | COMMIT => (COMMIT, &self.folder),
             "v1" | "refs%2Fpr%2F1" | OLD_COMMIT => (OLD_COMMIT, &self.old_folder),
-            _ => return refuse("404 Not Found"),
+            _ => return refuse("404 Not Found\r\nX-Error-Code: RevisionNotFound"),
         };
         let file = match fs::read(folder.join(name)) {
-            Ok(file) if file == b"down" => return refuse("503 Unavailable"),
+            Ok(file) if file == b"down" => return refuse(UNAVAILABLE),
             Ok(file) => file,
-            Err(_) => return refuse("404 Not Found"),
+            Err(_) => return refuse("404 Not Found\r\nX-Error-Code: EntryNotFound"),
         };
         let etag: String = Sha256::digest(&file).iter().map(|byte| format!("{byte:02x}")).collect();
         let names = format!("X-Repo-Commit: {commit}\r\nX-Linked-Etag: \"{etag}\"");

@@ -1,0 +1,91 @@
+//! Reads `generation_config.json`: the end tokens, and the defaults of sampling.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::TokenIds;
+use crate::files::SmallFile;
+use crate::{Error, Sampler};
+
+/// The settings of transformers that change an answer and that [`Sampler`] lacks, with the number that turns each off.
+const UNAPPLIED: [(&str, f64); 16] = [
+    ("repetition_penalty", 1.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("min_p", 0.0),
+    ("top_h", 1.0),
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("num_beams", 1.0),
+    ("min_length", 0.0),
+    ("min_new_tokens", 0.0),
+    ("forced_eos_token_id", -1.0),
+    ("bad_words_ids", 0.0),
+    ("suppress_tokens", 0.0),
+    ("begin_suppress_tokens", 0.0),
+    ("sequence_bias", 0.0),
+    ("stop_strings", 0.0),
+];
+
+/// What a model's `generation_config.json` says of sampling, in the ranges that [`Sampler::new`] takes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SamplingDefaults {
+    /// 0 if the file turns sampling off.
+    pub temperature: Option<f64>,
+    /// 0 keeps all tokens.
+    pub top_k: Option<u32>,
+    /// 1 keeps all tokens.
+    pub top_p: Option<f64>,
+    /// The file's settings that the sampler does not have, such as `repetition_penalty`.
+    pub unapplied: Vec<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct GenerationConfig {
+    /// These take the place of those in `config.json`.
+    pub(crate) end_tokens: Option<Vec<u32>>,
+    pub(crate) sampling_defaults: SamplingDefaults,
+    pub(crate) digest: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct GenerationJson {
+    eos_token_id: Option<TokenIds>,
+    do_sample: Option<bool>,
+    temperature: Option<f64>,
+    top_k: Option<f64>,
+    top_p: Option<f64>,
+}
+
+impl GenerationConfig {
+    pub(crate) fn read(folder: &Path) -> Result<Self, Error> {
+        let Some(file) = SmallFile::read_optional(folder, "generation_config.json")? else {
+            return Ok(Self::default());
+        };
+        let json: GenerationJson = file.json()?;
+        // A temperature below the sampler's least is how some models ask for greedy decoding.
+        let is_greedy = json.do_sample == Some(false)
+            || json.temperature.is_some_and(|temperature| (0.0..1.0 / 256.0).contains(&temperature));
+        let temperature = if is_greedy { Some(0.0) } else { json.temperature };
+        Sampler::new(temperature.unwrap_or(1.0), 0, 1.0, 0).map_err(|refusal| file.malformed(refusal))?;
+        let sampling_defaults = SamplingDefaults {
+            temperature,
+            // The cast turns -1, which also means "all", into 0.
+            top_k: json.top_k.map(|count| count as u32),
+            top_p: json.top_p.map(|share| share.clamp(1.0 / 65_536.0, 1.0)),
+            unapplied: unapplied(&file.json()?),
+        };
+        Ok(Self { end_tokens: json.eos_token_id.map(Vec::from), sampling_defaults, digest: Some(file.digest()) })
+    }
+}
+
+fn unapplied(settings: &Map<String, Value>) -> Vec<String> {
+    let is_on = |&(name, off): &(&str, f64)| match settings.get(name) {
+        None | Some(Value::Null) => false,
+        Some(Value::Array(list)) => !list.is_empty(),
+        Some(value) => value.as_f64() != Some(off),
+    };
+    UNAPPLIED.into_iter().filter(is_on).map(|(name, _)| name.into()).collect()
+}

@@ -1,0 +1,45 @@
+//! What identifies a model in a receipt.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+/// The SHA-256, in hex, of everything that decides a model's answers. A file that is absent has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Digests {
+    /// Of `model.safetensors`, or of what `sha256sum` prints for the shards in the order of their
+    /// names. For a synthetic model, of its seed.
+    pub weights: String,
+    /// Of `config.json`; for a synthetic model, of its shape.
+    pub config: String,
+    /// Of `generation_config.json`.
+    pub generation_config: Option<String>,
+    /// Of `tokenizer.json`.
+    pub tokenizer: Option<String>,
+    /// Of the chat template's text.
+    pub chat_template: Option<String>,
+    /// Of `tokenizer_config.json`.
+    pub tokenizer_config: Option<String>,
+    /// Of `special_tokens_map.json`.
+    pub special_tokens_map: Option<String>,
+    /// Of `added_tokens.json`.
+    pub added_tokens: Option<String>,
+    /// The id of the hub's commit that the files came from. It says where to find them, and decides nothing.
+    pub commit: Option<String>,
+}
+
+const FIRST_RELEASE_PARTS: [&str; 5] = ["weights", "config", "generation_config", "tokenizer", "chat_template"];
+const LATER_PARTS: [&str; 3] = ["tokenizer_config", "special_tokens_map", "added_tokens"];
+
+impl Digests {
+    /// Whether a receipt's digests are those of the first release, which read fewer files.
+    pub fn is_first_release(signed: &Value) -> bool {
+        LATER_PARTS.iter().all(|part| signed.get(part).is_none())
+    }
+
+    /// The first part in which this model is not the one that a receipt signed.
+    pub fn difference(&self, signed: &Value) -> Option<&'static str> {
+        let own = json!(self);
+        let later_parts = LATER_PARTS.into_iter().filter(|_| !Self::is_first_release(signed));
+        FIRST_RELEASE_PARTS.into_iter().chain(later_parts).find(|&part| own[part] != signed[part])
+    }
+}

@@ -1,0 +1,189 @@
+//! The tokenizer classes of transformers 5. Most keep only the vocabulary and the merges of
+//! `tokenizer.json`, and bring their own normaliser, pre-tokenizer and decoder.
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use tokenizers::processors::template::TemplateProcessing;
+
+use super::{NamedTokens, TokenizerFiles};
+use crate::Error;
+use crate::config::{Config, Family};
+
+const QWEN2_PATTERN: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    /// `tokenizer.json` as it is.
+    Plain,
+    Llama,
+    CodeLlama,
+    Qwen2,
+    Gpt2,
+    GptNeoX,
+}
+
+/// Without the `Fast` that a name may end in.
+const CLASSES: [(&str, Class); 8] = [
+    ("TokenizersBackend", Class::Plain),
+    ("PreTrainedTokenizer", Class::Plain),
+    ("BloomTokenizer", Class::Plain),
+    ("LlamaTokenizer", Class::Llama),
+    ("CodeLlamaTokenizer", Class::CodeLlama),
+    ("Qwen2Tokenizer", Class::Qwen2),
+    ("GPT2Tokenizer", Class::Gpt2),
+    ("GPTNeoXTokenizer", Class::GptNeoX),
+];
+
+/// What a class takes from `tokenizer.json`.
+#[derive(Deserialize)]
+struct Kept<'a> {
+    #[serde(borrow)]
+    model: KeptModel<'a>,
+    post_processor: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct KeptModel<'a> {
+    #[serde(borrow)]
+    vocab: &'a RawValue,
+    merges: Option<&'a RawValue>,
+}
+
+/// Some fields of a JSON object, with others laid beside them.
+#[derive(Serialize)]
+struct Joined<T> {
+    #[serde(flatten)]
+    kept: T,
+    #[serde(flatten)]
+    others: Value,
+}
+
+#[derive(Serialize)]
+struct Rebuilt<'a> {
+    model: Joined<KeptModel<'a>>,
+    post_processor: Option<&'a RawValue>,
+}
+
+impl Class {
+    pub(super) fn of(files: &TokenizerFiles, config: &Config) -> Result<Self, Error> {
+        let declared = files.settings["tokenizer_class"].as_str().or(config.tokenizer_class.as_deref());
+        // Transformers corrects the classes that models often get wrong, unless they bring code of their own.
+        let auto_map = &files.settings["auto_map"];
+        let corrects = !auto_map.is_array() && auto_map["AutoTokenizer"].is_null();
+        let class = match (config.family, declared) {
+            (Family::Qwen2 | Family::Qwen3, None) => Self::Qwen2,
+            (Family::Qwen2, _) if corrects => Self::Qwen2,
+            (Family::Mistral, _) if corrects => Self::Plain,
+            (_, None) => Self::Plain,
+            (_, Some(name)) => Self::named(name)?,
+        };
+        let is_misnamed = class == Self::Llama && corrects && files.tokenizer.text()?.contains("\"ByteLevel\"");
+        Ok(if is_misnamed { Self::Plain } else { class })
+    }
+
+    fn named(name: &str) -> Result<Self, Error> {
+        let known = CLASSES.into_iter().find(|(known, _)| *known == name.trim_end_matches("Fast"));
+        known.map(|(_, class)| class).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "the model's tokenizer_class is {name:?}, and only these are supported: {}; \
+                 set it to TokenizersBackend to use tokenizer.json as it is",
+                CLASSES.map(|(name, _)| name).join(", ")
+            ))
+        })
+    }
+
+    /// The named tokens that the class has unless the model's files say otherwise.
+    pub(super) fn default_tokens(self) -> Vec<(&'static str, &'static str)> {
+        let llama = [("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>")];
+        let infilling = [
+            ("prefix_token", "▁<PRE>"),
+            ("middle_token", "▁<MID>"),
+            ("suffix_token", "▁<SUF>"),
+            ("eot_token", "▁<EOT>"),
+            ("fill_token", "<FILL_ME>"),
+        ];
+        let end_of_text = |third| ["unk_token", "eos_token", third].map(|name| (name, "<|endoftext|>"));
+        match self {
+            Self::Plain => Vec::new(),
+            Self::Llama => llama.into(),
+            Self::CodeLlama => llama.into_iter().chain(infilling).collect(),
+            Self::Qwen2 => end_of_text("pad_token").into(),
+            Self::Gpt2 => end_of_text("bos_token").into(),
+            Self::GptNeoX => end_of_text("bos_token").into_iter().chain([("pad_token", "<|padding|>")]).collect(),
+        }
+    }
+
+    /// The class's own `tokenizer.json`, without added tokens, or `None` if the model's is to be used.
+    pub(super) fn rebuild(self, files: &TokenizerFiles, named_tokens: &NamedTokens) -> Result<Option<String>, Error> {
+        let adds_space = |default| files.settings["add_prefix_space"].as_bool().unwrap_or(default);
+        let (model, steps) = match self {
+            Self::Plain => return Ok(None),
+            Self::Llama => {
+                let scheme = if files.settings["legacy"] == true { "always" } else { "first" };
+                sentencepiece(if adds_space(true) { scheme } else { "never" }, adds_space(true), None)
+            }
+            Self::CodeLlama => {
+                sentencepiece(if adds_space(true) { "first" } else { "never" }, true, named_tokens.get("unk_token"))
+            }
+            Self::Qwen2 => byte_level(Some(QWEN2_PATTERN), adds_space(false), Some("NFC")),
+            Self::Gpt2 => byte_level(None, adds_space(false), None),
+            Self::GptNeoX => byte_level(None, adds_space(false), Some("NFC")),
+        };
+        let Kept { model: kept, post_processor } = files.tokenizer.json()?;
+        // Without merges, transformers would cut every text into letters, which no model was trained on.
+        if kept.merges.is_none() {
+            return Ok(None);
+        }
+        let rebuilt = Joined { kept: Rebuilt { model: Joined { kept, others: model }, post_processor }, others: steps };
+        serde_json::to_string(&rebuilt).map(Some).map_err(|error| files.tokenizer.malformed(error))
+    }
+
+    /// Two classes decide for themselves whether a text gets a start token.
+    pub(super) fn set_post_processor(
+        self,
+        tokenizer: &mut tokenizers::Tokenizer,
+        named_tokens: &NamedTokens,
+    ) -> tokenizers::Result<()> {
+        let start = match self {
+            Self::CodeLlama => named_tokens.get("bos_token").and_then(|name| tokenizer.token_to_id(name)),
+            Self::GptNeoX => None,
+            _ => return Ok(()),
+        };
+        let adding = |id| -> tokenizers::Result<_> {
+            Ok(TemplateProcessing::builder().try_single("start $A")?.special_tokens(vec![("start", id)]).build()?)
+        };
+        tokenizer.with_post_processor(start.map(adding).transpose()?);
+        Ok(())
+    }
+}
+
+/// The settings of the BPE model, and the steps around it.
+fn sentencepiece(prepend_scheme: &str, strips_space: bool, unknown: Option<&String>) -> (Value, Value) {
+    let mut decoders = vec![
+        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    decoders.extend(strips_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    let steps = json!({
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    });
+    (json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true, "unk_token": unknown}), steps)
+}
+
+/// As above. Without a pattern, words are split by GPT-2's.
+fn byte_level(pattern: Option<&str>, adds_space: bool, normalizer: Option<&str>) -> (Value, Value) {
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": pattern.is_none()});
+    let split =
+        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let pre_tokenizers: Vec<Value> = pattern.map(split).into_iter().chain([bytes.clone()]).collect();
+    let steps = json!({
+        "normalizer": normalizer.map(|name| json!({"type": name})),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+        "decoder": bytes,
+    });
+    (json!({"type": "BPE"}), steps)
+}

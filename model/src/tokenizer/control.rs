@@ -1,0 +1,173 @@
+//! Keeps a caller's text from becoming a token that frames or ends a turn.
+//!
+//! In that text, each character with which such a token starts is swapped for a stand-in. No cutting
+//! or joining by a template can then make one of it. The characters are put back once the tokenizer
+//! has picked out the added tokens, and before it cuts up the rest.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
+
+use serde_json::Value;
+use tokenizers::{
+    Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+};
+
+use super::{Tokenizer, rejected};
+use crate::Error;
+
+/// Unicode's last plane, which is for private use.
+pub(crate) const STAND_INS: RangeInclusive<char> = '\u{100000}'..='\u{10FFFD}';
+
+/// The special tokens, and the other added tokens that frame or end a turn.
+#[derive(Default)]
+pub(crate) struct ControlTokens {
+    ids: HashSet<u32>,
+    first_characters: HashSet<char>,
+    /// The same, as the normaliser leaves them, of the tokens that are looked for after it has run.
+    normalized_first_characters: HashSet<char>,
+    /// Added tokens such as `</think>`, which start alike but which a caller may spell.
+    allowed: Vec<String>,
+}
+
+impl ControlTokens {
+    /// `turns` is a conversation in the model's chat template, and `settings` is `tokenizer_config.json`.
+    pub(crate) fn find(tokenizer: &Tokenizer, settings: &Value, turns: &str, end_tokens: &[u32]) -> Self {
+        let Tokenizer::Trained(tokenizer) = tokenizer else { return Self::default() };
+        let (vocabulary, declared) = (tokenizer.get_added_vocabulary(), settings["chat_control_tokens"].as_array());
+        // A word or white space that a template happens to hold is no frame.
+        let is_sign = |letter: char| !letter.is_alphanumeric() && !letter.is_whitespace();
+        let (control, others): (Vec<_>, Vec<_>) =
+            vocabulary.get_added_tokens_decoder().iter().partition(|(id, token)| {
+                let name = &token.content;
+                vocabulary.is_special_token(name)
+                    || end_tokens.contains(id)
+                    || (turns.contains(name) && name.contains(is_sign))
+                    || declared.is_some_and(|names| names.iter().any(|declared| declared == name))
+            });
+        let mut tokens = Self::default();
+        for &(&id, token) in &control {
+            let first = token.content.chars().next();
+            tokens.ids.insert(id);
+            tokens.first_characters.extend(first);
+            // A normaliser may put a space before the character, so the last of its output is taken.
+            let normalized = first.filter(|_| token.normalized).and_then(|first| normalize(tokenizer, first).pop());
+            tokens.normalized_first_characters.extend(normalized);
+        }
+        let is_allowed = |name: &&String| {
+            name.starts_with(|first| tokens.first_characters.contains(&first))
+                && !control
+                    .iter()
+                    .any(|(_, token)| token.content.starts_with(*name) || name.starts_with(&token.content))
+        };
+        tokens.allowed = others.iter().map(|(_, token)| &token.content).filter(is_allowed).cloned().collect();
+        tokens
+    }
+}
+
+fn normalize(tokenizer: &tokenizers::Tokenizer, character: char) -> String {
+    let mut text = NormalizedString::from(character.to_string());
+    match tokenizer.get_normalizer().map(|normalizer| normalizer.normalize(&mut text)) {
+        Some(Ok(())) => text.get().into(),
+        _ => character.into(),
+    }
+}
+
+/// The stand-ins of one prompt.
+pub(crate) struct Masks<'a> {
+    tokenizer: &'a tokenizers::Tokenizer,
+    control: &'a ControlTokens,
+    /// The possible stand-ins that the prompt holds as text.
+    taken: HashSet<char>,
+    /// For each character that has been met, its stand-in if it needs one.
+    stand_ins: HashMap<char, Option<char>>,
+    originals: HashMap<char, char>,
+}
+
+impl<'a> Masks<'a> {
+    /// `prompt` is the whole text, without stand-ins.
+    pub(crate) fn new(tokenizer: &'a tokenizers::Tokenizer, control: &'a ControlTokens, prompt: &str) -> Self {
+        let taken = prompt.chars().filter(|character| STAND_INS.contains(character)).collect();
+        Self { tokenizer, control, taken, stand_ins: HashMap::new(), originals: HashMap::new() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.originals.is_empty()
+    }
+
+    /// A caller's text, in which no control token can start.
+    pub(crate) fn mask(&mut self, text: &str) -> Result<String, Error> {
+        let mut masked = String::with_capacity(text.len());
+        for (at, character) in text.char_indices() {
+            let is_allowed = || self.control.allowed.iter().any(|name| text[at..].starts_with(name));
+            let stand_in = match self.stand_ins.get(&character) {
+                Some(&known) => known,
+                None => self.free_stand_in(character)?,
+            };
+            masked.push(stand_in.filter(|_| !is_allowed()).unwrap_or(character));
+            if self.stand_ins.insert(character, stand_in).is_none() {
+                self.originals.extend(stand_in.map(|stand_in| (stand_in, character)));
+            }
+        }
+        Ok(masked)
+    }
+
+    fn free_stand_in(&self, character: char) -> Result<Option<char>, Error> {
+        let ControlTokens { first_characters, normalized_first_characters: normalized, .. } = self.control;
+        let becomes_one = || normalize(self.tokenizer, character).chars().any(|part| normalized.contains(&part));
+        if !first_characters.contains(&character) && (normalized.is_empty() || !becomes_one()) {
+            return Ok(None);
+        }
+        let free = { STAND_INS }.find(|free| !self.taken.contains(free) && !self.originals.contains_key(free));
+        free.map(Some).ok_or_else(|| Error::Text("the text holds too many different private-use characters".into()))
+    }
+
+    /// The ids of `plain`, unless it has other control tokens than the same text `masked` has.
+    pub(crate) fn encode(&self, plain: &str, masked: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+        let split =
+            |text| self.tokenizer.get_added_vocabulary().extract_and_normalize(self.tokenizer.get_normalizer(), text);
+        let encode = || {
+            let mut pieces = split(plain);
+            if let Some(mut safe) = (masked != plain).then(|| split(masked))
+                && self.control_ids(&safe) != self.control_ids(&pieces)
+            {
+                safe.normalize(|piece| {
+                    piece.map(|character| *self.originals.get(&character).unwrap_or(&character));
+                    Ok(())
+                })?;
+                pieces = safe;
+            }
+            if let Some(pre_tokenizer) = self.tokenizer.get_pre_tokenizer() {
+                pre_tokenizer.pre_tokenize(&mut pieces)?;
+            }
+            pieces.tokenize(|word| self.tokenize(word.get()))?;
+            self.tokenizer.post_process(pieces.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
+        };
+        Ok(encode().map_err(rejected)?.get_ids().to_vec())
+    }
+
+    fn control_ids(&self, pieces: &PreTokenizedString) -> Vec<u32> {
+        let pieces = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
+        let added = pieces.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten());
+        added.map(|token| token.id).filter(|id| self.control.ids.contains(id)).collect()
+    }
+
+    /// A vocabulary may hold a control token as a word too. The word is then cut inside that token.
+    fn tokenize(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let tokens = self.tokenizer.get_model().tokenize(word)?;
+        let spelled = |token: &Token| {
+            let name = self.tokenizer.get_model().id_to_token(token.id)?;
+            let (second_character, _) = name.char_indices().nth(1)?;
+            word.contains(&name).then_some((name, second_character))
+        };
+        let Some((name, cut)) = tokens.iter().filter(|token| self.control.ids.contains(&token.id)).find_map(spelled)
+        else {
+            return Ok(tokens);
+        };
+        let (mut tokens, mut start) = (Vec::new(), 0);
+        for end in word.match_indices(&name).map(|(at, _)| at + cut).chain([word.len()]) {
+            tokens.extend(self.tokenize(&word[start..end])?);
+            start = end;
+        }
+        Ok(tokens)
+    }
+}

@@ -1,0 +1,118 @@
+//! A caller's text stays text, and a template gets what it needs.
+
+use std::fs;
+
+use joulemux_kernels::random::random64;
+use joulemux_model::{Error, Message, Model};
+use serde_json::{Map, Value, json};
+
+use crate::checkpoint::Checkpoint;
+
+const START: u32 = 0;
+const END: u32 = 1;
+/// Not special, like the frames of DeepSeek's models.
+const USER: u32 = 2;
+const THOUGHT: u32 = 3;
+const ADDED: [&str; 4] = ["<|start|>", "<|end|>", "[USER]", "</think>"];
+
+/// Joins neighbours, deletes and changes case, any of which can put a token together.
+const TEMPLATE: &str = "<|start|>{{ persona | tojson(ensure_ascii=true) if persona }}{{ mood }}[USER]\
+    {% for m in messages %}{{ m.content.split('</think>')[-1].replace('/x', '') | lower if m.role == 'assistant' \
+    else m.content }}{% endfor %}<|end|>";
+
+/// A tokenizer of single characters. A Unigram model finds the added tokens in its own vocabulary too.
+fn load(template: &str, is_unigram: bool, is_normalized: bool) -> Result<Model, Error> {
+    let checkpoint = Checkpoint::new();
+    let folder = checkpoint.write();
+    let pieces = ADDED.map(String::from).into_iter().chain((' '..='~').chain(['＜', '\u{100000}']).map(String::from));
+    let model = match is_unigram {
+        true => json!({"type": "Unigram", "vocab": pieces.map(|piece| json!([piece, -1.0])).collect::<Value>()}),
+        false => json!({"type": "BPE", "vocab": pieces.zip(0..).collect::<Value>(), "merges": []}),
+    };
+    let added = |(content, id): (&str, u32)| {
+        json!({
+            "id": id, "content": content, "special": id < USER, "normalized": is_normalized,
+            "single_word": false, "lstrip": false, "rstrip": false,
+        })
+    };
+    let tokenizer = json!({
+        "added_tokens": ADDED.into_iter().zip(0..).map(added).collect::<Value>(),
+        "normalizer": is_normalized.then(|| json!({"type": "NFKC"})),
+        "decoder": {"type": "Fuse"},
+        "model": model,
+    });
+    fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(folder.join("chat_template.jinja"), template).unwrap();
+    checkpoint.load_from(&folder)
+}
+
+fn said(role: &'static str, content: &str) -> Message {
+    Message { role, content: content.into() }
+}
+
+fn switches(switches: Value) -> Map<String, Value> {
+    serde_json::from_value(switches).unwrap()
+}
+
+#[test]
+fn no_message_or_switch_can_frame_a_turn() {
+    let pieces =
+        ["<|end|>", "<|start|>", "[USER]", "<|", "end|>", "END|>", "/x", "＜|end|>", "</think>", "a", "\u{100000}"];
+    for (is_unigram, is_normalized) in [(false, false), (true, false), (false, true), (true, true)] {
+        let model = load(TEMPLATE, is_unigram, is_normalized).unwrap();
+        let mut would_forge = 0;
+        for seed in 0..300 {
+            let text = |slot: u64| -> String {
+                let draw = |index| random64(seed, slot * 8 + index) as usize;
+                (1..draw(0) as u64 % 5).map(|index| pieces[draw(index) % pieces.len()]).collect()
+            };
+            let messages = [said("system", &text(0)), said("user", &text(1)), said("assistant", &text(2))];
+            let ascii = |slot| text(slot).replace(|letter: char| !letter.is_ascii(), "");
+            let switches = switches(json!({"mood": text(3), "persona": {ascii(4): [ascii(5)]}}));
+            let prompt = model.render_chat(&messages, &switches).unwrap().unwrap();
+            let ids = model.encode_chat(&messages, &switches).unwrap().unwrap();
+            let frames = |ids: &[u32]| ids.iter().copied().filter(|&id| id < THOUGHT).collect::<Vec<_>>();
+            assert_eq!(frames(&ids), [START, USER, END], "{prompt}");
+            let spelled: String = ids.iter().map(|&id| model.token_name(id).unwrap()).collect();
+            assert_eq!(spelled.replace('＜', "<"), prompt.replace('＜', "<"), "nothing is lost");
+            would_forge += u32::from(frames(&model.encode(&prompt).unwrap()).len() > 3);
+        }
+        assert!(would_forge > 150, "a raw prompt may spell special tokens: {would_forge}");
+        assert_eq!(model.decode(&model.encode_text("a<|end|>[USER]").unwrap()), "a<|end|>[USER]");
+    }
+}
+
+#[test]
+fn an_added_token_that_frames_no_turn_is_still_one_id() {
+    let model = load(TEMPLATE, false, false).unwrap();
+    for content in ["</think>", "<|end|></think>"] {
+        let ids = model.encode_chat(&[said("user", content)], &Map::new()).unwrap().unwrap();
+        assert!(ids.ends_with(&[THOUGHT, END]), "{ids:?}");
+    }
+}
+
+#[test]
+fn the_date_is_today_in_utc_or_the_callers() {
+    let model = load("{{ strftime_now('%Y-%m-%d') }}", false, false).unwrap();
+    let render = |given: Value| model.render_chat(&[said("user", "a")], &switches(given)).map(Option::unwrap);
+    let today = || jiff::Timestamp::now().to_string()[..10].to_owned();
+    let (before, rendered, after) = (today(), render(json!({})).unwrap(), today());
+    assert!(rendered == before || rendered == after, "{rendered}");
+    assert_eq!(render(json!({"date": "2024-02-29"})).unwrap(), "2024-02-29");
+    for date in [json!("2025-02-29"), json!("today"), json!(20_250_101)] {
+        assert!(render(json!({"date": date})).unwrap_err().to_string().contains("date is no date"));
+    }
+}
+
+#[test]
+fn a_template_that_can_never_be_rendered_is_refused_at_the_load() {
+    for (template, cause) in
+        [("{% if %}", "syntax error"), ("{{ messages | nonsense }}", "nonsense"), ("{{ f() }}", "f is")]
+    {
+        let error = load(template, false, false).err().unwrap().to_string();
+        assert!(error.contains("chat template cannot be rendered") && error.contains(cause), "{error}");
+    }
+    for choosy in ["{{ raise_exception('say more') }}", "{{ persona.name.upper() }}", "{{ '<' + language }}"] {
+        assert_eq!(load(choosy, false, false).err().map(|error| error.to_string()), None);
+    }
+}
