@@ -1,5 +1,5 @@
 import { createHash } from "node:crypto";
-import { readFileSync, writeFileSync } from "node:fs";
+import { readFileSync, readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 
 import { trustFiles, trustPublished } from "../src/verify/keys.js";
@@ -107,10 +107,16 @@ test("a response and its output are checked against the visitor's own keys", asy
   await expect(page.getByRole("alert")).toContainText("give one log.vkey");
   await drop(page, "Key files", key("log.vkey"));
   await expect(page.getByText("Verified in this browser, with your own keys")).toBeVisible();
+  const unchecked = page.locator(".steps .unchecked strong");
+  await expect(unchecked).toHaveText(["Key range", "Output", "Figures"]);
   await drop(page, "Output, if you have it", file("C.npy", "another file"));
   await expect(page.getByRole("alert")).toContainText("The output check failed");
   await drop(page, "Output, if you have it", file("C.npy", output));
-  await expect(page.locator(".steps .passed")).toHaveCount(9);
+  await expect(unchecked).toHaveText(["Key range", "Figures"]);
+  const [origin] = readdirSync(join(service.folder, "own", "keys"));
+  await drop(page, "Key files", key(join("keys", origin, "ranges.json")));
+  await expect(unchecked).toHaveText(["Figures"]);
+  await expect(page.locator(".steps .passed")).toHaveCount(10);
   await drop(
     page,
     "Key files",

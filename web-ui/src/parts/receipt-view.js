@@ -2,6 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { counted, localTime, tensorType } from "../lib/format.js";
+import { JOB_RECEIPT } from "../verify/bundle.js";
 import { meterName } from "./fabric-card.js";
 import { energyParts, jobFigures } from "./job.js";
 import { card, disclosure, facts, hint, stack } from "./layout.js";
@@ -12,31 +13,30 @@ import { notice } from "./states.js";
 /** @import { Statement } from "../verify/bundle.js" */
 /** @import { Verdict } from "../verify/verify.js" */
 
-const JOB_RECEIPT = "urn:joulemux:receipt:v1";
-
 /**
  * @param {Verdict} verdict
  * @param {string} keys Whose keys were trusted.
- * @param {boolean} showsSteps Whether to list the steps even if all passed.
+ * @param {boolean} showsSteps Whether to list the steps even if none failed.
  */
 export function verdictView({ steps, place, isFromResponse }, keys, showsSteps) {
-  const items = steps.map(({ name, meaning, state, detail }) =>
+  const items = steps.map(({ name, state, detail }) =>
     h(
       "li",
       { class: state },
       h("strong", {}, name),
       h("span", { class: "unseen" }, ` ${state}: `),
-      h("span", {}, state === "skipped" ? "Not reached" : (detail ?? meaning)),
+      h("span", {}, detail),
     ),
   );
   const [list, failed] = [h("ol", { class: "steps" }, items), steps.find(({ state }) => state === "failed")];
   if (failed) return notice("bad", `The ${failed.name.toLowerCase()} check failed`, list);
+  const passed = steps.filter(({ state }) => state === "passed");
   return notice(
     "good",
     `Verified in this browser, with ${keys}`,
     h("p", {}, `It is ${place}. That shows who made these claims and logged them, not that they are true.`),
-    isFromResponse && h("p", {}, "Only the response's receipt was checked. What follows comes from that receipt."),
-    showsSteps ? list : disclosure(`${counted(steps.length, "check")} passed`, list),
+    isFromResponse && h("p", {}, "What follows comes from the receipt. A response's warnings are not signed."),
+    showsSteps ? list : disclosure(`${counted(passed.length, "check")} passed`, list),
   );
 }
 

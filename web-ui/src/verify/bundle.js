@@ -1,6 +1,7 @@
 // Reads a Sigstore bundle of the one shape that joulemux writes, and refuses anything with two readings.
 
 import { fromBase64, toBase64 } from "../lib/bytes.js";
+import { isObject, parseJson } from "./json.js";
 
 /** @import { Bytes } from "../lib/bytes.js" */
 
@@ -11,6 +12,7 @@ import { fromBase64, toBase64 } from "../lib/bytes.js";
  * @property {Record<string, any>} predicate
  */
 
+export const JOB_RECEIPT = "urn:joulemux:receipt:v1";
 export const PAYLOAD_TYPE = "application/vnd.in-toto+json";
 export const LEAF = { kind: "hashedrekord", version: "0.0.2" };
 
@@ -71,28 +73,6 @@ export function parseStatement(payload) {
 }
 
 /**
- * `JSON.parse` alone would keep the last of two equal keys, where another parser keeps the first.
- * @param {Bytes} bytes
- */
-function parseJson(bytes) {
-  let source, value;
-  // The reviver also meets the root, which has no key in the text.
-  let keptKeys = -1;
-  try {
-    source = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
-    value = JSON.parse(source, function (_, child) {
-      keptKeys += Array.isArray(this) ? 0 : 1;
-      return child;
-    });
-  } catch (cause) {
-    throw new Error("it is not valid JSON", { cause });
-  }
-  const writtenKeys = [...source.matchAll(/"[^"\\]*(?:\\.[^"\\]*)*"\s*(:?)/g)].filter(([, colon]) => colon).length;
-  if (writtenKeys !== keptKeys) throw new Error("an object in it repeats a key");
-  return value;
-}
-
-/**
  * @param {any} value
  * @param {string} path
  * @param {any} shape A constant, a test that gives `true` or what it wanted, or an array or object of shapes.
@@ -113,9 +93,6 @@ function checkShape(value, path, shape) {
     if (unknown !== undefined) throw new Error(`${name} has the unknown field ${JSON.stringify(unknown.slice(0, 80))}`);
   }
 }
-
-/** @param {unknown} value */
-const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 
 /** @typedef {(value: any) => true | string} Test */
 

@@ -38,8 +38,9 @@ export async function trustFiles(files) {
     if (noteKeys.length !== 1 || pems.length === 0) {
       throw new Error("give one log.vkey and its receipt.pem, which `joulemux keys export` writes");
     }
+    if (!ranges) return [await trustLog(noteKeys[0], pems)];
     /** @type {PublishedKey[]} */
-    const keys = ranges ? JSON.parse(ranges) : pems.map((pem) => ({ pem, first_index: 0 }));
+    const keys = JSON.parse(ranges);
     const given = keys.filter(({ pem }) => pems.some((other) => pemBody(other) === pemBody(pem)));
     return [await trustLog(noteKeys[0], given)];
   } catch (cause) {
@@ -49,7 +50,7 @@ export async function trustFiles(files) {
 
 /**
  * @param {string} noteKey `<origin>+<short id>+<base64 of the algorithm and the key>`
- * @param {PublishedKey[]} receiptKeys
+ * @param {(PublishedKey | string)[]} receiptKeys A PEM file alone does not say which entries its key may sign.
  */
 async function trustLog(noteKey, receiptKeys) {
   const [, origin, shortId, encoded] = /^([^+]+)\+([^+]+)\+(.+)$/.exec(noteKey) ?? [];
@@ -75,8 +76,11 @@ function hasSmallOrder(point) {
 /** @param {string} pem */
 const pemBody = (pem) => pem.replace(/-----(BEGIN|END) PUBLIC KEY-----|\s/g, "");
 
-/** @param {PublishedKey} published */
-async function trustReceiptKey({ pem, first_index, last_index }) {
+/** @param {PublishedKey | string} given */
+async function trustReceiptKey(given) {
+  const pem = typeof given === "string" ? given : given.pem;
+  const range =
+    typeof given === "string" ? undefined : { first: given.first_index, last: given.last_index ?? Infinity };
   const der = strictBase64(pemBody(pem)) ?? new Uint8Array();
   const key = await crypto.subtle
     .importKey("spki", der, { name: "ECDSA", namedCurve: "P-256" }, true, ["verify"])
@@ -91,7 +95,7 @@ async function trustReceiptKey({ pem, first_index, last_index }) {
   ];
   const fingerprint = await sha256(...fields.map((field) => concat([0, 0, 0, field.length], field)));
   const id = `SHA256:${toBase64(fingerprint).replace(/=+$/, "")}`;
-  return { id, key, der, firstIndex: first_index, lastIndex: last_index ?? Infinity };
+  return { id, key, der, range };
 }
 
 /**

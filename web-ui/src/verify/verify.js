@@ -1,18 +1,27 @@
-// Checks a bundle with WebCrypto, in the steps of `joulemux verify`. It does not judge what the bundle claims.
+// Checks a bundle or a response with WebCrypto, in the steps of `joulemux verify`. It does not judge the signed figures.
 
-import { concat, equal, sha256, toBase64, toHex, utf8 } from "../lib/bytes.js";
+import { concat, equal, sha256, toBase64, utf8 } from "../lib/bytes.js";
 import { messageOf } from "../lib/format.js";
-import { LEAF, PAYLOAD_TYPE, parseBundle, parseStatement, strictBase64 } from "./bundle.js";
+import { JOB_RECEIPT, LEAF, PAYLOAD_TYPE, parseBundle, parseStatement, strictBase64 } from "./bundle.js";
+import { parseExactJson } from "./json.js";
 import { findKeys } from "./keys.js";
+import { checkFields, checkOutput, checkSubject, hasOutput } from "./response.js";
 
 /** @import { Bytes } from "../lib/bytes.js" */
 /** @import { Statement } from "./bundle.js" */
 /** @import { TrustedLog } from "./keys.js" */
 
 /**
+ * @typedef {object} Step
+ * @property {string} name
+ * @property {"passed" | "failed" | "unchecked"} state
+ * @property {string} detail What was shown, what is wrong, or why it was not checked.
+ */
+
+/**
  * @typedef {object} Verdict
- * @property {{ name: string, meaning: string, state: "passed" | "failed" | "skipped", detail?: string }[]} steps
- * @property {Statement} [statement] Present only if every step passed.
+ * @property {Step[]} steps They end at the first that fails.
+ * @property {Statement} [statement] Present only if no step failed.
  * @property {string} [place] Where it is in which log.
  * @property {boolean} [isFromResponse]
  */
@@ -26,7 +35,15 @@ const STEPS = {
   Checkpoint: "The log's key signed the checkpoint (Ed25519)",
   "Inclusion proof": "The proof leads from the entry to the checkpoint's root",
   "Key range": "The signing key was in use at that entry",
-  Output: "The output file is the statement's subject",
+  Response: "The response's energy, route, timing and other shared fields are the signed ones",
+  Output: "The values or the text are what the receipt is for",
+};
+
+/** Why a step was not made. */
+const UNCHECKED = {
+  "Key range": "the keys came without their ranges; add ranges.json",
+  Output: "its values were not given; verify the response or the output file",
+  Figures: "only joulemux verify checks that the signed energy, times and route follow from their evidence",
 };
 
 /** Why this browser cannot check a receipt, if it cannot. */
@@ -45,17 +62,19 @@ export async function obstacle() {
  * @returns {Promise<Verdict>}
  */
 export async function verify(file, trust, output) {
-  const wanted = Object.entries(STEPS).filter(([name]) => name !== "Output" || output);
-  /** @type {Verdict["steps"]} */
-  const steps = wanted.map(([name, meaning]) => ({ name, meaning, state: "skipped" }));
+  /** @type {Step[]} */
+  const steps = [];
   /** @type {<Result>(name: keyof typeof STEPS, check: () => Result | Promise<Result>) => Promise<Result>} */
   const step = async (name, check) => {
-    const record = steps[Object.keys(STEPS).indexOf(name)];
-    record.state = "failed";
+    /** @type {Step} */
+    const record = { name, state: "failed", detail: STEPS[name] };
+    steps.push(record);
     const result = await check();
     record.state = "passed";
     return result;
   };
+  /** @param {keyof typeof UNCHECKED} name */
+  const leave = (name) => steps.push({ name, state: "unchecked", detail: `Not checked: ${UNCHECKED[name]}` });
   try {
     const bundle = await step("Format", () => parseBundle(file));
     const { payload, signature, index, isFromResponse } = bundle;
@@ -66,11 +85,22 @@ export async function verify(file, trust, output) {
     await step("Leaf", () => checkLeaf(bundle.leaf, signer.der, signed, signature));
     const head = await step("Checkpoint", () => openCheckpoint(bundle.note, log));
     await step("Inclusion proof", () => checkInclusion(bundle, head));
-    await step("Key range", () => {
-      demand(index >= signer.firstIndex, `the key signed entry ${index}, but came into use at ${signer.firstIndex}`);
-      demand(index <= signer.lastIndex, `the key signed entry ${index}, but was retired at ${signer.lastIndex}`);
-    });
-    if (output) await step("Output", () => checkOutput(output, statement));
+    const { range } = signer;
+    if (range) await step("Key range", () => checkRange(index, range));
+    else leave("Key range");
+
+    const exactStatement = parseExactJson(payload);
+    const response = isFromResponse ? parseExactJson(file) : {};
+    if (isFromResponse) await step("Response", () => checkFields(response, exactStatement));
+    if (output || hasOutput(response)) {
+      await step("Output", async () => {
+        if (hasOutput(response)) await checkOutput(response, exactStatement);
+        if (output) await checkSubject("the output file", output, statement);
+      });
+    } else if (statement.predicateType === JOB_RECEIPT && !statement.predicate.error) {
+      leave("Output");
+    }
+    leave("Figures");
     return { steps, statement, isFromResponse, place: `entry ${index} of the log ${log.origin}` };
   } catch (error) {
     const failed = steps.find(({ state }) => state === "failed");
@@ -174,13 +204,10 @@ async function checkInclusion({ leaf, index, proof, treeSize, root }, head) {
 }
 
 /**
- * @param {Bytes} output
- * @param {Statement} statement
+ * @param {bigint} index
+ * @param {{ first: number, last: number }} range
  */
-async function checkOutput(output, { subject: [{ digest }] }) {
-  const actual = toHex(await sha256(output));
-  demand(
-    actual === digest.sha256.toLowerCase(),
-    `the file has the SHA-256 ${actual}, but the receipt is for ${digest.sha256}`,
-  );
+function checkRange(index, { first, last }) {
+  demand(index >= first, `the key signed entry ${index}, but came into use at ${first}`);
+  demand(index <= last, `the key signed entry ${index}, but was retired at ${last}`);
 }
