@@ -29,6 +29,7 @@ pub struct Config {
     /// Whether to start after timing only the quick sizes, and calibrate the rest when the machine is idle.
     pub calibrate_when_idle: bool,
     /// The share of jobs, in millionths, that is computed again on a second fabric in the background.
+    /// 0 also ends the scheduled checks of GPUs.
     pub cross_check_ppm: u32,
     /// How much memory each fabric may use to keep uploaded weights packed.
     pub resident_weight_bytes: u64,

@@ -1,6 +1,6 @@
 //! Runs the conformance corpus on a fabric.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use joulemux_kernels::TensorPlan;
 use joulemux_kernels::conformance::{self, Case, DecodeCase, DecodeStep, Expected, Input};
@@ -47,8 +47,50 @@ pub fn run(fabric: &dyn Fabric) -> Result<Vec<Outcome>, FabricError> {
     Ok(outcomes)
 }
 
+/// A few small cases that between them run the kernels of one kind of work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[expect(missing_docs, reason = "each is named for its operation")]
+pub enum Probe {
+    GemmI8,
+    GemmF32,
+    Softmax,
+    Decode,
+}
+
+impl Probe {
+    /// Every kind of work.
+    pub const ALL: [Self; 4] = [Self::GemmI8, Self::GemmF32, Self::Softmax, Self::Decode];
+
+    fn case_names(self) -> &'static [&'static str] {
+        match self {
+            Self::GemmI8 => &["int8 extremes 1x65", "int8 extremes in tables"],
+            Self::GemmF32 => &["f32 fused", "f32 subnormal inputs"],
+            Self::Softmax => &["softmax rows of 257"],
+            Self::Decode => &["decode heads of 80"],
+        }
+    }
+}
+
+/// Runs a probe's cases. A difference is a [`FabricError::WrongResult`].
+pub fn probe(fabric: &dyn Fabric, probe: Probe) -> Result<(), FabricError> {
+    static CASES: LazyLock<Vec<(Probe, Case, Expected)>> = LazyLock::new(|| {
+        let (cases, mut expected) = (conformance::cases(), conformance::expected_outputs());
+        let names = Probe::ALL.into_iter().flat_map(|probe| probe.case_names().iter().map(move |&name| (probe, name)));
+        let find =
+            |(probe, name)| Some((probe, cases.iter().find(|case| case.name == name)?.clone(), expected.remove(name)?));
+        names.map(find).collect::<Option<_>>().expect("the corpus has each probe's cases")
+    });
+    for (_, case, expected) in CASES.iter().filter(|(of, ..)| *of == probe) {
+        if let Some(difference) = judge(fabric, case, Some(expected))? {
+            return Err(FabricError::WrongResult(format!("it failed the probe \"{}\": {difference}", case.name)));
+        }
+    }
+    Ok(())
+}
+
 fn judge(fabric: &dyn Fabric, case: &Case, expected: Option<&Expected>) -> Result<Option<String>, FabricError> {
     Ok(match (output(fabric, &case.input), &case.refusal) {
+        (Err(RunError::Fabric(FabricError::WrongResult(difference))), _) => Some(difference),
         (Err(RunError::Fabric(error)), _) => return Err(error),
         (Err(RunError::Refused(refusal)), Some(code)) if refusal.code() == code => None,
         (Err(RunError::Refused(refusal)), _) => Some(format!("was refused as {}: {refusal}", refusal.code())),

@@ -14,6 +14,9 @@ pub enum FabricError {
     /// The driver rejected a call.
     #[error("the driver failed: {0}")]
     Driver(String),
+    /// A result was checked, and is not the one that the arithmetic defines.
+    #[error("it gave a wrong result: {0}")]
+    WrongResult(String),
     /// The weights could not be read from their source.
     #[error("cannot read the model's weights: {0}")]
     Weights(String),

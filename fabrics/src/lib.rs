@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod checked;
 pub mod conform;
 mod cpu;
 mod cpu_time;
@@ -23,12 +24,14 @@ mod cuda;
 mod discover;
 mod error;
 mod fabric;
+mod freivalds;
 mod reference;
 mod sequences;
 mod tensor;
 #[cfg(feature = "webgpu")]
 mod webgpu;
 
+pub use checked::Checked;
 pub use discover::{Kind, Opener, Options, discover};
 pub use error::{FabricError, RunError, Unavailable};
 pub use fabric::{Decoder, Fabric, FabricInfo, Kernel, Silicon, Usage};

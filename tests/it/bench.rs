@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::counters::with_tested_cards;
+use crate::counters::{after_start, with_tested_cards};
 use crate::support::{Machine, need_simulator};
 
 #[test]
@@ -43,6 +43,7 @@ fn a_fabric_that_gives_other_bits_fails_the_bench() {
             (&json!("cuda:0"), &json!(true))
         );
     }
-    let (table, _) = machine.with("CUDASIM_FLIP_FROM", "1").expect(1, "bench gemm 9 70 20 --duration-ms 1");
+    let (table, _) =
+        machine.with("CUDASIM_FLIP_FROM", &after_start(1)).expect(1, "bench softmax 3 100 --duration-ms 1");
     assert!(table.contains("DIFFER"), "{table}");
 }

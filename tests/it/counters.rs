@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
@@ -32,21 +32,45 @@ impl Drop for FakeRapl {
     }
 }
 
+/// A machine that has tested and timed two simulated cards.
+struct TestedCards {
+    files: Vec<(PathBuf, Vec<u8>)>,
+    /// How many kernels each card runs at a later start.
+    probe_kernels: usize,
+}
+
+static TESTED_CARDS: LazyLock<TestedCards> = LazyLock::new(|| {
+    let first = in_foreground(Machine::new().without_vulkan()).with("CUDASIM_DEVICES", "2");
+    first.serve("--model synthetic:tiny").stop();
+    let paths = ["data", "data/keys"].into_iter().flat_map(|folder| fs::read_dir(first.path(folder)).unwrap());
+    let paths = paths.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
+    let files =
+        paths.map(|path| (path.strip_prefix(first.path("")).unwrap().into(), fs::read(path).unwrap())).collect();
+
+    let second = first.with("CUDASIM_DEVICES", "1").with("CUDASIM_TRUTH_FILE", "truth");
+    second.serve("").stop();
+    TestedCards { files, probe_kernels: kernels_run(&second) }
+});
+
+fn in_foreground(machine: Machine) -> Machine {
+    machine.with("JOULEMUX_NO_IDLE_CALIBRATION", "true").with("JOULEMUX_CROSS_CHECK_RATE", "0")
+}
+
+/// How many kernels the simulator has written to `CUDASIM_TRUTH_FILE=truth`.
+pub(crate) fn kernels_run(machine: &Machine) -> usize {
+    fs::read_to_string(machine.path("truth")).unwrap().lines().count()
+}
+
+/// A number of kernels for one of the simulator's faults, counted from the end of a tested card's start.
+pub(crate) fn after_start(kernels: usize) -> String {
+    (TESTED_CARDS.probe_kernels + kernels).to_string()
+}
+
 /// Gives a machine the data folder of one that has tested and timed two simulated cards, so that it
-/// runs no kernel before its first job. Nothing then runs in the background.
+/// runs only their probes before its first job. Nothing then runs in the background.
 pub(crate) fn with_tested_cards(machine: Machine) -> Machine {
-    static FILES: OnceLock<Vec<(PathBuf, Vec<u8>)>> = OnceLock::new();
-    let in_foreground =
-        |machine: Machine| machine.with("JOULEMUX_NO_IDLE_CALIBRATION", "true").with("JOULEMUX_CROSS_CHECK_RATE", "0");
-    let files = FILES.get_or_init(|| {
-        let first = in_foreground(Machine::new().without_vulkan()).with("CUDASIM_DEVICES", "2");
-        first.serve("--model synthetic:tiny").stop();
-        let paths = ["data", "data/keys"].into_iter().flat_map(|folder| fs::read_dir(first.path(folder)).unwrap());
-        let paths = paths.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
-        paths.map(|path| (path.strip_prefix(first.path("")).unwrap().into(), fs::read(path).unwrap())).collect()
-    });
     fs::create_dir_all(machine.path("data/keys")).unwrap();
-    for (path, bytes) in files {
+    for (path, bytes) in &TESTED_CARDS.files {
         let file = fs::File::options().write(true).create_new(true).mode(0o600).open(machine.path("").join(path));
         file.unwrap().write_all(bytes).unwrap();
     }

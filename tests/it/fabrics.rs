@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::counters::with_tested_cards;
+use crate::counters::{after_start, with_tested_cards};
 use crate::support::{Machine, Service, decode, gemm, is_required, need, need_simulator, tensor, with};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -113,7 +113,7 @@ fn a_generation_survives_the_loss_of_its_device() {
     }
     let machine = with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_DEVICES", "2");
     // Noise in the timing of two equal cards decides where the steps run, so the fault follows them.
-    let machine = machine.with("CUDASIM_LOST_AFTER", "200").with("CUDASIM_FAULT_DEVICE", "first");
+    let machine = machine.with("CUDASIM_LOST_AFTER", &after_start(200)).with("CUDASIM_FAULT_DEVICE", "first");
     let service = machine.serve("--model synthetic:tiny");
     let job = with(&decode(40), json!({"fabric": "cuda", "max_slowdown": 0}));
     let moved = service.job(&job);

@@ -2,11 +2,24 @@
 
 use serde_json::{Value, json};
 
-use crate::counters::{entries, predicate, with_tested_cards};
-use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, with};
+use crate::counters::{after_start, entries, kernels_run, predicate, with_tested_cards};
+use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, tensor, with};
 
 fn tested_machine() -> Machine {
     with_tested_cards(Machine::new().without_vulkan())
+}
+
+/// A tested machine whose card flips a bit in each kernel, from the `kernel`th after its start.
+fn turning_bad_at(kernel: usize) -> Machine {
+    tested_machine().with("CUDASIM_FLIP_FROM", &after_start(kernel))
+}
+
+/// Stops the service, and audits its log.
+fn audit(machine: &Machine, service: Service) -> Value {
+    service.stop();
+    machine.expect(0, "keys export trust");
+    machine.expect(0, "log export export");
+    machine.json("audit export --trust trust")
 }
 
 fn on_card(job: &Value) -> Value {
@@ -43,8 +56,8 @@ fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again()
     if !need_simulator() {
         return;
     }
-    let machine = tested_machine().with("CUDASIM_FLIP_FROM", "12");
-    let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
+    let machine = turning_bad_at(12);
+    let (service, job) = (machine.serve(""), gemm("float32", 5, 64, 16));
     let expected = truth(&service, &job);
     let sound = service.job(&checked(&on_card(&job)));
     assert_eq!((&sound["cross_check"]["agreed"], &sound["output"]), (&json!(true), &expected));
@@ -74,9 +87,9 @@ fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again()
 
 #[test]
 fn the_reference_blames_a_wrong_second_fabric_and_not_the_first() {
-    if need_simulator() {
-        let machine = tested_machine().with("CUDASIM_FLIP_FROM", "1");
-        let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
+    for dtype in ["float32", "int8"].into_iter().filter(|_| need_simulator()) {
+        let machine = turning_bad_at(1);
+        let (service, job) = (machine.serve(""), gemm(dtype, 5, 64, 16));
         let response = service.job(&with(&checked(&job), json!({"fabric": "cpu"})));
         assert_eq!(response["cross_check"], json!({"fabric": "cuda:0", "agreed": false, "quarantined": ["cuda:0"]}));
         assert_eq!(
@@ -89,7 +102,7 @@ fn the_reference_blames_a_wrong_second_fabric_and_not_the_first() {
 #[test]
 fn a_wrong_generation_is_made_again_elsewhere() {
     if need_simulator() {
-        let machine = tested_machine().with("CUDASIM_FLIP_FROM", "100");
+        let machine = turning_bad_at(100);
         let service = machine.serve("--model synthetic:tiny");
         let response = service.job(&checked(&on_card(&decode(12))));
         assert_eq!((&response["output"], &response["fabric"]), (&truth(&service, &decode(12)), &json!("cpu")));
@@ -102,10 +115,10 @@ fn a_sampled_check_is_billed_apart_and_loads_no_model() {
     if !need_simulator() {
         return;
     }
-    let machine = tested_machine().with("CUDASIM_FLIP_FROM", "1").with("JOULEMUX_CROSS_CHECK_RATE", "1");
+    let machine = turning_bad_at(1).with("JOULEMUX_CROSS_CHECK_RATE", "1");
     let service = machine.serve("--model synthetic:tiny");
     service.job(&with(&decode(4), json!({"fabric": "cpu"})));
-    let wrong = service.job(&on_card(&gemm("int8", 5, 64, 16)));
+    let wrong = service.job(&on_card(&gemm("float32", 5, 64, 16)));
     assert!(wrong["energy"]["parts"].as_array().unwrap().iter().all(|part| part["fabric"] == "cuda:0"));
 
     let checks = eventually("the check", || Some(entries(&service, "cross_check")).filter(|checks| !checks.is_empty()));
@@ -116,14 +129,121 @@ fn a_sampled_check_is_billed_apart_and_loads_no_model() {
 }
 
 #[test]
+fn a_card_that_turned_bad_between_two_starts_signs_nothing() {
+    if !need_simulator() {
+        return;
+    }
+    let (machine, job) = (tested_machine(), on_card(&gemm("float32", 5, 64, 16)));
+    let service = machine.serve("");
+    let earlier = service.job(&job)["id"].take();
+    service.stop();
+
+    let machine = machine.with("CUDASIM_FLIP_FROM", "1");
+    let service = machine.serve("");
+    let (status, problem) = service.post("/v1/jobs", job.to_string().as_bytes());
+    assert!(status == 422 && problem["detail"].as_str().unwrap().contains("failed"), "{problem}");
+    assert_eq!(service.fabric("cuda")["status"], "quarantined");
+    assert_eq!(entries(&service, "quarantine")[0]["in_doubt"], json!([earlier]));
+    assert_eq!(audit(&machine, service)["in_doubt"][0]["job_ids"], json!([earlier]));
+
+    let mended = machine.with("CUDASIM_FLIP_FROM", "4000000000");
+    assert_eq!(mended.json("fabrics --fabric cuda")["fabrics"][1]["status"], "quarantined");
+    mended.expect(0, "fabrics readmit cuda:0");
+}
+
+#[test]
+fn a_wrong_int8_product_is_never_signed() {
+    if !need_simulator() {
+        return;
+    }
+    let job = gemm("int8", 5, 64, 16);
+    for (bit, is_cross_checked) in [("0", false), ("31", false), ("31", true)] {
+        let machine = turning_bad_at(1).with("CUDASIM_FLIP_BIT", bit);
+        let service = machine.serve("");
+        let request = with(&on_card(&job), json!({"cross_check": is_cross_checked}));
+        let (status, answer) = service.post("/v1/jobs", request.to_string().as_bytes());
+        if is_cross_checked {
+            assert_eq!((&answer["output"], &answer["fabric"]), (&truth(&service, &job), &json!("cpu")));
+            assert_eq!(
+                answer["cross_check"],
+                json!({"fabric": "reference", "agreed": false, "quarantined": ["cuda:0"]})
+            );
+        } else {
+            assert!(status == 422 && answer["detail"].as_str().unwrap().contains("int8 product failed"), "{answer}");
+        }
+        assert_eq!(service.fabric("cuda")["status"], "quarantined");
+        assert_eq!(audit(&machine, service)["in_doubt"][0]["count"], 0);
+    }
+}
+
+#[test]
+fn a_job_that_may_move_is_computed_again_after_a_wrong_int8_product() {
+    if need_simulator() {
+        let machine = turning_bad_at(1).with("CUDASIM_DEVICES", "2").with("CUDASIM_FAULT_DEVICE", "first");
+        let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
+        let moved = service.job(&on_card(&job));
+        assert_eq!((&moved["route"]["reason"], &moved["output"]), (&json!("failover"), &truth(&service, &job)));
+        assert!(moved["warnings"][0].as_str().unwrap().contains("wrong result"), "{moved}");
+        let quarantine = entries(&service, "quarantine").remove(0);
+        assert!(quarantine["job_id"] == moved["id"] && quarantine["fabric"] != moved["fabric"], "{quarantine}");
+        audit(&machine, service);
+    }
+}
+
+/// The bound must hold although no cross-check can run: the jobs exclude every second fabric.
+#[test]
+fn a_card_that_turns_bad_at_work_signs_only_until_its_next_scheduled_check() {
+    if !need_simulator() {
+        return;
+    }
+    let softmax = json!({"op": "softmax", "x": tensor("float32", 2, 40)});
+    // The checks come at results 2, 4, 6, 8, 10, 12, 15 and 18.
+    for (job, sound, expected_wrong) in [(gemm("float32", 5, 64, 16), 15, 2), (softmax, 0, 1), (decode(2), 2, 1)] {
+        let request = with(&on_card(&job), json!({"exclude": ["cpu", "reference"]}));
+        let serve = |machine: Machine| {
+            let machine = machine.with("JOULEMUX_CROSS_CHECK_RATE", "0.000001").with("CUDASIM_TRUTH_FILE", "truth");
+            let service = machine.serve("--model synthetic:tiny");
+            (0..sound).for_each(|_| drop(service.job(&request)));
+            (service, machine)
+        };
+        let (rehearsal, healthy) = serve(tested_machine());
+        rehearsal.stop();
+        let first_wrong_kernel = kernels_run(&healthy) + 1;
+        let (service, machine) = serve(tested_machine().with("CUDASIM_FLIP_FROM", &first_wrong_kernel.to_string()));
+
+        let expected = truth(&service, &job);
+        let answers = (0..10).map(|_| service.post("/v1/jobs", request.to_string().as_bytes()));
+        let signed: Vec<Value> = answers.filter(|(status, _)| *status == 200).map(|(_, answer)| answer).collect();
+        assert_eq!(signed.len(), expected_wrong, "{job}");
+        assert!(signed.iter().all(|answer| answer["output"] != expected), "the fault has begun: {job}");
+        assert_eq!(service.fabric("cuda")["status"], "quarantined");
+        let in_doubt = audit(&machine, service)["in_doubt"][0]["job_ids"].take();
+        assert!(signed.iter().all(|answer| in_doubt.as_array().unwrap().contains(&answer["id"])), "{in_doubt}");
+    }
+}
+
+#[test]
+fn a_new_cards_results_are_cross_checked_although_the_allowance_is_empty() {
+    if need_simulator() {
+        let machine = tested_machine().with("JOULEMUX_CROSS_CHECK_RATE", "0.000001");
+        let service = machine.serve("");
+        let ids: Vec<Value> = (0..4).map(|_| service.job(&on_card(&gemm("float32", 2, 8, 2)))["id"].take()).collect();
+        for id in [&ids[1], &ids[3]] {
+            let find = || entries(&service, "cross_check").into_iter().find(|check| check["job_id"] == *id);
+            assert_eq!(eventually("its check", find)["status"], "agreed");
+        }
+    }
+}
+
+#[test]
 fn a_failed_allocation_moves_a_job_and_a_job_that_cannot_move_leaves_a_receipt() {
     if !need_simulator() {
         return;
     }
     let machine = tested_machine().with("CUDASIM_DEVICES", "2");
     // Noise in the timing of two equal cards decides which is tried first, so the fault follows the job.
-    let machine = machine.with("CUDASIM_OOM_ABOVE", "100000").with("CUDASIM_FAULT_DEVICE", "first");
-    let (service, job) = (machine.serve(""), gemm("int8", 1, 600, 600));
+    let machine = machine.with("CUDASIM_OOM_ABOVE", "6000000").with("CUDASIM_FAULT_DEVICE", "first");
+    let (service, job) = (machine.serve(""), gemm("int8", 1, 1, 500_000));
     let moved = service.job(&on_card(&job));
     assert_eq!((&moved["route"]["reason"], &moved["output"]), (&json!("failover"), &truth(&service, &job)));
 

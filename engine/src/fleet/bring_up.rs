@@ -1,13 +1,14 @@
-//! The life of a fabric's thread: open the device, admit it, time it, then serve it work.
+//! The life of a fabric's thread: open the device, admit it, probe it, time it, then serve it work.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
-use joulemux_fabrics::{Kind, Opener, Unavailable};
+use joulemux_fabrics::conform::{self, Probe};
+use joulemux_fabrics::{Checked, Fabric, FabricError, Kind, Opener, RunError, Unavailable};
 
-use super::member::meter_of;
+use super::member::{is_gpu, meter_of};
 use super::worker::{Queue, Station};
-use super::{Admission, DEVICE_FIX, Entry, Fleet, Member, Status, admit};
+use super::{Admission, DEVICE_FIX, Entry, Fault, Fleet, Member, Status, admit};
 use crate::calibration;
 
 impl Entry {
@@ -75,23 +76,45 @@ fn device(
     let mut fabric = open()?;
     let (meter, _) = meter_of(fleet, fabric.info());
     let _hold = meter.hold();
+    let turn = Arc::clone(fleet.start_turns.lock().unwrap().entry(meter.info().domain.clone()).or_default());
+    let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
     fleet.restore_baseline(&meter);
     let admission = admit(&mut *fabric, Some(&fleet.state), false).map_err(|error| failed("tested", &error))?;
+    if is_gpu(kind) {
+        fabric = Box::new(Checked::new(fabric));
+    }
     let (member, queue) = Member::new(fleet, kind, id, &*fabric);
     fleet.record_admission(&member, &admission.verdict, false);
     let has_passed = admission.verdict.refusal().is_none();
+    let mut quarantine = None;
     if has_passed {
-        calibration::time_at_start(fleet, &member, &*fabric).map_err(|error| failed("timed", &error))?;
+        quarantine = probe_and_time(fleet, &member, &*fabric).map_err(|error| failed("probed or timed", &error))?;
     }
     member.note_usage(&*fabric);
     crate::heap::trim();
 
-    let quarantine = fleet.stored_quarantine(&member).filter(|_| has_passed);
     fleet.replace(id, |entry| {
         let entry = Entry { member: Some(Arc::clone(&member)), ..entry.judged(admission) };
         vec![quarantine.into_iter().fold(entry, Entry::quarantined)]
     });
     Ok(has_passed.then(|| (Station::new(fabric, fleet.config.resident_weight_bytes), member, queue)))
+}
+
+/// Returns why the fabric is quarantined, if it is. A stored verdict cannot tell whether it has turned bad since.
+fn probe_and_time(fleet: &Fleet, member: &Member, fabric: &dyn Fabric) -> Result<Option<String>, RunError> {
+    let stored = fleet.stored_quarantine(member);
+    let probes = if member.kind == Kind::Reference || stored.is_some() { &[][..] } else { &Probe::ALL };
+    let probed = probes.iter().try_for_each(|&probe| Ok(conform::probe(fabric, probe)?));
+    match probed.and_then(|()| calibration::time_at_start(fleet, member, fabric)) {
+        Ok(()) => Ok(stored),
+        Err(RunError::Fabric(FabricError::WrongResult(reason))) => {
+            if stored.is_none() {
+                fleet.record_quarantine(member, Fault::new(&reason));
+            }
+            Ok(stored.or(Some(reason)))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// A driver binding that panics must not leave jobs waiting for its fabric.

@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Sender, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use joulemux_fabrics::conform::Probe;
 use joulemux_fabrics::{Fabric, FabricError, FabricInfo, Kind, RunError, Silicon};
 use joulemux_kernels::decode::Plan;
 use joulemux_meter::{Domain, GpuIdentity};
@@ -17,6 +18,7 @@ use super::host::{Host, meter_key, rated_draw};
 use super::quarantine::Unchecked;
 use super::slices::{SLICE_NS, TensorOrder};
 use super::tab::{Lap, Ticket};
+use super::trust::Schedule;
 use super::worker::{Queue, Station, Task, guarded};
 use super::{Fleet, admission};
 use crate::energy::Bill;
@@ -39,6 +41,7 @@ pub(crate) struct Member {
     /// The uploaded weights that are packed on it.
     pub(crate) weights: Mutex<Vec<Ref>>,
     pub(super) unchecked: Mutex<Unchecked>,
+    pub(super) schedules: Mutex<BTreeMap<Probe, Schedule>>,
     /// When it was last quarantined, or 0.
     pub(super) quarantined_at_us: AtomicU64,
     pub(super) load: Load,
@@ -90,6 +93,7 @@ impl Member {
             models: Mutex::default(),
             weights: Mutex::default(),
             unchecked: Mutex::new(fleet.state.get("unchecked", &key).unwrap_or_else(Unchecked::starting_now)),
+            schedules: Mutex::default(),
             quarantined_at_us: AtomicU64::new(0),
             load: Load::default(),
             learned: Mutex::new(fleet.state.get("costs", &key).unwrap_or_default()),
@@ -100,6 +104,10 @@ impl Member {
             tasks,
         };
         (Arc::new(member), queue)
+    }
+
+    pub(crate) fn is_gpu(&self) -> bool {
+        is_gpu(self.kind)
     }
 
     /// The domains that work here draws from.
@@ -244,6 +252,11 @@ impl Member {
             fleet.state.put("unchecked", &self.key, &unchecked);
         }
     }
+}
+
+/// A software adapter counts, since its driver compiles the kernels just as a card's does.
+pub(super) fn is_gpu(kind: Kind) -> bool {
+    matches!(kind, Kind::Cuda | Kind::Webgpu)
 }
 
 /// The meter that counts a fabric's work and, if it is a GPU, the card's own domain.

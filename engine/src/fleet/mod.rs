@@ -10,9 +10,11 @@ mod records;
 mod report;
 mod slices;
 mod tab;
+mod trust;
 pub(crate) mod work;
 mod worker;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{JoinHandle, Thread};
@@ -24,6 +26,7 @@ use joulemux_scheduler::Allowance;
 
 pub(crate) use admission::{Admission, admit};
 pub(crate) use member::{Done, Member};
+pub(crate) use quarantine::Fault;
 pub(crate) use records::time_text;
 pub use report::{CostReport, FabricReport, Status};
 pub(crate) use slices::{SLICE_NS, TensorOrder};
@@ -76,6 +79,8 @@ pub(crate) struct Fleet {
     meters: Meters,
     entries: Mutex<Vec<Entry>>,
     changed: Condvar,
+    /// By meter. Fabrics that share a device take turns to start, or each would spoil the other's timing.
+    start_turns: Mutex<BTreeMap<String, Arc<Mutex<()>>>>,
     jobs_begun: AtomicU64,
     jobs_ended: AtomicU64,
     stopping: AtomicBool,
@@ -113,6 +118,7 @@ impl Fleet {
             origin,
             meters,
             changed: Condvar::new(),
+            start_turns: Mutex::default(),
             jobs_begun: AtomicU64::new(0),
             jobs_ended: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
@@ -182,8 +188,11 @@ impl Fleet {
         self.entries.lock().unwrap().iter().filter_map(Entry::admitted).cloned().collect()
     }
 
-    /// Gives a fabric no more work if the error is the loss of its device.
+    /// Gives a fabric no more work if the error is a wrong result, or the loss of its device.
     pub(crate) fn note_failure(&self, member: &Arc<Member>, error: &RunError) {
+        if let RunError::Fabric(FabricError::WrongResult(reason)) = error {
+            self.quarantine(member, Fault::new(reason));
+        }
         if matches!(error, RunError::Fabric(FabricError::Lost(_))) {
             tracing::warn!(fabric = member.id, "{error}");
             let (reason, fix) = (Some(error.to_string()), Some(DEVICE_FIX.into()));

@@ -30,6 +30,26 @@ impl Unchecked {
     }
 }
 
+/// How a fabric was seen to be wrong.
+pub(crate) struct Fault<'a> {
+    pub(crate) reason: String,
+    /// The job that showed it, if one did.
+    pub(crate) job_id: Option<&'a str>,
+    /// Whether that job was answered with the fabric's result.
+    pub(crate) was_answered: bool,
+}
+
+impl<'a> Fault<'a> {
+    pub(crate) fn against_reference(job_id: &'a str, was_answered: bool) -> Self {
+        let reason = format!("its result for the job {job_id} differed from the reference's");
+        Self { reason, job_id: Some(job_id), was_answered }
+    }
+
+    pub(crate) fn new(reason: &str) -> Self {
+        Self { reason: reason.into(), job_id: None, was_answered: false }
+    }
+}
+
 impl Member {
     pub(crate) fn note_job(&self, id: &str) {
         let jobs = &mut self.unchecked.lock().unwrap().jobs;
@@ -71,33 +91,37 @@ impl Fleet {
         self.state.get("quarantine", &member.quarantine_key())
     }
 
-    /// Takes a fabric out of service, and logs which receipts can no longer be trusted. The job that
-    /// showed the fault is among them only if it `was_answered` with that fabric's result.
-    pub(crate) fn quarantine(&self, member: &Arc<Member>, job_id: &str, was_answered: bool) {
-        let reason = format!("its result for the job {job_id} differed from the reference's");
+    /// Takes a fabric out of service.
+    pub(crate) fn quarantine(&self, member: &Arc<Member>, fault: Fault<'_>) {
         member.quarantined_at_us.store(now_us(), SeqCst);
         let mut is_news = false;
         self.replace(&member.id, |entry| {
             is_news = entry.status != Status::Quarantined;
-            vec![if is_news { entry.quarantined(reason.clone()) } else { entry }]
+            vec![if is_news { entry.quarantined(fault.reason.clone()) } else { entry }]
         });
-        if !is_news {
-            return;
+        if is_news {
+            let own = Arc::clone(member);
+            member.post(move |station| station.empty(&own));
+            self.record_quarantine(member, fault);
         }
+    }
+
+    /// Stores a quarantine, and logs which receipts can no longer be trusted.
+    pub(super) fn record_quarantine(&self, member: &Member, Fault { reason, job_id, was_answered }: Fault<'_>) {
         tracing::error!(fabric = member.id, "quarantined: {reason}");
         self.state.put("quarantine", &member.quarantine_key(), &reason);
-        let own = Arc::clone(member);
-        member.post(move |station| station.empty(&own));
-
         let Unchecked { since_us, jobs } = member.unchecked.lock().unwrap().clone();
-        let entry = json!({
+        let in_doubt = jobs.iter().map(|(id, _)| id.as_str()).filter(|&id| was_answered || Some(id) != job_id);
+        let mut entry = json!({
             "fabric": member.id,
             "fabrics": [member.describe()],
-            "job_id": job_id,
             "reason": reason,
             "in_doubt_since": time_text(since_us),
-            "in_doubt": jobs.iter().map(|(id, _)| id).filter(|id| was_answered || *id != job_id).collect::<Vec<_>>(),
+            "in_doubt": in_doubt.collect::<Vec<_>>(),
         });
+        if let Some(job_id) = job_id {
+            entry["job_id"] = json!(job_id);
+        }
         // The quarantine holds even if the log cannot take the entry, which has been reported.
         let _ = self.record("quarantine", &member.id, entry);
     }
@@ -130,6 +154,7 @@ impl Fleet {
             return Err(stays(refusal));
         }
         *member.unchecked.lock().unwrap() = Unchecked::starting_now();
+        member.schedules.lock().unwrap().clear();
         member.learn(|_| ());
         self.state.put("quarantine", &member.quarantine_key(), &None::<String>);
         self.replace(id, |entry| vec![entry.judged(Admission { verdict, passed_over: None })]);

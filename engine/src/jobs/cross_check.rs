@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use joulemux_fabrics::Kind;
+use joulemux_fabrics::conform::Probe;
 use joulemux_scheduler::{Decision, Offer, Policy, Situation, absolute_id};
 use serde::{Deserialize, Serialize};
 
@@ -11,8 +12,8 @@ use super::journey::Journey;
 use super::served::ServedModel;
 use super::tensor;
 use crate::JobError;
-use crate::fleet::{Member, TensorOrder};
-use crate::generation::Generation;
+use crate::fleet::{Fault, Member, TensorOrder};
+use crate::generation::{Divergence, Generation};
 use crate::nodes::{Claimed, Demand};
 use crate::tensors::Ref;
 use crate::transcript::Transcript;
@@ -47,8 +48,14 @@ impl Verdict {
     /// The reference has computed what `author` refused as an overflow, so `author` is wrong.
     pub(super) fn against(author: &Arc<Member>, dispatch: &Dispatch<'_>) -> Self {
         dispatch.fleet.tally.add_mismatch();
-        dispatch.fleet.quarantine(author, &dispatch.id, false);
+        dispatch.fleet.quarantine(author, Fault::against_reference(&dispatch.id, false));
         Self { fabric: REFERENCE.into(), agreed: false, quarantined: vec![author.id.clone()], redo_on: None }
+    }
+
+    /// The verdict on the fabrics that were caught before the job had a result, if any were.
+    pub(super) fn on_caught(dispatch: &Dispatch<'_>) -> Option<Self> {
+        let quarantined = Some(dispatch.caught.clone()).filter(|caught| !caught.is_empty())?;
+        Some(Self { fabric: REFERENCE.into(), agreed: false, quarantined, redo_on: None })
     }
 
     pub(crate) fn made_on(self, node: &str) -> Self {
@@ -68,6 +75,13 @@ fn pinned(id: &str) -> Policy {
 }
 
 impl Witness {
+    pub(super) fn kind(&self) -> Probe {
+        match &self.claim {
+            Claim::Tensor(order, _) => tensor::kind(order),
+            Claim::Generation(..) => Probe::Decode,
+        }
+    }
+
     fn journey(served: &Arc<ServedModel>, transcript: &Transcript) -> Result<Journey, JobError> {
         Ok(Journey::new(Arc::clone(served), Generation::following(Arc::clone(&served.model), transcript)?))
     }
@@ -131,12 +145,20 @@ impl Witness {
                 Ok(computed) => Ok(Ref::of(&computed.tensor) == *digest),
                 // The first fabric found no overflow.
                 Err(error) if error.code == "non_finite" => Ok(false),
+                Err(_) if dispatch.caught.iter().any(|caught| caught == id) => Ok(false),
                 Err(error) => Err(error),
             },
             Claim::Generation(served, transcript) => {
                 let mut journey = Self::journey(served, transcript)?;
                 journey.travel(dispatch, Situation::default())?;
-                Ok(journey.generation.lock().agrees().is_ok())
+                let outcome = journey.generation.lock().agrees();
+                match outcome {
+                    // The logits are the same, and the host makes the rest from them, so no device is to blame.
+                    Err(divergence @ (Divergence::Ending | Divergence::Text)) => {
+                        Err(JobError::new("internal", format!("the cross-check failed: {divergence}")))
+                    }
+                    outcome => Ok(outcome.is_ok()),
+                }
             }
         })
     }
@@ -156,7 +178,9 @@ impl Witness {
             self.authors.iter().chain([second]).for_each(|member| member.vouch_until(started_us));
             return Ok(verdict);
         }
-        dispatch.fleet.tally.add_mismatch();
+        if !dispatch.caught.contains(&second.id) {
+            dispatch.fleet.tally.add_mismatch();
+        }
         let is_reference = |member: &Arc<Member>| member.kind == Kind::Reference;
         // Another node's result has no author here.
         let is_definition = !self.authors.is_empty() && self.authors.iter().all(is_reference);
@@ -164,7 +188,7 @@ impl Witness {
         // Any of several authors may have spoiled the rows that the others went on from.
         let wrong = if stands { std::slice::from_ref(second) } else { &self.authors };
         for member in wrong.iter().filter(|member| !is_reference(member)) {
-            dispatch.fleet.quarantine(member, job_id, is_answered && !stands);
+            dispatch.fleet.quarantine(member, Fault::against_reference(job_id, is_answered && !stands));
             verdict.quarantined.push(member.id.clone());
         }
         verdict.redo_on = (!stands).then(|| second.id.clone());

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use joulemux_fabrics::conform::Probe;
 use joulemux_fabrics::{FabricError, RunError};
 use joulemux_meter::now_us;
 use joulemux_scheduler::{Decision, Grant, Offer, Policy, Situation, Work, names, route};
 
 use super::random_bytes;
-use crate::fleet::{Done, Entry, Fleet, Member, Station, Tab, Ticket};
+use crate::fleet::{Done, Entry, Fault, Fleet, Member, Station, Tab, Ticket};
 use crate::nodes::{Attempt, Brief};
 use crate::{Cancel, Energy, JobError};
 
@@ -32,6 +33,12 @@ pub(crate) struct Dispatch<'a> {
     pub(super) given: Cell<Option<Decision>>,
     /// The fabrics that failed this job, and how.
     pub(super) failures: Vec<(String, String)>,
+    /// Those of them that gave a wrong int8 product, or failed a probe.
+    pub(super) caught: Vec<String>,
+    /// The kind of work that the job's result counts as, in its fabrics' schedules of checks.
+    pub(super) counted_as: Option<Probe>,
+    /// Whether one of those schedules asks for a check of this job.
+    pub(super) is_check_due: bool,
     pub(super) used: Vec<Arc<Member>>,
     /// The first decision that was acted on.
     pub(super) route: Option<Decision>,
@@ -58,6 +65,9 @@ impl<'a> Dispatch<'a> {
             brief: None,
             given: Cell::new(None),
             failures: Vec::new(),
+            caught: Vec::new(),
+            counted_as: None,
+            is_check_due: false,
             used: Vec::new(),
             route: None,
             warnings: Vec::new(),
@@ -212,7 +222,14 @@ impl<'a> Dispatch<'a> {
             Ok(value) => Ok(Some(value)),
             Err(RunError::Refused(refusal)) => Err(refusal.into()),
             Err(error) => {
-                self.fleet.note_failure(member, &error);
+                if let RunError::Fabric(FabricError::WrongResult(reason)) = &error {
+                    let fault = Fault { job_id: Some(&self.id), ..Fault::new(reason) };
+                    self.fleet.tally.add_mismatch();
+                    self.fleet.quarantine(member, fault);
+                    self.caught.push(member.id.clone());
+                } else {
+                    self.fleet.note_failure(member, &error);
+                }
                 self.failures.push((member.id.clone(), error.to_string()));
                 Ok(None)
             }
@@ -223,6 +240,7 @@ impl<'a> Dispatch<'a> {
     /// it counts as having failed. A quarantine names every job that got past this.
     pub(super) fn accept_from(&mut self, authors: &[Arc<Member>]) -> bool {
         authors.iter().for_each(|author| author.note_job(&self.id));
+        self.probe_if_due(authors);
         let spoiled: Vec<_> = authors.iter().filter(|author| author.was_quarantined_since(self.started_us)).collect();
         let failure = FabricError::Driver("it was quarantined while it ran the job".into()).to_string();
         self.failures.extend(spoiled.iter().map(|author| (author.id.clone(), failure.clone())));

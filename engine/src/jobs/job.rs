@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use joulemux_fabrics::conform::Probe;
 use joulemux_scheduler::Situation;
 
 use super::cross_check::{self, REFERENCE, Verdict, Witness};
@@ -12,6 +13,8 @@ use crate::JobError;
 use crate::calibration::Workload;
 use crate::fleet::Member;
 use crate::nodes::Demand;
+
+const CPU: &str = "cpu";
 
 pub(crate) trait Job {
     /// A result that has yet to be checked and put in the form that was asked for.
@@ -38,6 +41,8 @@ pub(crate) struct Options {
     pub(crate) measure: bool,
     /// Whether it was drawn for a cross-check after it has been answered.
     pub(crate) is_sampled: bool,
+    /// The kind of work that it counts as, if GPUs are checked on a schedule.
+    pub(crate) counted_as: Option<Probe>,
 }
 
 impl Dispatch<'_> {
@@ -46,12 +51,16 @@ impl Dispatch<'_> {
         // `measure` repeats the whole job on one fabric.
         self.must_stay = options.measure;
         let situation = self.first_situation(!options.measure)?;
+        self.counted_as = options.counted_as;
         let computed = job.compute(self, situation);
+        // What a cross-check computes is no result.
+        self.counted_as = None;
         let (answer, check) = if options.cross_check { self.check(&job, computed)? } else { (computed?, None) };
         // What was cut short is no whole run, and may hold nothing to compare.
         let is_whole = !self.cancel.is_cancelled();
         let measured = (options.measure && is_whole).then(|| measure(self, job.workload(&answer)));
-        let sample = (options.is_sampled && is_whole && check.is_none()).then(|| job.witness(&answer));
+        let is_sampled = options.is_sampled || self.is_check_due;
+        let sample = (is_sampled && is_whole && check.is_none()).then(|| job.witness(&answer));
         Ok(Finished { check, measured, sample, ..job.finish(answer)? })
     }
 
@@ -62,15 +71,24 @@ impl Dispatch<'_> {
         computed: Result<J::Answer, JobError>,
     ) -> Result<(J::Answer, Option<Verdict>), JobError> {
         let redo_on = |id: &str| Situation { pin: Some(id.into()), after_failure: true, ..Situation::default() };
+        let mut check = Verdict::on_caught(self);
         let mut answer = match (computed, self.used.last().cloned()) {
             // A flipped bit can look like an overflow.
             (Err(error), Some(author)) if error.code == "non_finite" && author.id != REFERENCE => {
                 let answer = job.compute(self, redo_on(REFERENCE))?;
-                return Ok((answer, Some(Verdict::against(&author, self))));
+                return Ok((answer, Some(Verdict::against(&author, self).after(check))));
+            }
+            // The job's pin gives way, as it does when a second fabric finds the fault.
+            (Err(error), _) if error.code == "fabric_unavailable" && check.is_some() => {
+                let has_cpu = self.admitted(CPU).is_some()
+                    && !self.policy.exclude.iter().any(|name| self.policy.names(name, CPU));
+                if !has_cpu {
+                    return Ok((job.compute(self, redo_on(REFERENCE))?, check));
+                }
+                job.compute(self, redo_on(CPU))?
             }
             (computed, _) => computed?,
         };
-        let mut check = None;
         // Each difference quarantines a fabric, so this ends.
         while !self.cancel.is_cancelled() {
             let verdict = cross_check::check(self, &job.witness(&answer), job.demand())?;

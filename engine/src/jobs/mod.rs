@@ -7,6 +7,7 @@ mod job;
 mod journey;
 mod measure;
 mod pricing;
+mod probe;
 mod receipt;
 mod request;
 mod response;

@@ -1,5 +1,6 @@
 //! A job whose operands or prompt have been read and checked, from then until its receipt.
 
+use joulemux_fabrics::conform::Probe;
 use joulemux_meter::now_us;
 use joulemux_scheduler::{Decision, Offer, Policy, Situation, split_node};
 
@@ -85,8 +86,8 @@ impl<'a> Run<'a> {
                 dispatch.decide_among(situation, &abroad, |member| job.offer(dispatch, member))
             }
             Prepared::Decode(job) => return job.route_schedule(dispatch),
-            Prepared::Elsewhere(task, _) => dispatch.decide_among(situation, &abroad, |member| {
-                Some(Offer::unusable(&member.id, format!("this node does not serve {}", task.model)))
+            Prepared::Elsewhere(..) => dispatch.decide_among(situation, &abroad, |member| {
+                Some(Offer::unusable(&member.id, "this node does not serve the model".into()))
             }),
         };
         Ok(chosen?.0)
@@ -105,7 +106,10 @@ impl<'a> Run<'a> {
             dispatch.given.take();
         }
         let _busy = engine.fleet.activity();
-        let options = Options { cross_check, measure, is_sampled: engine.spot_checks.draw()? };
+        let kind = if let Prepared::Tensor(job) = &job { job.kind() } else { Probe::Decode };
+        // Each of a GPU's int8 products is checked as it is made.
+        let counted_as = (kind != Probe::GemmI8 && engine.fleet.config.cross_check_ppm > 0).then_some(kind);
+        let options = Options { cross_check, measure, is_sampled: engine.spot_checks.draw()?, counted_as };
         let outcome = match job {
             Prepared::Tensor(job) => dispatch.execute(job, options),
             Prepared::Decode(job) => dispatch.execute(*job, options),

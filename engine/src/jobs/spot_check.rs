@@ -21,6 +21,8 @@ use crate::{Cancel, Engine, JobError, Request};
 const MOST_WAITING: usize = 4;
 /// A higher rate cannot fit the allowance, so whoever sets one has chosen to go beyond it.
 const MOST_BUDGETED_PPM: u32 = 10_000;
+/// A GPU that is earning trust has few checks in all, and the allowance may be empty, so short ones go beyond it.
+const LONGEST_UNBUDGETED_US: u64 = 200_000;
 
 pub(super) struct Sample {
     pub(super) job_id: String,
@@ -66,7 +68,9 @@ fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sa
     let (_busy, policy) = (fleet.activity(), Policy { exclude, node: fleet.config.node.clone(), ..Policy::default() });
     let mut dispatch = Dispatch::new(fleet, job_id, policy, Cancel::default());
     let second = witness.second_fabric(&mut dispatch, false)?;
-    if fleet.config.cross_check_ppm <= MOST_BUDGETED_PPM {
+    let is_short = second.decision.prediction().is_some_and(|cost| cost.duration_us <= LONGEST_UNBUDGETED_US);
+    let is_early = witness.authors.iter().any(|author| author.is_earning_trust(witness.kind()));
+    if fleet.config.cross_check_ppm <= MOST_BUDGETED_PPM && !(is_early && is_short) {
         let expected_uj = second.decision.prediction().map_or(u64::MAX, |cost| cost.energy_uj + cost.uncertainty_uj);
         dispatch.grant = fleet.allowance.lock().unwrap().ask_cross_check(expected_uj);
         if dispatch.grant.is_none() {

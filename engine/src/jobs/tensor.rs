@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use joulemux_kernels::Tensor;
+use joulemux_fabrics::conform::Probe;
+use joulemux_kernels::{Tensor, TensorWork};
 use joulemux_scheduler::{Decision, Item, Offer, Situation};
 use serde_json::json;
 
@@ -41,9 +42,21 @@ impl<'a> TensorJob<'a> {
         offer(&self.order, member)
     }
 
+    pub(super) fn kind(&self) -> Probe {
+        kind(&self.order)
+    }
+
     /// The job as work that a second fabric repeats. It does not keep a weight that it only checks.
     pub(super) fn order_to_check(&self) -> TensorOrder {
         TensorOrder { plan: Arc::clone(&self.order.plan), weight: None, cancel: Cancel::default() }
+    }
+}
+
+pub(super) fn kind(order: &TensorOrder) -> Probe {
+    match order.plan.work() {
+        TensorWork::GemmI8 { .. } => Probe::GemmI8,
+        TensorWork::GemmF32 { .. } => Probe::GemmF32,
+        TensorWork::Softmax { .. } => Probe::Softmax,
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::fixtures::assert_fits_schema;
 use super::{exported_entries, number};
-use crate::counters::{FakeRapl, entries, with_tested_cards};
+use crate::counters::{FakeRapl, after_start, entries, with_tested_cards};
 use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, with};
 
 fn on_request_only(machine: Machine) -> Machine {
@@ -104,9 +104,9 @@ fn failovers_pass_and_a_quarantine_puts_unchecked_results_in_doubt() {
         return;
     }
     let machine = on_request_only(with_tested_cards(Machine::new().without_vulkan()));
-    let machine = machine.with("CUDASIM_FLIP_FROM", "1");
+    let machine = machine.with("CUDASIM_FLIP_FROM", &after_start(1));
     let (service, on_card) = (machine.serve("--model synthetic:tiny"), json!({"fabric": "cuda"}));
-    let product = with(&gemm("int8", 5, 64, 16), on_card.clone());
+    let product = with(&gemm("float32", 5, 64, 16), on_card.clone());
     let unchecked = [service.job(&product)["id"].take(), service.job(&product)["id"].take()];
     service.job(&with(&product, json!({"fabric": "cpu"})));
     let moved = service.job(&with(&product, json!({"cross_check": true})));
@@ -115,7 +115,7 @@ fn failovers_pass_and_a_quarantine_puts_unchecked_results_in_doubt() {
 
     let machine = machine.with("CUDASIM_FLIP_FROM", "4000000000");
     machine.expect(0, "fabrics readmit cuda:0");
-    let machine = machine.with("CUDASIM_LOST_AFTER", "60");
+    let machine = machine.with("CUDASIM_LOST_AFTER", &after_start(60));
     let service = machine.serve("--model synthetic:tiny");
     service.job(&product);
     assert_ne!(service.post("/v1/jobs", with(&decode(40), on_card).to_string().as_bytes()).0, 200);

@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use serde_json::{Value, json};
 
 use super::{MODEL, Nats, audit, await_status, machines, on, verify};
-use crate::counters::{entries, with_tested_cards};
+use crate::counters::{after_start, entries, with_tested_cards};
 use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, statement, tensor, with};
 
 /// Just enough of the NATS protocol to copy what a node publishes.
@@ -136,15 +136,17 @@ fn a_cross_check_uses_another_node_which_signs_for_its_energy() {
 fn a_card_that_flips_a_bit_is_quarantined_by_its_own_node_whichever_side_of_the_check_it_is_on() {
     let Some(nats) = Nats::start("-js").filter(|_| need_simulator()) else { return };
     let faulty = || {
-        let machine = with_tested_cards(Machine::new().without_vulkan()).with("CUDASIM_FLIP_FROM", "12");
+        let machine = with_tested_cards(Machine::new().without_vulkan());
         // Each keeps the verdicts, and makes a log of its own.
         fs::remove_dir_all(machine.path("data/keys")).unwrap();
         ["", "-wal", "-shm"].iter().for_each(|end| drop(fs::remove_file(machine.path(&format!("data/log.db{end}")))));
-        machine
+        // Costs belong to a log, so the card is timed again while it is still right.
+        machine.serve("").stop();
+        machine.with("CUDASIM_FLIP_FROM", &after_start(12))
     };
     let machines = [faulty(), faulty()];
     let [a, b] = nats.nodes(&machines, [""; 2]);
-    let job = gemm("int8", 5, 64, 16);
+    let job = gemm("float32", 5, 64, 16);
     let expected = a.job(&on("reference", &job))["output"].take();
     for node in [&a, &b] {
         eventually("a wrong result", || (node.job(&on("cuda:0", &job))["output"] != expected).then_some(()));
