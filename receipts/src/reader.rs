@@ -36,7 +36,7 @@ impl Reader {
     /// reduced by `keep` before the next is read.
     pub fn list<T>(&self, filter: &Filter<'_>, limit: usize, keep: impl Fn(Listed) -> T) -> Result<Vec<T>, Error> {
         let indices = self.store().newest(filter, limit)?;
-        indices.into_iter().map(|index| self.store().listed(index).map(&keep)).collect()
+        indices.into_iter().map(|index| self.store().listed(index, filter.caller).map(&keep)).collect()
     }
 
     /// How many entries the log has.

@@ -36,6 +36,11 @@ pub(crate) fn predicate_type(kind: &str) -> String {
     format!("urn:joulemux:{kind}:v1")
 }
 
+/// An entry has its predicate's id, or that and the number of its attempt.
+pub(crate) fn is_entry_id(entry_id: &str, predicate: &Value) -> bool {
+    predicate["id"].as_str().is_some_and(|id| entry_id == id || entry_id == format!("{id}.{}", predicate["attempt"]))
+}
+
 impl Statement {
     /// The SHA-256 of the bytes that get signed. It names the entry in its leaf, in an audit and in
     /// any entry that cites it, whichever key signs it.
@@ -58,8 +63,7 @@ impl Statement {
         };
         let id = match fields.get("id") {
             None => Some(self.id.as_str()),
-            Some(id) if *id == self.id => None,
-            Some(Value::String(id)) if self.id == format!("{id}.{}", self.predicate["attempt"]) => None,
+            Some(_) if is_entry_id(&self.id, &self.predicate) => None,
             Some(id) => return invalid(format!("predicate.id is {id}, but the entry's id is {:?}", self.id)),
         };
         if let Err(fault) = check_portable(&self.predicate, 0) {

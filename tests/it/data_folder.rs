@@ -139,7 +139,7 @@ fn a_backup_overwrites_nothing_and_a_failed_one_leaves_nothing() {
         assert!(machine.expect(1, &format!("backup {taken}")).1.contains("not empty"));
     }
     fs::remove_file(machine.path("data/keys/log.key")).unwrap();
-    assert!(machine.expect(1, "backup copies/b").1.contains("log.key"));
+    assert!(machine.expect(1, "backup copies/b").1.contains(" data/keys/log.key"));
     assert_eq!(fs::read_dir(machine.path("copies")).unwrap().count(), 1);
 }
 

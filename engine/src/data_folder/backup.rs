@@ -50,7 +50,11 @@ pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, Error> {
 
     copy_folder(data_dir, staging.path())?;
     // Opening the log checks its tree and its keys.
-    let log = Log::open(staging.path())?;
+    let log = Log::open(staging.path()).map_err(|error| {
+        // The fault is the original's, and the copy is about to be deleted.
+        let [copy, original] = [staging.path(), data_dir].map(Path::to_string_lossy);
+        not_copied(data_dir, error.to_string().replace(&*copy, &original))
+    })?;
     let backup = Backup { origin: log.public_keys().origin().into(), entries: log.reader().size()? };
     drop(log);
     let finish = || {

@@ -113,13 +113,13 @@ impl Desk {
             Ending::Receipted(_) => {
                 let bundle = desk.engine.receipt(id, Some(caller))?.ok_or_else(|| desk.not_found(id))?;
                 let fields = receipted_fields(&bundle)?.to_string();
-                let json = format!("{}{RECEIPT_FIELD}{bundle}}}", &fields[..fields.len() - 1]);
-                Ok(Answer::new(json.into(), Hold::default()))
+                Ok(with_receipt(fields.as_bytes()[..fields.len() - 1].into(), Some(bundle), Hold::default()))
             }
             Ending::Failed(error) => {
                 let mut fields = json!(desk.summary(&found));
                 fields["error"] = json!({"code": error.code, "detail": error.detail});
-                desk.complete(head, &fields.to_string(), None, None)
+                let (fields, bundle) = (fields.to_string(), desk.engine.log().bundle(id)?);
+                Ok(with_receipt(fields.as_bytes()[..fields.len() - 1].into(), bundle, Hold::default()))
             }
         }
     }
@@ -276,13 +276,12 @@ impl Shared {
             }
         }
         json.extend_from_slice(rest.as_bytes());
-        if !rest.contains(RECEIPT_FIELD)
-            && let Some(bundle) = self.engine.log().bundle(&head.id)?
-        {
-            json.extend_from_slice(format!("{RECEIPT_FIELD}{bundle}").as_bytes());
+        if rest.contains(RECEIPT_FIELD) {
+            return Ok(with_receipt(json, None, memory));
         }
-        json.push(b'}');
-        Ok(Answer::new(json, memory))
+        // Every answer has a receipt, so only damage to the log can hide it.
+        let bundle = self.engine.log().bundle(&head.id)?.ok_or_else(|| damaged("receipt", &head.id))?;
+        Ok(with_receipt(json, Some(bundle), memory))
     }
 
     fn not_found(&self, id: &str) -> JobError {
@@ -292,6 +291,15 @@ impl Shared {
         );
         JobError::new("not_found", format!("you have no job {id:?}; {hint}"))
     }
+}
+
+/// Ends a JSON object that lacks its closing brace.
+fn with_receipt(mut json: Vec<u8>, bundle: Option<String>, memory: Hold) -> Answer {
+    if let Some(bundle) = bundle {
+        json.extend_from_slice(format!("{RECEIPT_FIELD}{bundle}").as_bytes());
+    }
+    json.push(b'}');
+    Answer::new(json, memory)
 }
 
 fn receipted_fields(bundle: &str) -> Result<Value, JobError> {

@@ -123,6 +123,7 @@ impl Desk {
     /// Closes the databases, so that none leaves anything in a side file. It is for a process that
     /// ends without dropping the desk. To a job that still runs, this is a crash.
     pub fn close(&self) -> Result<(), Error> {
+        self.shared.roster.close();
         self.stop_tidying();
         let (ledger, engine) = (&self.shared.ledger, self.engine());
         warn_of("write the last jobs", ledger.flush());

@@ -5,9 +5,8 @@ use std::collections::BinaryHeap;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::Value;
 
-use super::read::{check_against_leaf, envelope_row};
+use super::read::{checked_predicate, envelope_row};
 use super::{Failure, Store};
-use crate::statement::Claim;
 use crate::{Error, Statement};
 
 /// The columns of the `labels` table, in order.
@@ -58,14 +57,11 @@ impl Store {
         self.read(|db| newest(db, filter, limit))
     }
 
-    pub(crate) fn listed(&mut self, index: u64) -> Result<Listed, Error> {
+    pub(crate) fn listed(&mut self, index: u64, caller: Option<&str>) -> Result<Listed, Error> {
         self.read(|db| {
             let sql = "SELECT * FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
             let (kind, envelope) = db.query_one(sql, [index], |row| Ok((row.get("kind")?, envelope_row(row)?)))?;
-            check_against_leaf(&envelope, index)?;
-            let claim =
-                Claim::parse(&envelope.payload).map_err(|cause| Failure::Corrupt(format!("entry {index}: {cause}")))?;
-            Ok(Listed { index, kind, predicate: claim.predicate })
+            Ok(Listed { index, kind, predicate: checked_predicate(&envelope, index, caller)? })
         })
     }
 }

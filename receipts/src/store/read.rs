@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde_json::Value;
 
 use super::{Failure, Store};
 use crate::bundle::Inclusion;
@@ -10,6 +11,7 @@ use crate::checkpoint::{Checkpoint, TreeHead};
 use crate::envelope::Envelope;
 use crate::merkle::{self, Hash, Subtree};
 use crate::public_keys::Node;
+use crate::statement::{Claim, is_entry_id};
 use crate::{Error, consistency};
 
 impl Store {
@@ -58,7 +60,9 @@ impl Store {
             let Some((index, envelope)) = db.query_one(sql, params![id, caller], entry_row).optional()? else {
                 return Ok(None);
             };
-            check_against_leaf(&envelope, index)?;
+            if !is_entry_id(id, &checked_predicate(&envelope, index, caller)?) {
+                return Err(Failure::Corrupt(format!("entry {index} is filed under another id")));
+            }
             let sql = "SELECT * FROM checkpoints WHERE tree_size > ? ORDER BY tree_size LIMIT 1";
             let checkpoint = db.query_one(sql, [index], checkpoint_row)?;
             let TreeHead { size, root } = checkpoint.head;
@@ -100,12 +104,17 @@ fn entries<T>(
     Ok(rows)
 }
 
-pub(super) fn check_against_leaf(envelope: &Envelope, index: u64) -> Result<(), Failure> {
-    if envelope.matches_leaf() {
-        Ok(())
-    } else {
-        Err(Failure::Corrupt(format!("entry {index} does not match its leaf")))
+/// The labels by which the entry was found may be damaged too, so its `caller` is checked again.
+pub(super) fn checked_predicate(envelope: &Envelope, index: u64, caller: Option<&str>) -> Result<Value, Failure> {
+    let corrupt = |cause: &str| Failure::Corrupt(format!("entry {index}: {cause}"));
+    if !envelope.matches_leaf() {
+        return Err(corrupt("it does not match its leaf"));
     }
+    let predicate = Claim::parse(&envelope.payload).map_err(|cause| corrupt(&cause))?.predicate;
+    if caller.is_some_and(|caller| predicate["caller"].as_str().unwrap_or_default() != caller) {
+        return Err(corrupt("it is filed under another caller"));
+    }
+    Ok(predicate)
 }
 
 pub(super) fn envelope_row(row: &Row<'_>) -> rusqlite::Result<Envelope> {

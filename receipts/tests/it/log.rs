@@ -162,6 +162,18 @@ fn a_damaged_entry_is_not_handed_out() {
 }
 
 #[test]
+fn a_damaged_label_hands_an_entry_to_nobody_else() {
+    let node = Node::new();
+    node.log.append(Statement { predicate: json!({"caller": "ann"}), ..statement(0) }).unwrap();
+    node.database().execute_batch("UPDATE labels SET caller = 'ano'").unwrap();
+    assert!(matches!(node.log.bundle_for("0", Some("ano")), Err(Error::Corrupt { .. })));
+    let filter = joulemux_receipts::Filter { caller: Some("ano"), ..Default::default() };
+    assert!(matches!(node.log.reader().list(&filter, 1, drop), Err(Error::Corrupt { .. })));
+    node.database().execute_batch("UPDATE entries SET id = '1'").unwrap();
+    assert!(matches!(node.log.bundle("1"), Err(Error::Corrupt { .. })));
+}
+
+#[test]
 fn a_closed_log_is_all_in_one_file_and_takes_no_more() {
     let node = Node::new();
     let bundle = node.append(0);

@@ -180,7 +180,11 @@ impl Ledger {
     }
 
     pub(super) fn find(&self, caller: &str, id: &str) -> Result<Option<Record>, JobError> {
-        Ok(select(&*self.flushed()?, "id = ?1 AND caller = ?2", [id, caller])?.pop())
+        match select(&*self.flushed()?, "id = ?1 AND caller = ?2", [id, caller])?.pop() {
+            // A damaged index may lead to another row.
+            Some(record) if record.head.id != id => Err(damaged("record", id)),
+            found => Ok(found),
+        }
     }
 
     pub(super) fn find_key(&self, caller: &str, key: &IdempotencyKey) -> Result<Option<Record>, JobError> {

@@ -53,6 +53,15 @@ fn damage_to_a_callers_name_gives_its_answer_to_nobody_else() {
 }
 
 #[test]
+fn an_answer_is_not_returned_without_its_receipt() {
+    let office = Office::new(|_| ());
+    let job = parsed(office.run("ann", &softmax(), Some("k")));
+    let log = rusqlite::Connection::open(office.folder.path().join("log.db")).unwrap();
+    log.execute("UPDATE entries SET id = 'lost' WHERE id = ?1", [id_of(&job)]).unwrap();
+    assert_damaged(office.desk.job("ann", id_of(&job)));
+}
+
+#[test]
 fn a_queued_job_with_a_damaged_request_or_order_fails_alone_and_signs_nothing() {
     let office = Office::new(|limits| limits.running_jobs = 1);
     let job = decode(json!({"temperature": 1}));
