@@ -109,7 +109,7 @@ def tokenizer_config(kind: str, ids: dict[str, int], rng: random.Random) -> Json
         "additional_special_tokens": [some(ADDED[:5], rng, 0.4)],
         "extra_special_tokens": [{}, {"image_token": "<img>"}, some(ADDED[:5], rng, 0.4)],
         "clean_up_tokenization_spaces": [kind != "unigram"],
-        "split_special_tokens": [False] * 9 + [True],
+        "split_special_tokens": [False] * 9 + [kind != "unigram"],
         "pad_token": [None, "<pad>"],
     }
     shares = {"tokenizer_class": 0.85, "extra_special_tokens": 0.3, "pad_token": 0.2}

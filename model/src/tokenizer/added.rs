@@ -27,6 +27,9 @@ struct Token {
     normalized: Option<bool>,
     #[serde(default)]
     special: bool,
+    /// Marks an object in `tokenizer_config.json`.
+    #[serde(rename = "__type")]
+    tag: Option<String>,
 }
 
 impl Token {
@@ -40,7 +43,7 @@ impl Token {
     }
 
     fn build(&self) -> AddedToken {
-        let Self { content, single_word, lstrip, rstrip, normalized, special } = self.clone();
+        let Self { content, single_word, lstrip, rstrip, normalized, special, .. } = self.clone();
         AddedToken { content, single_word, lstrip, rstrip, normalized: normalized.unwrap_or(!special), special }
     }
 }
@@ -78,37 +81,41 @@ impl Tokens {
         let own: TokenizerJson = files.tokenizer.json()?;
         let mut tokens = Self::default();
         let (mut named, mut overriding) = (Named::new(), Named::new());
+        // The older name of the extra tokens counts only if no file has the newer.
+        let (mut extra, mut additional) = (None, None);
         if let Some(file) = &files.tokenizer_config {
             // What this file says of a model's own names, in plain text, wins over `special_tokens_map.json`.
             let is_own = |(name, _): &(String, _)| !USUAL_NAMES.contains(&&**name) && files.settings[name].is_string();
             (overriding, named) = names(file, &files.settings)?.into_iter().partition(is_own);
             overriding.extend(own_names(&files.settings));
-            tokens.extra = list(file, &files.settings["extra_special_tokens"])?;
-            if tokens.extra.is_empty() {
-                tokens.extra = list(file, &files.settings["additional_special_tokens"])?;
+            extra = list(file, &files.settings["extra_special_tokens"])?;
+            additional = list(file, &files.settings["additional_special_tokens"])?;
+            if own_names(&files.settings).next().is_none() && extra.as_ref().is_none_or(Vec::is_empty) {
+                extra = additional.take().or(extra);
             }
         }
         if let Some((file, listed)) = files.tokenizer_config.as_ref().zip(files.settings.get("added_tokens_decoder")) {
             // Transformers then looks in no other file.
             tokens.listed = BTreeMap::deserialize(listed).map_err(|error| file.malformed(error))?;
         } else {
-            let mut additional = Vec::new();
             if let Some(file) = &files.special_tokens_map {
                 let map = Value::Object(file.json()?);
                 named.extend(names(file, &map)?);
                 overriding.extend(own_names(&map));
-                let special = |token| Token { special: true, ..token };
-                tokens.extra.extend(list(file, &map["extra_special_tokens"])?.into_iter().map(special));
-                additional.extend(list(file, &map["additional_special_tokens"])?.into_iter().map(special));
+                let special = |tokens: Vec<Token>| tokens.into_iter().map(|token| Token { special: true, ..token });
+                if let Some(more) = list(file, &map["extra_special_tokens"])? {
+                    extra.get_or_insert_default().extend(special(more));
+                }
+                if let Some(others) = list(file, &map["additional_special_tokens"])? {
+                    additional = Some(special(others).collect());
+                }
             }
             if let Some(file) = &files.added_tokens {
-                tokens.list_added_tokens(file.json()?, &named);
-            }
-            if tokens.extra.is_empty() {
-                tokens.extra = additional;
+                tokens.list_added_tokens(file.json()?, &named, extra.as_deref().unwrap_or_default());
             }
             tokens.listed.extend(own.added_tokens.into_iter().map(|Listed { id, token }| (id, token)));
         }
+        tokens.extra = extra.or(additional).unwrap_or_default();
         let padding = own.padding["pad_token"].as_str().map(|content| ("pad_token", content));
         let defaults = padding.into_iter().chain(class.default_tokens());
         let defaults = defaults.map(|(name, content)| (name.into(), Some(Token::special(content))));
@@ -116,11 +123,16 @@ impl Tokens {
         Ok(tokens)
     }
 
-    /// `added_tokens.json` has no flags, so they follow from what has been named so far.
-    fn list_added_tokens(&mut self, ids: BTreeMap<String, u32>, named: &Named) {
+    /// `added_tokens.json` has no flags, so they follow from what has been named so far. Transformers
+    /// has not yet read the objects of `tokenizer_config.json` at that point.
+    fn list_added_tokens(&mut self, ids: BTreeMap<String, u32>, named: &Named, extra: &[Token]) {
         let named = settle(named.iter().filter(|(name, _)| USUAL_NAMES.contains(&&**name)).cloned());
         for (content, id) in ids {
-            let special = named.iter().map(|(_, token)| token).chain(&self.extra).any(|token| token.content == content);
+            let special = named
+                .iter()
+                .map(|(_, token)| token)
+                .chain(extra)
+                .any(|token| token.content == content && token.tag.is_none());
             self.listed.insert(id, Token { content, special, normalized: Some(!special), ..Token::default() });
         }
     }
@@ -186,9 +198,9 @@ fn settle(named: impl Iterator<Item = (String, Option<Token>)>) -> Vec<(String, 
 }
 
 /// The tokens of a setting, if that is a list.
-fn list(file: &SmallFile, setting: &Value) -> Result<Vec<Token>, Error> {
+fn list(file: &SmallFile, setting: &Value) -> Result<Option<Vec<Token>>, Error> {
     let token = |value| Token::of(value).ok_or_else(|| file.malformed(format!("{value} is no token")));
-    setting.as_array().into_iter().flatten().map(token).collect()
+    setting.as_array().map(|values| values.iter().map(token).collect()).transpose()
 }
 
 pub(super) fn named_in_first_release(settings: &Value) -> NamedTokens {

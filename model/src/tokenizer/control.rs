@@ -23,7 +23,7 @@ pub(crate) const STAND_INS: RangeInclusive<char> = '\u{100000}'..='\u{10FFFD}';
 pub(crate) struct ControlTokens {
     ids: HashSet<u32>,
     first_characters: HashSet<char>,
-    /// The same, as the normaliser leaves them, of the tokens that are looked for after it has run.
+    /// The same, as the normaliser leaves them.
     normalized_first_characters: HashSet<char>,
     /// Added tokens such as `</think>`, which start alike but which a caller may spell.
     allowed: Vec<String>,
@@ -50,7 +50,7 @@ impl ControlTokens {
             tokens.ids.insert(id);
             tokens.first_characters.extend(first);
             // A normaliser may put a space before the character, so the last of its output is taken.
-            let normalized = first.filter(|_| token.normalized).and_then(|first| normalize(tokenizer, first).pop());
+            let normalized = first.and_then(|first| normalize(tokenizer, first).pop());
             tokens.normalized_first_characters.extend(normalized);
         }
         let is_allowed = |name: &&String| {
@@ -114,7 +114,7 @@ impl<'a> Masks<'a> {
     fn free_stand_in(&self, character: char) -> Result<Option<char>, Error> {
         let ControlTokens { first_characters, normalized_first_characters: normalized, .. } = self.control;
         let becomes_one = || normalize(self.tokenizer, character).chars().any(|part| normalized.contains(&part));
-        if !first_characters.contains(&character) && (normalized.is_empty() || !becomes_one()) {
+        if !first_characters.contains(&character) && !becomes_one() {
             return Ok(None);
         }
         let free = { STAND_INS }.find(|free| !self.taken.contains(free) && !self.originals.contains_key(free));
@@ -126,10 +126,11 @@ impl<'a> Masks<'a> {
         let split =
             |text| self.tokenizer.get_added_vocabulary().extract_and_normalize(self.tokenizer.get_normalizer(), text);
         let encode = || {
-            let mut pieces = split(plain);
-            if let Some(mut safe) = (masked != plain).then(|| split(masked))
-                && self.control_ids(&safe) != self.control_ids(&pieces)
-            {
+            if masked == plain {
+                return self.tokenizer.encode_fast(plain, add_special_tokens);
+            }
+            let (mut pieces, mut safe) = (split(plain), split(masked));
+            if self.control_ids(&safe) != self.control_ids(&pieces) {
                 safe.normalize(|piece| {
                     piece.map(|character| *self.originals.get(&character).unwrap_or(&character));
                     Ok(())

@@ -103,13 +103,15 @@ impl TokenizerFiles {
     /// The settings with which transformers would give other ids or another text.
     fn refuse_unsupported(&self, tokenizer: &tokenizers::Tokenizer, config: &Config) -> Result<(), Error> {
         let is_on = |name: &str| self.settings[name] == true;
-        let cleans_up = !matches!(tokenizer.get_model(), ModelWrapper::BPE(_))
-            || is_on("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output");
+        let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
+        let cleans_up = !is_bpe || is_on("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output");
         // Mistral's corrected pattern tells upper case from lower.
         let has_older_pattern = || !serde_json::json!(tokenizer.get_pre_tokenizer()).to_string().contains("p{Lu}");
         let is_tekken = config.family == Family::Mistral && tokenizer.get_vocab_size(false) > 100_000;
         let unsupported = [
             ("clean_up_tokenization_spaces", is_on("clean_up_tokenization_spaces") && cleans_up),
+            // Other vocabularies find special tokens by themselves, and could not tell a template's from a caller's.
+            ("split_special_tokens", is_on("split_special_tokens") && !is_bpe),
             ("fix_mistral_regex", is_on("fix_mistral_regex") && is_tekken && has_older_pattern()),
             ("fast_tokenizer_files", !self.settings["fast_tokenizer_files"].is_null()),
         ];

@@ -3,10 +3,11 @@
 use std::fs;
 
 use joulemux_kernels::random::random64;
-use joulemux_model::{Error, Message, Model};
+use joulemux_model::{Error, Folders, Message, Model};
 use serde_json::{Map, Value, json};
 
 use crate::checkpoint::Checkpoint;
+use crate::mock_hub::Hub;
 
 const START: u32 = 0;
 const END: u32 = 1;
@@ -37,7 +38,7 @@ fn load(template: &str, is_unigram: bool, is_normalized: bool) -> Result<Model, 
     };
     let tokenizer = json!({
         "added_tokens": ADDED.into_iter().zip(0..).map(added).collect::<Value>(),
-        "normalizer": is_normalized.then(|| json!({"type": "NFKC"})),
+        "normalizer": {"type": "NFKC"},
         "decoder": {"type": "Fuse"},
         "model": model,
     });
@@ -115,4 +116,16 @@ fn a_template_that_can_never_be_rendered_is_refused_at_the_load() {
     for choosy in ["{{ raise_exception('say more') }}", "{{ persona.name.upper() }}", "{{ '<' + language }}"] {
         assert_eq!(load(choosy, false, false).err().map(|error| error.to_string()), None);
     }
+}
+
+#[test]
+fn such_a_template_is_refused_before_the_weights_are_downloaded() {
+    let checkpoint = Checkpoint::new();
+    let folder = checkpoint.write();
+    fs::write(folder.join("chat_template.jinja"), "{{ messages | nonsense }}").unwrap();
+    let hub = Hub::of(folder);
+    let folders = Folders { hub_url: Some(hub.serve()), ..checkpoint.folders() };
+    let error = Model::load("owner/name", &folders, &|_| ()).err().unwrap().to_string();
+    assert!(error.contains("chat template cannot be rendered"), "{error}");
+    assert!(hub.requests_with("safetensors").is_empty() && !hub.requests_with("chat_template").is_empty());
 }

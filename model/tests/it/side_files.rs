@@ -53,6 +53,7 @@ fn tokenizer_settings_that_are_not_honoured_are_refused() {
     for (settings, cause) in [
         (json!({"tokenizer_class": "BertTokenizer"}), "tokenizer_class is \"BertTokenizer\""),
         (json!({"clean_up_tokenization_spaces": true}), "sets clean_up_tokenization_spaces"),
+        (json!({"split_special_tokens": true}), "sets split_special_tokens"),
         (json!({"fast_tokenizer_files": ["tokenizer.4.0.json"]}), "sets fast_tokenizer_files"),
         (json!({"eos_token": 2}), "tokenizer_config.json: eos_token is 2"),
         (json!({"added_tokens_decoder": {"1": "w1"}}), "tokenizer_config.json: invalid type"),

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::checkpoint::{FAMILIES, Family};
 
 /// `JOULEMUX_TEST_FOLDERS` asks for another number.
-const FOLDERS: usize = 128;
+const FOLDERS: usize = 320;
 
 /// `expected.json` of `tools/numerics/text_cases.py`.
 #[derive(Deserialize)]
