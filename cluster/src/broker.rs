@@ -1,21 +1,28 @@
 //! The engine's blocking calls, carried out in the current session.
 
+use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::jetstream::ErrorCode;
-use async_nats::jetstream::kv::{self, Operation, UpdateErrorKind};
-use async_nats::jetstream::stream::DeleteMessageErrorKind;
+use async_nats::jetstream::kv::{self, Operation, UpdateError, UpdateErrorKind};
+use async_nats::jetstream::stream::RawMessageErrorKind;
+use async_nats::jetstream::{self, ErrorCode};
+use bytes::Bytes;
 use futures_util::StreamExt;
-use joulemux_engine::{Network, Row, Table, Unreachable};
+use joulemux_engine::{Bucket, Network, Row, Table, Ticket, Unreachable};
+use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::layout::{self, Fault, Layout};
+use crate::streams::delete_message;
 
-/// A listing has ended if no row comes for this long, as when its last one is removed meanwhile.
+/// A listing has failed if no row comes for this long, as when its last one is removed meanwhile.
 const LISTING_PAUSE: Duration = Duration::from_secs(5);
+/// How often, and for how many tries, a compare-and-set waits for another of the same row to be decided.
+const CONTENTION_PAUSE: Duration = Duration::from_millis(20);
+const CONTENTION_TRIES: usize = 250;
 
 #[derive(Clone)]
 pub(crate) struct Session {
@@ -53,6 +60,26 @@ async fn row(layout: &Layout, entry: kv::Entry) -> Result<Option<Row>, Fault> {
     Ok(layout.unwrap(&value).await?.map(|value| Row { key, revision, value }))
 }
 
+/// The new revision, or `None` if the server says that the row is at another one.
+async fn compare_and_set(table: &kv::Store, key: &str, revision: u64, message: &Bytes) -> Result<Option<u64>, Fault> {
+    for _ in 0..CONTENTION_TRIES {
+        match table.update(key, message.clone(), revision).await {
+            Err(error) if error.kind() == UpdateErrorKind::WrongLastRevision => return Ok(None),
+            Err(error) if is_contended(&error) => sleep(CONTENTION_PAUSE).await,
+            written => return Ok(Some(written?)),
+        }
+    }
+    Err("another write of the row is still undecided".into())
+}
+
+/// A newer server's answer while another write of the row is on its way to the replicas. That write may yet fail, and
+/// cannot be read yet. The library files this under `Other`.
+fn is_contended(error: &UpdateError) -> bool {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let refusal = causes.find_map(|cause| cause.downcast_ref::<jetstream::Error>());
+    refusal.is_some_and(|refusal| refusal.error_code() == ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT)
+}
+
 impl Network for Broker {
     fn tell(&self, node: Option<&str>, letter: Vec<u8>) {
         if let Some(session) = &*self.session.borrow() {
@@ -60,10 +87,23 @@ impl Network for Broker {
         }
     }
 
-    fn enqueue(&self, node: &str, order: Vec<u8>) -> Result<(), Unreachable> {
+    fn enqueue(&self, node: &str, order: Vec<u8>) -> Result<Ticket, Unreachable> {
         self.call(async |layout| {
-            layout.jetstream.publish(layout::orders_for(node), layout.wrap(&order).await?).await?.await?;
-            Ok(())
+            let message = layout.wrap(&order).await?;
+            let sha256 = Sha256::digest(&message).into();
+            let sequence = layout.jetstream.publish(layout::orders_for(node), message).await?.await?.sequence;
+            Ok(Ticket { sequence, sha256 })
+        })
+    }
+
+    fn withdraw(&self, ticket: &Ticket) -> Result<(), Unreachable> {
+        self.call(async |layout| match layout.orders.get_raw_message(ticket.sequence).await {
+            Ok(order) if Sha256::digest(&order.payload)[..] == ticket.sha256 => {
+                layout.discard(&order.payload).await?;
+                delete_message(&layout.orders, ticket.sequence).await
+            }
+            Err(error) if error.kind() != RawMessageErrorKind::NoMessageFound => Err(error.into()),
+            _ => Ok(()),
         })
     }
 
@@ -81,8 +121,8 @@ impl Network for Broker {
                 return Ok(rows);
             }
             let (mut entries, mut is_whole) = (bucket.watch_all_from_revision(1).await?, false);
-            while !is_whole && let Ok(Some(entry)) = timeout(LISTING_PAUSE, entries.next()).await {
-                let entry = entry?;
+            while !is_whole {
+                let entry = timeout(LISTING_PAUSE, entries.next()).await?.ok_or("the listing broke off")??;
                 is_whole = entry.seen_current;
                 rows.extend(row(layout, entry).await?);
             }
@@ -95,38 +135,48 @@ impl Network for Broker {
     }
 
     fn swap(&self, table: Table, key: &str, revision: u64, value: &[u8]) -> Result<Option<u64>, Unreachable> {
-        self.call(async |layout| match layout.tables[&table].update(key, layout.wrap(value).await?, revision).await {
-            Err(error) if error.kind() == UpdateErrorKind::WrongLastRevision => Ok(None),
-            revision => Ok(Some(revision?)),
+        self.call(async |layout| {
+            let (table, message) = (&layout.tables[&table], layout.wrap(value).await?);
+            let written = compare_and_set(table, key, revision, &message).await?;
+            // The row may be an earlier try of this very write, and then the parcel is the row's.
+            if written.is_none() && !Layout::is_inline(&message) && table.get(key).await?.as_ref() != Some(&message) {
+                layout.discard(&message).await?;
+            }
+            Ok(written)
         })
     }
 
     /// A bucket's own deletion would leave a marker, which every listing would have to read past.
     fn erase(&self, table: Table, revision: u64) -> Result<(), Unreachable> {
-        self.call(async |layout| match layout.tables[&table].stream.delete_message(revision).await {
-            Err(error)
-                if matches!(error.kind(), DeleteMessageErrorKind::JetStream(cause)
-                    if cause.error_code() == ErrorCode::SEQUENCE_NOT_FOUND) =>
-            {
-                Ok(())
-            }
-            erased => Ok(erased.map(drop)?),
+        self.call(async |layout| delete_message(&layout.tables[&table].stream, revision).await)
+    }
+
+    fn remove(&self, table: Table, key: &str) -> Result<(), Unreachable> {
+        self.call(async |layout| {
+            let Some(entry) = layout.tables[&table].entry(key).await? else { return Ok(()) };
+            layout.discard(&entry.value).await?;
+            delete_message(&layout.tables[&table].stream, entry.revision).await
         })
     }
 
-    fn put_object(&self, name: &str, contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>) -> Result<(), Unreachable> {
-        if self.call(async |layout| layout.objects.is_fresh(name).await)? {
+    fn put_object(
+        &self,
+        bucket: Bucket,
+        name: &str,
+        contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>,
+    ) -> Result<(), Unreachable> {
+        if self.call(async |layout| layout.buckets[&bucket].is_fresh(name).await)? {
             return Ok(());
         }
         let contents = contents()?;
-        self.call(async |layout| layout.objects.put(name, &contents).await)
+        self.call(async |layout| layout.buckets[&bucket].put(name, &contents).await)
     }
 
-    fn get_object(&self, name: &str) -> Result<Option<Vec<u8>>, Unreachable> {
-        self.call(async |layout| layout.objects.get(name).await)
+    fn get_object(&self, bucket: Bucket, name: &str) -> Result<Option<Vec<u8>>, Unreachable> {
+        self.call(async |layout| layout.buckets[&bucket].get(name).await)
     }
 
-    fn delete_object(&self, name: &str) -> Result<(), Unreachable> {
-        self.call(async |layout| layout.objects.delete(name).await)
+    fn delete_object(&self, bucket: Bucket, name: &str) -> Result<(), Unreachable> {
+        self.call(async |layout| layout.buckets[&bucket].delete(name).await)
     }
 }

@@ -1,6 +1,7 @@
 //! Where the broker is, and how to be let in.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -18,6 +19,8 @@ pub struct Settings {
     pub access: Access,
     /// How many NATS servers keep each stream. It counts only for the node that makes the streams.
     pub replicas: usize,
+    /// Whether a server on another machine may be reached without TLS.
+    pub allows_plaintext: bool,
 }
 
 /// One or more NATS URLs, separated by commas. Their credentials are never shown.
@@ -62,14 +65,29 @@ impl Servers {
     }
 }
 
+fn is_this_machine(host: &str) -> bool {
+    let is_local = |address: IpAddr| address.is_loopback() || address.is_unspecified();
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| is_local(address.to_canonical()))
+}
+
 impl Settings {
-    /// Fails if a file cannot be read, or does not hold what it should.
+    /// Fails if prompts would cross a network unencrypted, or if a file is unreadable or does not hold what it should.
     pub fn check(&self) -> Result<(), String> {
         self.options().map(drop)
     }
 
     pub(crate) fn options(&self) -> Result<ConnectOptions, String> {
         let Access { user_and_password, token, creds, nkey, ca, certificate_and_key } = self.access.clone();
+        let is_exposed = |server: &&ServerAddr| !server.tls_required() && !is_this_machine(server.host());
+        if !(self.allows_plaintext || ca.is_some() || certificate_and_key.is_some())
+            && let Some(server) = self.servers.0.iter().find(is_exposed)
+        {
+            return Err(format!(
+                "prompts and credentials would travel to the NATS server at {} unencrypted; \
+                 use a tls:// URL, or --nats-plaintext on a network that you trust",
+                server.host()
+            ));
+        }
         let read = |path: &PathBuf| {
             std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
         };
@@ -77,7 +95,8 @@ impl Settings {
             true => Ok(()),
             false => Err(format!("{} is not a PEM file", path.display())),
         };
-        let mut options = ConnectOptions::new().connection_timeout(CONNECT_TIMEOUT);
+        // A server that another one announces has not been through the check above.
+        let mut options = ConnectOptions::new().connection_timeout(CONNECT_TIMEOUT).ignore_discovered_servers();
         // In a URL, a user without a password is a token.
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let in_url = self.servers.0.iter().find_map(|server| Some((server.username()?, server.password())));
@@ -105,5 +124,35 @@ impl Settings {
             options = options.add_client_certificate(certificate, key).require_tls(true);
         }
         Ok(options)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(urls: &str, allows_plaintext: bool) -> Result<(), String> {
+        Settings { servers: urls.parse().unwrap(), access: Access::default(), replicas: 1, allows_plaintext }.check()
+    }
+
+    #[test]
+    fn only_this_machine_is_reached_without_tls_unless_the_operator_says_so() {
+        for urls in ["nats://127.0.0.1", "127.9.9.9:1", "nats://LOCALHOST:1", "nats://[::1]:1", "tls://broker.invalid"]
+        {
+            assert_eq!(check(urls, false), Ok(()), "{urls}");
+        }
+        for urls in [
+            "nats://joule:secret@broker.invalid",
+            "broker.invalid:4222",
+            "nats://192.0.2.1",
+            "nats://[2001:db8::1]:1",
+            "nats://localhost.invalid",
+            "nats://127.0.0.1@broker.invalid",
+            "tls://broker.invalid,nats://127.0.0.1,nats://second.invalid",
+        ] {
+            let refusal = check(urls, false).unwrap_err();
+            assert!(refusal.contains("unencrypted") && !refusal.contains("secret"), "{urls}: {refusal}");
+            assert_eq!(check(urls, true), Ok(()), "{urls}");
+        }
     }
 }

@@ -9,6 +9,7 @@ mod layout;
 mod objects;
 mod orders;
 mod session;
+mod streams;
 
 use std::io;
 use std::sync::Arc;
@@ -52,6 +53,7 @@ impl Cluster {
 
     /// Takes the node out of the registry, so that the others need not wait for its silence.
     pub fn leave(&self) {
+        self.node.clean_up();
         self.leaving.send_replace(true);
         let _ = self.runtime.block_on(async { tokio::time::timeout(LEAVING, self.leaving.closed()).await });
     }

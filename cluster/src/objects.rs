@@ -2,7 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use async_nats::jetstream::object_store::{DeleteErrorKind, GetErrorKind, InfoErrorKind, ObjectStore};
+use async_nats::jetstream::object_store::{GetErrorKind, InfoErrorKind, ObjectStore};
+use async_nats::jetstream::stream::Stream;
+use base64::prelude::{BASE64_URL_SAFE, Engine as _};
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncReadExt;
@@ -20,14 +22,14 @@ const HEADROOM_BYTES: usize = 1024;
 const PARCEL_MARK: &str = "@";
 
 pub(crate) struct Objects {
+    bucket: &'static str,
     store: ObjectStore,
-    /// Zero is for ever.
-    lifetime: Duration,
+    stream: Stream,
 }
 
 impl Objects {
-    pub(crate) fn new(store: ObjectStore, lifetime: Duration) -> Self {
-        Self { store, lifetime }
+    pub(crate) fn new(bucket: &'static str, store: ObjectStore, stream: Stream) -> Self {
+        Self { bucket, store, stream }
     }
 
     /// Whether it is there, with at least half of its life left.
@@ -37,10 +39,20 @@ impl Objects {
             info => info?,
         };
         let age = info.modified.map(|at| SystemTime::from(at).elapsed().unwrap_or_default());
-        Ok(!info.deleted && (self.lifetime.is_zero() || age.is_some_and(|age| age < self.lifetime / 2)))
+        // Zero is for ever.
+        let lifetime = self.stream.cached_info().config.max_age;
+        Ok(!info.deleted && (lifetime.is_zero() || age.is_some_and(|age| age < lifetime / 2)))
     }
 
     pub(crate) async fn put(&self, name: &str, mut contents: &[u8]) -> Result<(), Fault> {
+        // The chunks of an object that does not fit would take up the room that is left, until they expire.
+        if contents.len() > MAX_INLINE_BYTES {
+            let info = self.stream.get_info().await?;
+            let free_bytes = u64::try_from(info.config.max_bytes).map(|most| most.saturating_sub(info.state.bytes));
+            if free_bytes.is_ok_and(|free_bytes| free_bytes < (contents.len() + contents.len() / 100) as u64) {
+                return Err(format!("{} has no room for {} bytes", self.bucket, contents.len()).into());
+            }
+        }
         Ok(self.store.put(name, &mut contents).await.map(drop)?)
     }
 
@@ -55,11 +67,18 @@ impl Objects {
         Ok(Some(contents))
     }
 
+    /// The library's own deletion first writes a marker, which a full stream refuses and which then takes room.
     pub(crate) async fn delete(&self, name: &str) -> Result<(), Fault> {
-        match self.store.delete(name).await {
-            Err(error) if error.kind() != DeleteErrorKind::NotFound => Err(error.into()),
-            _ => Ok(()),
+        let info = match self.store.info(name).await {
+            Err(error) if error.kind() == InfoErrorKind::NotFound => return Ok(()),
+            info => info?,
+        };
+        for subject in [format!("C.{}", info.nuid), format!("M.{}", BASE64_URL_SAFE.encode(name))] {
+            if !self.stream.purge().filter(format!("$O.{}.{subject}", self.bucket)).await?.success {
+                return Err(format!("an object of {} was not deleted", self.bucket).into());
+            }
         }
+        Ok(())
     }
 }
 
@@ -97,10 +116,11 @@ impl Layout {
         }
     }
 
-    /// For a message that nobody will read again. A parcel that stays expires soon.
-    pub(crate) async fn discard(&self, message: &[u8]) {
-        if let Some(name) = parcel_name(message) {
-            let _ = self.parcels.delete(name).await;
+    /// Removes the parcel of a message that nobody will read again.
+    pub(crate) async fn discard(&self, message: &[u8]) -> Result<(), Fault> {
+        match parcel_name(message) {
+            Some(name) => self.parcels.delete(name).await,
+            None => Ok(()),
         }
     }
 }

@@ -64,7 +64,8 @@ async fn host(layout: Arc<Layout>, node: Arc<Node>, order: Message, is_fresh: bo
             Err(_) => drop(timeout(PROGRESS_PERIOD, order.ack_with(AckKind::Progress)).await),
         }
     }
-    timeout(ACK_WAIT, order.ack()).await??;
-    layout.discard(&order.payload).await;
-    Ok(())
+    // The parcel goes even if the acknowledgement is lost: an order without its parcel is dropped when it comes again.
+    let acknowledged = timeout(ACK_WAIT, order.ack()).await;
+    layout.discard(&order.payload).await?;
+    acknowledged?
 }

@@ -193,7 +193,8 @@ async fn hear_letters(
                 if let Ok(Some(contents)) = layout.unwrap(&letter).await {
                     node.hear(contents);
                 }
-                layout.discard(&letter).await;
+                // A parcel that stays expires soon.
+                let _ = layout.discard(&letter).await;
             });
         }
     }

@@ -63,7 +63,7 @@ pub use joulemux_scheduler::{Method, Operation};
 #[cfg(feature = "webgpu")]
 pub use launch_lists::{LaunchList, LaunchLists};
 pub use limits::Limits;
-pub use nodes::{EXPIRY, Membership, Network, Node, Row, Table, Unreachable, is_node_name};
+pub use nodes::{Bucket, EXPIRY, Membership, Network, Node, Row, Table, Ticket, Unreachable, is_node_name};
 pub use replay::*;
 pub use statistics::{EnergyTotal, FabricLoad, JobCount, Predicted, Snapshot, Statistics};
 pub use tensors::*;

@@ -6,7 +6,7 @@ use super::answers::{Answer, Found, JobFilter, read};
 use super::record::Head;
 use super::run::still_running;
 use super::{Desk, IdempotencyKey, JobStatus, JobSummary, Shared};
-use crate::nodes::{KeyClaim, Nodes, Question};
+use crate::nodes::{KeyClaim, Nodes, Question, Traced};
 use crate::tensors::{Hold, Lease};
 use crate::{JobError, Request};
 
@@ -38,15 +38,26 @@ impl Desk {
         }
     }
 
-    /// What a request with a key that this node has would get here.
+    pub(crate) fn queued_request(&self, id: &str) -> Result<Vec<u8>, JobError> {
+        self.shared.queued_request(id)
+    }
+
+    /// What a request with a key that this node has would get here. The broker has the key as `claimed_by` that job.
     pub(crate) fn repeat_for_peer(
         &self,
         caller: &str,
         key: IdempotencyKey,
         is_async: bool,
+        claimed_by: Option<&str>,
     ) -> Result<Vec<u8>, JobError> {
         let desk = &self.shared;
-        match desk.find_repeat(caller, key)?.ok_or_else(|| JobError::new("not_found", "no job here has this key"))? {
+        // Any other unfinished job is still asking for the key itself.
+        let has_key = |found: &Found| match found {
+            Found::Unfinished(job) => job.is_accepted || claimed_by == Some(&job.head.id),
+            Found::Ended(_) => true,
+        };
+        let found = desk.find_repeat(caller, key)?.filter(has_key);
+        match found.ok_or_else(|| JobError::new("not_found", "no job here has this key"))? {
             Found::Unfinished(job) if !(is_async && job.is_accepted) => Err(still_running(&job.head.id)),
             found if is_async => Ok(serde_json::to_vec(&desk.summary(&found)).expect("a summary is plain data")),
             found => Ok(desk.kept_answer(found.head(), None)?.as_ref().into()),
@@ -69,18 +80,19 @@ impl Shared {
         let Some((nodes, key)) = self.nodes().zip(key) else { return Ok(None) };
         // The first job's node may be gone, and no other may have adopted it yet.
         let trace = |first: &KeyClaim| {
-            let traced = nodes.trace(&head.caller, first.job.id())?;
-            let answer = match read::<Fields>(&traced).ok()?.status {
-                _ if is_async => Ok(serde_json::to_vec(&first.job).expect("a summary is plain data")),
-                JobStatus::Queued | JobStatus::Running => Err(still_running(first.job.id())),
-                JobStatus::Succeeded => Ok(traced),
+            let Some(traced) = nodes.trace(&head.caller, first.job.id())? else { return Ok(None) };
+            let is_repeat = key.check_repeats(Some(first.key));
+            let summary = || Ok(serde_json::to_vec(&first.job).expect("a summary is plain data"));
+            Ok(match read::<Fields>(&traced).map(|fields| fields.status) {
+                Ok(JobStatus::Succeeded) if !is_async => Some(Traced::Succeeded(is_repeat.and(Ok(traced)))),
+                Ok(JobStatus::Succeeded) => Some(Traced::Succeeded(is_repeat.and(summary()))),
+                _ if is_async => Some(Traced::Unfinished(is_repeat.and(summary()))),
                 // Its node's stopping may have cut it short.
-                JobStatus::Cancelled | JobStatus::Failed => return None,
-            };
-            Some(key.check_repeats(Some(first.key)).and(answer))
+                Ok(JobStatus::Cancelled | JobStatus::Failed) => None,
+                _ => Some(Traced::Unfinished(is_repeat.and(Err(still_running(first.job.id()))))),
+            })
         };
-        let claim = KeyClaim { key, job: head.summary(JobStatus::Queued, None) };
-        nodes.claim_key(&head.caller, &claim, is_async, trace).transpose()
+        nodes.claim_key(&head.caller, key, head.summary(JobStatus::Queued, None), is_async, trace)
     }
 
     /// The jobs of the other nodes that pass the filter.
@@ -99,7 +111,7 @@ impl Shared {
     ) -> Result<T, JobError> {
         let (Some(nodes), Err(error @ JobError { code: "not_found", .. })) = (self.nodes(), &own) else { return own };
         let trace = || match &question {
-            Question::Job { caller, id } | Question::Cancel { caller, id } => nodes.trace(caller, id).map(Ok),
+            Question::Job { caller, id } | Question::Cancel { caller, id } => nodes.trace(caller, id).ok()?.map(Ok),
             _ => None,
         };
         match nodes.ask_first(None, &question).or_else(trace) {

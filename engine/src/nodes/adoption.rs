@@ -1,7 +1,7 @@
 //! Taking up the asynchronous jobs of nodes that have gone.
 
-use super::held::{Hold, Source};
-use super::{Node, Table, Unreachable};
+use super::held::Hold;
+use super::{Bucket, Node, Table, Unreachable};
 use crate::JobError;
 
 impl Node {
@@ -16,7 +16,7 @@ impl Node {
         Ok(())
     }
 
-    /// Adopts each job whose owner has gone, and tidies this node's own records.
+    /// Adopts each job whose owner has gone, and keeps this node's own jobs ready for adoption.
     pub(super) fn sweep(&self) -> Result<(), Unreachable> {
         let nodes = self.nodes();
         let holds = nodes.network()?.rows(Table::Held)?.into_iter().filter_map(Hold::of);
@@ -27,6 +27,7 @@ impl Node {
             }
             match self.desk.has_ended(&hold.record.caller, &id) {
                 Some(true) if is_own => nodes.release(&id),
+                Some(false) if is_own => self.refresh(&hold),
                 // It takes the record when its turn comes.
                 Some(_) => {}
                 None if !is_own && nodes.peers.is_live(&hold.record.owner) => {}
@@ -40,15 +41,23 @@ impl Node {
         Ok(())
     }
 
+    fn refresh(&self, Hold { id, record, .. }: &Hold) {
+        let json = || self.desk.queued_request(id).map_err(|error| Unreachable(error.detail));
+        if let Err(error) = self.nodes().share_inputs(self.desk.engine(), record, &json) {
+            tracing::debug!(job_id = id, %error, "no other node can take this job over");
+        }
+        // Its inputs may have been removed just before they were sent again.
+        if self.desk.has_ended(&record.caller, id) != Some(false) {
+            self.nodes().release(id);
+        }
+    }
+
     /// A job that cannot run without its node, such as one that is pinned there, stays that node's.
     fn adopt(&self, mut hold: Hold) -> Result<bool, JobError> {
         let (nodes, unavailable) = (self.nodes(), |Unreachable(cause)| JobError::new("unavailable", cause));
-        let json = match &hold.record.request {
-            Source::Inline(text) => text.clone().into_bytes(),
-            Source::Object(name) => (nodes.network().and_then(|network| network.get_object(name)))
-                .map_err(unavailable)?
-                .ok_or_else(|| JobError::new("not_found", "the request has expired"))?,
-        };
+        let json = nodes.network().and_then(|network| network.get_object(Bucket::Requests, &hold.id));
+        let json =
+            json.map_err(unavailable)?.ok_or_else(|| JobError::new("not_found", "the broker lacks the request"))?;
         let (id, record) = (hold.id.clone(), &hold.record);
         let (home, caller, seed, key) = (record.home.clone(), record.caller.clone(), record.seed, record.key);
         let request = || {

@@ -15,7 +15,7 @@ use crate::tensors::Ref;
 use crate::{Engine, FabricReport, Kind};
 
 /// Nodes work together only if they have the same. A change that an older node would misread is a new one.
-pub(super) const PROTOCOL: u32 = 1;
+pub(super) const PROTOCOL: u32 = 2;
 const MOST_LISTED_WEIGHTS: usize = 256;
 
 /// Every version reads the first two fields, so that it can say why it leaves a node out.
@@ -74,7 +74,10 @@ pub(crate) struct ModelCard {
 impl ModelCard {
     pub(crate) fn of(served: &ServedModel) -> Self {
         let plan = served.model.plan();
-        Self { sha256: json!(served.model.digests()), shape: *plan.shape(), weight_bytes: plan.weight_bytes() }
+        let mut sha256 = json!(served.model.digests());
+        // The same files are the same model, from whichever commit or folder they came.
+        sha256.as_object_mut().expect("the digests are named").remove("commit");
+        Self { sha256, shape: *plan.shape(), weight_bytes: plan.weight_bytes() }
     }
 }
 

@@ -8,6 +8,7 @@ use joulemux_scheduler::{Decision, Situation, absolute_name, split_node};
 
 use super::follow::{Follower, Loss, Relay};
 use super::held::{HANDED_OVER, Hold};
+use super::leftovers::Leftover;
 use super::letter::{Says, pack};
 use super::network::ELECTION;
 use super::order::{Order, Outcome, Wishes};
@@ -50,6 +51,8 @@ struct Errand<'a> {
     /// The last order that the broker refused.
     refusal: Option<(Instant, JobError)>,
     losses: Vec<Instant>,
+    /// Whether the broker may have, or yet get, a result of this job.
+    may_have_committed: bool,
 }
 
 impl Engine {
@@ -89,6 +92,7 @@ impl Engine {
             first_setback: None,
             refusal: None,
             losses: Vec::new(),
+            may_have_committed: is_queued,
         };
         let run = Run::new(self, request)?;
         let cancel = run.dispatch.cancel.clone();
@@ -100,6 +104,10 @@ impl Engine {
                 nodes.tell(Some(&lost.node), &topic(&id, lost.number), Says::Stop, &[]);
             }
             self.log_settlement(&id, &caller, &errand.tries);
+            if errand.may_have_committed {
+                let has_rivals = errand.tries.iter().any(|attempt| attempt.ending == Ending::Lost);
+                nodes.leftovers.add(Leftover::Result { caller, id, has_rivals });
+            }
         }
         reply
     }
@@ -202,6 +210,7 @@ impl Errand<'_> {
         let (Some(node), fabric) = split_node(&decision.fabric) else { unreachable!("the fabric is remote") };
         let (failures, expected_us) = (self.failures(), decision.prediction().map_or(0, |won| won.duration_us));
         let attempt = self.begin(node, &decision.fabric)?;
+        self.may_have_committed = true;
         if demand.model().is_none() {
             self.nodes.peers.change(node, |peer| *peer.sent_us.entry(fabric.into()).or_default() += expected_us);
         }
@@ -269,7 +278,9 @@ impl Errand<'_> {
         // Without the broker this result stands. What the service's stopping cut short is no result.
         if has_rivals && !cancel.is_interrupted() {
             let own = Outcome::of(&attempt, &caller, result.as_ref());
-            let winner = self.nodes.commit(self.engine, &id, &own).ok().and_then(|won| Outcome::unpack(won).ok());
+            let winner =
+                self.nodes.commit(self.engine, &id, &own).ok().flatten().and_then(|won| Outcome::unpack(won).ok());
+            self.nodes.forget_output(&own);
             if let Some(winner) = winner.filter(|winner| winner.attempt != attempt) {
                 self.tries.last_mut().expect("it was just begun").ending = Ending::Beaten;
                 return self.accept(winner);
@@ -280,7 +291,12 @@ impl Errand<'_> {
     }
 
     fn accept(&mut self, outcome: Outcome) -> Result<Reply, JobError> {
-        let Outcome { attempt, caller, error, was_cancelled, stored, pieces, response } = outcome;
+        let fetch = |name| self.nodes.fetch_tensor(self.engine, &outcome.caller, name, true);
+        if let Some(Err(error)) = outcome.stored.map(fetch) {
+            tracing::warn!(%error, "a result stays on the node that made it until it is asked for");
+        }
+        self.nodes.forget_output(&outcome);
+        let Outcome { attempt, error, was_cancelled, pieces, response, .. } = outcome;
         let place = (&attempt.node, attempt.number, attempt.sent_by.is_some());
         match self.tries.iter_mut().find(|made| (&made.node, made.number, made.sent_by.is_some()) == place) {
             Some(made) => (made.ending, made.sent_by) = (Ending::Chosen, attempt.sent_by),
@@ -289,9 +305,6 @@ impl Errand<'_> {
             }
         }
         error.map_or(Ok(()), Err)?;
-        if let Some(Err(error)) = stored.map(|name| self.nodes.fetch_tensor(self.engine, &caller, name, true)) {
-            tracing::warn!(%error, "a result stays on the node that made it until it is asked for");
-        }
         self.relay.pass(0, pieces);
         let json = String::from_utf8(response).map_err(|_| JobError::new("internal", "a node's answer is not text"))?;
         Ok(Reply::Relayed { json, was_cancelled })

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use super::leftovers::Leftover;
 use super::letter::{Letter, Says};
 use super::{EXPIRY, Nodes, Unreachable};
 use crate::generation::Listener;
@@ -73,10 +74,8 @@ impl Nodes {
         let &Follower { node, topic, job_id, cancel, is_queued, relay } = follower;
         let (mailbox, mut must_nudge) = (self.mailboxes.open(topic), order.is_none());
         let fetching = Duration::from_secs(order.as_ref().map_or(0, Vec::len) as u64 / SLOWEST_BYTES_PER_S);
-        if let Some(order) = order {
-            let sent = self.network().and_then(|network| network.enqueue(node, order));
-            sent.map_err(|Unreachable(cause)| Loss::Unsent(cause))?;
-        }
+        let ticket = order.map(|order| self.network()?.enqueue(node, order)).transpose();
+        let ticket = ticket.map_err(|Unreachable(cause)| Loss::Unsent(cause))?;
         let (mut heard_at, mut nudged_at, mut was_cancelled) = (Instant::now(), Instant::now(), false);
         loop {
             if is_queued && cancel.is_interrupted() {
@@ -96,6 +95,7 @@ impl Nodes {
                 if heard_at.elapsed() < EXPIRY + if self.peers.is_live(node) { fetching } else { Duration::ZERO } {
                     continue;
                 }
+                ticket.into_iter().for_each(|ticket| self.leftovers.add(Leftover::Order(ticket)));
                 let silence = || format!("its node was silent for {} s", EXPIRY.as_secs());
                 return Err(Loss::Silent(self.peers.check_joined().err().map_or_else(silence, |cause| cause.0)));
             };

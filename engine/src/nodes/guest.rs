@@ -174,7 +174,7 @@ impl Node {
         let finished = Instant::now();
         loop {
             match nodes.commit(engine, &order.id, &outcome) {
-                Ok(winner) => return Ok(Some(winner)),
+                Ok(winner) => return Ok(winner),
                 Err(_) if guest.cancel.is_interrupted() || finished.elapsed() > COMMIT_PATIENCE => return Ok(None),
                 // A broker that has been there all along, and still refuses, is likely to be full.
                 Err(error) if nodes.peers.link().is_some_and(|(since, _)| since.max(finished).elapsed() > ELECTION) => {

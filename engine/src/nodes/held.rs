@@ -3,19 +3,19 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
+use super::leftovers::Leftover;
 use super::letter::read;
 use super::settlement::Try;
-use super::{Nodes, Row, Table, Unreachable};
+use super::tensors::object_name;
+use super::{Bucket, Nodes, Row, Table, Unreachable};
 use crate::tensors::Ref;
 use crate::{Engine, IdempotencyKey, JobError, JobSummary};
 
 /// The code of a job that another node has taken over. No caller sees it.
 pub(crate) const HANDED_OVER: &str = "handed_over";
-/// Every node reads all records now and then, so a larger request is an object.
-const MAX_INLINE_BYTES: usize = 4096;
 
+/// It is on the broker's disk, so the job's request is kept apart, in [`Bucket::Requests`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Held {
     pub(super) owner: String,
@@ -24,19 +24,13 @@ pub(super) struct Held {
     pub(super) caller: String,
     pub(super) key: Option<IdempotencyKey>,
     pub(super) seed: u64,
-    pub(super) request: Source,
+    #[serde(default)]
+    operands: Vec<Ref>,
     summary: JobSummary,
     last_try: Option<Try>,
     /// The record of such a job outlives it, to tell its earlier owners not to run it.
     pub(super) was_adopted: bool,
     pub(super) has_ended: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Source {
-    Inline(String),
-    Object(String),
 }
 
 /// A record, at the revision that was last seen.
@@ -75,33 +69,43 @@ impl Nodes {
     pub(crate) fn hold(&self, engine: &Engine, job: &Accepted<'_>) -> Result<(), Unreachable> {
         let &Accepted { summary, caller, key, seed, json, operands } = job;
         let network = self.network()?;
-        operands.iter().try_for_each(|&name| self.share_tensor(engine, caller, name))?;
-        let request = match str::from_utf8(json) {
-            Ok(text) if text.len() <= MAX_INLINE_BYTES => Source::Inline(text.into()),
-            _ => {
-                let name =
-                    format!("request-{}", hex::encode(Sha256::new_with_prefix(caller).chain_update(json).finalize()));
-                self.put_object(&name, &|| Ok(json.into())).map(|()| Source::Object(name))?
-            }
-        };
-        let (owner, home, caller, summary) = (self.name.clone(), self.name.clone(), caller.into(), summary.clone());
         let record = Held {
-            owner,
-            home,
-            caller,
+            owner: self.name.clone(),
+            home: self.name.clone(),
+            caller: caller.into(),
             key,
             seed,
-            request,
-            summary,
+            operands: operands.into(),
+            summary: summary.clone(),
             last_try: None,
             was_adopted: false,
             has_ended: false,
         };
-        network.write(Table::Held, record.summary.id(), json!(record).to_string().as_bytes())
+        network.write(Table::Held, summary.id(), json!(record).to_string().as_bytes())?;
+        self.share_inputs(engine, &record, &|| Ok(json.into()))
     }
 
-    pub(super) fn read_hold(&self, id: &str) -> Option<Hold> {
-        Hold::of(self.network().ok()?.read(Table::Held, id).ok()??)
+    /// Makes sure that the broker has the job's request and operands. They expire, and a restart loses the request.
+    pub(super) fn share_inputs(
+        &self,
+        engine: &Engine,
+        record: &Held,
+        json: &dyn Fn() -> Result<Vec<u8>, Unreachable>,
+    ) -> Result<(), Unreachable> {
+        let id = record.summary.id();
+        self.keep_operands(record);
+        record.operands.iter().try_for_each(|&name| self.share_tensor(engine, &record.caller, name))?;
+        let _transfer = self.storing.begin(id);
+        self.network()?.put_object(Bucket::Requests, id, json)
+    }
+
+    fn keep_operands(&self, record: &Held) {
+        let objects = record.operands.iter().map(|&name| object_name(&record.caller, name));
+        self.leftovers.keep_operands(record.summary.id(), objects.collect());
+    }
+
+    pub(super) fn read_hold(&self, id: &str) -> Result<Option<Hold>, Unreachable> {
+        Ok(self.network()?.read(Table::Held, id)?.and_then(Hold::of))
     }
 
     /// Returns whether the record was as it had been read.
@@ -112,18 +116,22 @@ impl Nodes {
     }
 
     /// The record of a job whose turn has come, if the broker has one. Fails if the job is another node's now.
+    /// A node that cannot find out runs its queue without records, and an audit shows what then ran twice.
     pub(super) fn take_hold(&self, id: &str) -> Result<Option<Hold>, JobError> {
         self.peers.await_first_try();
-        let Some(mut hold) = self.read_hold(id) else { return Ok(None) };
-        let Held { owner, has_ended, .. } = &mut hold.record;
-        if *owner == self.name {
-            return Ok(Some(hold));
-        }
-        if *has_ended || self.peers.is_live(owner) {
-            return Err(handed_over());
-        }
-        owner.clone_from(&self.name);
-        if self.rewrite(&mut hold) == Ok(false) { Err(handed_over()) } else { Ok(Some(hold)) }
+        let take = || {
+            let Some(mut hold) = self.read_hold(id)? else { return Ok(Ok(None)) };
+            let Held { owner, has_ended, .. } = &mut hold.record;
+            if *owner == self.name {
+                return Ok(Ok(Some(hold)));
+            }
+            if *has_ended || self.peers.is_live(owner) {
+                return Ok(Err(handed_over()));
+            }
+            owner.clone_from(&self.name);
+            Ok(if self.rewrite(&mut hold)? { Ok(Some(hold)) } else { Err(handed_over()) })
+        };
+        self.through_election(take).unwrap_or(Ok(None))
     }
 
     /// Fails if the job is another node's now.
@@ -148,17 +156,25 @@ impl Nodes {
 
     /// For a job that has ended here. If this fails, the next sweep does it.
     pub(crate) fn release(&self, id: &str) {
-        let Some(mut hold) = self.read_hold(id).filter(|hold| hold.record.owner == self.name) else { return };
-        if hold.record.was_adopted {
-            (hold.record.has_ended, hold.record.request) = (true, Source::Inline(String::new()));
-            let _ = self.rewrite(&mut hold);
-        } else {
-            let _ = self.network().and_then(|network| network.erase(Table::Held, hold.revision));
+        let Ok(hold) = self.read_hold(id) else { return };
+        match hold {
+            Some(hold) if hold.record.owner != self.name => return self.leftovers.forget_operands(id),
+            Some(mut hold) if hold.record.was_adopted => {
+                self.keep_operands(&hold.record);
+                hold.record.has_ended = true;
+                let _ = self.rewrite(&mut hold);
+            }
+            Some(hold) => {
+                self.keep_operands(&hold.record);
+                let _ = self.network().and_then(|network| network.erase(Table::Held, hold.revision));
+            }
+            None => {}
         }
+        self.leftovers.add(Leftover::Held(id.into()));
     }
 
-    pub(super) fn held_summary(&self, caller: &str, id: &str) -> Option<Vec<u8>> {
-        let hold = self.read_hold(id).filter(|hold| hold.record.caller == caller && !hold.record.has_ended)?;
-        Some(json!(hold.record.summary).to_string().into())
+    pub(super) fn held_summary(&self, caller: &str, id: &str) -> Result<Option<Vec<u8>>, Unreachable> {
+        let hold = self.read_hold(id)?.filter(|hold| hold.record.caller == caller && !hold.record.has_ended);
+        Ok(hold.map(|hold| json!(hold.record.summary).to_string().into()))
     }
 }

@@ -3,25 +3,16 @@
 use std::collections::BTreeSet;
 
 use joulemux_receipts::PublicKeys;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use serde_json::Value;
 
 use super::card::{FabricCard, ModelCard};
 use super::letter::read;
 use super::offers::check_model;
 use super::order::Outcome;
 use super::peers::Peer;
-use super::{Membership, Nodes, Question, Table, Unreachable};
+use super::{Membership, Nodes, Question, Unreachable};
 use crate::verification::unchecked_predicate;
-use crate::{Engine, FabricReport, IdempotencyKey, JobError, JobSummary, Status};
-
-/// The job that took an idempotency key.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct KeyClaim {
-    pub(crate) key: IdempotencyKey,
-    pub(crate) job: JobSummary,
-}
+use crate::{Engine, FabricReport, JobError, Status};
 
 impl Engine {
     /// `None` if this is no node of a cluster.
@@ -143,37 +134,15 @@ fn chosen(bundles: Vec<String>) -> Option<String> {
 
 impl Nodes {
     /// What the broker has of a job that no node answers for, as when its owner has just gone.
-    pub(crate) fn trace(&self, caller: &str, id: &str) -> Option<Vec<u8>> {
+    pub(crate) fn trace(&self, caller: &str, id: &str) -> Result<Option<Vec<u8>>, Unreachable> {
         // Nothing else can be a key.
-        id.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
-        let outcome = self.result(id).ok()?.and_then(|outcome| Outcome::unpack(outcome).ok());
+        if !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Ok(None);
+        }
+        let outcome = self.result(id)?.and_then(|outcome| Outcome::unpack(outcome).ok());
         match outcome.filter(|outcome| outcome.caller == caller && outcome.error.is_none()) {
-            Some(outcome) => Some(outcome.response),
+            Some(outcome) => Ok(Some(outcome.response)),
             None => self.held_summary(caller, id),
         }
-    }
-
-    /// Takes an idempotency key for this node's job. If an earlier job has it, returns what that job's node
-    /// answers, or else what `trace` finds.
-    pub(crate) fn claim_key(
-        &self,
-        caller: &str,
-        claim: &KeyClaim,
-        is_async: bool,
-        trace: impl Fn(&KeyClaim) -> Option<Result<Vec<u8>, JobError>>,
-    ) -> Option<Result<Vec<u8>, JobError>> {
-        let name = hex::encode(Sha256::new_with_prefix(claim.key.name).chain_update(caller).finalize());
-        // Without the broker, a key holds on this node alone.
-        let (network, value, mut revision) = (self.network().ok()?, json!(claim).to_string(), 0);
-        while network.swap(Table::Keys, &name, revision, value.as_bytes()).ok()?.is_none() {
-            let row = network.read(Table::Keys, &name).ok()?;
-            revision = row.as_ref().map_or(0, |row| row.revision);
-            // All are asked, since the job may have been adopted.
-            let answer = self.ask_first(None, &Question::Repeat { caller: caller.into(), key: claim.key, is_async });
-            if let Some(answer) = answer.or_else(|| trace(&read(&row?.value).ok()?)) {
-                return Some(answer);
-            }
-        }
-        None
     }
 }

@@ -10,6 +10,8 @@ mod follow;
 mod guest;
 mod held;
 mod keeper;
+mod key_claim;
+mod leftovers;
 mod letter;
 mod lookup;
 mod network;
@@ -24,14 +26,15 @@ mod tensors;
 mod transfers;
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use joulemux_receipts::{Log, Witness};
 
 pub(crate) use card::ModelCard;
 pub(crate) use errand::Reply;
 pub(crate) use held::{Accepted, HANDED_OVER};
-pub(crate) use lookup::KeyClaim;
-pub use network::{EXPIRY, Network, Row, Table, Unreachable};
+pub(crate) use key_claim::{KeyClaim, Traced};
+pub use network::{Bucket, EXPIRY, Network, Row, Table, Ticket, Unreachable};
 pub use node::Node;
 pub(crate) use offers::Demand;
 pub(crate) use order::{Attempt, Brief};
@@ -42,6 +45,7 @@ pub(crate) use second_opinion::Claimed;
 use crate::Error;
 
 const MAX_NAME_BYTES: usize = 63;
+const RETRY_PERIOD: Duration = Duration::from_millis(250);
 
 /// Whether `name` can be a node's. It goes into fabric ids, subjects and keys.
 pub fn is_node_name(name: &str) -> bool {
@@ -59,6 +63,7 @@ pub(crate) struct Nodes {
     peers: peers::Peers,
     mailboxes: letter::Mailboxes,
     guests: guest::Guests,
+    leftovers: leftovers::Leftovers,
     /// A second writer of an object would remove the chunks of the first.
     storing: transfers::Transfers,
     fetching: transfers::Transfers,
@@ -76,6 +81,7 @@ impl Nodes {
             peers: peers::Peers::default(),
             mailboxes: letter::Mailboxes::default(),
             guests: guest::Guests::default(),
+            leftovers: leftovers::Leftovers::default(),
             storing: transfers::Transfers::default(),
             fetching: transfers::Transfers::default(),
             card_digest: Mutex::default(),
@@ -86,5 +92,18 @@ impl Nodes {
     fn network(&self) -> Result<&dyn Network, Unreachable> {
         self.peers.check_joined()?;
         Ok(&**self.network.get().expect("a node joins through its network"))
+    }
+
+    /// Repeats a call for as long as an election takes, unless this node is apart.
+    fn through_election<T>(&self, mut call: impl FnMut() -> Result<T, Unreachable>) -> Result<T, Unreachable> {
+        let started = Instant::now();
+        loop {
+            match call() {
+                Err(_) if self.network().is_ok() && started.elapsed() < network::ELECTION => {
+                    std::thread::sleep(RETRY_PERIOD);
+                }
+                result => return result,
+            }
+        }
     }
 }

@@ -18,12 +18,30 @@ pub struct Unreachable(pub String);
 pub enum Table {
     /// Each node's fabrics, costs, models and keys, by its name.
     Cards,
-    /// The one result of each job, by its id.
+    /// The one result of each job, by its id, until the job has ended.
     Results,
     /// The unfinished asynchronous jobs, by their ids.
     Held,
     /// Which node took an idempotency key.
     Keys,
+}
+
+/// A store of named objects, which expire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Bucket {
+    /// The requests of the unfinished asynchronous jobs, by their ids.
+    Requests,
+    /// Stored tensors that another node needs, or may need.
+    Tensors,
+}
+
+/// Names an order in its queue.
+#[derive(Clone, Debug)]
+pub struct Ticket {
+    /// A broker that restarts gives out the same numbers again.
+    pub sequence: u64,
+    /// Of the queued message, to tell it from such a later one.
+    pub sha256: [u8; 32],
 }
 
 /// A value, and the revision that a change of it must name.
@@ -40,8 +58,11 @@ pub trait Network: Send + Sync {
     /// Has [`Node::hear`](super::Node::hear) called on one node, or on all, at most once. It never blocks.
     fn tell(&self, node: Option<&str>, letter: Vec<u8>);
 
-    /// Has [`Node::host`](super::Node::host) called on a node at least once. The order is durable on return.
-    fn enqueue(&self, node: &str, order: Vec<u8>) -> Result<(), Unreachable>;
+    /// Has [`Node::host`](super::Node::host) called on a node at least once, unless the broker restarts.
+    fn enqueue(&self, node: &str, order: Vec<u8>) -> Result<Ticket, Unreachable>;
+
+    /// Removes an order, if it is still queued. An attempt that has begun goes on.
+    fn withdraw(&self, ticket: &Ticket) -> Result<(), Unreachable>;
 
     /// The row with this key.
     fn read(&self, table: Table, key: &str) -> Result<Option<Row>, Unreachable>;
@@ -58,13 +79,21 @@ pub trait Network: Send + Sync {
     /// Removes the row at this revision, if there still is one.
     fn erase(&self, table: Table, revision: u64) -> Result<(), Unreachable>;
 
+    /// Removes the row with this key, if there is one.
+    fn remove(&self, table: Table, key: &str) -> Result<(), Unreachable>;
+
     /// Makes sure that an object is stored for a good while. `contents` is called only if it must be sent.
     /// One process makes one such call at a time for a name.
-    fn put_object(&self, name: &str, contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>) -> Result<(), Unreachable>;
+    fn put_object(
+        &self,
+        bucket: Bucket,
+        name: &str,
+        contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>,
+    ) -> Result<(), Unreachable>;
 
     /// The object with this name.
-    fn get_object(&self, name: &str) -> Result<Option<Vec<u8>>, Unreachable>;
+    fn get_object(&self, bucket: Bucket, name: &str) -> Result<Option<Vec<u8>>, Unreachable>;
 
     /// Removes an object, if it is there.
-    fn delete_object(&self, name: &str) -> Result<(), Unreachable>;
+    fn delete_object(&self, bucket: Bucket, name: &str) -> Result<(), Unreachable>;
 }

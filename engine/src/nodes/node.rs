@@ -33,6 +33,7 @@ impl Node {
         let cards = node.keep("cards", move |node| node.publish_card(&mut published).and_then(|()| node.fetch_cards()));
         node.card_keeper.get_or_init(|| cards);
         node.keep("cosign", Self::cosign);
+        node.keep("clean", Self::remove_leftovers);
         node.keep("adopt", move |node| node.watch_over_jobs(&mut watch));
         node
     }
@@ -87,6 +88,13 @@ impl Node {
         if !guests.wait_until_idle(grace) {
             guests.stop(|_| true);
             guests.wait_until_idle(LAST_WORDS);
+        }
+    }
+
+    /// Removes from the broker what the last jobs have left there, before the node leaves.
+    pub fn clean_up(&self) {
+        if let Err(error) = self.remove_leftovers() {
+            tracing::warn!(%error, "the last jobs stay on the broker until they expire");
         }
     }
 

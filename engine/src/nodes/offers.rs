@@ -75,11 +75,12 @@ impl Demand {
 }
 
 pub(super) fn check_model(name: &str, wanted: &ModelCard, card: &Card) -> Result<(), String> {
-    let theirs = card.models.get(name).ok_or_else(|| format!("its node does not serve {name}"))?;
+    let theirs = card.models.get(name).ok_or("its node does not serve the model")?;
     let mut digests = wanted.sha256.as_object().into_iter().flatten();
     match digests.find(|(part, digest)| theirs.sha256[part] != **digest) {
         Some((part, digest)) => {
-            Err(format!("its node has another {name}: the {part} digest is {}, not {digest}", theirs.sha256[part]))
+            let difference = format!("the {part} digest is {}, not {digest}", theirs.sha256[part]);
+            Err(format!("its node has another model of that name: {difference}"))
         }
         None => Ok(()),
     }

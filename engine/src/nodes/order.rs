@@ -6,7 +6,9 @@ use joulemux_scheduler::{Decision, Policy};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::leftovers::Leftover;
 use super::letter::{pack, unpack};
+use super::tensors::object_name;
 use super::{Claimed, Nodes, Table, Unreachable};
 use crate::tensors::{OutputForm, Ref};
 use crate::{Engine, JobError, Piece, Response};
@@ -106,16 +108,34 @@ impl Outcome {
 
 impl Nodes {
     pub(super) fn result(&self, job_id: &str) -> Result<Option<Vec<u8>>, Unreachable> {
-        Ok(self.network()?.read(Table::Results, job_id)?.map(|row| row.value))
+        Ok(self.network()?.read(Table::Results, job_id)?.map(|row| row.value).filter(|value| !value.is_empty()))
     }
 
-    /// Makes `outcome` the job's result unless it has one, and returns the one that it then has.
-    pub(super) fn commit(&self, engine: &Engine, job_id: &str, outcome: &Outcome) -> Result<Vec<u8>, Unreachable> {
+    /// Makes `outcome` the job's result unless it has one, and returns the one that it then has. That is `None` if the
+    /// job has ended and its result has been removed.
+    pub(super) fn commit(
+        &self,
+        engine: &Engine,
+        job_id: &str,
+        outcome: &Outcome,
+    ) -> Result<Option<Vec<u8>>, Unreachable> {
         outcome.stored.into_iter().try_for_each(|name| self.share_tensor(engine, &outcome.caller, name))?;
-        let own = outcome.pack();
-        match self.network()?.swap(Table::Results, job_id, 0, &own)? {
-            Some(_) => Ok(own),
-            None => self.result(job_id)?.ok_or_else(|| Unreachable("the job's result has just expired".into())),
+        let (network, own) = (self.network()?, outcome.pack());
+        if network.swap(Table::Results, job_id, 0, &own)?.is_some() {
+            return Ok(Some(own));
+        }
+        let row = network.read(Table::Results, job_id)?;
+        let winner = row.ok_or_else(|| Unreachable("the job's result has just expired".into()))?.value;
+        if winner.is_empty() {
+            self.forget_output(outcome);
+        }
+        Ok(Some(winner).filter(|winner| !winner.is_empty()))
+    }
+
+    /// For a stored result that the job's owner has, or no longer wants.
+    pub(super) fn forget_output(&self, outcome: &Outcome) {
+        if let Some(name) = outcome.stored {
+            self.leftovers.add(Leftover::Tensor(object_name(&outcome.caller, name)));
         }
     }
 }

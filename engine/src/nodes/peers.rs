@@ -23,6 +23,13 @@ pub struct Membership {
     reason: Option<String>,
 }
 
+impl Membership {
+    /// This node's name.
+    pub fn node(&self) -> &str {
+        &self.node
+    }
+}
+
 #[derive(Clone, Default)]
 enum Standing {
     /// The first try is under way.

@@ -16,7 +16,7 @@ use crate::{IdempotencyKey, JobError};
 
 const TICK: Duration = Duration::from_millis(200);
 
-type Answered = Result<Vec<u8>, JobError>;
+pub(super) type Answered = Result<Vec<u8>, JobError>;
 
 /// A node that has nothing to say answers `not_found`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,6 +40,8 @@ pub(crate) enum Question {
         caller: String,
         key: IdempotencyKey,
         is_async: bool,
+        /// The job that the broker has under the key.
+        claimed_by: Option<String>,
     },
     /// The bundles of a job's attempts and its settlement. Without a caller, anybody's.
     Receipts {
@@ -50,9 +52,11 @@ pub(crate) enum Question {
         caller: String,
         name: Ref,
     },
+    /// Asks for a copy in the object store.
     ShareTensor {
         caller: String,
         name: Ref,
+        object: String,
     },
     DeleteTensor {
         caller: String,
@@ -67,13 +71,13 @@ impl Question {
         Duration::from_secs(match self {
             Self::ShareTensor { .. } => 300,
             // An answer may hold a large result, or wait for a step to end.
-            Self::Job { .. } | Self::Cancel { .. } | Self::Repeat { .. } => 30,
+            Self::Job { .. } | Self::Cancel { .. } | Self::Repeat { claimed_by: Some(_), .. } => 30,
             _ => 5,
         })
     }
 }
 
-fn is_found(answer: &Answered) -> bool {
+pub(super) fn is_found(answer: &Answered) -> bool {
     !answer.as_ref().is_err_and(|error| error.code == "not_found")
 }
 
@@ -124,14 +128,18 @@ impl Node {
             Question::Jobs(filter) => Ok(json(json!(desk.own_jobs(&filter)?))),
             Question::Cancel { caller, id } => Ok(desk.cancel_own(&caller, &id)?.as_ref().into()),
             Question::Transcript { caller, id } => Ok(desk.own_transcript(&caller, &id)?.into()),
-            Question::Repeat { caller, key, is_async } => desk.repeat_for_peer(&caller, key, is_async),
+            Question::Repeat { caller, key, is_async, claimed_by } => {
+                desk.repeat_for_peer(&caller, key, is_async, claimed_by.as_deref())
+            }
             Question::Receipts { caller, id } => Ok(json(engine.own_bundles(&id, caller.as_deref())?.into())),
             Question::HasTensor { caller, name } if engine.store.has(&caller, name) => Ok(Vec::new()),
             Question::HasTensor { .. } => Err(JobError::new("not_found", "it is not on this node")),
-            Question::ShareTensor { caller, name } => match self.nodes().share_tensor(engine, &caller, name) {
-                Ok(()) => Ok(Vec::new()),
-                Err(cause) => Err(JobError::new("unavailable", cause.0)),
-            },
+            Question::ShareTensor { caller, name, object } => {
+                match self.nodes().put_tensor(engine, &caller, name, &object) {
+                    Ok(()) => Ok(Vec::new()),
+                    Err(cause) => Err(JobError::new("unavailable", cause.0)),
+                }
+            }
             Question::DeleteTensor { caller, name } => engine.store.delete(&caller, name).map(|()| Vec::new()),
             Question::Extension(asked) => Ok(json(json!(self.nodes().witness.prove(engine.log().reader(), asked)?))),
         }

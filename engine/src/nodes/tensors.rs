@@ -1,6 +1,8 @@
 //! A caller's stored tensors, as they pass between nodes through the object store.
 
-use super::{Nodes, Question, Unreachable};
+use super::leftovers::Leftover;
+use super::{Bucket, Nodes, Question, Unreachable};
+use crate::jobs::random_bytes;
 use crate::tensors::{Ref, Store};
 use crate::{Engine, JobError};
 
@@ -10,18 +12,15 @@ pub(super) fn object_name(caller: &str, name: Ref) -> String {
 }
 
 impl Nodes {
+    /// Leaves a tensor where any node finds it.
     pub(super) fn share_tensor(&self, engine: &Engine, caller: &str, name: Ref) -> Result<(), Unreachable> {
-        let file = || engine.store.file(caller, name).map_err(|error| Unreachable(error.detail));
-        self.put_object(&object_name(caller, name), &file)
+        self.put_tensor(engine, caller, name, &object_name(caller, name))
     }
 
-    pub(super) fn put_object(
-        &self,
-        name: &str,
-        contents: &dyn Fn() -> Result<Vec<u8>, Unreachable>,
-    ) -> Result<(), Unreachable> {
-        let _transfer = self.storing.begin(name);
-        self.network()?.put_object(name, contents)
+    pub(super) fn put_tensor(&self, engine: &Engine, caller: &str, name: Ref, object: &str) -> Result<(), Unreachable> {
+        let _transfer = self.storing.begin(object);
+        let file = || engine.store.file(caller, name).map_err(|error| Unreachable(error.detail));
+        self.network()?.put_object(Bucket::Tensors, object, &file)
     }
 
     /// Stores a tensor here, if it is not yet and another node has it. A job's result has had its room kept.
@@ -40,25 +39,40 @@ impl Nodes {
         let unreachable = |Unreachable(cause)| {
             JobError::new("unavailable", format!("the tensor {name} is not on this node, and {cause}; upload it here"))
         };
-        let get = || self.network()?.get_object(&object);
-        let mut file = get().map_err(unreachable)?;
-        if file.is_none() {
-            // The holders are asked in turn, since two that stored one object at once would spoil a read of it.
-            let holders = self.ask(None, &Question::HasTensor { caller: caller.into(), name }, |_| false);
-            let share = Question::ShareTensor { caller: caller.into(), name };
-            let mut holders = holders.into_iter().filter(|(_, answer)| answer.is_ok());
-            if holders.any(|(node, _)| self.ask_first(Some(&node), &share).is_some_and(|shared| shared.is_ok())) {
-                file = get().map_err(unreachable)?;
-            }
-        }
+        // A shared copy may be removed while it is read, and then a node that has the tensor is asked.
+        let file = match self.network().map_err(unreachable)?.get_object(Bucket::Tensors, &object) {
+            Ok(Some(file)) => Some(file),
+            shared => match self.fetch_from_holder(caller, name).map_err(unreachable)? {
+                None => shared.map_err(unreachable)?,
+                sent => sent,
+            },
+        };
         file.map_or(Ok(()), |file| engine.store.import(caller, &file, is_result))
+    }
+
+    /// The copy is this transfer's own, so that it can be removed at once. `None` if no node has the tensor.
+    fn fetch_from_holder(&self, caller: &str, name: Ref) -> Result<Option<Vec<u8>>, Unreachable> {
+        let answers = self.ask(None, &Question::HasTensor { caller: caller.into(), name }, Result::is_ok);
+        let Some((holder, _)) = answers.into_iter().find(|(_, answer)| answer.is_ok()) else { return Ok(None) };
+        let object = random_bytes::<16>().map_err(|error| Unreachable(error.detail))?;
+        let object = format!("transfer-{}", hex::encode(object));
+        let question = Question::ShareTensor { caller: caller.into(), name, object: object.clone() };
+        let file = match self.ask_first(Some(&holder), &question) {
+            Some(Ok(_)) => self.network().and_then(|network| network.get_object(Bucket::Tensors, &object)),
+            Some(Err(error)) => Err(Unreachable(format!("the node {holder} cannot send it: {error}"))),
+            None => Err(Unreachable(format!("the node {holder} did not send it"))),
+        };
+        self.leftovers.add(Leftover::Tensor(object));
+        file
     }
 
     /// Deletes every other copy of a tensor. Returns `None` if no other node had one.
     pub(crate) fn delete_tensor(&self, caller: &str, name: Ref) -> Option<Result<(), JobError>> {
         let answers = self.ask(None, &Question::DeleteTensor { caller: caller.into(), name }, |_| false);
-        if let Err(error) = self.network().and_then(|network| network.delete_object(&object_name(caller, name))) {
-            tracing::warn!(%error, "the copies of a deleted tensor on other nodes stay until they expire");
+        let object = object_name(caller, name);
+        if let Err(cause) = self.network().and_then(|network| network.delete_object(Bucket::Tensors, &object)) {
+            let detail = format!("the tensor is not on this node now, but others may have copies, because {cause}");
+            return Some(Err(JobError::new("unavailable", format!("{detail}; delete it again later"))));
         }
         let held = answers.into_iter().map(|(_, answer)| answer.map(drop));
         held.filter(|answer| !answer.as_ref().is_err_and(|error| error.code == "not_found")).reduce(Result::and)

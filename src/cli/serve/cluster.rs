@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::BoolishValueParser;
 use joulemux_cluster::{Access, Settings};
 use joulemux_engine::is_node_name;
 
@@ -35,6 +36,9 @@ pub(super) struct Flags {
     /// That certificate's PEM private key
     #[arg(long, env = "NATS_KEY", value_name = "FILE")]
     nats_key: Option<PathBuf>,
+    /// Allow a NATS server on another machine without TLS, so that whoever is on the network can read prompts
+    #[arg(long, env = "JOULEMUX_NATS_PLAINTEXT", value_parser = BoolishValueParser::new())]
+    nats_plaintext: bool,
     /// How many NATS servers keep the streams, if this node is the one that makes them [default: 1]
     #[arg(long, env = "JOULEMUX_NATS_REPLICAS", value_name = "N")]
     nats_replicas: Option<u8>,
@@ -67,7 +71,8 @@ impl Flags {
             ca: self.nats_ca.or(file.nats_ca.clone()),
             certificate_and_key: certificate.zip(key),
         };
-        let settings = Settings { servers, access, replicas: replicas.into() };
+        let allows_plaintext = self.nats_plaintext || file.nats_plaintext;
+        let settings = Settings { servers, access, replicas: replicas.into(), allows_plaintext };
         settings.check().map_err(|cause| anyhow!(cause))?;
         Ok(Some((node, settings)))
     }

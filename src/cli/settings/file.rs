@@ -37,6 +37,7 @@ pub(in crate::cli) struct File {
     pub(in crate::cli) nats_cert: Option<PathBuf>,
     pub(in crate::cli) nats_key: Option<PathBuf>,
     pub(in crate::cli) nats_replicas: Option<u8>,
+    pub(in crate::cli) nats_plaintext: bool,
     pub(in crate::cli) limits: BTreeMap<String, u64>,
 }
 

@@ -34,6 +34,10 @@ fn wrong_settings_are_refused_by_name() {
         ("--nats nats://127.0.0.1:1 --node a --nats-ca empty", "not a PEM file"),
         ("--nats nats://127.0.0.1:1 --node a --nats-cert empty", "both --nats-cert and --nats-key"),
         ("--nats nats://127.0.0.1:1 --node a --nats-replicas 0", "use 1 to 5"),
+        // The absent file ends each of these before any connection.
+        ("--nats nats://u:secret@broker.invalid --node a --nats-creds absent", "at broker.invalid unencrypted"),
+        ("--nats nats://broker.invalid --node a --nats-creds absent --nats-plaintext", "cannot read absent"),
+        ("--nats tls://broker.invalid --node a --nats-creds absent", "cannot read absent"),
         ("--fabric b/cpu", "only `run`"),
     ] {
         let (_, error) = machine.expect(2, &format!("serve {flags}"));

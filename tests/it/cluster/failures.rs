@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{MODEL, Nats, audit, await_each_other, await_status, long_generation, machines, on, signal, verify};
+use super::{
+    MODEL, Nats, audit, await_each_other, await_settling, await_status, long_generation, machines, on, signal, verify,
+};
 use crate::audit::assert_export_fits_schema;
 use crate::counters::entries;
 use crate::desk::{ASYNC, ended, enqueue, send, submit};
@@ -115,13 +117,6 @@ fn no_accepted_job_is_lost_when_the_broker_restarts_and_a_node_serves_alone_mean
     assert_eq!(audit(&machines.each_ref(), 0)["jobs"], json!({"succeeded": 8}));
 }
 
-/// Only then does a node conclude anything from another's absence.
-fn await_settling(service: &Service) {
-    eventually("the node to settle", || {
-        (submit(service, &[], &with(&decode(1), json!({"model": "x"}))).status == 404).then_some(())
-    });
-}
-
 #[test]
 fn a_job_outlasts_a_broker_that_refuses_its_order_and_then_its_result() {
     let Some(nats) = Nats::start("-js") else { return };
@@ -173,6 +168,25 @@ fn the_queue_of_a_dead_node_is_adopted_and_not_run_again_when_it_is_back() {
     assert_eq!(paths.each_ref().map(|path| ended(&a, path)), adopted);
     assert_eq!(send(&a, &format!("DELETE {busy}"), &[], b"").body["status"], "cancelled");
     assert_eq!(audit(&machines.each_ref(), 0)["jobs"]["succeeded"], 4);
+}
+
+#[test]
+fn a_queued_job_can_still_be_adopted_after_the_broker_has_restarted() {
+    let Some(mut nats) = Nats::start("-js") else { return };
+    let machines = machines::<2>();
+    let [a, b] = nats.nodes(&machines, [&format!("{MODEL} --max-running-jobs 1"), MODEL]);
+    // The queue's only turn waits for a node that has stalled.
+    signal(&b, "-STOP");
+    let paths = [on("b/cpu", &decode(2)), decode(8)].map(|job| enqueue(&a, &job));
+    nats.kill();
+    nats.resume();
+    eventually("both requests", || {
+        (nats.ask("STREAM.INFO.OBJ_joulemux-requests", "")["state"]["messages"] == 4).then_some(())
+    });
+    drop(a);
+    signal(&b, "-CONT");
+    let adopted = eventually("the adoption", || Some(b.get_json(&paths[1])).filter(|job| job["status"] == "succeeded"));
+    assert_eq!(adopted["output"], b.job(&decode(8))["output"]);
 }
 
 #[test]

@@ -3,24 +3,27 @@
 mod access;
 mod failures;
 mod jobs;
+mod keys;
+mod privacy;
 mod routing;
 mod witnesses;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::desk::submit;
 use crate::support::{Machine, Service, decode, eventually, need, with};
 
 const MODEL: &str = "--model synthetic:tiny";
 
 struct Nats {
-    program: &'static str,
+    program: String,
     folder: TempDir,
     flags: String,
     port: i32,
@@ -33,16 +36,34 @@ impl Nats {
         let runs = |program: &&str| Command::new(program).arg("-v").output().is_ok();
         let program = ["nats-server", "/usr/sbin/nats-server"].into_iter().find(runs);
         need("nats", program.is_some());
-        let mut nats =
-            Self { program: program?, folder: TempDir::new().unwrap(), flags: flags.into(), port: -1, child: None };
+        Some(Self::run(program?, flags))
+    }
+
+    /// Three servers as one cluster. They must be 2.11 or later, whose errors differ from those of older ones.
+    fn start_three() -> Option<[Self; 3]> {
+        let program = std::env::var("JOULEMUX_TEST_CURRENT_NATS").ok();
+        need("current-nats", program.is_some());
+        let program = program?;
+        // Each must know the others' ports before it starts. On this address, no other program takes one meanwhile.
+        let reserved = [(); 3].map(|()| TcpListener::bind("127.0.0.2:0").unwrap());
+        let routes = reserved.map(|listener| format!("nats://{}", listener.local_addr().unwrap()));
+        Some(std::array::from_fn(|index| {
+            let (name, own, all) = (name_of(index), &routes[index], routes.join(","));
+            Self::run(&program, &format!("-js --name {name} --cluster_name test --cluster {own} --routes {all}"))
+        }))
+    }
+
+    fn run(program: &str, flags: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let mut nats = Self { program: program.into(), folder, flags: flags.into(), port: -1, child: None };
         nats.resume();
-        Some(nats)
+        nats
     }
 
     /// On the same port and the same store as before.
     fn resume(&mut self) {
         let (log, port) = (self.folder.path().join("nats.log"), self.port.to_string());
-        let mut command = Command::new(self.program);
+        let mut command = Command::new(&self.program);
         command
             .args(["-a", "127.0.0.1", "-p", &port, "-sd"])
             .arg(self.folder.path())
@@ -123,6 +144,13 @@ fn await_status(service: &Service, id: &str, status: &str) -> Value {
         let fabrics = service.get_json("/v1/fabrics")["fabrics"].take();
         fabrics.as_array().unwrap().iter().find(|fabric| fabric["id"] == id && fabric["status"] == status).cloned()
     })
+}
+
+/// Only then does a node conclude anything from another's absence.
+fn await_settling(service: &Service) {
+    eventually("the node to settle", || {
+        (submit(service, &[], &with(&decode(1), json!({"model": "x"}))).status == 404).then_some(())
+    });
 }
 
 fn on(fabric: &str, job: &Value) -> Value {
