@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use joulemux_receipts::PublicKeys;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::ledger::Record;
+use super::ledger::{Record, StoredEnding};
 use super::record::{Ending, Head};
 use super::roster::Sighting;
-use super::{Desk, JobStatus, JobSummary, Shared};
-use crate::JobError;
+use super::{Desk, JobStatus, JobSummary, Shared, damaged};
 use crate::nodes::Question;
 use crate::tensors::{Hold, Outgoing, OutputForm, Ref, TensorOutput};
 use crate::verification::unchecked_predicate;
+use crate::{JobError, VerificationError, verify_receipt};
 
 /// The fields of a response that its receipt repeats.
 const RECEIPTED_FIELDS: [&str; 11] =
@@ -112,13 +113,13 @@ impl Desk {
             Ending::Receipted(_) => {
                 let bundle = desk.engine.receipt(id, Some(caller))?.ok_or_else(|| desk.not_found(id))?;
                 let fields = receipted_fields(&bundle)?.to_string();
-                let json = format!("{}{RECEIPT_FIELD}{bundle}}}", &fields[..fields.len() - 1]);
-                Ok(Answer::new(json.into(), Hold::default()))
+                Ok(with_receipt(fields.as_bytes()[..fields.len() - 1].into(), Some(bundle), Hold::default()))
             }
             Ending::Failed(error) => {
                 let mut fields = json!(desk.summary(&found));
                 fields["error"] = json!({"code": error.code, "detail": error.detail});
-                desk.complete(head, &fields.to_string(), None, None)
+                let (fields, bundle) = (fields.to_string(), desk.engine.log().bundle(id)?);
+                Ok(with_receipt(fields.as_bytes()[..fields.len() - 1].into(), bundle, Hold::default()))
             }
         }
     }
@@ -178,7 +179,10 @@ impl Desk {
             }
             Found::Ended(record) => match self.shared.ending(&record.head)? {
                 Ending::Answered { json, .. } => Ok(read::<Fields>(json.as_bytes())?.transcript),
-                Ending::Failed(_) | Ending::Receipted(_) => Err(none("it ended without a result")),
+                Ending::Failed(_) => Err(none("it ended without a result")),
+                Ending::Receipted(_) => {
+                    Err(none("only its receipt is kept, as it was sent with store: false or the disk was nearly full"))
+                }
             },
         }
     }
@@ -221,12 +225,30 @@ impl Shared {
         match self.ending(head)? {
             Ending::Answered { json, form, .. } => self.complete(head, &json, form, held),
             Ending::Failed(error) => Err(error),
-            Ending::Receipted(_) => Err(JobError::new("internal", format!("the job {} has no stored answer", head.id))),
+            Ending::Receipted(_) => {
+                let cause = format!("the job {} has run with store: false, so only its receipt is kept", head.id);
+                Err(JobError::new("conflict", format!("{cause}: GET /v1/jobs/{}", head.id)))
+            }
         }
     }
 
     fn ending(&self, head: &Head) -> Result<Ending, JobError> {
-        self.ledger.ending(head)?.ok_or_else(|| self.not_found(&head.id))
+        let StoredEnding { ending, is_checked } = self.ledger.ending(head)?.ok_or_else(|| self.not_found(&head.id))?;
+        if let (Ending::Answered { json, .. }, false) = (&ending, is_checked) {
+            self.check_against_receipt(head, json)?;
+        }
+        Ok(ending)
+    }
+
+    /// For an answer without a checksum.
+    fn check_against_receipt(&self, head: &Head, fields: &str) -> Result<(), JobError> {
+        let trust = PublicKeys::load(self.engine.store.data_dir())?.trust();
+        match verify_receipt(self.complete(head, fields, None, None)?.as_ref(), &trust, None) {
+            Ok(_) => Ok(()),
+            // That a signed claim is implausible says nothing of the disk.
+            Err(VerificationError::Content(check)) if !["response", "output"].contains(&check.name) => Ok(()),
+            Err(_) => Err(damaged("answer", &head.id)),
+        }
     }
 
     /// Puts the receipt, and a result that was stored, into a JSON object. The rest keeps its bytes.
@@ -254,13 +276,12 @@ impl Shared {
             }
         }
         json.extend_from_slice(rest.as_bytes());
-        if !rest.contains(RECEIPT_FIELD)
-            && let Some(bundle) = self.engine.log().bundle(&head.id)?
-        {
-            json.extend_from_slice(format!("{RECEIPT_FIELD}{bundle}").as_bytes());
+        if rest.contains(RECEIPT_FIELD) {
+            return Ok(with_receipt(json, None, memory));
         }
-        json.push(b'}');
-        Ok(Answer::new(json, memory))
+        // Every answer has a receipt, so only damage to the log can hide it.
+        let bundle = self.engine.log().bundle(&head.id)?.ok_or_else(|| damaged("receipt", &head.id))?;
+        Ok(with_receipt(json, Some(bundle), memory))
     }
 
     fn not_found(&self, id: &str) -> JobError {
@@ -270,6 +291,15 @@ impl Shared {
         );
         JobError::new("not_found", format!("you have no job {id:?}; {hint}"))
     }
+}
+
+/// Ends a JSON object that lacks its closing brace.
+fn with_receipt(mut json: Vec<u8>, bundle: Option<String>, memory: Hold) -> Answer {
+    if let Some(bundle) = bundle {
+        json.extend_from_slice(format!("{RECEIPT_FIELD}{bundle}").as_bytes());
+    }
+    json.push(b'}');
+    Answer::new(json, memory)
 }
 
 fn receipted_fields(bundle: &str) -> Result<Value, JobError> {

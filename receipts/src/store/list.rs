@@ -5,8 +5,8 @@ use std::collections::BinaryHeap;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::Value;
 
+use super::read::{checked_predicate, envelope_row};
 use super::{Failure, Store};
-use crate::statement::Claim;
 use crate::{Error, Statement};
 
 /// The columns of the `labels` table, in order.
@@ -40,7 +40,7 @@ pub struct Filter<'a> {
     pub before: Option<u64>,
 }
 
-/// An entry as it is stored. Nothing about it has been verified.
+/// An entry that matches its leaf. Its signature and its place in the tree have not been verified.
 #[derive(Clone, Debug)]
 pub struct Listed {
     /// The entry's place in the log.
@@ -57,12 +57,11 @@ impl Store {
         self.read(|db| newest(db, filter, limit))
     }
 
-    pub(crate) fn listed(&mut self, index: u64) -> Result<Listed, Error> {
+    pub(crate) fn listed(&mut self, index: u64, caller: Option<&str>) -> Result<Listed, Error> {
         self.read(|db| {
-            let sql = "SELECT kind, payload FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
-            let (kind, payload): (_, Vec<u8>) = db.query_one(sql, [index], |row| Ok((row.get(0)?, row.get(1)?)))?;
-            let claim = Claim::parse(&payload).map_err(|cause| Failure::Corrupt(format!("entry {index}: {cause}")))?;
-            Ok(Listed { index, kind, predicate: claim.predicate })
+            let sql = "SELECT * FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
+            let (kind, envelope) = db.query_one(sql, [index], |row| Ok((row.get("kind")?, envelope_row(row)?)))?;
+            Ok(Listed { index, kind, predicate: checked_predicate(&envelope, index, caller)? })
         })
     }
 }
