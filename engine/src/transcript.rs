@@ -4,17 +4,34 @@
 use joulemux_model::{Logprob, Sampler};
 use serde::{Deserialize, Serialize};
 
+/// A transcript of version 1 does not say so. Its stop strings matched no special token.
+pub(crate) const TRANSCRIPT_VERSION: u32 = 2;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Transcript {
+    #[serde(default = "first_version")]
+    pub(crate) version: u32,
     pub(crate) salt: String,
     pub(crate) prompt: Vec<u32>,
+    /// Whether the output is a text of its own, which does not go on from the prompt's.
+    #[serde(default)]
+    pub(crate) chat: bool,
+    /// The day that the chat template was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) date: Option<String>,
     pub(crate) sampling: Sampling,
     pub(crate) max_tokens: u32,
     pub(crate) stop: Vec<String>,
+    #[serde(default)]
+    pub(crate) stop_token_ids: Vec<u32>,
     pub(crate) ignore_eos: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) scoring: Option<Scoring>,
     pub(crate) output: DecodeOutput,
+}
+
+fn first_version() -> u32 {
+    1
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa_axum::routes;
 
-use super::{Answer, Caller, JSON, JsonPayload, Problem, Role, Routes, Service, json};
+use super::{Answer, Caller, JSON, JsonPayload, Problem, REPLAYED, Role, Routes, Service, json};
 
 const DEFAULT_PAGE_ENTRIES: usize = 100;
 const MAX_PAGE_ENTRIES: usize = 1000;
@@ -139,7 +139,7 @@ fn parse_job(service: &Service, json: &[u8], caller: &Caller) -> Result<Request,
 }
 
 fn respond(answer: joulemux_engine::Answer) -> Response {
-    let repeat = answer.is_repeat().then_some([("idempotent-replayed", "true")]);
+    let repeat = answer.is_repeat().then_some(REPLAYED);
     let poll = (!answer.is_final()).then_some([(RETRY_AFTER, POLL_AFTER_S)]);
     (repeat, poll, [(CONTENT_TYPE, JSON)], Bytes::from_owner(answer)).into_response()
 }

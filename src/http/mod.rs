@@ -33,6 +33,8 @@ pub(crate) use server::{Server, bind};
 pub(crate) use service::Service;
 
 const JSON: &str = "application/json";
+/// Marks the answer that an earlier request with the same idempotency key got.
+const REPLAYED: [(&str, &str); 1] = [("idempotent-replayed", "true")];
 
 type Answer = Result<Response, Problem>;
 type Routes = OpenApiRouter<Service>;

@@ -11,10 +11,12 @@ use serde_json::{Value, json};
 /// A detail quotes the value at fault, which the caller may have made huge.
 const MAX_DETAIL_BYTES: usize = 2000;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Problem {
     code: &'static str,
     detail: String,
+    /// On an OpenAI route, the field that holds the prompt.
+    prompt_field: Option<&'static str>,
 }
 
 /// Tells the log why a request failed. The detail stays out of the log, since it may quote a prompt.
@@ -25,11 +27,19 @@ impl Problem {
     pub(super) fn new(code: &'static str, detail: impl Into<String>) -> Self {
         let mut detail = detail.into();
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL_BYTES));
-        Self { code, detail }
+        Self { code, detail, prompt_field: None }
+    }
+
+    /// As OpenAI would report it. Its clients know a prompt that is too long by the status 400.
+    pub(super) fn on_openai_route(self, prompt_field: &'static str) -> Self {
+        Self { prompt_field: Some(prompt_field), ..self }
     }
 
     /// The field at fault, if the detail opens with one, as in `a.shape: …` or `top_p is …`.
     fn param(&self) -> Option<&str> {
+        if self.code == "context_length_exceeded" {
+            return self.prompt_field.or(Some("prompt"));
+        }
         let (word, rest) = self.detail.split_once(' ')?;
         let has_verb = ["is ", "has ", "holds ", "names "].iter().any(|verb| rest.starts_with(verb));
         let field = word.strip_suffix(':').or(has_verb.then_some(word))?.trim_matches('`');
@@ -41,6 +51,7 @@ impl Problem {
     fn status(&self) -> StatusCode {
         match self.code {
             "malformed" => StatusCode::BAD_REQUEST,
+            "context_length_exceeded" if self.prompt_field.is_some() => StatusCode::BAD_REQUEST,
             "unauthorized" => StatusCode::UNAUTHORIZED,
             "forbidden" => StatusCode::FORBIDDEN,
             "not_found" => StatusCode::NOT_FOUND,
@@ -57,7 +68,7 @@ impl Problem {
 
     /// The body of the answer. A stream that has begun sends it as its last event.
     pub(super) fn to_json(&self) -> Value {
-        let (Self { code, detail }, status) = (self, self.status());
+        let (Self { code, detail, .. }, status) = (self, self.status());
         let kind = match status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",

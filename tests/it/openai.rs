@@ -1,5 +1,8 @@
 //! The OpenAI-compatible routes on the wire. `tests/sdk` tries them with the official SDK.
 
+mod folders;
+mod privacy;
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
@@ -103,6 +106,52 @@ fn every_spelling_of_a_conversation_gives_the_same_answer() {
 }
 
 #[test]
+fn what_other_servers_take_is_taken() {
+    let (service, _machine) = start();
+    let digest = |body: &Value| complete(&service, CHAT, body)["usage"]["digest"].take();
+    let history = |extra| {
+        let answer = with(&json!({"role": "assistant", "content": "Yes"}), extra);
+        chat(json!({"messages": [answer, {"role": "user", "content": "cut \u{fffd}"}], "max_tokens": 4, "top_k": 9}))
+    };
+    let plain = history(json!({}));
+    for body in [
+        with(&plain, json!({"max_tokens": 4.0, "top_k": 9.0, "seed": 7.0, "deadline_ms": 1e6})),
+        with(&plain, json!({"max_tokens": -1, "max_completion_tokens": 4})),
+        with(&plain, json!({"prompt_cache_options": {"mode": "implicit"}, "keep_alive": "5m", "cache_prompt": true})),
+        history(json!({"reasoning_content": "Hm.", "provider_specific_fields": {"refusal": null}})),
+    ] {
+        assert_eq!(digest(&body), digest(&plain), "{body}");
+    }
+    let (_, cut) = service.post(CHAT, plain.to_string().replace('\u{fffd}', r"\ud83d").as_bytes());
+    assert_eq!(cut["usage"]["digest"], digest(&plain), "{cut}");
+
+    let unlimited = complete(&service, TEXT, &text(json!({"prompt": "x".repeat(2020), "max_tokens": -1})));
+    assert_eq!(unlimited["usage"]["completion_tokens"], 28);
+    let seed = |()| complete(&service, TEXT, &text(json!({"seed": -1})))["usage"]["seed"].take();
+    let [first, second, third] = [(); 3].map(seed);
+    assert!(first != second && second != third && first != third, "{first} {second} {third}");
+}
+
+#[test]
+fn a_prompt_over_the_context_is_refused_as_openai_refuses_it() {
+    let (service, _machine) = start();
+    let saying = |bytes| json!({"messages": [{"role": "user", "content": "x".repeat(bytes)}], "max_tokens": null});
+    for (path, body, param, counts) in [
+        (CHAT, chat(json!({"max_tokens": 2048})), "messages", "2053 tokens (5 in the prompt, 2048 in the completion)"),
+        (CHAT, chat(saying(3000)), "messages", "3001 tokens"),
+        (CHAT, chat(saying(600_000)), "messages", "the prompt alone"),
+        (TEXT, text(json!({"prompt": ["a", "x".repeat(2040)], "max_tokens": 16})), "prompt", "2056 tokens"),
+    ] {
+        for stream in [false, true] {
+            let (status, problem) = service.post(path, with(&body, json!({"stream": stream})).to_string().as_bytes());
+            let (error, words) = (&problem["error"], "This model's maximum context length is 2048 tokens.");
+            assert_eq!(json!([status, error["code"], error["param"]]), json!([400, "context_length_exceeded", param]));
+            assert!([words, counts].iter().all(|part| error["message"].as_str().unwrap().contains(part)), "{error}");
+        }
+    }
+}
+
+#[test]
 fn a_stream_adds_up_to_the_whole_answer_and_names_each_tokens_fabric() {
     let (service, _machine) = start();
     let body = chat(json!({"fabric_schedule": ["cpu", "reference"], "logprobs": true, "top_logprobs": 2}));
@@ -193,7 +242,10 @@ fn what_cannot_be_done_is_refused_by_name_before_any_stream() {
         (CHAT, chat(json!({"temprature": 0})), 422, "temprature: "),
         (CHAT, chat(json!({"top_logprobs": 3})), 422, "top_logprobs: "),
         (CHAT, chat(json!({"max_tokens": 0})), 422, "max_tokens: "),
-        (CHAT, chat(json!({"max_tokens": 2048})), 422, "context_length_exceeded"),
+        (CHAT, chat(json!({"max_tokens": -2})), 422, "max_tokens: "),
+        (CHAT, chat(json!({"max_tokens": 4.5})), 422, "max_tokens: "),
+        (CHAT, chat(json!({"stop_token_ids": [256]})), 422, "stop_token_ids[0] is 256"),
+        (CHAT, chat(json!({"store": "no"})), 422, "store: "),
         (CHAT, chat(json!({"fabric": "cuda"})), 422, "fabric_unavailable"),
         (CHAT, chat(json!({"model": "gpt-4"})), 404, "gpt-4"),
         (CHAT, chat(json!({"messages": []})), 422, "messages is empty"),
@@ -248,14 +300,18 @@ fn a_stream_that_is_cut_short_ends_with_an_error() {
 #[test]
 fn a_retry_with_a_key_gets_the_first_answer() {
     let (service, _machine) = start();
-    let send = || {
-        let body = text(json!({"prompt": ["a", "b"], "seed": null})).to_string();
-        let request = service.agent.post(format!("{}{TEXT}", service.url)).header("Idempotency-Key", "k");
-        let answer = serde_json::from_slice(&request.send(body).unwrap().body_mut().read_to_vec().unwrap()).unwrap();
-        with(&answer, json!({"created": 0}))
+    let send = |stream: bool, is_repeat| {
+        let body = text(json!({"prompt": ["a", "b"], "seed": null, "stream": stream})).to_string();
+        let request = service.agent.post(format!("{}{TEXT}", service.url));
+        let mut response = request.header("Idempotency-Key", stream.to_string()).send(body).unwrap();
+        assert_eq!(response.headers().contains_key("idempotent-replayed"), is_repeat);
+        response.body_mut().read_to_string().unwrap()
     };
-    let first = send();
-    assert_eq!((send(), list(&first["choices"]).len()), (first, 2));
+    let [first, again] = [false, true].map(|is_repeat| {
+        assert!(send(true, is_repeat).ends_with("[DONE]\n\n"));
+        with(&serde_json::from_str(&send(false, is_repeat)).unwrap(), json!({"created": 0}))
+    });
+    assert_eq!((again, list(&first["choices"]).len()), (first, 2));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 """The official OpenAI SDK against a service with SmolLM2-135M-Instruct. `.ci/examples` starts one and runs this."""
 
+import json
 import math
 import os
 import unittest
@@ -81,6 +82,17 @@ class Chat(unittest.TestCase):
             self.assertEqual((caught.exception.code, caught.exception.param), ("invalid", "n"))
             with self.assertRaises(openai.NotFoundError):
                 chat(model="other", stream=stream)
+
+    def test_a_prompt_over_the_context_is_a_bad_request(self) -> None:
+        with self.assertRaisesRegex(openai.BadRequestError, "maximum context length is 8192 tokens") as caught:
+            chat(max_tokens=8192)
+        self.assertEqual((caught.exception.code, caught.exception.param), ("context_length_exceeded", "messages"))
+
+    def test_an_answer_that_is_not_stored_carries_its_transcript(self) -> None:
+        answer = chat(store=False, max_tokens=2)
+        self.assertEqual(json.loads(answer.usage.transcript)["prompt"], TEMPLATED_QUESTION)
+        with self.assertRaises(openai.NotFoundError):
+            fetch(f"/jobs/{answer.id}/transcript")
 
     def test_a_cancelled_stream_raises(self):
         stream = chat(max_tokens=8000, stream=True, extra_body={"ignore_eos": True})

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use joulemux_model::Model;
 
-use super::Generation;
 use super::prompt::{check_ids, too_long};
+use super::{Generation, Stops};
 use crate::JobError;
 use crate::transcript::{DecodeOutput, FinishReason, Transcript};
 
@@ -42,12 +42,27 @@ impl Generation {
         }
         check_ids("prompt", prompt, &model)?;
         check_ids("output.tokens", &output.tokens, &model)?;
-        let (len, context) = (prompt.len() + output.tokens.len(), model.plan().shape().context);
-        if len > context {
-            return Err(too_long(&format!("{len} tokens with its answer"), context));
+        let context = model.plan().shape().context;
+        if prompt.len() + output.tokens.len() > context {
+            return Err(too_long(Some((prompt.len(), output.tokens.len())), context));
         }
-        let mut generation = Self::start(model, prompt.clone(), transcript.max_tokens, sampler, transcript.scoring);
-        generation.set_endings(&transcript.stop, transcript.ignore_eos);
+        let stops = Stops {
+            strings: transcript.stop.clone(),
+            token_ids: transcript.stop_token_ids.clone(),
+            ignore_eos: transcript.ignore_eos,
+        };
+        let mut generation = Self {
+            version: transcript.version,
+            ..Self::start(
+                model,
+                prompt.clone(),
+                transcript.max_tokens,
+                sampler,
+                transcript.scoring,
+                stops,
+                transcript.chat,
+            )
+        };
         generation.tokens.extend(&output.tokens);
         if output.tokens.is_empty() {
             // It was cancelled inside its prefill, or only scored its prompt.

@@ -2,9 +2,12 @@
 
 mod follow;
 mod prompt;
+mod sampling;
+mod stops;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod text;
 mod vocabulary;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,11 +22,14 @@ use sha2::{Digest, Sha256};
 use self::follow::Claim;
 pub(crate) use self::follow::Divergence;
 pub(crate) use self::prompt::{MessageJson, Prompt, PromptJson};
+pub(crate) use self::sampling::SamplingOptions;
+pub(crate) use self::stops::Stops;
 pub(crate) use self::stream::Listener;
 pub use self::stream::Piece;
+use self::text::Text;
 pub use self::vocabulary::Vocabulary;
 use crate::jobs::DecodeTask;
-use crate::transcript::{DecodeOutput, FinishReason, Sampling, Scoring, Transcript};
+use crate::transcript::{DecodeOutput, FinishReason, Sampling, Scoring, TRANSCRIPT_VERSION, Transcript};
 use crate::{Cancel, JobError};
 
 /// A generation as its job and the fabric that is stepping it both hold it. They take turns.
@@ -47,8 +53,11 @@ pub(crate) struct Generation {
     max_tokens: u32,
     sampler: Sampler,
     scoring: Option<Scoring>,
-    stop: Vec<String>,
-    ignore_eos: bool,
+    stops: Stops,
+    // These three are as in its transcript.
+    version: u32,
+    is_chat: bool,
+    date: Option<String>,
 
     /// The prompt, then what has been generated.
     tokens: Vec<u32>,
@@ -59,7 +68,7 @@ pub(crate) struct Generation {
     computed: usize,
     steps_done: u32,
     digest: Sha256,
-    speller: Speller,
+    text: Text,
     logprobs: Vec<Logprob>,
     /// Why the generation ends by itself, and at what length.
     ending: Option<(FinishReason, usize)>,
@@ -79,24 +88,42 @@ impl Generation {
         let room = context.saturating_sub(tokens.len()).max(1) as u32;
         let max_tokens = if task.fit_context { task.max_tokens.min(room) } else { task.max_tokens };
         if tokens.len() + max_tokens as usize > context {
-            return Err(prompt::too_long(&format!("{} tokens and max_tokens is {max_tokens}", tokens.len()), context));
+            return Err(prompt::too_long(Some((tokens.len(), max_tokens as usize)), context));
         }
-        let mut generation = Self::start(model, tokens, max_tokens, task.sampler, task.scoring);
-        generation.set_endings(&task.stop, task.ignore_eos);
-        Ok(Self { cancel: task.cancel.clone(), listener: task.listener.clone(), ..generation })
+        prompt::check_ids("stop_token_ids", &task.stops.token_ids, &model)?;
+        let sampler = task.sampling.sampler(model.sampling_defaults())?;
+        let is_chat = matches!(task.prompt, Prompt::Chat { .. });
+        warnings.extend(task.sampling.warning(model.sampling_defaults()));
+        Ok(Self {
+            date: task.prompt.date().map(String::from),
+            cancel: task.cancel.clone(),
+            listener: task.listener.clone(),
+            ..Self::start(model, tokens, max_tokens, sampler, task.scoring, task.stops.clone(), is_chat)
+        })
     }
 
-    fn start(model: Arc<Model>, prompt: Vec<u32>, max_tokens: u32, sampler: Sampler, scoring: Option<Scoring>) -> Self {
+    fn start(
+        model: Arc<Model>,
+        prompt: Vec<u32>,
+        max_tokens: u32,
+        sampler: Sampler,
+        scoring: Option<Scoring>,
+        stops: Stops,
+        is_chat: bool,
+    ) -> Self {
         static SLOTS: AtomicU64 = AtomicU64::new(0);
         let prompt_len = prompt.len();
         Self {
             slot: Slot(SLOTS.fetch_add(1, Ordering::Relaxed)),
+            text: Text::new(&stops.strings, is_chat && model.drops_leading_space()),
             model,
             max_tokens,
             sampler,
             scoring,
-            stop: Vec::new(),
-            ignore_eos: false,
+            stops,
+            version: TRANSCRIPT_VERSION,
+            is_chat,
+            date: None,
             digest: Sha256::new_with_prefix((prompt_len as u32).to_le_bytes())
                 .chain_update(bytemuck::cast_slice(&prompt)),
             tokens: prompt,
@@ -104,7 +131,6 @@ impl Generation {
             judged: if scoring.is_some_and(|scoring| scoring.prompt) { 1 } else { prompt_len },
             computed: 0,
             steps_done: 0,
-            speller: Speller::default(),
             logprobs: Vec::new(),
             ending: None,
             was_cancelled: false,
@@ -113,10 +139,6 @@ impl Generation {
             fabric: "".into(),
             claim: None,
         }
-    }
-
-    fn set_endings(&mut self, stop: &[String], ignore_eos: bool) {
-        (self.stop, self.speller, self.ignore_eos) = (stop.into(), Speller::new(stop.into()), ignore_eos);
     }
 
     /// Says where the next steps run, which the listener is told with each token.
@@ -209,24 +231,33 @@ impl Generation {
 
     /// Adds a generated token to the text, and sees whether it is the last.
     fn spell(&mut self, token: u32) {
-        let is_end = !self.ignore_eos && self.model.is_end_token(token);
+        let is_end = self.stops.is_end(&self.model, token);
         let is_full = self.judged - self.prompt_len >= self.max_tokens as usize;
-        let bytes = if is_end { Vec::new() } else { self.model.spelling(token) };
-        let text = self.speller.push(&bytes, is_end || is_full);
+        let text = if is_end { self.text.push(&[], true) } else { self.add_to_text(token, is_full) };
         if let Some(listener) = &self.listener {
             let (fabric, logprob) = (Arc::clone(&self.fabric), self.logprobs.last().cloned());
-            listener.tell(Piece { token, text: text.into(), fabric, logprob });
+            listener.tell(Piece { token, text, fabric, logprob });
         }
-        if is_end || self.speller.has_stopped() {
+        if is_end || self.text.has_stopped() {
             self.ending = Some((FinishReason::Stop, self.judged));
         } else if is_full {
             self.ending = Some((FinishReason::Length, self.judged));
         }
     }
 
+    /// Returns the text that has become final.
+    fn add_to_text(&mut self, token: u32, is_last: bool) -> String {
+        let bytes = self.model.spelling(token);
+        let is_special = self.version > 1 && bytes.is_empty();
+        match is_special.then(|| self.stops.name_in_a_string(&self.model, token)).flatten() {
+            Some(name) => self.text.push_name(&name, is_last),
+            None => self.text.push(&bytes, is_last),
+        }
+    }
+
     fn output(&self) -> DecodeOutput {
         DecodeOutput {
-            text: self.speller.clone().finish(),
+            text: self.text.whole(),
             tokens: self.tokens.get(self.prompt_len..).unwrap_or_default().into(),
             finish_reason: self.ending.map_or(FinishReason::Cancelled, |(reason, _)| reason),
             digest: format!("sha256:{}", hex::encode(self.digest.clone().finalize())),
@@ -237,12 +268,16 @@ impl Generation {
     /// The record so far, under a fresh salt. A generation that has not ended counts as cancelled.
     pub(crate) fn transcript(&self) -> Result<Transcript, JobError> {
         Ok(Transcript {
+            version: self.version,
             salt: hex::encode(crate::jobs::random_bytes::<32>()?),
             prompt: self.tokens.iter().copied().take(self.prompt_len).collect(),
+            chat: self.is_chat,
+            date: self.date.clone(),
             sampling: Sampling::of(self.sampler),
             max_tokens: self.max_tokens,
-            stop: self.stop.clone(),
-            ignore_eos: self.ignore_eos,
+            stop: self.stops.strings.clone(),
+            stop_token_ids: self.stops.token_ids.clone(),
+            ignore_eos: self.stops.ignore_eos,
             scoring: self.scoring,
             output: self.output(),
         })

@@ -1,6 +1,6 @@
 //! The forms of a prompt, and their token ids.
 
-use joulemux_model::{Message, Model};
+use joulemux_model::{DATE_SWITCH, Message, Model};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -11,6 +11,18 @@ const MOST_BYTES_PER_TOKEN: usize = 256;
 /// No template spends less on the frame of a message, so that empty ones count too.
 const LEAST_BYTES_PER_MESSAGE: usize = MOST_BYTES_PER_TOKEN;
 const USUAL_BYTES_PER_TOKEN: usize = 4;
+/// Fields of a message that the template is not given: labels, and what clients add to an earlier answer.
+const IGNORED_FIELDS: [&str; 9] = [
+    "name",
+    "id",
+    "cache_control",
+    "annotations",
+    "parsed",
+    "provider_specific_fields",
+    "reasoning",
+    "reasoning_content",
+    "reasoning_details",
+];
 
 #[derive(Clone, Debug)]
 pub(crate) enum Prompt {
@@ -62,6 +74,20 @@ impl Prompt {
         Ok(Self::Chat { messages, switches: chat_template_kwargs.unwrap_or_default() })
     }
 
+    /// Gives a chat's template this date, such as `2025-01-31`, unless it has one.
+    pub(crate) fn set_date_if_absent(&mut self, date: &str) {
+        if let Self::Chat { switches, .. } = self
+            && switches.get(DATE_SWITCH).is_none_or(Value::is_null)
+        {
+            switches.insert(DATE_SWITCH.into(), date.into());
+        }
+    }
+
+    pub(super) fn date(&self) -> Option<&str> {
+        let Self::Chat { switches, .. } = self else { return None };
+        switches.get(DATE_SWITCH)?.as_str()
+    }
+
     /// For a node without the model's tokenizer, to price the job by.
     pub(crate) fn guess_tokens(&self) -> usize {
         match self {
@@ -83,14 +109,14 @@ impl Prompt {
             }
         };
         if bytes > context * MOST_BYTES_PER_TOKEN {
-            return Err(too_long(&format!("over {context} tokens"), context));
+            return Err(too_long(None, context));
         }
         let tokens = match self {
             Self::Tokens(tokens) => tokens.clone(),
             Self::Text(text) => model.encode(text)?,
             Self::Chat { messages, switches } => match model.encode_chat(messages, switches)? {
                 Some(tokens) => tokens,
-                None => model.encode(&untemplated(messages, warnings))?,
+                None => model.encode_text(&untemplated(messages, warnings))?,
             },
         };
         if tokens.is_empty() {
@@ -109,10 +135,11 @@ impl MessageJson {
             "assistant" => "assistant",
             _ => return Err(refuse(format!("role is {role:.40?}; use system, developer, user or assistant"))),
         };
-        // Templates show no participant's name, and some clients label every message with a type.
+        // Some clients label every message with a type.
         let matters = |(field, value): &(&String, &Value)| {
             let is_label = *field == "type" && matches!(value.as_str(), Some("text" | "message"));
-            *field != "name" && !is_label && !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
+            let is_empty = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+            !IGNORED_FIELDS.contains(&field.as_str()) && !is_label && !is_empty
         };
         if let Some((field, _)) = others.iter().find(matters) {
             return Err(refuse(format!("{field:.40} is not supported; leave it out")));
@@ -154,7 +181,18 @@ pub(super) fn check_ids(field: &str, tokens: &[u32], model: &Model) -> Result<()
     }
 }
 
-pub(super) fn too_long(size: &str, context: usize) -> JobError {
-    let detail = format!("prompt has {size}, but the model's context holds {context} tokens in all; ask for less");
+/// In OpenAI's words, by which its clients know to shorten a conversation. `counts` are the tokens of the
+/// prompt and of the completion, if the prompt was read.
+pub(super) fn too_long(counts: Option<(usize, usize)>, context: usize) -> JobError {
+    let requested = match counts {
+        Some((prompt, completion)) => {
+            format!("{} tokens ({prompt} in the prompt, {completion} in the completion)", prompt + completion)
+        }
+        None => "more than that in the prompt alone".into(),
+    };
+    let detail = format!(
+        "This model's maximum context length is {context} tokens. However, you requested {requested}. \
+         Shorten the prompt, or lower max_tokens."
+    );
     JobError::new("context_length_exceeded", detail)
 }

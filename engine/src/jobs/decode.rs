@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use jiff::Timestamp;
+use jiff::tz::Offset;
 use joulemux_fabrics::{FabricError, RunError, Sequences};
 use joulemux_scheduler::{Decision, Offer, Situation};
 use serde_json::json;
@@ -13,7 +15,7 @@ use super::job::Job;
 use super::journey::Journey;
 use super::request::DecodeTask;
 use super::response::{Finished, Generated, Output};
-use super::served::ServedModel;
+use super::served::{CacheOwner, ServedModel};
 use crate::calibration::Workload;
 use crate::fleet::Member;
 use crate::fleet::work::step_work;
@@ -26,7 +28,7 @@ pub(crate) struct DecodeJob {
     task: DecodeTask,
     served: Arc<ServedModel>,
     /// Whose prefixes the job may use and add to, if any.
-    caller: Option<String>,
+    owner: Option<CacheOwner>,
     /// The first way over the fabrics, until it is taken. A later one starts again from the task.
     first: RefCell<Option<Journey>>,
     prompt_tokens: u32,
@@ -41,15 +43,18 @@ pub(crate) struct Arrived {
 
 impl DecodeJob {
     /// Tokenizes and checks the prompt.
-    pub(crate) fn new(task: DecodeTask, served: Arc<ServedModel>, caller: &str) -> Result<Self, JobError> {
+    pub(crate) fn new(mut task: DecodeTask, served: Arc<ServedModel>, caller: &str) -> Result<Self, JobError> {
+        // A job that starts again after midnight must have the same prompt.
+        task.prompt.set_date_if_absent(&Offset::UTC.to_datetime(Timestamp::now()).date().to_string());
         let mut warnings = Vec::new();
         let generation = Generation::new(&task, Arc::clone(&served.model), &mut warnings)?;
-        let (caller, prompt_tokens) = (task.prefix_cache.then(|| caller.to_owned()), generation.len());
-        let prefixes = caller.as_ref().map(|caller| served.matching_prefixes(caller, generation.reusable_tokens()));
+        let owner = task.prefix_cache.then(|| CacheOwner { caller: caller.into(), salt: task.cache_salt.clone() });
+        let prefixes = owner.as_ref().map(|owner| served.matching_prefixes(owner, generation.reusable_tokens()));
+        let prompt_tokens = generation.len();
         let mut journey = Journey::new(Arc::clone(&served), generation);
         (journey.schedule, journey.prefixes) = (task.schedule.clone(), prefixes.unwrap_or_default());
         journey.is_open_ended = task.fit_context;
-        Ok(Self { caller, task, served, first: RefCell::new(Some(journey)), prompt_tokens, warnings })
+        Ok(Self { owner, task, served, first: RefCell::new(Some(journey)), prompt_tokens, warnings })
     }
 
     pub(super) fn offer(&self, dispatch: &Dispatch<'_>, member: &Member) -> Option<Offer> {
@@ -114,9 +119,9 @@ impl Job for DecodeJob {
     }
 
     fn finish(self, Arrived { mut journey, route, transcript }: Arrived) -> Result<Finished, JobError> {
-        self.caller.into_iter().for_each(|caller| journey.keep_prefix(caller));
+        self.owner.into_iter().for_each(|owner| journey.keep_prefix(owner));
         let claims = json!({
-            "model": {"name": self.served.name, "sha256": self.served.model.digests()},
+            "model": {"name": self.served.signed_name, "sha256": self.served.model.digests()},
             "prompt_tokens": transcript.prompt.len(),
             "fabric_schedule": journey.schedule,
         });

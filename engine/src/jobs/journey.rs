@@ -8,7 +8,7 @@ use joulemux_scheduler::{Decision, Reason, Situation, absolute_id};
 use serde::Serialize;
 
 use super::dispatch::{Dispatch, Placement};
-use super::served::{Cache, ServedModel};
+use super::served::{Cache, CacheOwner, ServedModel};
 use crate::JobError;
 use crate::fleet::work::{move_work, step_work};
 use crate::fleet::{Member, Station};
@@ -202,11 +202,11 @@ impl Journey {
 
     /// Leaves the KV rows for the caller's next prompt. Those that came from another fabric are not
     /// kept, for the reason given at `source_for`.
-    pub(super) fn keep_prefix(&mut self, caller: String) {
+    pub(super) fn keep_prefix(&mut self, owner: CacheOwner) {
         if self.caches.len() == 1
             && let Some((_, (cache, 1..))) = self.caches.pop_first()
         {
-            self.served.keep_prefix(caller, self.generation.lock().cached_tokens().into(), cache);
+            self.served.keep_prefix(owner, self.generation.lock().cached_tokens().into(), cache);
         }
     }
 }

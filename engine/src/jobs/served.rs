@@ -1,6 +1,7 @@
 //! A model that jobs may name: its weights on fabrics, and the KV rows kept from its earlier jobs.
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use joulemux_kernels::decode::{Shape, Slot};
@@ -21,6 +22,8 @@ const PAGE_POSITIONS: u64 = 64;
 
 pub(crate) struct ServedModel {
     pub(super) name: String,
+    /// Its name in receipts.
+    pub(super) signed_name: String,
     pub(crate) model: Arc<Model>,
     /// What has been lost because the weights were not on some fabric.
     pub(super) rent: Mutex<Rent>,
@@ -43,10 +46,17 @@ impl Drop for Cache {
     }
 }
 
+/// Who may use some kept rows. Anybody else could learn the prompt from how much of a guess was cached.
+#[derive(PartialEq, Eq)]
+pub(super) struct CacheOwner {
+    pub(super) caller: String,
+    /// Tells apart the people behind one caller.
+    pub(super) salt: Option<String>,
+}
+
 /// The tokens whose rows a finished generation left in a cache.
 struct Prefix {
-    /// Another caller could otherwise learn this one's prompts from how quickly its own are answered.
-    caller: String,
+    owner: CacheOwner,
     tokens: Vec<u32>,
     cache: Arc<Cache>,
 }
@@ -57,6 +67,7 @@ impl ServedModel {
             prefix_budget_bytes.unwrap_or((model.plan().weight_bytes() / 8).max(MIN_PREFIX_BUDGET_BYTES));
         Self {
             name: name.into(),
+            signed_name: without_path(name),
             model: Arc::new(model),
             rent: Mutex::default(),
             prefix_budget_bytes,
@@ -92,25 +103,25 @@ impl ServedModel {
         Ok(dispatch.run(member, load_work(&plan), move |station| Ok(station.load(&own, &name, &plan)?))?.is_some())
     }
 
-    /// The caller's kept caches that hold a start of `tokens`, with how many tokens each holds.
-    pub(super) fn matching_prefixes(&self, caller: &str, tokens: &[u32]) -> Vec<(Arc<Cache>, u32)> {
+    /// The owner's kept caches that hold a start of `tokens`, with how many tokens each holds.
+    pub(super) fn matching_prefixes(&self, owner: &CacheOwner, tokens: &[u32]) -> Vec<(Arc<Cache>, u32)> {
         let prefixes = self.prefixes.lock().unwrap();
-        let own = prefixes.iter().filter(|prefix| prefix.caller == caller);
+        let own = prefixes.iter().filter(|prefix| prefix.owner == *owner);
         let matches = own.map(|prefix| (prefix, shared_len(&prefix.tokens, tokens)));
         let worthwhile = matches.filter(|&(_, shared)| shared >= MIN_SHARED_TOKENS);
         worthwhile.map(|(prefix, shared)| (Arc::clone(&prefix.cache), shared as u32)).collect()
     }
 
     /// Keeps a cache in place of those that it extends. The newest is kept whatever its size.
-    pub(super) fn keep_prefix(&self, caller: String, tokens: Vec<u32>, cache: Arc<Cache>) {
+    pub(super) fn keep_prefix(&self, owner: CacheOwner, tokens: Vec<u32>, cache: Arc<Cache>) {
         if tokens.len() < MIN_SHARED_TOKENS {
             return;
         }
         let mut prefixes = self.prefixes.lock().unwrap();
         prefixes.retain(|old| {
-            old.caller != caller || old.cache.member.id != cache.member.id || !tokens.starts_with(&old.tokens)
+            old.owner != owner || old.cache.member.id != cache.member.id || !tokens.starts_with(&old.tokens)
         });
-        prefixes.push_back(Prefix { caller, tokens, cache });
+        prefixes.push_back(Prefix { owner, tokens, cache });
 
         let positions = |prefix: &Prefix| (prefix.tokens.len() as u64).next_multiple_of(PAGE_POSITIONS);
         let most_positions = self.prefix_budget_bytes / self.shape().kv_bytes_per_position();
@@ -118,6 +129,13 @@ impl ServedModel {
             prefixes.pop_front();
         }
     }
+}
+
+/// A local model is known by the last component of its path, since the rest may name a user or a project.
+fn without_path(name: &str) -> String {
+    let Ok(whole) = Path::new(name).canonicalize() else { return name.into() };
+    // A path such as `..` has no last component as it is written.
+    Path::new(name).file_name().or(whole.file_name()).map_or(name.into(), |last| last.to_string_lossy().into())
 }
 
 fn shared_len(a: &[u32], b: &[u32]) -> usize {

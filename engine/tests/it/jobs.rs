@@ -110,7 +110,7 @@ fn bad_input_gets_its_code_and_names_its_cause() {
         (decode(json!({"model": "other"})), "not_found", "synthetic:tiny"),
         (decode(json!({"prompt": ""})), "invalid", "prompt is empty"),
         (decode(json!({"prompt": [1, 256]})), "invalid", "prompt[1] is 256"),
-        (decode(json!({"max_tokens": 2044})), "context_length_exceeded", "holds 2048 tokens"),
+        (decode(json!({"max_tokens": 2044})), "context_length_exceeded", "maximum context length is 2048 tokens"),
         (decode(json!({"max_tokens": -1})), "invalid", "max_tokens"),
         (decode(json!({"temperature": -1})), "invalid", "temperature is -1"),
         (decode(json!({"top_p": 0})), "invalid", "top_p is 0"),

@@ -16,7 +16,7 @@ use super::choice::Choice;
 use super::request::{Api, Form};
 use super::run::{Event, Job, Order};
 use super::usage::{total_usage, usage};
-use crate::http::{Answer, Problem};
+use crate::http::{Answer, Problem, REPLAYED, json};
 
 /// Proxies close a connection that has been silent for a minute or so.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -28,6 +28,8 @@ pub(super) struct Writer {
     choices: Vec<Choice>,
     /// Of each choice that has ended.
     usages: Vec<Option<Value>>,
+    /// How many of those an earlier request ran.
+    repeats: usize,
     has_begun: bool,
     is_over: bool,
 }
@@ -40,13 +42,14 @@ impl Writer {
             created_s: now_s(),
             choices: (0..form.choices).map(|index| Choice::new(index, form, vocabulary.as_ref())).collect(),
             usages: vec![None; form.choices],
+            repeats: 0,
             has_begun: false,
             is_over: false,
         }
     }
 
     /// The whole completion, from the events of jobs that have all ended.
-    pub(super) fn whole(mut self, mut events: UnboundedReceiver<Event>) -> Result<Value, Problem> {
+    pub(super) fn whole(mut self, mut events: UnboundedReceiver<Event>) -> Answer {
         let mut choices = vec![Value::Null; self.form.choices];
         while let Ok(Event::End(index, job)) = events.try_recv() {
             choices[index] = self.end_choice(index, &*job?);
@@ -54,13 +57,14 @@ impl Writer {
         let usage = self.total_usage().ok_or_else(cut_short)?;
         let mut completion = self.frame(choices);
         completion["usage"] = usage;
-        Ok(completion)
+        Ok(((self.repeats == self.form.choices).then_some(REPLAYED), json(&completion)).into_response())
     }
 
     /// Waits for the first event, so that a refused job gets its own status. `guard` is dropped when
     /// the stream is.
     pub(super) async fn stream(mut self, mut events: UnboundedReceiver<Event>, guard: impl Send + 'static) -> Answer {
         let first = self.next_events(&mut events).await?;
+        let replayed = (self.repeats > 0).then_some(REPLAYED);
         let rest = stream::unfold((self, events, guard), async |(mut writer, mut events, guard)| {
             if writer.is_over {
                 return None;
@@ -73,7 +77,7 @@ impl Writer {
         });
         let body = Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));
         let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
-        Ok((headers, [("x-accel-buffering", "no")], body).into_response())
+        Ok((replayed, headers, [("x-accel-buffering", "no")], body).into_response())
     }
 
     async fn next_events(&mut self, events: &mut UnboundedReceiver<Event>) -> Result<String, Problem> {
@@ -119,8 +123,12 @@ impl Writer {
         if index == 0 && !self.has_begun {
             self.id.clone_from(&job.id);
         }
+        self.repeats += usize::from(job.is_repeat);
         let mut choice = self.choices[index].end(job);
         let usage = self.usages[index].insert(usage(job));
+        if self.form.with_transcript {
+            usage["transcript"] = json!(job.transcript);
+        }
         if self.form.choices > 1 {
             choice["usage"] = usage.clone();
         }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod choice;
+mod lenient;
 mod request;
 mod run;
 #[cfg(test)]
@@ -68,7 +69,7 @@ async fn create_chat_completion(
     headers: HeaderMap,
     body: JsonPayload,
 ) -> Answer {
-    complete(Api::Chat, service, caller, headers, body).await
+    complete(Api::Chat, service, caller, headers, body).await.map_err(|problem| problem.on_openai_route("messages"))
 }
 
 /// Continue or score one or more prompts
@@ -83,7 +84,7 @@ async fn create_completion(
     headers: HeaderMap,
     body: JsonPayload,
 ) -> Answer {
-    complete(Api::Text, service, caller, headers, body).await
+    complete(Api::Text, service, caller, headers, body).await.map_err(|problem| problem.on_openai_route("prompt"))
 }
 
 /// Stops the jobs when their client has left.
@@ -114,7 +115,7 @@ async fn complete(api: Api, service: Service, caller: Caller, mut headers: Heade
     }
     let run = move |service: &Service| {
         order.run(&service.desk, &sender);
-        Ok(json(&writer.whole(events)?))
+        writer.whole(events)
     };
     service.blocking(run).await
 }

@@ -3,6 +3,9 @@
 use joulemux_engine::{JobError, Request};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::lenient::{whole_number, within_range, without_lone_surrogates};
 
 /// A million tokens of text take about a quarter of this.
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -13,15 +16,17 @@ const MAX_PROMPTS: usize = 256;
 const MAX_LOGPROBS: u64 = 1 << 21;
 const MAX_TOP_LOGPROBS: u32 = 20;
 const DEFAULT_TEXT_TOKENS: u32 = 16;
-/// The sampler's least temperature. Clients send less when they mean greedy.
-const MIN_TEMPERATURE: f64 = 1.0 / 256.0;
+/// The `max_tokens` of a job that runs until its context is full.
+const NO_LIMIT: u32 = u32::MAX;
 
 /// Fields that mean what they do in a job.
-const JOB_OPTIONS: &str = "model top_p top_k temperature seed stop ignore_eos prefix_cache chat chat_template_kwargs \
-    fabric fabric_schedule exclude objective deadline_ms max_slowdown cross_check measure nonce";
+const JOB_OPTIONS: &str = "model top_p top_k temperature seed stop stop_token_ids ignore_eos prefix_cache store chat \
+    chat_template_kwargs fabric fabric_schedule exclude objective deadline_ms max_slowdown cross_check measure nonce";
+/// Requests that differ in any of these share no prefix cache.
+const CACHE_DIVIDERS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
 /// Fields that cannot change an answer.
 const IGNORED: &str =
-    "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention parallel_tool_calls";
+    "metadata service_tier prompt_cache_retention prompt_cache_options keep_alive parallel_tool_calls";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Api {
@@ -56,6 +61,8 @@ pub(super) struct Form {
     pub(super) include_usage: bool,
     pub(super) echo: bool,
     pub(super) logprobs: bool,
+    /// Whether the answer carries its transcript, because the service keeps none.
+    pub(super) with_transcript: bool,
 }
 
 /// The jobs that either route would run for this body.
@@ -81,8 +88,12 @@ impl Fields {
             return Err(JobError::new("too_large", detail));
         }
         Request::check_json_size(body, 1)?;
-        match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
-            Ok(Value::Object(fields)) => Ok(Self(fields.into_iter().filter(|(_, value)| !value.is_null()).collect())),
+        let body = without_lone_surrogates(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+        match serde_json::from_slice(&body) {
+            Ok(Value::Object(fields)) => {
+                let present = fields.into_iter().filter(|(_, value)| !value.is_null());
+                Ok(Self(present.map(|(name, value)| (name, whole_number(value))).collect()))
+            }
             Ok(_) => Err(JobError::new("invalid", "the body is not a JSON object; send one with a `model`")),
             Err(error) => Err(JobError::new("malformed", format!("the body is not JSON: {error}"))),
         }
@@ -103,7 +114,7 @@ impl Fields {
             Api::Text => ("prompt", prompts(self.require("prompt")?)?, self.take("echo")?.unwrap_or(false)),
         };
         let (limit, top) = (self.token_limit(api)?, self.top_logprobs(api)?);
-        let max_tokens = limit.unwrap_or(if api == Api::Chat { u32::MAX } else { DEFAULT_TEXT_TOKENS });
+        let max_tokens = limit.unwrap_or(if api == Api::Chat { NO_LIMIT } else { DEFAULT_TEXT_TOKENS });
         let stream_options: Map<String, Value> = self.take("stream_options")?.unwrap_or_default();
         let form = Form {
             api,
@@ -112,11 +123,13 @@ impl Fields {
             include_usage: stream_options.get("include_usage").is_some_and(|wanted| wanted == true),
             echo,
             logprobs: top.is_some(),
+            with_transcript: self.0.get("store").is_some_and(|store| store == false),
             model,
         };
         let mut job = self.options()?;
         (job["op"], job["model"]) = (json!("decode"), json!(form.model));
-        (job["max_tokens"], job["fit_context"]) = (json!(max_tokens), json!(limit.is_none()));
+        (job["max_tokens"], job["fit_context"]) =
+            (json!(max_tokens), json!(limit.is_none_or(|limit| limit == NO_LIMIT)));
         (job["logprobs"], job["score_prompt"]) = (json!(top), json!(max_tokens == 0 || (echo && form.logprobs)));
         check_size(&job, &prompts, top)?;
         let with_prompt = |prompt| {
@@ -130,6 +143,10 @@ impl Fields {
     fn token_limit(&mut self, api: Api) -> Result<Option<u32>, JobError> {
         let mut limits = Vec::new();
         for name in ["max_tokens", "max_completion_tokens"] {
+            // llama.cpp and Ollama write "no limit" so.
+            if let Some(limit) = self.0.get_mut(name).filter(|limit| **limit == -1) {
+                *limit = json!(NO_LIMIT);
+            }
             match self.take::<u32>(name)? {
                 Some(0) if api == Api::Chat => return Err(invalid(name, "it is 0; use 1 or more")),
                 limit => limits.extend(limit),
@@ -154,9 +171,19 @@ impl Fields {
         }
     }
 
-    /// What is left, as a job's options, with OpenAI's defaults and its wider ranges.
-    fn options(self) -> Result<Value, JobError> {
-        let mut options = json!({"temperature": 1});
+    /// A digest, so that a value of any type and length will do.
+    fn cache_salt(&mut self) -> Option<String> {
+        let dividers = CACHE_DIVIDERS.map(|name| self.0.remove(name));
+        dividers.iter().any(Option::is_some).then(|| hex::encode(Sha256::digest(json!(dividers).to_string())))
+    }
+
+    /// What is left, as a job's options, with the model's defaults and OpenAI's wider ranges.
+    fn options(mut self) -> Result<Value, JobError> {
+        let mut options = json!({"model_defaults": true, "cache_salt": self.cache_salt()});
+        // This is llama.cpp's name for it.
+        if self.take("cache_prompt")? == Some(false) {
+            self.0.insert("prefix_cache".into(), json!(false));
+        }
         for (name, value) in self.0 {
             let is_among = |names: &str| names.split_whitespace().any(|listed| listed == name);
             if is_among(JOB_OPTIONS) {
@@ -166,18 +193,6 @@ impl Fields {
             }
         }
         Ok(options)
-    }
-}
-
-/// What a job calls the values that OpenAI and its imitators accept beyond a job's ranges.
-fn within_range(name: &str, value: Value) -> Value {
-    match (name, value.as_f64(), value) {
-        ("temperature", Some(0.0..MIN_TEMPERATURE), _) | ("top_k", Some(-1.0), _) => json!(0),
-        ("top_p", Some(0.0), _) => json!(f64::MIN_POSITIVE),
-        ("seed", _, seed) => seed.as_i64().map_or(seed, |signed| json!(signed.cast_unsigned())),
-        ("stop", _, Value::Array(stops)) => stops.into_iter().filter(|stop| stop != "").collect(),
-        ("stop", _, stop) if stop == "" => Value::Null,
-        (.., value) => value,
     }
 }
 

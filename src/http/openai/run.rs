@@ -51,12 +51,15 @@ pub(super) struct Job {
     pub(super) cached_tokens: u64,
     pub(super) cross_check: Option<Value>,
     pub(super) output: Output,
+    pub(super) transcript: String,
     status: String,
-    transcript: String,
     #[serde(skip)]
     pub(super) prompt: Vec<u32>,
     #[serde(skip)]
     pub(super) prompt_text: Option<String>,
+    /// Whether it is the answer to an earlier request with the same idempotency key.
+    #[serde(skip)]
+    pub(super) is_repeat: bool,
 }
 
 #[derive(Deserialize)]
@@ -149,15 +152,17 @@ impl Ticket {
             prompt: Vec<u32>,
         }
         let unreadable = |error| JobError::new("internal", format!("the job's answer cannot be read: {error}"));
+        let is_stored = self.request.is_stored();
         let answer = desk.run(self.request, self.key)?;
-        let mut job: Job = serde_json::from_slice(answer.as_ref()).map_err(unreadable)?;
+        let job: Job = serde_json::from_slice(answer.as_ref()).map_err(unreadable)?;
         if job.status != "succeeded" {
             // OpenAI has no finish reason for this, and part of an answer must not pass for all of it.
-            let detail = format!("the job was cancelled; GET /v1/jobs/{} has its text so far and its receipt", job.id);
+            let kept = if is_stored { "its text so far and its receipt" } else { "its receipt" };
+            let detail = format!("the job was cancelled; GET /v1/jobs/{} has {kept}", job.id);
             return Err(JobError::new("cancelled", detail));
         }
-        let Transcript { prompt } = serde_json::from_str(&std::mem::take(&mut job.transcript)).map_err(unreadable)?;
-        Ok(Box::new(Job { prompt, prompt_text: self.echo, ..job }))
+        let Transcript { prompt } = serde_json::from_str(&job.transcript).map_err(unreadable)?;
+        Ok(Box::new(Job { prompt, prompt_text: self.echo, is_repeat: answer.is_repeat(), ..job }))
     }
 }
 

@@ -11,7 +11,8 @@ use super::request::{Api, Completion};
 
 const FIELDS: &str = "model prompt messages max_tokens max_completion_tokens temperature top_p top_k seed stop echo \
     logprobs top_logprobs stream stream_options n tools chat chat_template_kwargs fabric fabric_schedule exclude \
-    objective deadline_ms max_slowdown cross_check measure nonce score_prompt fit_context op a output";
+    objective deadline_ms max_slowdown cross_check measure nonce score_prompt fit_context op a output store \
+    stop_token_ids user cache_salt cache_prompt model_defaults";
 
 fn any_json() -> impl Strategy<Value = Value> {
     let words = || select(vec!["", "cpu", "user", "text", "type", "role", "content", "7", "é\u{0}"]);
@@ -86,8 +87,8 @@ proptest! {
         body in sound_body(),
         extras in subsequence(vec![
             ("n", json!(1)), ("best_of", json!(1.0)), ("frequency_penalty", json!(0)), ("presence_penalty", json!(-0.0)),
-            ("logit_bias", json!({})), ("tools", json!([])), ("tool_choice", json!("auto")), ("user", json!("u")),
-            ("response_format", json!({"type": "text"})), ("temperature", json!(1)), ("audio", Value::Null),
+            ("logit_bias", json!({})), ("tools", json!([])), ("tool_choice", json!("auto")), ("keep_alive", json!("5m")),
+            ("response_format", json!({"type": "text"})), ("cache_prompt", json!(true)), ("audio", Value::Null),
             ("stream", json!(true)), ("metadata", json!({"a": "b"})), ("top_p", Value::Null),
         ], 0..=14),
     ) {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use joulemux_model::Sampler;
+use joulemux_model::SamplingDefaults;
 use joulemux_scheduler::{Objective, Policy};
 use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{MapAccess, Visitor};
@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use super::census::Census;
 use super::{DecodeTask, Request, Task};
 use crate::config::is_cluster_fabric_name;
-use crate::generation::{MessageJson, Prompt, PromptJson};
+use crate::generation::{MessageJson, Prompt, PromptJson, SamplingOptions, Stops};
 use crate::tensors::{Operands, OutputForm, TensorJson, TensorTask};
 use crate::transcript::Scoring;
 use crate::{Cancel, JobError};
@@ -71,10 +71,13 @@ pub(super) struct Body {
     temperature: Option<f64>,
     top_k: Option<u32>,
     top_p: Option<f64>,
+    model_defaults: Option<bool>,
     seed: Option<Seed>,
     stop: Option<Strings>,
+    stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
     prefix_cache: Option<bool>,
+    cache_salt: Option<String>,
     store: Option<bool>,
     fabric_schedule: Option<Vec<String>>,
 
@@ -155,8 +158,10 @@ impl Body {
 
     pub(super) fn request(mut self, id: String, seed_if_absent: u64) -> Result<Request, JobError> {
         let cancel = Cancel::default();
-        if let Some(nonce) = self.nonce.as_ref().filter(|nonce| nonce.len() > MAX_STRING_BYTES) {
-            return Err(JobError::invalid(format!("nonce has {} bytes; use at most {MAX_STRING_BYTES}", nonce.len())));
+        for (name, text) in [("nonce", &self.nonce), ("cache_salt", &self.cache_salt)] {
+            if let Some(bytes) = text.as_ref().map(String::len).filter(|&bytes| bytes > MAX_STRING_BYTES) {
+                return Err(JobError::invalid(format!("{name} has {bytes} bytes; use at most {MAX_STRING_BYTES}")));
+            }
         }
         let policy = self.policy()?;
         let task = match self.op.0 {
@@ -211,14 +216,6 @@ impl Body {
     }
 
     fn decode_task(&mut self, cancel: Cancel, seed_if_absent: u64) -> Result<DecodeTask, JobError> {
-        let seed = match self.seed.take() {
-            None => seed_if_absent,
-            Some(Seed::Number(seed)) => seed,
-            Some(Seed::Text(text)) => {
-                text.parse().map_err(|_| JobError::invalid(format!("seed is {text:?}; use 0 to 2^64 - 1")))?
-            }
-        };
-        let (temperature, top_p) = (self.temperature.take().unwrap_or(0.0), self.top_p.take().unwrap_or(1.0));
         let max_tokens = self.max_tokens.take().unwrap_or(DEFAULT_MAX_TOKENS);
         Ok(DecodeTask {
             cancel,
@@ -228,10 +225,10 @@ impl Body {
             max_tokens,
             fit_context: self.fit_context.take().unwrap_or(false),
             scoring: self.scoring(max_tokens)?,
-            sampler: Sampler::new(temperature, self.top_k.take().unwrap_or(0), top_p, seed)?,
-            stop: strings("stop", self.stop.take(), MAX_STOP_STRINGS)?,
-            ignore_eos: self.ignore_eos.take().unwrap_or(false),
+            sampling: self.sampling(seed_if_absent)?,
+            stops: self.stops()?,
             prefix_cache: self.prefix_cache.take().unwrap_or(true),
+            cache_salt: self.cache_salt.take(),
             store: self.store.take().unwrap_or(true),
             schedule: match self.fabric_schedule.take() {
                 Some(ids) if ids.is_empty() => {
@@ -240,6 +237,35 @@ impl Body {
                 ids => strings("fabric_schedule", ids.map(Strings::Many), MAX_LIST_ENTRIES)?,
             },
         })
+    }
+
+    fn sampling(&mut self, seed_if_absent: u64) -> Result<SamplingOptions, JobError> {
+        let seed = match self.seed.take() {
+            None => seed_if_absent,
+            Some(Seed::Number(seed)) => seed,
+            Some(Seed::Text(text)) => {
+                text.parse().map_err(|_| JobError::invalid(format!("seed is {text:?}; use 0 to 2^64 - 1")))?
+            }
+        };
+        let options = SamplingOptions {
+            temperature: self.temperature.take(),
+            top_k: self.top_k.take(),
+            top_p: self.top_p.take(),
+            seed,
+            model_defaults: self.model_defaults.take().unwrap_or(false),
+        };
+        // A model's defaults are within range, so the job's own values can be checked without it.
+        options.sampler(&SamplingDefaults::default()).map(|_| options)
+    }
+
+    fn stops(&mut self) -> Result<Stops, JobError> {
+        let token_ids = self.stop_token_ids.take().unwrap_or_default();
+        if token_ids.len() > MAX_LIST_ENTRIES {
+            let detail = format!("stop_token_ids has {} entries; use at most {MAX_LIST_ENTRIES}", token_ids.len());
+            return Err(JobError::invalid(detail));
+        }
+        let strings = strings("stop", self.stop.take(), MAX_STOP_STRINGS)?;
+        Ok(Stops { strings, token_ids, ignore_eos: self.ignore_eos.take().unwrap_or(false) })
     }
 
     fn prompt(&mut self) -> Result<Prompt, JobError> {
@@ -281,10 +307,13 @@ impl Body {
             temperature,
             top_k,
             top_p,
+            model_defaults,
             seed,
             stop,
+            stop_token_ids,
             ignore_eos,
             prefix_cache,
+            cache_salt,
             store,
             fabric_schedule
         )

@@ -3,13 +3,12 @@
 mod body;
 mod census;
 
-use joulemux_model::Sampler;
 use joulemux_scheduler::{Policy, absolute_name};
 
 use self::body::Body;
 use self::census::Census;
 use super::random_bytes;
-use crate::generation::{Listener, Piece, Prompt};
+use crate::generation::{Listener, Piece, Prompt, SamplingOptions, Stops};
 use crate::nodes::{Brief, ModelCard};
 use crate::tensors::TensorTask;
 use crate::transcript::Scoring;
@@ -50,11 +49,12 @@ pub(crate) struct DecodeTask {
     pub(crate) max_tokens: u32,
     /// Whether `max_tokens` shrinks to what the context has room for.
     pub(crate) fit_context: bool,
-    pub(crate) sampler: Sampler,
-    pub(crate) stop: Vec<String>,
+    pub(crate) sampling: SamplingOptions,
+    pub(crate) stops: Stops,
     pub(crate) scoring: Option<Scoring>,
-    pub(crate) ignore_eos: bool,
     pub(crate) prefix_cache: bool,
+    /// Divides the caller's prefix cache.
+    pub(crate) cache_salt: Option<String>,
     /// Whether the answer may be kept on disk beside the receipt.
     pub(crate) store: bool,
     pub(crate) schedule: Vec<String>,
