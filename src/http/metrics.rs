@@ -4,10 +4,10 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::http::Method;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{ACCEPT, CONTENT_TYPE, VARY};
+use axum::http::{HeaderMap, Method};
 use axum::response::{IntoResponse, Response};
-use prometheus_client::encoding::text::encode;
+use prometheus_client::encoding::{prometheus_text, text as open_metrics};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -16,6 +16,8 @@ use prometheus_client::registry::Registry;
 use utoipa_axum::routes;
 
 use super::{Routes, Service};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -49,8 +51,9 @@ pub(super) fn routes() -> Routes {
 
 /// Energy, jobs, queues and requests, for Prometheus
 #[utoipa::path(get, path = "/metrics", tag = "service",
-    responses((status = 200, description = "OpenMetrics text", content_type = "application/openmetrics-text")))]
-async fn metrics(State(service): State<Service>) -> Response {
+    responses((status = 200, description = "Prometheus's text format, or OpenMetrics if `Accept` names it",
+        content(("text/plain"), ("application/openmetrics-text")))))]
+async fn metrics(State(service): State<Service>, headers: HeaderMap) -> Response {
     let mut registry = Registry::default();
     register_engine(registry.sub_registry_with_prefix("joulemux"), &service);
     register_desk(registry.sub_registry_with_prefix("joulemux"), &service);
@@ -59,8 +62,22 @@ async fn metrics(State(service): State<Service>) -> Response {
         registry.register("process_resident_memory_bytes", "Resident memory", ConstGauge::new(bytes));
     }
     let mut text = String::new();
-    encode(&mut text, &registry).expect("a string takes any text");
-    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+    let content_type = if accepts_open_metrics(&headers) {
+        open_metrics::encode(&mut text, &registry).map(|()| OPEN_METRICS)
+    } else {
+        prometheus_text::encode(&mut text, &registry).map(|()| prometheus_text::CONTENT_TYPE)
+    };
+    ([(CONTENT_TYPE, content_type.expect("a string takes any text")), (VARY, "accept")], text).into_response()
+}
+
+fn accepts_open_metrics(headers: &HeaderMap) -> bool {
+    let mut ranges = headers.get_all(ACCEPT).iter().flat_map(|value| value.to_str()).flat_map(|list| list.split(','));
+    ranges.any(|range| {
+        let mut parts = range.split(';').map(str::trim);
+        let is_refusal = |part: &str| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0));
+        parts.next().is_some_and(|name| name.eq_ignore_ascii_case("application/openmetrics-text"))
+            && !parts.any(is_refusal)
+    })
 }
 
 fn register_engine(registry: &mut Registry, service: &Service) {

@@ -1,12 +1,13 @@
 //! The log, the metrics and the API's description.
 
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
 use super::{call, metric, small_job};
-use crate::support::{Machine, decode, eventually, with};
+use crate::support::{Machine, decode, eventually, need_program, with};
 
 #[test]
 fn each_request_has_an_id_and_a_line_that_holds_none_of_its_text() {
@@ -75,6 +76,31 @@ fn the_metrics_add_up_what_the_answers_said() {
         ("joulemux_mismatches_total", 0.0),
     ] {
         assert_eq!(metric(&service, series), Some(value), "{series}");
+    }
+}
+
+#[test]
+fn the_metrics_come_in_the_format_that_is_accepted() {
+    let machine = Machine::without_drivers();
+    let service = machine.serve("");
+    service.post("/v1/jobs", small_job().as_bytes());
+    let scrape = |accept| {
+        let mut answer = service.agent.get(format!("{}/metrics", service.url)).header("Accept", accept).call().unwrap();
+        (answer.headers()["content-type"].to_str().unwrap().to_owned(), answer.body_mut().read_to_string().unwrap())
+    };
+    let (content_type, text) =
+        scrape("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.2");
+    assert!(content_type.starts_with("application/openmetrics-text") && text.ends_with("# EOF\n"), "{text}");
+    for accept in ["text/plain", "*/*", "application/openmetrics-text; q=0, text/plain"] {
+        let (content_type, text) = scrape(accept);
+        assert!(content_type.starts_with("text/plain; version=0.0.4"), "{accept}");
+        assert!(text.contains("# TYPE joulemux_jobs_total counter\n") && !text.contains("# EOF"), "{text}");
+    }
+    if need_program("promtool", "promtool", "--version") {
+        fs::write(machine.path("metrics"), scrape("text/plain").1).unwrap();
+        let metrics = File::open(machine.path("metrics")).unwrap();
+        let checked = Command::new("promtool").args(["check", "metrics"]).stdin(metrics).output().unwrap();
+        assert!(checked.status.success(), "{checked:?}");
     }
 }
 
