@@ -7,6 +7,9 @@ use axum::http::request::Parts;
 
 use crate::http::Problem;
 
+/// The name of the service's own user, which no token may have.
+pub(super) const LOCAL: &str = "local";
+
 /// A right beyond running one's own jobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::http) enum Role {
@@ -38,9 +41,20 @@ impl Caller {
         Self { name: name.into(), roles: roles.into() }
     }
 
-    /// The commands run on this machine, and everybody in a service without tokens.
+    /// Whoever can read the data folder: the service's own user, root, and their commands.
     pub(super) fn local() -> Self {
-        Self::new("local", &Role::ALL)
+        Self::new(LOCAL, &Role::ALL)
+    }
+
+    /// A user of this machine. No token's name has a colon, and a uid means somebody else on another node.
+    pub(super) fn of_user(uid: u32, node: Option<&str>) -> Self {
+        // SAFETY: `geteuid` takes no arguments and cannot fail.
+        let own_uid = unsafe { libc::geteuid() };
+        match node {
+            _ if uid == own_uid || uid == 0 => Self::local(),
+            Some(node) => Self::new(&format!("uid:{uid}@{node}"), &[]),
+            None => Self::new(&format!("uid:{uid}"), &[]),
+        }
     }
 
     /// It goes into receipts, and scopes jobs, tensors and the prefix cache. It is never a secret.
@@ -56,7 +70,7 @@ impl Caller {
         if self.has(role) {
             return Ok(());
         }
-        let detail = format!("this needs a token with the role `{}`, which that of {} lacks", role.name(), self.name);
+        let detail = format!("this needs the role `{}`, which the caller {} lacks", role.name(), self.name);
         Err(Problem::new("forbidden", detail))
     }
 }

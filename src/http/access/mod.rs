@@ -2,10 +2,12 @@
 
 mod caller;
 mod origin;
+mod peer;
 mod tls;
 mod tokens;
 
 use axum::http::HeaderMap;
+use tokio::net::TcpStream;
 
 pub(super) use caller::{Caller, Role};
 pub(crate) use tls::Tls;
@@ -16,7 +18,7 @@ use super::Problem;
 /// The rules of one listener.
 #[derive(Default)]
 pub(crate) struct Access {
-    /// Without them everybody is one caller, so the listener must be on loopback.
+    /// Without them each user of the machine is a caller, so the listener must be on loopback.
     pub(crate) tokens: Option<Tokens>,
     pub(crate) tls: Option<Tls>,
     /// Names other than loopback's that a service without tokens answers to.
@@ -24,13 +26,33 @@ pub(crate) struct Access {
 }
 
 impl Access {
+    /// Without tokens, the caller of every request on a new connection. `node` is this one's name in a cluster.
+    pub(super) fn local_user(&self, socket: &TcpStream, node: Option<&str>) -> Result<Caller, Problem> {
+        if self.tokens.is_some() {
+            return Err(tokens::missing());
+        }
+        let unknown = |error| {
+            let cause = format!("the service cannot tell which user this connection belongs to, as {error}");
+            Problem::new("forbidden", format!("{cause}; connect from its own machine, or start it with --tokens FILE"))
+        };
+        peer::peer_uid(socket).map(|uid| Caller::of_user(uid, node)).map_err(unknown)
+    }
+
     /// The caller of a request to `route`, or `None` on an open route.
-    pub(super) fn admit(&self, route: &str, headers: &HeaderMap) -> Result<Option<Caller>, Problem> {
+    pub(super) fn admit(
+        &self,
+        route: &str,
+        headers: &HeaderMap,
+        local_user: &Result<Caller, Problem>,
+    ) -> Result<Option<Caller>, Problem> {
         match &self.tokens {
             Some(_) if is_open(route) => Ok(None),
             Some(tokens) => tokens.identify(headers).map(Some),
             None if is_health_check(route) => Ok(None),
-            None => origin::check(headers, &self.hosts, is_open(route)).map(|()| Some(Caller::local())),
+            None => {
+                origin::check(headers, &self.hosts, is_open(route))?;
+                (!is_open(route)).then(|| local_user.clone()).transpose()
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use axum::http::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use super::caller::LOCAL;
 use super::{Caller, Role};
 use crate::http::Problem;
 
@@ -60,6 +61,7 @@ fn parse_entry(words: &[&str]) -> Result<([u8; 32], Caller)> {
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._@-".contains(&byte)),
         "a name has up to {MAX_NAME_BYTES} letters, digits and `._@-`"
     );
+    ensure!(*name != LOCAL, "the name `{LOCAL}` is the service's own user's, whose jobs it would open; choose another");
     let mut digest = Sha256::digest(token).into();
     match token.strip_prefix("sha256:") {
         Some(text) => digest = hex::FromHex::from_hex(text).ok().context("`sha256:` needs 64 hex digits after it")?,
@@ -90,7 +92,7 @@ mod tests {
         #[test]
         fn each_token_names_its_caller_and_no_other_text_does(
             entries in prop::collection::btree_map(
-                "[!$-~][!-~]{15,40}", ("[a-z._@-]{1,9}", subsequence(&Role::ALL, 0..=2), any::<bool>()), 1..5),
+                "[!$-~][!-~]{15,40}", ("[a-km-z._@-]{1,9}", subsequence(&Role::ALL, 0..=2), any::<bool>()), 1..5),
             gap in "[ \t]{1,3}",
             line_end in "( # a note)?\r?\n(# a line\n|\n)?",
         ) {

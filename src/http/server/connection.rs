@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::pace::{BYTES_PER_SECOND, Pace, Paced};
-use crate::http::{Access, Problem};
+use crate::http::{Access, Caller, Problem};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// Lets a request that has timed out get its 408 before the connection is cut.
@@ -31,6 +31,8 @@ const MAX_LINGER: Duration = Duration::from_secs(10);
 /// What a request knows of its connection.
 pub(in crate::http) struct Client {
     pub(super) peer: SocketAddr,
+    /// Its caller if the service has no tokens.
+    pub(super) local_user: Result<Caller, Problem>,
     pub(super) access: watch::Receiver<Access>,
     /// It came when the limit on connections was reached, so it gets one answer and no work.
     pub(super) is_surplus: bool,

@@ -78,7 +78,7 @@ impl Exchange {
             let detail = format!("all {} connections are in use; try again shortly", self.service.limits.connections);
             return Err(Problem::new("overloaded", detail));
         }
-        self.caller = self.client.access.borrow().admit(self.route(), request.headers())?;
+        self.caller = self.client.access.borrow().admit(self.route(), request.headers(), &self.client.local_user)?;
         if let Some(caller) = &self.caller {
             request.extensions_mut().insert(caller.clone());
         }

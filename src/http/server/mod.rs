@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use joulemux_engine::Membership;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -51,6 +52,7 @@ impl Server {
         let (router, limits, mut stopping) = (self.router.clone(), &self.service.limits, self.stopping.subscribe());
         let timeout = Duration::from_secs(limits.client_timeout_s);
         let mut places = Places { taken: Vec::new(), limit: limits.connections as usize };
+        let membership = self.service.engine.membership();
         tokio::spawn(async move {
             loop {
                 let accepted = tokio::select! {
@@ -60,8 +62,10 @@ impl Server {
                 match accepted {
                     Ok((socket, peer)) => {
                         let (is_surplus, access, pace) = (!places.make_room(), access.clone(), pace::Pace::new());
+                        let local_user = access.borrow().local_user(&socket, membership.as_ref().map(Membership::node));
+                        let owes_body = false.into();
                         let client =
-                            Arc::new(Client { peer, access, is_surplus, pace, timeout, owes_body: false.into() });
+                            Arc::new(Client { peer, local_user, access, is_surplus, pace, timeout, owes_body });
                         let task = connection::serve(socket, Arc::clone(&client), router.clone(), stopping.clone());
                         places.taken.push((client, tokio::spawn(task).abort_handle()));
                     }

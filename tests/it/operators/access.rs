@@ -92,6 +92,13 @@ fn a_hangup_revokes_tokens_unless_the_file_is_broken() {
     assert_eq!(statuses_after(&format!("olga {OPERATOR}"), "reloaded"), [401, 200]);
 }
 
+#[test]
+fn no_token_may_have_the_name_of_the_services_own_user() {
+    let machine = Machine::without_drivers();
+    fs::write(machine.path("tokens"), format!("alice {ALICE}\nlocal {OPERATOR}\n")).unwrap();
+    assert!(machine.expect(2, "serve --tokens tokens").1.contains("line 2: the name `local`"));
+}
+
 /// Writes `NAME.crt` and `NAME.key`.
 pub(crate) fn make_certificate(machine: &Machine, name: &str) {
     let arguments = format!(

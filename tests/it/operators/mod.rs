@@ -2,6 +2,7 @@
 
 mod access;
 mod limits;
+mod users;
 mod watching;
 
 pub(crate) use access::make_certificate;
