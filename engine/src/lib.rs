@@ -48,7 +48,7 @@ pub use bench::{BenchEnergy, BenchMode, BenchRequest, BenchResult, Benchmark};
 pub use cancel::Cancel;
 pub use config::{Config, is_cluster_fabric_name, is_fabric_name};
 pub use conformance::{ConformanceReport, check_conformance};
-pub use data_folder::{Backup, back_up};
+pub use data_folder::{Backup, TOKEN_FILE, URL_FILE, back_up};
 pub use desk::*;
 pub use energy::Energy;
 pub use engine::Engine;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail};
-use joulemux_engine::{Config, Engine, Error, FabricReport, Request, Status};
+use joulemux_engine::{Config, Engine, Error, FabricReport, Request, Status, TOKEN_FILE, URL_FILE};
 use joulemux_receipts::PublicKeys;
 use serde::Deserialize;
 use serde_json::Value;
@@ -17,8 +17,6 @@ use ureq::{Agent, RequestBuilder};
 use super::progress;
 
 const POLL: Duration = Duration::from_millis(100);
-const URL_FILE: &str = "service.url";
-const TOKEN_FILE: &str = "service.token";
 
 pub(super) enum Backend {
     Local(Box<Engine>),
@@ -61,7 +59,6 @@ pub(super) struct Signpost(PathBuf);
 impl Signpost {
     pub(super) fn put_up(data_dir: &Path, url: &str, token: Option<&str>) -> Result<Self> {
         let signpost = Self(data_dir.into());
-        signpost.take_down();
         // A temporary file is its owner's alone, and appears whole.
         let write = |name: &str, text: &str| -> io::Result<()> {
             let mut file = NamedTempFile::new_in(data_dir)?;
@@ -72,18 +69,14 @@ impl Signpost {
         written.with_context(|| format!("cannot write the service's address into {}", data_dir.display()))?;
         Ok(signpost)
     }
-
-    /// A file that stays does no harm: commands check whose address it is, and a token ends with its service.
-    fn take_down(&self) {
-        for name in [URL_FILE, TOKEN_FILE] {
-            let _ = fs::remove_file(self.0.join(name));
-        }
-    }
 }
 
 impl Drop for Signpost {
+    /// A file that stays does no harm, since the next process to lock the folder removes it.
     fn drop(&mut self) {
-        self.take_down();
+        for name in [URL_FILE, TOKEN_FILE] {
+            let _ = fs::remove_file(self.0.join(name));
+        }
     }
 }
 

@@ -182,3 +182,13 @@ fn one_caller_cannot_fill_the_disk_for_everyone() {
     service.job(&small_job());
     assert_eq!(service.get("/readyz").0, 200);
 }
+
+#[test]
+fn an_address_that_a_crash_left_is_gone_before_any_command_can_trust_it() {
+    let machine = Machine::new().without_vulkan();
+    fs::create_dir(machine.path("data")).unwrap();
+    let left = ["data/service.url", "data/service.token"].map(|name| machine.path(name));
+    left.iter().for_each(|path| fs::write(path, "http://127.0.0.1:9").unwrap());
+    machine.expect(0, "fabrics --fabric cpu");
+    assert_eq!(left.map(|path| path.exists()), [false; 2]);
+}

@@ -72,7 +72,8 @@ def chat_case(tokenizer: Any, rng: random.Random) -> Json:
     # A special token in a message is where joulemux differs on purpose, so these hold only other added tokens.
     special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     messages = conversation(rng, [token for token in ["<think>", "</think>"] if token not in special])
-    switches = rng.choice([{}, {"enable_thinking": False}, {"persona": {"a": [1, "<b>"], "b": None}}])
+    choices: list[Json] = [{}, {"enable_thinking": False}, {"persona": {"a": [1, "<b>"], "b": None}}]
+    switches = rng.choice(choices)
     case = {"messages": messages, "switches": switches | {"date": DAY.date().isoformat()}}
     options = {"add_generation_prompt": True, "return_dict": False, **switches}
     try:

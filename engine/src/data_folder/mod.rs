@@ -16,6 +16,10 @@ pub(crate) use disk::{Disk, DiskClaim, Purpose};
 
 use crate::Error;
 
+/// Where the service that holds a data folder listens.
+pub const URL_FILE: &str = "service.url";
+/// The token with which commands reach that service.
+pub const TOKEN_FILE: &str = "service.token";
 const LOCK: &str = "lock";
 const LOG_DB: &str = "log.db";
 pub(crate) const JOBS_DB: &str = "jobs.db";
@@ -35,10 +39,22 @@ pub(crate) fn lock(data_dir: &Path) -> Result<File, Error> {
     let path = data_dir.join(LOCK);
     let file = private_file().create(true).open(&path).map_err(Error::file(&path))?;
     match file.try_lock() {
-        Ok(()) => Ok(file),
+        Ok(()) => remove_old_address(data_dir).map(|()| file),
         Err(TryLockError::WouldBlock) => Err(Error::Locked(data_dir.into())),
         Err(TryLockError::Error(error)) => Err(Error::file(&path)(error)),
     }
+}
+
+/// Commands send their jobs to this address while the folder is locked. After a crash, another user may listen there.
+fn remove_old_address(data_dir: &Path) -> Result<(), Error> {
+    for path in [URL_FILE, TOKEN_FILE].map(|name| data_dir.join(name)) {
+        if let Err(error) = fs::remove_file(&path)
+            && error.kind() != ErrorKind::NotFound
+        {
+            return Err(Error::file(&path)(error));
+        }
+    }
+    Ok(())
 }
 
 /// The folder itself keeps its mode, because it may hold more than what is ours.

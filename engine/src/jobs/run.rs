@@ -49,10 +49,10 @@ impl<'a> Run<'a> {
                 (task.operands.op(), Prepared::Tensor(TensorJob::new(task, &engine.store, &caller, cancel)?))
             }
             Task::Decode(task) => match engine.model(&task.model) {
-                Ok(served) => ("decode", Prepared::Decode(Box::new(DecodeJob::new(task, served, &caller)?))),
+                Ok(served) => ("decode", Prepared::Decode(Box::new(DecodeJob::new(*task, served, &caller)?))),
                 Err(error) => {
                     let model = remote_model.map_or_else(|| engine.model_elsewhere(&task.model, error), Ok)?;
-                    ("decode", Prepared::Elsewhere(Box::new(task), model))
+                    ("decode", Prepared::Elsewhere(task, model))
                 }
             },
         };

@@ -17,7 +17,7 @@ impl Case<'_> {
         let transcript = self.transcript()?;
         let seed = transcript.sampling.sampler().map_or(0, |sampler| sampler.seed);
         let task_of = |json: &Vec<u8>| match self.request(json, seed)?.task {
-            Task::Decode(task) => Ok(task),
+            Task::Decode(task) => Ok(*task),
             Task::Tensor(_) => Err(self.other_op()),
         };
         let tasks: Vec<DecodeTask> = self.evidence.requests.iter().map(task_of).collect::<Result<_, _>>()?;

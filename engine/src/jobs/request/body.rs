@@ -173,7 +173,7 @@ impl Body {
                 let operands = Operands::Softmax(Box::new(required("x", &mut self.x)?.0));
                 Task::Tensor(TensorTask { operands, output: self.output.take().map(|form| form.0) })
             }
-            Op::Decode => Task::Decode(self.decode_task(cancel.clone(), seed_if_absent)?),
+            Op::Decode => Task::Decode(Box::new(self.decode_task(cancel.clone(), seed_if_absent)?)),
         };
         match self.leftover_field() {
             Some(name) => Err(JobError::invalid(format!("{name} is not a field of this op; leave it out"))),

@@ -39,7 +39,7 @@ pub struct Request {
 #[derive(Debug)]
 pub(crate) enum Task {
     Tensor(TensorTask),
-    Decode(DecodeTask),
+    Decode(Box<DecodeTask>),
 }
 
 #[derive(Clone, Debug)]
