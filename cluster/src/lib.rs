@@ -23,7 +23,7 @@ use broker::Broker;
 pub use connection::{Access, Servers, Settings};
 
 /// One for each attempt that runs here, with room for those that wait or are declined.
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 const LEAVING: Duration = Duration::from_secs(2);
 
 /// A node's membership. Its calls block, so they must not come from an async task.
@@ -38,7 +38,7 @@ impl Cluster {
     /// Returns at once. The node joins in the background, and again whenever it has lost the broker.
     pub fn join(desk: Arc<Desk>, settings: Settings) -> io::Result<Self> {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime.thread_name("jmx-nats").worker_threads(1).max_blocking_threads(MOST_THREADS);
+        runtime.thread_name("jmx-nats").worker_threads(1).max_blocking_threads(MAX_THREADS);
         let runtime = runtime.enable_all().build()?;
         let broker = Arc::new(Broker::new(runtime.handle().clone()));
         let (node, (leaving, is_leaving)) = (Node::new(desk, broker.clone()), watch::channel(false));

@@ -16,7 +16,7 @@ use crate::layout::{self, Fault, Layout};
 /// An order is delivered again if its node has said nothing of it for this long.
 const ACK_WAIT: Duration = Duration::from_secs(10);
 const PROGRESS_PERIOD: Duration = Duration::from_secs(3);
-const MOST_UNACKNOWLEDGED: i64 = 1000;
+const MAX_UNACKNOWLEDGED: i64 = 1000;
 /// The queue of a node that never comes back is removed after this.
 const QUEUE_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
@@ -32,7 +32,7 @@ impl Queue {
             durable_name: Some(node.into()),
             filter_subject: layout::orders_for(node),
             ack_wait: ACK_WAIT,
-            max_ack_pending: MOST_UNACKNOWLEDGED,
+            max_ack_pending: MAX_UNACKNOWLEDGED,
             inactive_threshold: QUEUE_LIFETIME,
             ..pull::Config::default()
         };

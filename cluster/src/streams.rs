@@ -6,7 +6,7 @@ use async_nats::jetstream::{Context, ErrorCode};
 
 use crate::layout::Fault;
 
-const LEAST_BYTES: i64 = 1 << 20;
+const MIN_BYTES: i64 = 1 << 20;
 
 /// A stream that has a size limit is left as its operator has it. One without gets a limit, and is made afresh if it is
 /// on the wrong storage, which NATS cannot change.
@@ -21,7 +21,7 @@ pub(crate) async fn open(jetstream: &Context, wanted: Config) -> Result<Stream, 
         },
     };
     // A limit under what a stream holds would drop its oldest messages.
-    let least_bytes = existing.as_ref().map_or(0, |info| info.state.bytes as i64).max(LEAST_BYTES);
+    let least_bytes = existing.as_ref().map_or(0, |info| info.state.bytes as i64).max(MIN_BYTES);
     let mut max_bytes = wanted.max_bytes.max(least_bytes);
     let (is_new, config) = (existing.is_none(), existing.map_or(wanted, |info| info.config));
     let limited = |max_bytes| Config { max_bytes, ..config.clone() };

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use joulemux_fabrics::{Kind, Opener, Options, Unavailable, discover};
+use joulemux_fabrics::{FabricKind, Opener, Options, Unavailable, discover};
 use joulemux_kernels::cpu::Isa;
 use joulemux_scheduler::{names, split_node};
 
@@ -60,12 +60,12 @@ impl Config {
     }
 
     /// Whether this kind is worth looking for.
-    pub(crate) fn wants(&self, kind: Kind) -> bool {
+    pub(crate) fn wants(&self, kind: FabricKind) -> bool {
         self.fabric.as_ref().is_none_or(|name| names(&kind.to_string(), name))
     }
 
     /// The wanted devices of one kind, with their ids.
-    pub(crate) fn devices(&self, kind: Kind) -> Result<Vec<(String, Opener)>, Unavailable> {
+    pub(crate) fn devices(&self, kind: FabricKind) -> Result<Vec<(String, Opener)>, Unavailable> {
         let options = Options { cpu_name: joulemux_meter::host_cpu_name(), threads: self.threads, isa: self.isa };
         let mut devices: Vec<_> = (0..).map(|index| kind.fabric_id(index)).zip(discover(kind, &options)?).collect();
         if let Some(name) = self.fabric.as_ref().filter(|_| self.wants(kind)) {
@@ -81,7 +81,7 @@ impl Config {
 /// Whether `name` is a kind of fabric, or could be the id of one.
 pub fn is_fabric_name(name: &str) -> bool {
     let index = name.split_once(':').and_then(|(_, index)| index.parse().ok());
-    Kind::ALL.into_iter().any(|kind| name == index.map_or(kind.to_string(), |index| kind.fabric_id(index)))
+    FabricKind::ALL.into_iter().any(|kind| name == index.map_or(kind.to_string(), |index| kind.fabric_id(index)))
 }
 
 /// The same, with `NODE/` before it or not. Either half may then be `*`.

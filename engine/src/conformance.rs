@@ -1,7 +1,7 @@
 //! Runs the conformance cases afresh, whatever verdict is stored.
 
 use joulemux_fabrics::conform::Outcome;
-use joulemux_fabrics::{Kind, Opener, Unavailable};
+use joulemux_fabrics::{FabricKind, Opener, Unavailable};
 use serde::Serialize;
 
 use crate::fleet::{Admission, admit};
@@ -31,7 +31,7 @@ pub struct ConformanceReport {
 pub fn check_conformance(config: &Config) -> impl Iterator<Item = ConformanceReport> {
     let state = State::path(&config.data_dir).exists().then(|| State::open(&config.data_dir).ok()).flatten();
     let devices =
-        Kind::ALL.into_iter().filter(|&kind| config.wants(kind)).flat_map(|kind| match config.devices(kind) {
+        FabricKind::ALL.into_iter().filter(|&kind| config.wants(kind)).flat_map(|kind| match config.devices(kind) {
             Ok(devices) => devices,
             Err(unavailable) => vec![(kind.to_string(), Box::new(|| Err(unavailable)) as Opener)],
         });

@@ -1,7 +1,7 @@
 //! A job's joules: its parts, each with the method and the evidence that produced it.
 
 use joulemux_meter::{Attribution, Share};
-use joulemux_scheduler::{Basis, Charge, Draw, Method, Time, absolute_id};
+use joulemux_scheduler::{Basis, Charge, Method, Power, Time, absolute_id};
 use serde::{Deserialize, Serialize};
 
 use crate::audit::require;
@@ -39,7 +39,7 @@ pub(crate) enum Evidence {
     /// A share of a counter's window, in which the work ran `repeats` times.
     Counter { domain: String, basis: Basis, method: Method, idle_mw: u64, repeats: u64, share: Box<Share> },
     /// The power at which the time is charged.
-    Power(Draw),
+    Power(Power),
 }
 
 impl Energy {
@@ -94,7 +94,7 @@ pub(crate) fn counter_charge(share: &Share, repeats: u64) -> Charge {
 }
 
 impl Part {
-    pub(crate) fn at_power(fabric: &str, draw: Draw, time_ns: u64) -> Self {
+    pub(crate) fn at_power(fabric: &str, draw: Power, time_ns: u64) -> Self {
         Self { fabric: fabric.into(), charge: draw.charge(time_ns), evidence: Evidence::Power(draw), time_ns }
     }
 
@@ -139,29 +139,29 @@ impl Part {
 
     pub(crate) fn method(&self) -> Method {
         match &self.evidence {
-            Evidence::Counter { method, .. } | Evidence::Power(Draw { method, .. }) => *method,
+            Evidence::Counter { method, .. } | Evidence::Power(Power { method, .. }) => *method,
         }
     }
 
     pub(crate) fn domain(&self) -> &str {
         match &self.evidence {
-            Evidence::Counter { domain, .. } | Evidence::Power(Draw { domain, .. }) => domain,
+            Evidence::Counter { domain, .. } | Evidence::Power(Power { domain, .. }) => domain,
         }
     }
 
     pub(crate) fn basis(&self) -> Basis {
         match &self.evidence {
-            Evidence::Counter { basis, .. } | Evidence::Power(Draw { basis, .. }) => *basis,
+            Evidence::Counter { basis, .. } | Evidence::Power(Power { basis, .. }) => *basis,
         }
     }
 }
 
 /// One fabric's time by power, so that rounding happens once per part.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Bill(Vec<(Draw, u64)>);
+pub(crate) struct Bill(Vec<(Power, u64)>);
 
 impl Bill {
-    pub(crate) fn charge(&mut self, draw: &Draw, time: Time) {
+    pub(crate) fn charge(&mut self, draw: &Power, time: Time) {
         self.add_line(draw, draw.time_ns(time));
     }
 
@@ -169,7 +169,7 @@ impl Bill {
         other.0.iter().for_each(|(draw, time_ns)| self.add_line(draw, *time_ns));
     }
 
-    fn add_line(&mut self, draw: &Draw, time_ns: u64) {
+    fn add_line(&mut self, draw: &Power, time_ns: u64) {
         match self.0.iter_mut().find(|(known, _)| known == draw) {
             Some((_, total_ns)) => *total_ns = total_ns.saturating_add(time_ns),
             None => self.0.push((draw.clone(), time_ns)),

@@ -7,14 +7,14 @@ use std::sync::{Arc, OnceLock};
 
 use joulemux_model::{Folders, Model, Progress};
 use joulemux_receipts::Log;
-use joulemux_scheduler::{Decision, Situation};
+use joulemux_scheduler::{Decision, RoutingContext};
 
 use crate::fleet::{Entry, Fleet};
 use crate::jobs::{Run, ServedModel, SpotChecks, random_bytes};
 use crate::nodes::{Brief, Nodes};
 use crate::state::State;
 use crate::tensors::Store;
-use crate::{Config, CostReport, Error, FabricReport, JobError, Kind, Request, Response, Statistics, Status};
+use crate::{Config, CostReport, Error, FabricKind, FabricReport, JobError, Request, Response, Statistics, Status};
 
 /// Runs jobs. Dropping it waits for its threads.
 pub struct Engine {
@@ -106,7 +106,7 @@ impl Engine {
     pub fn check_started(&self) -> Result<(), JobError> {
         let entries = self.fleet.entries();
         let is_usable = |entry: &Entry| {
-            entry.admitted().is_some() && (entry.kind != Kind::Reference || self.fleet.default_pin().is_some())
+            entry.admitted().is_some() && (entry.kind != FabricKind::Reference || self.fleet.default_pin().is_some())
         };
         let cause = match entries.iter().find(|entry| entry.status == Status::Starting) {
             Some(entry) => format!("{} is still being tested", entry.id),
@@ -139,7 +139,7 @@ impl Engine {
         let abroad = self.fleet.nodes.as_ref().zip(request_bytes).map(|(nodes, request_bytes)| {
             nodes.offers(&self.fleet.host.draw(), &run.demand(), request_bytes, |_| None)
         });
-        run.choose(abroad.unwrap_or_default(), Situation::default())
+        run.choose(abroad.unwrap_or_default(), RoutingContext::default())
     }
 
     /// The log of receipts and other signed entries.

@@ -56,7 +56,7 @@ pub use error::{Error, JobError};
 pub use fleet::{CostReport, FabricReport, Status};
 pub use generation::*;
 pub use jobs::*;
-pub use joulemux_fabrics::Kind;
+pub use joulemux_fabrics::FabricKind;
 pub use joulemux_kernels::cpu::Isa;
 pub use joulemux_model::Progress;
 pub use joulemux_scheduler::{Method, Operation};

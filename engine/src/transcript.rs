@@ -1,7 +1,7 @@
 //! The record of a generation, which is the subject of its receipt. Only the caller gets it, and
 //! its salt keeps the receipt from confirming a guessed prompt.
 
-use joulemux_model::{Logprob, Sampler};
+use joulemux_kernels::{Logprob, Sampler};
 use serde::{Deserialize, Serialize};
 
 /// A transcript of version 1 does not say so. Its stop strings matched no special token.

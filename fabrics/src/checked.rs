@@ -15,8 +15,8 @@ use crate::freivalds::ProductCheck;
 use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
 
 /// One core cannot read a large product as fast as a GPU makes it, so each thread takes at least this much.
-const LEAST_BYTES_PER_THREAD: usize = 4 << 20;
-const MOST_THREADS: usize = 8;
+const MIN_BYTES_PER_THREAD: usize = 4 << 20;
+const MAX_THREADS: usize = 8;
 
 /// Gives [`FabricError::WrongResult`] in place of a wrong int8 product. The check is part of the kernel's run, and so
 /// of every time and energy that is measured, predicted or billed.
@@ -95,9 +95,9 @@ struct CheckedGemm {
 
 impl CheckedGemm {
     fn is_right(&self, a: &[i8], product: &[i32]) -> bool {
-        let threads = match (size_of_val(a) + size_of_val(product)) / LEAST_BYTES_PER_THREAD {
+        let threads = match (size_of_val(a) + size_of_val(product)) / MIN_BYTES_PER_THREAD {
             0 | 1 => return self.check.passes(a, product),
-            wanted => wanted.min(MOST_THREADS).min(thread::available_parallelism().map_or(1, usize::from)),
+            wanted => wanted.min(MAX_THREADS).min(thread::available_parallelism().map_or(1, usize::from)),
         };
         let rows = a.len() / self.depth;
         let (cols, rows_per_thread) = (product.len() / rows, rows.div_ceil(threads));

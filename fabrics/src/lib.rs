@@ -5,10 +5,10 @@
 //! of models or energy.
 //!
 //! ```
-//! use joulemux_fabrics::{Kind, Options, discover, run_tensor};
+//! use joulemux_fabrics::{FabricKind, Options, discover, run_tensor};
 //! use joulemux_kernels::{Tensor, TensorPlan, Values};
 //!
-//! let cpu = discover(Kind::Cpu, &Options::default())?.remove(0)()?;
+//! let cpu = discover(FabricKind::Cpu, &Options::default())?.remove(0)()?;
 //! let x = Tensor::new(vec![2], Values::Float32(vec![3.0, 3.0]))?;
 //! let y = run_tensor(&*cpu, &TensorPlan::softmax(&x)?)?;
 //! assert_eq!(y.bytes(), [0.5f32.to_le_bytes(); 2].concat());
@@ -32,8 +32,9 @@ mod tensor;
 mod webgpu;
 
 pub use checked::Checked;
-pub use discover::{Kind, Opener, Options, discover};
+pub use discover::{Opener, Options, discover};
 pub use error::{FabricError, RunError, Unavailable};
 pub use fabric::{Decoder, Fabric, FabricInfo, Kernel, Silicon, Usage};
+pub use joulemux_kernels::FabricKind;
 pub use sequences::Sequences;
 pub use tensor::{Packed, TensorRun, run_tensor};

@@ -17,17 +17,23 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod decode;
+mod fabric_kind;
 pub mod fixed;
+mod logprobs;
 pub mod random;
 pub mod reference;
 mod refusal;
+mod sampler;
 pub mod tables;
 mod tensor;
 mod tensor_plan;
 #[cfg(feature = "wgsl")]
 pub mod wgsl;
 
+pub use fabric_kind::FabricKind;
+pub use logprobs::Logprob;
 pub use refusal::Refusal;
+pub use sampler::Sampler;
 pub use tensor::{Dtype, Matrix, Tensor, Values};
 pub use tensor_plan::{GemmShape, MAX_GEMM_I8_DEPTH, MAX_SOFTMAX_COLS, MAX_TENSOR_BYTES, TensorPlan, TensorWork};
 

@@ -12,6 +12,7 @@ const MAX_RANK: usize = 8;
 
 /// An element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
     /// Signed 8-bit integers.

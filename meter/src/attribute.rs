@@ -17,7 +17,7 @@ const QUIET_SHARE: f64 = 0.02;
 const NEGLIGIBLE_OTHERS: f64 = 0.05;
 const NEGLIGIBLE_OWN: f64 = 0.1;
 /// No calibration is trusted further, whatever it claims.
-const LEAST_CALIBRATION_DEVIATION: f64 = 0.02;
+const MIN_CALIBRATION_DEVIATION: f64 = 0.02;
 /// Rated watts are far off, but by much the same factor for every owner, so their ratio is known to this share.
 const RATED_WEIGHT_ERROR: f64 = 0.5;
 /// A GPU's utilisation lags by up to a second, so it places another process's work only to this share of the gaps.
@@ -145,7 +145,7 @@ impl Scene<'_> {
             .hypot(baseline.idle_mw as f64 * misalignment_us / 1e3);
         let weight_uj = window.work.weight_uj.max(1) as f64;
         let calibration_deviation =
-            (window.work.uncertainty_uj as f64 / weight_uj / Z_90).max(LEAST_CALIBRATION_DEVIATION);
+            (window.work.uncertainty_uj as f64 / weight_uj / Z_90).max(MIN_CALIBRATION_DEVIATION);
         Evidence {
             above_idle_uj: counted_uj as f64 - idle_uj,
             idle_deviation_uj: idle_uncertainty_uj / Z_90,

@@ -1,6 +1,7 @@
 //! Learns a domain's idle power from the stretches in which no job holds it.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::Readings;
 use crate::clock::{SECOND_US, power_mw, scale};
@@ -8,18 +9,18 @@ use crate::poller::Mark;
 use crate::sensor::Spec;
 
 /// A stretch is judged each time that it grows by a shortest window, and begins again after this many.
-const MOST_WINDOWS: u64 = 4;
+const MAX_WINDOWS: u64 = 4;
 /// Idle power wanders by about this much even when nothing shows it.
-const LEAST_UNCERTAINTY: f64 = 0.01;
-/// It drifts with temperature, by this share in a minute, up to [`MOST_DRIFT`].
+const MIN_UNCERTAINTY: f64 = 0.01;
+/// It drifts with temperature, by this share in a minute, up to [`MAX_DRIFT`].
 const DRIFT_PER_MINUTE: f64 = 0.001;
-const MOST_DRIFT: f64 = 0.1;
+const MAX_DRIFT: f64 = 0.1;
 /// In choosing between stretches, a busy core and a minute of age count as these shares of uncertainty.
 const COST_PER_CORE: f64 = 0.25;
 const COST_PER_MINUTE: f64 = 0.02;
 
 /// What a domain draws when this process gives it no work.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Baseline {
     /// The power of the whole domain, with the load below.
     pub idle_mw: u64,
@@ -34,7 +35,7 @@ pub struct Baseline {
 }
 
 /// A stretch in which no job held the domain.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct IdleWindow {
     /// When it began.
     pub start_us: u64,
@@ -49,7 +50,7 @@ pub struct IdleWindow {
 impl Baseline {
     /// The uncertainty of using it at `at_us`.
     pub(crate) fn uncertainty_at_mw(&self, at_us: u64) -> f64 {
-        let drift = (DRIFT_PER_MINUTE * self.age_minutes(at_us)).min(MOST_DRIFT);
+        let drift = (DRIFT_PER_MINUTE * self.age_minutes(at_us)).min(MAX_DRIFT);
         (self.uncertainty_mw as f64).hypot(drift * self.idle_mw as f64)
     }
 
@@ -83,7 +84,7 @@ impl Baseline {
         let load = last.load.since(first.load);
         Self {
             idle_mw: idle_mw as u64,
-            uncertainty_mw: unsteady_mw.hypot(idle_mw * misalignment.hypot(LEAST_UNCERTAINTY)).ceil() as u64,
+            uncertainty_mw: unsteady_mw.hypot(idle_mw * misalignment.hypot(MIN_UNCERTAINTY)).ceil() as u64,
             background_millicores: scale(load.others_ns() as u64, 1, length_us),
             own_millicores: scale(load.own_ns, 1, length_us),
             window: IdleWindow { start_us: first.at_us, end_us: last.at_us, energy_uj, readings },
@@ -108,7 +109,7 @@ impl IdleWatch {
     /// `quiet_since_us` is when the effect of the last job had passed.
     pub(crate) fn add_mark(&mut self, mark: &Mark, quiet_since_us: u64, spec: &Spec) {
         let was_disturbed = self.stretch.first().is_some_and(|first| first.earliest_us < quiet_since_us);
-        if was_disturbed || mark.energy_uj.is_err() || self.windows_judged == MOST_WINDOWS {
+        if was_disturbed || mark.energy_uj.is_err() || self.windows_judged == MAX_WINDOWS {
             self.stretch.clear();
             self.windows_judged = 0;
         }

@@ -12,13 +12,13 @@ use crate::sensor::{Hardware, Spec};
 use crate::statement::Totals;
 use crate::timeline::Timeline;
 use crate::work::{Piece, Pieces, Work};
-use crate::{MeterError, MeterInfo, Share, Span, Statement};
+use crate::{MeterError, MeterInfo, MeterStatement, Share, Span};
 
 /// Power is taken to be back at idle this long after a job, or this many ticks.
 const COOL_DOWN_US: u64 = 100 * MILLISECOND_US;
 const COOL_DOWN_TICKS: u64 = 3;
 /// Beyond this many owners, some were never forgotten, and the older half is dropped.
-const MOST_OWNERS: usize = 1 << 16;
+const MAX_OWNERS: usize = 1 << 16;
 
 /// One owner's spans.
 type Account = Pieces<128>;
@@ -96,11 +96,11 @@ impl Books {
         let piece = Piece { start_us, end_us: span.end_us, work: Work::of(&span, joins_a_batch) };
         self.timeline.add_work(piece);
         self.accounts.entry(span.owner).or_default().push(piece);
-        if self.accounts.len() > MOST_OWNERS {
+        if self.accounts.len() > MAX_OWNERS {
             let last_active_us = |account: &Account| account.0.last().map_or(0, |piece| piece.end_us);
             let mut ages: Vec<_> =
                 self.accounts.iter().map(|(&owner, account)| (last_active_us(account), owner)).collect();
-            let (older, ..) = ages.select_nth_unstable(MOST_OWNERS / 2);
+            let (older, ..) = ages.select_nth_unstable(MAX_OWNERS / 2);
             older.iter().for_each(|(_, owner)| self.forget(*owner));
         }
     }
@@ -144,7 +144,7 @@ impl Books {
         Ok(Share { above_idle_uj, total_uj: above_idle_uj + idle_uj, ..share })
     }
 
-    pub(crate) fn statement(&self, info: &MeterInfo) -> Option<Statement> {
+    pub(crate) fn statement(&self, info: &MeterInfo) -> Option<MeterStatement> {
         Some(self.totals.statement(info, &self.spec.channels, self.timeline.last()?))
     }
 }

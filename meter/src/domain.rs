@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::clock::{SECOND_US, now_us};
 use crate::gauge::Gauge;
 use crate::rating::Rated;
 use crate::sampler::Sampler;
 use crate::sensor::{Discovery, Shortfall};
-use crate::{Baseline, Busy, Hold, MeterError, Rating, Share, Span, Statement};
+use crate::{ActivityGuard, Baseline, BusyGuard, MeterError, MeterStatement, Rating, Share, Span};
 
 /// Hardware overshoots its power limit, and a short kernel the average that a counter shows, by less than this factor.
 const OVERSHOOT: u64 = 2;
@@ -22,9 +23,9 @@ const PATIENCE: Duration = Duration::from_millis(20);
 const FAULTY_WINDOWS: u64 = 2;
 
 /// Where a domain's energy figures come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Source {
+pub enum MeterSource {
     /// The CPU's energy counters, through Linux powercap.
     Rapl,
     /// An NVIDIA board's energy counter.
@@ -39,7 +40,7 @@ pub enum Source {
     Estimate,
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for MeterSource {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(match self {
             Self::Rapl => "rapl",
@@ -53,12 +54,12 @@ impl fmt::Display for Source {
 }
 
 /// What a user is told about a domain's meter.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct MeterInfo {
     /// An id that survives a restart: `host`, or `gpu-` and the card's UUID, PCI address or name.
     pub domain: String,
     /// Where its figures come from.
-    pub source: Source,
+    pub source: MeterSource,
     /// What is counted, such as `package-0 + dram`.
     pub scope: String,
     /// Why there is no counter, or no better one.
@@ -81,7 +82,7 @@ pub struct Domain {
 impl Domain {
     pub(crate) fn new(id: String, discovery: Discovery, rated: Rated, sampler: &mut Sampler) -> Self {
         let Discovery { sensor, mut shortfall, limit_mw } = discovery;
-        let (mut source, mut scope, mut gauge) = (Source::Estimate, rated.scope.to_owned(), None);
+        let (mut source, mut scope, mut gauge) = (MeterSource::Estimate, rated.scope.to_owned(), None);
         if let Some(sensor) = sensor {
             let found = (sensor.source, sensor.scope.clone());
             match sampler.watch(sensor, rated.rating.active_mw) {
@@ -118,13 +119,13 @@ impl Domain {
     }
 
     /// Keeps the domain finely sampled, and out of the baseline. Take one for any work that draws on it.
-    pub fn hold(&self) -> Hold {
-        Hold::new(self.gauge.as_ref())
+    pub fn hold(&self) -> ActivityGuard {
+        ActivityGuard::new(self.gauge.as_ref())
     }
 
     /// Says that a task starts now. Drop the guard once its spans are recorded. It is also a [`hold`](Self::hold).
-    pub fn begin(&self) -> Busy {
-        Busy::new(self.hold())
+    pub fn begin(&self) -> BusyGuard {
+        BusyGuard::new(self.hold())
     }
 
     /// Notes finished work. Record all of it, or it is billed to whoever settles.
@@ -190,7 +191,7 @@ impl Domain {
     }
 
     /// The running totals, up to the counter's next tick. They cover every share that has been settled.
-    pub fn statement(&self) -> Option<Statement> {
+    pub fn statement(&self) -> Option<MeterStatement> {
         let gauge = self.gauge.as_ref()?;
         gauge.books_past(now_us()).unwrap_or_else(|_| gauge.books()).statement(&self.info)
     }

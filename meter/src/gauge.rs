@@ -33,12 +33,12 @@ pub(crate) struct Gauge {
 
 /// While it lives, the domain is sampled finely and is not taken to be idle.
 #[must_use = "the hold ends when it is dropped"]
-pub struct Hold(Option<Arc<Gauge>>);
+pub struct ActivityGuard(Option<Arc<Gauge>>);
 
 /// While it lives, a task is running that has not been recorded yet, and nobody else is billed for it.
 #[must_use = "the task counts as ended when this is dropped"]
-pub struct Busy {
-    hold: Hold,
+pub struct BusyGuard {
+    hold: ActivityGuard,
     since_us: u64,
 }
 
@@ -123,7 +123,7 @@ impl Gauge {
     }
 }
 
-impl Hold {
+impl ActivityGuard {
     pub(crate) fn new(gauge: Option<&Arc<Gauge>>) -> Self {
         if let Some(gauge) = gauge {
             gauge.holds.fetch_add(1, SeqCst);
@@ -133,7 +133,7 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for ActivityGuard {
     fn drop(&mut self) {
         if let Some(gauge) = &self.0 {
             gauge.touch();
@@ -142,8 +142,8 @@ impl Drop for Hold {
     }
 }
 
-impl Busy {
-    pub(crate) fn new(hold: Hold) -> Self {
+impl BusyGuard {
+    pub(crate) fn new(hold: ActivityGuard) -> Self {
         let since_us = now_us();
         if let Some(gauge) = &hold.0 {
             gauge.books().begin(since_us);
@@ -152,7 +152,7 @@ impl Busy {
     }
 }
 
-impl Drop for Busy {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         if let Some(gauge) = &self.hold.0 {
             gauge.books().end(self.since_us);

@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::Source;
+use crate::MeterSource;
 use crate::clock::{MILLISECOND_US, SECOND_US};
 use crate::sensor::{
     Channel, Discovery, Hardware, IMPOSSIBLE_MW, Load, Quantity, Sensor, Shortfall, Spec, read_limit_mw, read_number,
@@ -68,8 +68,8 @@ fn choose(device: &Path, offers: &[Offer]) -> Discovery {
 
 fn sensor(file: PathBuf, quantity: Quantity, scope: &str) -> Sensor {
     let (source, per_unit) = match quantity {
-        Quantity::Energy { .. } => (Source::HwmonEnergy, 1),
-        Quantity::Power { .. } => (Source::HwmonPower, 1_000),
+        Quantity::Energy { .. } => (MeterSource::HwmonEnergy, 1),
+        Quantity::Power { .. } => (MeterSource::HwmonPower, 1_000),
     };
     let channels = vec![Channel { name: file.display().to_string(), quantity }];
     Sensor {

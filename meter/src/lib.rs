@@ -64,12 +64,12 @@ mod simulation;
 
 pub use baseline::{Baseline, IdleWindow};
 pub use clock::now_us;
-pub use domain::{Domain, MeterInfo, Source};
+pub use domain::{Domain, MeterInfo, MeterSource};
 pub use error::MeterError;
-pub use gauge::{Busy, Hold};
+pub use gauge::{ActivityGuard, BusyGuard};
 pub use identity::{GpuIdentity, host_cores, host_cpu_name};
 pub use meters::Meters;
 pub use rating::Rating;
 pub use share::{Attribution, Division, Readings, Share};
-pub use statement::{CounterValue, Statement};
+pub use statement::{CounterValue, MeterStatement};
 pub use work::Span;

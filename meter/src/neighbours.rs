@@ -9,11 +9,11 @@ use crate::clock::MILLISECOND_US;
 use crate::poller::Mark;
 
 const BLOCK_US: u64 = 400 * MILLISECOND_US;
-const MOST_KEPT: usize = 64;
+const MAX_KEPT: usize = 64;
 /// The others' load must differ by this many cores, which is well above the error in reading it.
-const LEAST_CONTRAST: f64 = 0.3;
+const MIN_CONTRAST: f64 = 0.3;
 /// Our own load may differ by this share of that difference.
-const MOST_MISMATCH: f64 = 0.1;
+const MAX_MISMATCH: f64 = 0.1;
 /// The error in a block's power, as a share of it.
 const BLOCK_ERROR: f64 = 0.02;
 
@@ -69,7 +69,7 @@ impl Neighbours {
     fn add_block(&mut self, block: Block) {
         let is_match = |earlier: &Block| {
             let contrast = (block.other_cores - earlier.other_cores).abs();
-            contrast >= LEAST_CONTRAST && (block.own_cores - earlier.own_cores).abs() <= MOST_MISMATCH * contrast
+            contrast >= MIN_CONTRAST && (block.own_cores - earlier.own_cores).abs() <= MAX_MISMATCH * contrast
         };
         let Some(earlier) = self.unpaired.iter().rposition(is_match).and_then(|at| self.unpaired.remove(at)) else {
             return push_bounded(&mut self.unpaired, block);
@@ -84,7 +84,7 @@ impl Neighbours {
 }
 
 fn push_bounded<T>(queue: &mut VecDeque<T>, item: T) {
-    if queue.len() == MOST_KEPT {
+    if queue.len() == MAX_KEPT {
         queue.pop_front();
     }
     queue.push_back(item);

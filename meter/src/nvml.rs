@@ -10,7 +10,7 @@ use nvml_wrapper::{Device, Nvml};
 
 use crate::clock::{MILLISECOND_US, SECOND_US, now_us};
 use crate::sensor::{Channel, Discovery, Hardware, IMPOSSIBLE_MW, Load, Quantity, Sensor, Shortfall, Spec};
-use crate::{GpuIdentity, Source};
+use crate::{GpuIdentity, MeterSource};
 
 /// Boards update every 20 to 100 ms, and NVML does not say which.
 const TICK_US: u64 = 100 * MILLISECOND_US;
@@ -95,9 +95,9 @@ impl Board {
 
     fn into_sensor(self, query: Query, quantity: Quantity) -> Sensor {
         let (source, what, accuracy_percent) = match quantity {
-            Quantity::Energy { .. } => (Source::NvmlEnergy, "energy counter", 6),
+            Quantity::Energy { .. } => (MeterSource::NvmlEnergy, "energy counter", 6),
             // Some boards sample their power for only part of each tick.
-            Quantity::Power { .. } => (Source::NvmlPower, "power reading", 10),
+            Quantity::Power { .. } => (MeterSource::NvmlPower, "power reading", 10),
         };
         let channels = vec![Channel { name: format!("the {what} of GPU-{}", self.uuid), quantity }];
         let device = Arc::new(self.device);

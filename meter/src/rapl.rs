@@ -10,7 +10,7 @@ use crate::clock::MILLISECOND_US;
 use crate::sensor::{
     Channel, Discovery, Hardware, Quantity, Reader, Sensor, Shortfall, Spec, read_limit_mw, read_number,
 };
-use crate::{Source, cpu_time};
+use crate::{MeterSource, cpu_time};
 
 /// In order of preference. AMD's counters are under `intel-rapl` too.
 const CONTROL_TYPES: [&str; 2] = ["intel-rapl", "intel-rapl-mmio"];
@@ -92,7 +92,7 @@ fn choose_counters(packages: &[&Zone], zones: &[Zone], cores: u64) -> Result<Dis
     let (channels, readers) = counters.into_iter().map(Counter::into_channel).unzip();
     let spec =
         Spec { channels, tick_us: TICK_US, accuracy_percent: ACCURACY_PERCENT, hardware: Hardware::Host { cores } };
-    let sensor = Sensor { source: Source::Rapl, scope, spec, readers, load: Box::new(cpu_time::load) };
+    let sensor = Sensor { source: MeterSource::Rapl, scope, spec, readers, load: Box::new(cpu_time::load) };
     Ok(Discovery { sensor: Some(sensor), shortfall, limit_mw })
 }
 

@@ -4,14 +4,14 @@ use std::path::Path;
 use std::{fs, io};
 
 use crate::clock::{SECOND_US, now_us};
-use crate::{MeterError, Source};
+use crate::{MeterError, MeterSource};
 
 /// No package or board draws this much, so a reading that leaps above it is a fault.
 pub(crate) const IMPOSSIBLE_MW: u64 = 5_000_000;
 
 /// The hardware behind one domain. Its energy is the sum over its channels.
 pub(crate) struct Sensor {
-    pub(crate) source: Source,
+    pub(crate) source: MeterSource,
     pub(crate) scope: String,
     pub(crate) spec: Spec,
     /// One for each of the spec's channels.

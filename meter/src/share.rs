@@ -4,6 +4,7 @@
 //! and raw counter values are decimal strings.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::clock::{SECOND_US, energy_uj, scale};
 use crate::poller::Mark;
@@ -11,7 +12,7 @@ use crate::sensor::Channel;
 use crate::tally::Position;
 
 /// Whether an owner had a window to itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Attribution {
     /// No other owner drew on the window, and next to no other load.
@@ -21,7 +22,7 @@ pub enum Attribution {
 }
 
 /// An owner's part of a counter's change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Share {
     /// Whether the owner was alone.
     pub method: Attribution,
@@ -37,7 +38,7 @@ pub struct Share {
 
 /// A window on a counter, and how its energy was divided: `energy_uj` is `idle_uj`, `unexplained_uj` and the rest,
 /// which belongs to the owners by weight.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Division {
     /// The counter's last tick before the owner's first span.
     pub start_us: u64,
@@ -64,7 +65,7 @@ pub struct Division {
 }
 
 /// One channel at both ends of a window, in µJ. A power sensor shows its running integral.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Readings {
     /// The file or NVML query.
     pub channel: String,

@@ -1,19 +1,20 @@
 //! A domain's running totals, against which an auditor can hold the sum of all shares.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::clock::{SECOND_US, power_mw};
 use crate::poller::Mark;
 use crate::sensor::Channel;
-use crate::{MeterInfo, Source};
+use crate::{MeterInfo, MeterSource};
 
 /// All that a domain's counter has shown to this process.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Statement {
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct MeterStatement {
     /// The domain's id.
     pub domain: String,
     /// What was read.
-    pub source: Source,
+    pub source: MeterSource,
     /// The first reading.
     pub since_us: u64,
     /// The latest reading. `covered_us + uncovered_us` lies between the two.
@@ -29,7 +30,7 @@ pub struct Statement {
 }
 
 /// Where a channel stood at a statement's `at_us`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct CounterValue {
     /// The file or NVML query.
     pub channel: String,
@@ -70,14 +71,14 @@ impl Totals {
         }
     }
 
-    pub(crate) fn statement(&self, info: &MeterInfo, channels: &[Channel], last: &Mark) -> Statement {
+    pub(crate) fn statement(&self, info: &MeterInfo, channels: &[Channel], last: &Mark) -> MeterStatement {
         let counter = |(index, channel): (usize, &Channel)| CounterValue {
             channel: channel.name.clone(),
             value: last.positions.get(index).map(|position| position.value.to_string()),
             range_uj: channel.quantity.range_uj().map(|range_uj| range_uj.to_string()),
             wraps: last.positions.get(index).map_or(0, |position| position.wraps),
         };
-        Statement {
+        MeterStatement {
             domain: info.domain.clone(),
             source: info.source,
             since_us: last.at_us - self.covered_us - self.uncovered_us,

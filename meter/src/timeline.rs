@@ -15,7 +15,7 @@ const AGE_PER_LENGTH: u64 = 128;
 const LONGEST_MEMORY_US: u64 = 24 * 3_600 * SECOND_US;
 const MARKS_BETWEEN_THINNINGS: usize = 1_024;
 /// Only a counter that keeps failing and recovering needs more.
-const MOST_INTERVALS: usize = 8_192;
+const MAX_INTERVALS: usize = 8_192;
 
 /// The time from the mark before to `mark`.
 struct Interval {
@@ -136,7 +136,7 @@ impl Timeline {
             kept.push(interval);
         }
         let too_old = kept.partition_point(|interval| interval.mark.at_us + LONGEST_MEMORY_US < now_us);
-        kept.drain(..too_old.max(kept.len().saturating_sub(MOST_INTERVALS)));
+        kept.drain(..too_old.max(kept.len().saturating_sub(MAX_INTERVALS)));
         (self.intervals, self.marks_since_thinning) = (kept, 0);
     }
 

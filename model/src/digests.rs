@@ -1,7 +1,11 @@
 //! What identifies a model in a receipt.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
-use serde_json::{Value, json};
+
+/// [`Digests`] as a receipt holds them. Which parts are named depends on the release that signed it.
+pub type SignedDigests = BTreeMap<String, Option<String>>;
 
 /// The SHA-256, in hex, of everything that decides a model's answers. A file that is absent has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -31,15 +35,32 @@ const FIRST_RELEASE_PARTS: [&str; 5] = ["weights", "config", "generation_config"
 const LATER_PARTS: [&str; 3] = ["tokenizer_config", "special_tokens_map", "added_tokens"];
 
 impl Digests {
+    /// Every part by its name.
+    pub fn to_signed(&self) -> SignedDigests {
+        let parts = [
+            ("weights", Some(self.weights.clone())),
+            ("config", Some(self.config.clone())),
+            ("generation_config", self.generation_config.clone()),
+            ("tokenizer", self.tokenizer.clone()),
+            ("chat_template", self.chat_template.clone()),
+            ("tokenizer_config", self.tokenizer_config.clone()),
+            ("special_tokens_map", self.special_tokens_map.clone()),
+            ("added_tokens", self.added_tokens.clone()),
+            ("commit", self.commit.clone()),
+        ];
+        parts.into_iter().map(|(part, digest)| (part.into(), digest)).collect()
+    }
+
     /// Whether a receipt's digests are those of the first release, which read fewer files.
-    pub fn is_first_release(signed: &Value) -> bool {
-        LATER_PARTS.iter().all(|part| signed.get(part).is_none())
+    pub fn is_first_release(signed: &SignedDigests) -> bool {
+        LATER_PARTS.iter().all(|&part| !signed.contains_key(part))
     }
 
     /// The first part in which this model is not the one that a receipt signed.
-    pub fn difference(&self, signed: &Value) -> Option<&'static str> {
-        let own = json!(self);
+    pub fn difference(&self, signed: &SignedDigests) -> Option<&'static str> {
+        let own = self.to_signed();
         let later_parts = LATER_PARTS.into_iter().filter(|_| !Self::is_first_release(signed));
-        FIRST_RELEASE_PARTS.into_iter().chain(later_parts).find(|&part| own[part] != signed[part])
+        let mut parts = FIRST_RELEASE_PARTS.into_iter().chain(later_parts);
+        parts.find(|&part| own[part].as_ref() != signed.get(part).and_then(Option::as_ref))
     }
 }

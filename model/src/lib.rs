@@ -1,4 +1,4 @@
-//! Language models for joulemux: finding and converting weights, text, and sampling.
+//! Language models for joulemux: finding and converting weights, and reading and writing text.
 //!
 //! A [`Model`] is a checked decode plan and the text handling around it. Conversion uses integers
 //! only, so a checkpoint gives the same plan on every machine. This crate knows no device.
@@ -22,11 +22,9 @@ mod error;
 mod files;
 mod heads;
 mod hub;
-mod logprobs;
 mod model;
 mod quantize;
 mod recipe;
-mod sampler;
 mod shards;
 mod synthetic;
 mod text;
@@ -34,13 +32,11 @@ mod tokenizer;
 
 pub use chat::{DATE_SWITCH, Message};
 pub use config::SamplingDefaults;
-pub use digests::Digests;
+pub use digests::{Digests, SignedDigests};
 pub use error::Error;
 pub use hub::Folders;
-pub use logprobs::Logprob;
 pub use model::{Model, Progress};
-pub use sampler::Sampler;
-pub use text::Speller;
+pub use text::Detokenizer;
 
 /// The settings of this crate's property tests, which draw the same cases on every run.
 #[cfg(test)]

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::Plan;
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::chat::ChatTemplate;
@@ -14,7 +13,7 @@ use crate::config::{Config, GenerationConfig};
 use crate::files::{SIDE_FILES, SmallFile};
 use crate::hub::Snapshot;
 use crate::tokenizer::{ControlTokens, Tokenizer, TokenizerFiles};
-use crate::{Digests, Error, Folders, SamplingDefaults, convert, synthetic};
+use crate::{Digests, Error, Folders, SamplingDefaults, SignedDigests, convert, synthetic};
 
 /// How far a download or a conversion has come.
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +56,7 @@ impl Model {
     pub fn load_as_signed(
         name: &str,
         folders: &Folders,
-        signed: &Value,
+        signed: &SignedDigests,
         progress: &(dyn Fn(Progress<'_>) + Sync),
     ) -> Result<Self, Error> {
         let reading = if Digests::is_first_release(signed) { Reading::FirstRelease } else { Reading::Current };

@@ -71,7 +71,7 @@ fn raw_bytes(name: &str) -> Option<Vec<u8>> {
 /// Builds a generation's text from its tokens' bytes, and says how much of it is final. The work for
 /// a token does not grow with the text.
 #[derive(Clone, Debug, Default)]
-pub struct Speller {
+pub struct Detokenizer {
     stops: Vec<String>,
     text: String,
     /// The rest of `text` may yet turn out to start a stop string.
@@ -81,7 +81,7 @@ pub struct Speller {
     stopped: bool,
 }
 
-impl Speller {
+impl Detokenizer {
     /// `stops` end the text, and never appear in it.
     pub fn new(stops: Vec<String>) -> Self {
         Self { stops, ..Self::default() }

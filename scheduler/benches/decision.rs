@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use joulemux_scheduler::Operation::{Decode, GemmF32, GemmI8, LoadWeights, MoveKv, Prefill, Softmax};
 use joulemux_scheduler::{
-    Basis, Chance, Costs, Draw, Item, Later, Method, Offer, Policy, Situation, Tariff, Time, Work, route,
+    Basis, Chance, CostModel, Costs, Item, Later, Method, Offer, Policy, Power, RoutingContext, Time, Work, route,
 };
 
 const TARGET_NS: u128 = 20_000;
@@ -16,13 +16,13 @@ const DECISIONS: u64 = 10_000;
 const FABRICS: [(&str, &[u32]); 5] =
     [("reference", &[1]), ("cpu", &[16, 8, 4, 1]), ("cuda:0", &[1]), ("cuda:1", &[1]), ("webgpu:0", &[1])];
 
-fn draw(basis: Basis, active_mw: u64) -> Draw {
+fn draw(basis: Basis, active_mw: u64) -> Power {
     let (domain, method) = ("domain".into(), Method::Calibrated);
-    Draw { domain, basis, method, active_mw, idle_mw: 1000, uncertainty_percent: 6, calibration: None }
+    Power { domain, basis, method, active_mw, idle_mw: 1000, uncertainty_percent: 6, calibration: None }
 }
 
 /// The costs of a service that has run for long: every size class has a time, and some a power.
-fn learned(threads: &[u32], power: &Draw, units_per_ns: u64) -> Costs {
+fn learned(threads: &[u32], power: &Power, units_per_ns: u64) -> Costs {
     let mut costs = Costs::default();
     for operation in [GemmI8, GemmF32, Softmax, Prefill, Decode, LoadWeights, MoveKv] {
         for (&threads, class) in threads.iter().flat_map(|threads| (8..72).map(move |class| (threads, class))) {
@@ -37,19 +37,19 @@ fn learned(threads: &[u32], power: &Draw, units_per_ns: u64) -> Costs {
     costs
 }
 
-fn gemm(id: &str, tariff: &Tariff<'_>, index: u64) -> Option<Offer> {
+fn gemm(id: &str, cost_model: &CostModel<'_>, index: u64) -> Option<Offer> {
     let work = Work { operation: GemmI8, size: (1000 + index) << (index % 24) };
-    Some(Offer::priced(id, tariff.quote(&[Item::times(work, 1)])?, 0))
+    Some(Offer::priced(id, cost_model.quote(&[Item::times(work, 1)])?, 0))
 }
 
 /// A generation's first decision is the largest, since it weighs a move between each pair of fabrics.
-fn generation(id: &str, tariff: &Tariff<'_>, index: u64) -> Option<Offer> {
+fn generation(id: &str, cost_model: &CostModel<'_>, index: u64) -> Option<Offer> {
     let item = |operation, size, count| Item::times(Work { operation, size }, count);
     let (weights, rows) = (135_000_000, 2 + index % 100);
     let (load, kv) = (item(LoadWeights, weights, u64::from(id != "cpu")), item(MoveKv, 10_000 * (256 + rows), 1));
-    let prefill = tariff.quote(&[load, item(Prefill, 128 * weights, 2), item(Prefill, rows * weights, 1)])?;
-    let steps = tariff.quote(&[item(Decode, weights, 100)])?;
-    let later = Later { steps, leave: tariff.quote(&[kv])?, arrive: tariff.quote(&[load, kv])? };
+    let prefill = cost_model.quote(&[load, item(Prefill, 128 * weights, 2), item(Prefill, rows * weights, 1)])?;
+    let steps = cost_model.quote(&[item(Decode, weights, 100)])?;
+    let later = Later { steps, leave: cost_model.quote(&[kv])?, arrive: cost_model.quote(&[load, kv])? };
     Some(Offer { later: Some(later), ..Offer::priced(id, prefill, 0) })
 }
 
@@ -59,15 +59,19 @@ fn main() -> ExitCode {
     let costs = FABRICS.map(|(id, threads)| learned(threads, device(id).unwrap_or(&host), 100 << (id.len() % 9)));
     let (policy, mut is_in_time) = (Policy::default(), true);
 
-    type Pricing = fn(&str, &Tariff<'_>, u64) -> Option<Offer>;
+    type Pricing = fn(&str, &CostModel<'_>, u64) -> Option<Offer>;
     for (name, price) in [("GEMM", gemm as Pricing), ("generation", generation)] {
         let time_ns = |index: u64| {
             let started = Instant::now();
             let offers = FABRICS.iter().zip(&costs).map(|(&(id, threads), costs)| {
-                price(id, &Tariff { costs, host: &host, device: device(id), threads }, index).expect("it is calibrated")
+                price(id, &CostModel { costs, host: &host, device: device(id), threads }, index)
+                    .expect("it is calibrated")
             });
             let chance = Some(Chance { draw: (index as u32).wrapping_mul(0x9e37_79b9), allowance_uj: 1 << 30 });
-            black_box(route(offers.collect(), &policy, Situation { chance, ..Situation::default() }).expect("a route"));
+            black_box(
+                route(offers.collect(), &policy, RoutingContext { chance, ..RoutingContext::default() })
+                    .expect("a route"),
+            );
             started.elapsed().as_nanos()
         };
         let mut times_ns: Vec<u128> = (0..DECISIONS).map(time_ns).collect();

@@ -13,7 +13,7 @@ const SHARE_PPM: u128 = 4500;
 /// has its own half, so neither can starve the other. An overrun is a debt that stops its purpose
 /// until it is earned back.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Allowance {
+pub struct ExplorationBudget {
     jobs_uj: u64,
     /// By purpose, with what is granted and not yet settled.
     spent_uj: [u64; 2],
@@ -25,7 +25,7 @@ enum Purpose {
     CrossCheck,
 }
 
-/// Energy that is set aside until [`Allowance::settle`]. If it is dropped, all of it stays spent.
+/// Energy that is set aside until [`ExplorationBudget::settle`]. If it is dropped, all of it stays spent.
 #[derive(Debug)]
 #[must_use]
 pub struct Grant {
@@ -35,7 +35,7 @@ pub struct Grant {
     instead_of_uj: u64,
 }
 
-impl Allowance {
+impl ExplorationBudget {
     /// Takes its share of a finished job's energy.
     pub fn earn(&mut self, above_idle_uj: u64) {
         self.jobs_uj = self.jobs_uj.saturating_add(above_idle_uj);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::curve::{Curve, Expected, Point, Reading, size_class};
 use crate::pace::Pace;
-use crate::{Draw, Observed, Operation, Time, Work};
+use crate::{Observed, Operation, Power, Time, Work};
 
 /// What is added to the error of a time that is borrowed from another thread count.
 const BORROWED_TIME_ERROR: f64 = 1.0;
@@ -34,7 +34,7 @@ pub struct Cell {
     /// The runs since it was calibrated or last drifted, without outliers.
     pub samples: u32,
     /// The power that a counter saw while it was repeated, if one has yet.
-    pub draw: Option<Draw>,
+    pub draw: Option<Power>,
 }
 
 impl Costs {
@@ -59,7 +59,7 @@ impl Costs {
     }
 
     /// Adds or replaces a cell's power.
-    pub fn set_draw(&mut self, work: Work, threads: u32, draw: Draw) {
+    pub fn set_draw(&mut self, work: Work, threads: u32, draw: Power) {
         let (draws, class) = (&mut self.curve_mut(work.operation, threads).draws, size_class(work.size));
         match draws.binary_search_by_key(&class, |(class, _)| *class) {
             Ok(index) => draws[index].1 = draw,
@@ -78,12 +78,12 @@ impl Costs {
     }
 
     /// The measured power that is nearest in thread count, then in operation, then in size.
-    pub fn draw(&self, work: Work, threads: u32) -> Option<&Draw> {
+    pub fn draw(&self, work: Work, threads: u32) -> Option<&Power> {
         Some(self.nearest_draw(work, threads)?.0)
     }
 
     /// The power that was measured for this very cell.
-    pub fn own_draw(&self, work: Work, threads: u32) -> Option<&Draw> {
+    pub fn own_draw(&self, work: Work, threads: u32) -> Option<&Power> {
         let (distance, draw) = self.curve(work.operation, threads)?.nearest_draw(work.size)?;
         (distance == 0).then_some(draw)
     }
@@ -119,7 +119,7 @@ impl Costs {
     }
 
     /// The nearest power, and whether it was measured at this thread count.
-    pub(crate) fn nearest_draw(&self, work: Work, threads: u32) -> Option<(&Draw, bool)> {
+    pub(crate) fn nearest_draw(&self, work: Work, threads: u32) -> Option<(&Power, bool)> {
         if let Some((_, own)) = self.curve(work.operation, threads).and_then(|curve| curve.nearest_draw(work.size)) {
             return Some((own, true));
         }

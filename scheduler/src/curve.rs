@@ -4,13 +4,13 @@
 use serde::{Deserialize, Serialize};
 
 use crate::running::{Observed, Running};
-use crate::{Draw, Operation, Time};
+use crate::{Operation, Power, Time};
 
 /// A slope is taken only between sizes this far apart, or noise would decide it.
 const SLOPE_BASE_RATIO: u64 = 4;
 /// Beyond the largest cell, at least this share of its time is taken to grow with size. Two tiny
 /// sizes can take the same time, and would otherwise make huge work free.
-const LEAST_GROWING_SHARE: f64 = 0.25;
+const MIN_GROWING_SHARE: f64 = 0.25;
 /// What a fit adds to the error of the cells that it rests on: once, and per doubling beyond the largest.
 const FIT_ERROR: f64 = 0.15;
 /// A first sample is held back if it is this many times the most that the fit allows.
@@ -72,7 +72,7 @@ pub(crate) struct Curve {
     /// In order of size.
     pub(crate) points: Vec<Point>,
     /// The measured powers, in order of their size class.
-    pub(crate) draws: Vec<(u32, Draw)>,
+    pub(crate) draws: Vec<(u32, Power)>,
 }
 
 impl Curve {
@@ -84,7 +84,7 @@ impl Curve {
     }
 
     /// The nearest measured power, and how many size classes away it is.
-    pub(crate) fn nearest_draw(&self, size: u64) -> Option<(u32, &Draw)> {
+    pub(crate) fn nearest_draw(&self, size: u64) -> Option<(u32, &Power)> {
         let class = size_class(size);
         self.draws.iter().map(|(other, draw)| (other.abs_diff(class), draw)).min_by_key(|(distance, _)| *distance)
     }
@@ -173,7 +173,7 @@ impl Curve {
                 }
                 Err(_) => {
                     let doublings = f64::from(size_class(size) - size_class(self.points[last].size)) / 2.0;
-                    let ns = at(last).ns * self.scale(last, clock, size, LEAST_GROWING_SHARE);
+                    let ns = at(last).ns * self.scale(last, clock, size, MIN_GROWING_SHARE);
                     Reading { ns, error: at(last).error + FIT_ERROR * (1.0 + doublings) }
                 }
             }

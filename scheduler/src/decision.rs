@@ -1,12 +1,13 @@
 //! The record of a decision, and how an auditor repeats it.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::route::decide;
-use crate::{Objective, Policy, Prediction, RULE_VERSION, Situation, absolute_id, absolute_name};
+use crate::{Objective, Policy, Prediction, RULE_VERSION, RoutingContext, absolute_id, absolute_name};
 
 /// A fabric that was considered.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Candidate {
     /// The fabric's id.
     pub fabric: String,
@@ -33,7 +34,7 @@ impl Candidate {
 }
 
 /// Why the winner won.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
@@ -52,7 +53,7 @@ pub enum Reason {
 }
 
 /// Where a job goes, and all that this depended on besides the job's policy.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Decision {
     /// The winner.
     pub fabric: String,
@@ -67,7 +68,7 @@ pub struct Decision {
     pub instead_of_uj: Option<u64>,
     /// Where the job stood.
     #[serde(flatten)]
-    pub situation: Situation,
+    pub situation: RoutingContext,
     /// Every fabric, in the order that breaks ties.
     pub candidates: Vec<Candidate>,
 }

@@ -1,9 +1,10 @@
-//! From time and power to joules. Predictions, bills and auditors all use [`Draw::charge`].
+//! From time and power to joules. Predictions, bills and auditors all use [`Power::charge`].
 
 use std::iter::Sum;
 use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::Time;
 
@@ -15,7 +16,7 @@ pub(crate) fn capped_sum(a: u64, b: u64) -> u64 {
 }
 
 /// Where a figure comes from, strongest first, so that `max` gives the method of a sum.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Method {
@@ -30,7 +31,7 @@ pub enum Method {
 }
 
 /// Which clock a power applies to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
     /// The power is per busy core.
@@ -40,8 +41,8 @@ pub enum Basis {
 }
 
 /// The power that work draws from one domain.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Draw {
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Power {
     /// The meter's domain.
     pub domain: String,
     /// The clock that the powers apply to.
@@ -59,7 +60,7 @@ pub struct Draw {
     pub calibration: Option<String>,
 }
 
-impl Draw {
+impl Power {
     /// The reading of the clock that this power applies to.
     pub fn time_ns(&self, time: Time) -> u64 {
         match self.basis {
@@ -85,7 +86,7 @@ impl Draw {
 
 /// An amount of energy. In a sum the errors are added whole, because parts that share a counter or
 /// a rating err together.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Charge {
     /// What the work added to the machine's draw.
     pub above_idle_uj: u64,

@@ -13,7 +13,7 @@ pub struct Offer {
     pub quote: Result<Quote, String>,
     /// Work that is ahead of the job there.
     pub queue_us: u64,
-    /// What [`Rent`](crate::Rent) has been paid toward loading the job's model there.
+    /// What [`LoadCredit`](crate::LoadCredit) has been paid toward loading the job's model there.
     pub rent_uj: u64,
     /// The rest of a generation whose prefill is yet to run.
     pub later: Option<Later>,

@@ -1,12 +1,13 @@
 //! What a decision depends on, besides the candidates.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::names::{REFERENCE, absolute_name, names_at, split_node};
 use crate::prediction::is_default;
 
 /// What the router minimises.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Objective {
     /// Energy above idle.
@@ -19,7 +20,7 @@ pub enum Objective {
 }
 
 /// What a job asks of the router.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Policy {
     /// What to minimise.
     pub objective: Objective,
@@ -65,9 +66,9 @@ impl Policy {
 }
 
 /// What differs between the decisions of one job. Each decision records its own.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
-pub struct Situation {
+pub struct RoutingContext {
     /// Takes the place of the policy's pin, as for one step of a schedule.
     #[serde(skip_serializing_if = "is_default")]
     pub pin: Option<String>,
@@ -86,7 +87,7 @@ pub struct Situation {
 }
 
 /// What exploration depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Chance {
     /// A uniformly random number. The low ones explore.
     pub draw: u32,
@@ -98,7 +99,7 @@ pub struct Chance {
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
     pub(crate) policy: &'a Policy,
-    pub(crate) situation: &'a Situation,
+    pub(crate) situation: &'a RoutingContext,
 }
 
 impl<'a> Terms<'a> {

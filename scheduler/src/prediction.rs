@@ -1,6 +1,7 @@
 //! One way to run a job, and how ways are compared.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::energy::capped_sum;
 use crate::{Method, Objective};
@@ -10,7 +11,7 @@ use crate::{Method, Objective};
 pub(crate) const MARGIN_PERCENT: u128 = 10;
 
 /// What a job is expected to cost on one fabric at one thread count.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Prediction {
     /// Above idle, host and device together, with whatever has to be moved there first.
     pub energy_uj: u64,
@@ -34,7 +35,7 @@ pub struct Prediction {
     /// The part of `energy_uj` that loads a model.
     #[serde(default, skip_serializing_if = "is_default")]
     pub load_uj: u64,
-    /// The part of `load_uj` that is not held against this job. See [`Rent`](crate::Rent).
+    /// The part of `load_uj` that is not held against this job. See [`LoadCredit`](crate::LoadCredit).
     #[serde(default, skip_serializing_if = "is_default")]
     pub credit_uj: u64,
     /// Where a generation would go on after its prefill, if not as it began.
@@ -43,7 +44,7 @@ pub struct Prediction {
 }
 
 /// Where a generation's decode steps are expected to run. The decision after the prefill settles it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[expect(missing_docs, reason = "described above")]
 pub struct Onward {
     pub fabric: String,

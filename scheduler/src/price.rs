@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::energy::{MAX_FIGURE, capped_sum};
-use crate::{Basis, Costs, Draw, Method, Operation, Prediction, Work};
+use crate::{Basis, Costs, Method, Operation, Power, Prediction, Work};
 
 /// No time is given a larger error than this share of itself.
-const MOST_TIME_ERROR: f64 = 10.0;
+const MAX_TIME_ERROR: f64 = 10.0;
 
 /// Some work, and how many times it is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,25 +25,25 @@ impl Item {
 
 /// All that sets one fabric's prices.
 #[derive(Clone, Copy, Debug)]
-pub struct Tariff<'a> {
+pub struct CostModel<'a> {
     /// Its times, and the powers that were measured on it.
     pub costs: &'a Costs,
     /// The power of one of the host's cores. All fabrics share it until they have their own, so that
     /// none looks cheap for being unmeasured.
-    pub host: &'a Draw,
+    pub host: &'a Power,
     /// A GPU's rated power, which stands in until one is measured. `None` if the fabric runs on the host.
-    pub device: Option<&'a Draw>,
+    pub device: Option<&'a Power>,
     /// The thread counts on offer.
     pub threads: &'a [u32],
 }
 
-impl<'a> Tariff<'a> {
+impl<'a> CostModel<'a> {
     /// The powers that work is charged at. A GPU pays for its own time, and then for the host's.
-    pub fn draws(&self, work: Work, threads: u32) -> impl Iterator<Item = &'a Draw> + use<'a> {
+    pub fn draws(&self, work: Work, threads: u32) -> impl Iterator<Item = &'a Power> + use<'a> {
         self.draws_with(self.costs.draw(work, threads))
     }
 
-    fn draws_with(&self, measured: Option<&'a Draw>) -> impl Iterator<Item = &'a Draw> + use<'a> {
+    fn draws_with(&self, measured: Option<&'a Power>) -> impl Iterator<Item = &'a Power> + use<'a> {
         [measured.or(self.device).unwrap_or(self.host)].into_iter().chain(self.device.map(|_| self.host))
     }
 
@@ -79,7 +79,7 @@ impl<'a> Tariff<'a> {
             let charge = draw.charge(draw.time_ns(time));
             let clock = expected.clocks[usize::from(draw.basis == Basis::CpuTime)];
             power_error_uj += charge.uncertainty_uj as f64;
-            time_error_uj += charge.above_idle_uj as f64 * clock.error.min(MOST_TIME_ERROR);
+            time_error_uj += charge.above_idle_uj as f64 * clock.error.min(MAX_TIME_ERROR);
             sum.energy_uj = capped_sum(sum.energy_uj, charge.above_idle_uj);
             sum.method = sum.method.max(draw.method);
         }

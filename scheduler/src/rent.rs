@@ -13,9 +13,9 @@ use crate::{Candidate, Decision, Objective, Prediction, Reason, split_node};
 /// without has cost as much as loading them. As in the ski-rental problem, this spends at most one
 /// load more than knowing the future would.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rent(BTreeMap<String, u64>);
+pub struct LoadCredit(BTreeMap<String, u64>);
 
-impl Rent {
+impl LoadCredit {
     /// What has been forgone on `fabric`.
     pub fn paid_uj(&self, fabric: &str) -> u64 {
         self.0.get(fabric).copied().unwrap_or(0)

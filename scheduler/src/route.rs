@@ -7,7 +7,7 @@ use crate::names::{kind_of, split_node};
 use crate::offer::{Ways, ways};
 use crate::policy::Terms;
 use crate::prediction::{MARGIN_PERCENT, best_way};
-use crate::{Candidate, Decision, Offer, Policy, Prediction, Reason, Situation};
+use crate::{Candidate, Decision, Offer, Policy, Prediction, Reason, RoutingContext};
 
 /// Names the rule in receipts. A change of any decision is a new version.
 pub const RULE_VERSION: u32 = 2;
@@ -15,10 +15,10 @@ pub const RULE_VERSION: u32 = 2;
 /// `max_slowdown` allows this much on top, so that it never decides between quick jobs.
 const SLOWDOWN_GRACE_US: u128 = 50_000;
 /// Even a wild guess does not hold a generation against a greater gain than this.
-const MOST_MARGIN_PERCENT: u128 = 75;
+const MAX_MARGIN_PERCENT: u128 = 75;
 
 /// A record lists at most this many fabrics of other nodes, so that a receipt does not grow with the cluster.
-const MOST_REMOTE_CANDIDATES: usize = 16;
+const MAX_REMOTE_CANDIDATES: usize = 16;
 
 /// No fabric may run the job.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,7 +36,7 @@ pub enum RouteError {
 
 /// Picks the fabric and thread count that do best on the objective, among those that the policy
 /// allows. Ties go to the earlier offer.
-pub fn route(offers: Vec<Offer>, policy: &Policy, situation: Situation) -> Result<Decision, RouteError> {
+pub fn route(offers: Vec<Offer>, policy: &Policy, situation: RoutingContext) -> Result<Decision, RouteError> {
     let terms = Terms { policy, situation: &situation };
     decide(shortlist(ways(offers, terms), terms), policy, situation)
 }
@@ -45,7 +45,7 @@ pub fn route(offers: Vec<Offer>, policy: &Policy, situation: Situation) -> Resul
 fn shortlist(fabrics: Vec<Ways>, terms: Terms<'_>) -> Vec<Ways> {
     let is_remote = |fabric: &usize| split_node(&fabrics[*fabric].0).0.is_some();
     let mut remote: Vec<usize> = (0..fabrics.len()).filter(is_remote).collect();
-    if remote.len() <= MOST_REMOTE_CANDIDATES {
+    if remote.len() <= MAX_REMOTE_CANDIDATES {
         return fabrics;
     }
     let unlimited = Field { terms, fabrics: &fabrics, limit_us: u128::MAX };
@@ -57,7 +57,7 @@ fn shortlist(fabrics: Vec<Ways>, terms: Terms<'_>) -> Vec<Ways> {
         (![quickest, winner].contains(&Some(fabric)), !terms.considers(&fabrics[fabric].0), score)
     });
     let mut is_kept = vec![true; fabrics.len()];
-    remote[MOST_REMOTE_CANDIDATES..].iter().for_each(|&fabric| is_kept[fabric] = false);
+    remote[MAX_REMOTE_CANDIDATES..].iter().for_each(|&fabric| is_kept[fabric] = false);
     fabrics.into_iter().zip(is_kept).filter_map(|(ways, is_kept)| is_kept.then_some(ways)).collect()
 }
 
@@ -77,7 +77,11 @@ pub(crate) struct Field<'a> {
     limit_us: u128,
 }
 
-pub(crate) fn decide(mut fabrics: Vec<Ways>, policy: &Policy, situation: Situation) -> Result<Decision, RouteError> {
+pub(crate) fn decide(
+    mut fabrics: Vec<Ways>,
+    policy: &Policy,
+    situation: RoutingContext,
+) -> Result<Decision, RouteError> {
     // A record lists each fabric's best way first, so the order that breaks ties is made here.
     for ways in fabrics.iter_mut().filter_map(|(_, ways)| ways.as_mut().ok()) {
         ways.sort_by(|a, b| (Reverse(a.threads), &a.then).cmp(&(Reverse(b.threads), &b.then)));
@@ -103,7 +107,7 @@ pub(crate) fn decide(mut fabrics: Vec<Ways>, policy: &Policy, situation: Situati
 /// guess's error: a fabric that is left on too high a guess never gets to correct it.
 fn move_margin_percent(staying: &Prediction) -> u128 {
     let error_percent = if staying.samples == 0 { staying.time_error_percent.into() } else { 0 };
-    u128::clamp(error_percent, MARGIN_PERCENT, MOST_MARGIN_PERCENT)
+    u128::clamp(error_percent, MARGIN_PERCENT, MAX_MARGIN_PERCENT)
 }
 
 impl<'a> Field<'a> {

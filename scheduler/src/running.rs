@@ -9,8 +9,8 @@ const OUTLIER_Z: f64 = 3.0;
 /// This many outliers in a row, all on one side, are a drift.
 const DRIFT_RUN: usize = 3;
 /// The floor on the standard deviation. Without it, a few equal samples would make any other an outlier.
-const LEAST_SPREAD: f64 = 0.04;
-const LEAST_SPREAD_NS: f64 = 500.0;
+const MIN_SPREAD: f64 = 0.04;
+const MIN_SPREAD_NS: f64 = 500.0;
 /// The spread assumed of a single sample. Its weight falls as more arrive.
 const FIRST_SPREAD: f64 = 0.2;
 /// Nine in ten samples of a normal distribution lie within this many standard deviations.
@@ -54,7 +54,7 @@ impl Running {
     /// Starts at the first sample, unless that is over `limit_ns`: a first run may compile a kernel,
     /// and a fabric that looks dear gets no second run to correct it.
     pub(crate) fn from_first(sample_ns: f64, fitted_ns: f64, limit_ns: f64) -> Self {
-        if sample_ns <= limit_ns + OUTLIER_Z * LEAST_SPREAD_NS {
+        if sample_ns <= limit_ns + OUTLIER_Z * MIN_SPREAD_NS {
             Self::from_trials(vec![sample_ns])
         } else {
             Self { samples: 0, outliers_ns: vec![sample_ns], ..Self::from_trials(vec![fitted_ns]) }
@@ -111,8 +111,8 @@ impl Running {
     }
 
     fn floored_spread_ns(&self) -> f64 {
-        let least = LEAST_SPREAD.max(FIRST_SPREAD / f64::from(self.samples.max(1)));
-        self.variance.sqrt().max(least * self.mean_ns).max(LEAST_SPREAD_NS)
+        let least = MIN_SPREAD.max(FIRST_SPREAD / f64::from(self.samples.max(1)));
+        self.variance.sqrt().max(least * self.mean_ns).max(MIN_SPREAD_NS)
     }
 
     /// The half-width of a 90% interval for the next sample, as a share of the mean.

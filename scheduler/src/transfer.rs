@@ -1,7 +1,7 @@
 //! What it costs to have a job run on another node.
 
 use crate::energy::{MAX_FIGURE, capped_sum};
-use crate::{Draw, Method, Prediction, Quote};
+use crate::{Method, Power, Prediction, Quote};
 
 /// CPU time on the two nodes and the broker together, for any job. docs/cluster.md has the method.
 const CPU_NS_PER_JOB: u64 = 2_000_000;
@@ -15,7 +15,7 @@ const ROUND_TRIPS: u64 = 3;
 #[derive(Clone, Copy, Debug)]
 pub struct Link<'a> {
     /// The power of one of this node's cores, which stands for those of the other node and the broker too.
-    pub host: &'a Draw,
+    pub host: &'a Power,
     /// To the broker and back.
     pub round_trip_us: u64,
 }

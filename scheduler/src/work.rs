@@ -3,9 +3,10 @@
 use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// Something that a fabric spends time on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     /// An int8 GEMM, with packing and transfers.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// A cell may hold a stranger's text of any length.
-const MOST_PADDING: usize = 200;
+const MAX_PADDING: usize = 200;
 
 /// Rows of cells as aligned columns.
 pub(super) fn table(rows: &[Vec<String>]) -> String {
@@ -13,7 +13,7 @@ pub(super) fn table(rows: &[Vec<String>]) -> String {
         let cells = row
             .iter()
             .enumerate()
-            .map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or(0).min(MOST_PADDING)));
+            .map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or(0).min(MAX_PADDING)));
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")

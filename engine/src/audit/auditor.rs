@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use joulemux_receipts::{AuditError, Entry};
-use joulemux_scheduler::{Charge, Draw, Method, absolute_id};
+use joulemux_scheduler::{Charge, Method, Power, absolute_id};
 use rusqlite::params;
 use serde::Serialize;
 
@@ -25,7 +25,7 @@ use crate::statistics::{CALIBRATION, CROSS_CHECK};
 pub struct Auditor {
     scratch: Scratch,
     /// By the digest that cites each.
-    calibrations: HashMap<String, Draw>,
+    calibrations: HashMap<String, Power>,
     quarantines: Quarantines,
     // The rest is for all logs.
     /// Numbers the entries.
@@ -207,7 +207,7 @@ impl Auditor {
             self.totals.add(self.serial, finished_us, heading, counter_charge(share, 1));
         }
         let digest = format!("sha256:{}", hex::encode(entry.digest));
-        self.calibrations.insert(digest.clone(), Draw { calibration: Some(digest), ..draw });
+        self.calibrations.insert(digest.clone(), Power { calibration: Some(digest), ..draw });
         Ok(())
     }
 
@@ -233,7 +233,7 @@ impl Auditor {
                         self.totals.add(self.serial, span_us.1, heading(Some("measure")), other_runs);
                     }
                 }
-                Evidence::Power(draw @ Draw { calibration: Some(digest), .. }) => {
+                Evidence::Power(draw @ Power { calibration: Some(digest), .. }) => {
                     self.check_citation(entry, draw, digest);
                     self.scratch.add_calibrated(entry, &draw.domain, span_us, part.charge)?;
                 }
@@ -243,8 +243,8 @@ impl Auditor {
         Ok(())
     }
 
-    fn check_citation(&mut self, entry: u64, draw: &Draw, digest: &str) {
-        let figures = |Draw { active_mw, idle_mw, uncertainty_percent, domain, basis, .. }: &Draw| {
+    fn check_citation(&mut self, entry: u64, draw: &Power, digest: &str) {
+        let figures = |Power { active_mw, idle_mw, uncertainty_percent, domain, basis, .. }: &Power| {
             format!("{active_mw} mW ± {uncertainty_percent}% above {idle_mw} mW on {domain} by {basis:?}")
         };
         let detail = match self.calibrations.get(digest) {

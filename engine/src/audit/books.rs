@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use joulemux_meter::{Attribution, CounterValue, Share, Statement};
+use joulemux_meter::{Attribution, CounterValue, MeterStatement, Share};
 use joulemux_scheduler::Charge;
 use rusqlite::{Result, params};
 use serde::Serialize;
@@ -145,7 +145,7 @@ fn difference(earlier: Option<&Meter>, meter: &Meter) -> Result<(u64, u64), Stri
 }
 
 /// Where the channels would stand together if they never wrapped.
-fn position_uj(statement: &Statement) -> Option<u128> {
+fn position_uj(statement: &MeterStatement) -> Option<u128> {
     let number = |text: &str| text.parse::<u64>().ok().map(u128::from);
     statement.counters.iter().try_fold(0, |sum: u128, CounterValue { value, range_uj, wraps, .. }| {
         let wrapped_uj = number(range_uj.as_deref().unwrap_or("0"))? * u128::from(*wraps);

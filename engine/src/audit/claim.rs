@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use joulemux_meter::{Share, Source, Statement};
-use joulemux_scheduler::{Draw, Policy};
+use joulemux_meter::{MeterSource, MeterStatement, Share};
+use joulemux_scheduler::{Policy, Power};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::value::RawValue;
 
@@ -139,7 +139,7 @@ pub(super) struct Device {
 #[derive(Deserialize)]
 pub(super) struct DeviceMeter {
     pub(super) domain: String,
-    pub(super) source: Source,
+    pub(super) source: MeterSource,
 }
 
 #[derive(Deserialize)]
@@ -190,7 +190,7 @@ pub(crate) struct Calibration {
     #[serde(rename = "finished_at", deserialize_with = "microseconds")]
     pub(super) finished_us: u64,
     pub(super) fabrics: (Device,),
-    pub(super) draw: Draw,
+    pub(super) draw: Power,
     pub(super) trials: Vec<Trial>,
 }
 
@@ -207,7 +207,7 @@ pub(crate) struct Meter {
     pub(super) finished_us: u64,
     pub(super) most_mw: u64,
     #[serde(flatten)]
-    pub(super) statement: Statement,
+    pub(super) statement: MeterStatement,
 }
 
 #[derive(Deserialize)]

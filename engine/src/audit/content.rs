@@ -1,6 +1,6 @@
 //! The checks that need only the entry itself.
 
-use joulemux_meter::{Share, Source};
+use joulemux_meter::{MeterSource, Share};
 use joulemux_scheduler::{Basis, Method};
 use serde::Serialize;
 
@@ -161,10 +161,10 @@ fn check_energy(energy: &Energy, devices: &[Device]) -> Outcome {
 
 /// `Share::check` has the rule for every counter, and this the rule for the device's own.
 fn check_counter(share: &Share, domain: &str, Device { meter, id, .. }: &Device) -> Result<(), String> {
-    if meter.domain != domain || meter.source == Source::Rapl {
+    if meter.domain != domain || meter.source == MeterSource::Rapl {
         return Ok(());
     }
-    require!(meter.source != Source::Estimate, "it has readings of {domain}, but says that {id} has no counter");
+    require!(meter.source != MeterSource::Estimate, "it has readings of {domain}, but says that {id} has no counter");
     let length_us = length_us(share);
     require!(
         length_us >= SHORTEST_CARD_WINDOW_US,
@@ -232,7 +232,7 @@ fn check_trials(Calibration { fabrics: (device,), draw, trials, .. }: &Calibrati
         trial.share.check().and_then(|()| check_counter(&trial.share, &draw.domain, device)).map_err(in_trial)?;
         // Only on the host's counter does a GPU's trial hold energy that is not the GPU's.
         let (own_uj, seen_uj) = (trial.above_idle_uj, trial.share.above_idle_uj);
-        let is_shared = draw.basis == Basis::BusyTime && device.meter.source == Source::Rapl;
+        let is_shared = draw.basis == Basis::BusyTime && device.meter.source == MeterSource::Rapl;
         require!(
             own_uj == seen_uj || (is_shared && own_uj < seen_uj),
             "trial {index}: above_idle_uj is {own_uj}, but its readings give {seen_uj}"

@@ -11,7 +11,7 @@ use super::moment;
 use super::scratch::{Scratch, stored};
 
 /// A report names this many jobs in all. It counts the rest.
-const MOST_NAMED: usize = 10_000;
+const MAX_NAMED: usize = 10_000;
 
 /// The jobs that a fabric answered unchecked, from when it was last seen to be right until it passed its tests again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -73,7 +73,7 @@ impl Quarantines {
         let mut results = scratch.0.prepare(
             "SELECT job_id FROM results WHERE fabric = ? AND finished_us >= ? AND started_us <= ? ORDER BY rowid",
         )?;
-        let mut room = MOST_NAMED;
+        let mut room = MAX_NAMED;
         let doubt = |Spell { entry, quarantine: Quarantine { fabric, since_us, .. }, until_us }| {
             let (mut job_ids, mut count) = (Vec::new(), 0);
             let span = params![fabric, since_us, stored(until_us.unwrap_or(u64::MAX))];

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::printable;
 
 /// A report lists this many. It counts the rest.
-const MOST_LISTED: usize = 100;
+const MAX_LISTED: usize = 100;
 
 /// A signed claim that cannot be true.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
@@ -61,7 +61,7 @@ pub(super) struct Findings {
 impl Findings {
     pub(super) fn add(&mut self, fault: FindingKind, entry: u64, detail: &str) {
         self.count += 1;
-        if self.listed.len() < MOST_LISTED {
+        if self.listed.len() < MAX_LISTED {
             self.listed.push(Finding { log: self.log.clone(), fault, entry, detail: printable(detail) });
         }
     }

@@ -3,8 +3,8 @@
 //! The signer chooses `most_mw`, so there are limits of our own too. They are far from any real device's
 //! figures, so that they hold for hardware to come.
 
-use joulemux_meter::{Share, Source};
-use joulemux_scheduler::{Basis, Draw};
+use joulemux_meter::{MeterSource, Share};
+use joulemux_scheduler::{Basis, Power};
 
 use super::claim::{Calibration, Device, Meter};
 use super::content::{Outcome, device, length_us};
@@ -13,12 +13,12 @@ use crate::Energy;
 use crate::energy::{Evidence, Part};
 
 /// For one core or one card. The hottest cards take under half of it.
-const MOST_MW: u64 = 3_000_000;
+const MAX_MW: u64 = 3_000_000;
 /// For all of one host's processors and memory.
-const MOST_HOST_MW: u64 = 100_000_000;
-const MOST_CORES: u64 = 1 << 14;
+const MAX_HOST_MW: u64 = 100_000_000;
+const MAX_CORES: u64 = 1 << 14;
 /// What a busy core or card adds, at the least. A phone's smallest core adds several times as much.
-const LEAST_MW: u64 = 10;
+const MIN_MW: u64 = 10;
 const HOST: &str = "host";
 
 fn watts(power_mw: u64) -> String {
@@ -35,9 +35,9 @@ struct Limits<'a> {
 impl<'a> Limits<'a> {
     fn of(device: &Device, domain: &'a str) -> Result<Self, String> {
         let Device { id, host_cores, .. } = device;
-        require!((1..=MOST_CORES).contains(host_cores), "no host has {host_cores} cores");
+        require!((1..=MAX_CORES).contains(host_cores), "no host has {host_cores} cores");
         let signed_mw = *device.most_mw.get(domain).ok_or_else(|| format!("{id} does not draw on {domain}"))?;
-        let whole_mw = if domain == HOST { (host_cores * MOST_MW).min(MOST_HOST_MW) } else { MOST_MW };
+        let whole_mw = if domain == HOST { (host_cores * MAX_MW).min(MAX_HOST_MW) } else { MAX_MW };
         Ok(Self { domain, signed_mw, whole_mw })
     }
 
@@ -56,18 +56,18 @@ impl<'a> Limits<'a> {
 
     fn check_least(&self, power_mw: u64) -> Result<(), String> {
         require!(
-            power_mw >= LEAST_MW,
+            power_mw >= MIN_MW,
             "the work adds {} on {}, but no busy core or card adds under {}",
             watts(power_mw),
             self.domain,
-            watts(LEAST_MW)
+            watts(MIN_MW)
         );
         Ok(())
     }
 
-    fn check_draw(&self, draw: &Draw) -> Result<(), String> {
+    fn check_draw(&self, draw: &Power) -> Result<(), String> {
         require!(draw.basis == Basis::BusyTime || self.domain == HOST, "only the host is charged by CPU time");
-        self.check_most("the work draws", draw.active_mw.saturating_add(draw.idle_mw), MOST_MW)?;
+        self.check_most("the work draws", draw.active_mw.saturating_add(draw.idle_mw), MAX_MW)?;
         self.check_least(draw.active_mw)
     }
 
@@ -122,14 +122,14 @@ fn describe(active_mw: u64, basis: Basis, fabric: &str) -> String {
 pub(super) fn check_calibration(Calibration { fabrics: (device,), draw, trials, .. }: &Calibration) -> Outcome {
     let limits = Limits::of(device, &draw.domain)?;
     // A trial that had a core for part of the time gives a power that the counter has yet to show.
-    Limits { signed_mw: MOST_MW, ..limits }.check_draw(draw)?;
+    Limits { signed_mw: MAX_MW, ..limits }.check_draw(draw)?;
     trials.iter().try_for_each(|trial| limits.check_window(&trial.share))?;
     Ok(format!("possible: {}", describe(draw.active_mw, draw.basis, &device.id)))
 }
 
 /// Checks what a meter says that it saw in some of its time.
 pub(super) fn check_meter(Meter { statement, most_mw, .. }: &Meter, energy_uj: u64, covered_us: u64) -> Outcome {
-    let whole_mw = if statement.source == Source::Rapl { MOST_HOST_MW } else { MOST_MW };
+    let whole_mw = if statement.source == MeterSource::Rapl { MAX_HOST_MW } else { MAX_MW };
     // A counter moves in bursts, and `most_mw` follows it late, so a short time meets only our own limit.
     let signed_mw = if covered_us < SECOND_US { whole_mw } else { *most_mw };
     let limits = Limits { domain: &statement.domain, signed_mw, whole_mw };

@@ -7,7 +7,7 @@ use super::moment;
 use super::scratch::Scratch;
 
 /// Far more than the jobs that one node runs at once. It keeps a hostile log from taking quadratic time.
-const MOST_OPEN: usize = 4096;
+const MAX_OPEN: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Window {
@@ -85,7 +85,7 @@ impl Sweep {
             );
             findings.add(DoubleBilling, window.entry, &detail);
         }
-        if self.open.len() < MOST_OPEN {
+        if self.open.len() < MAX_OPEN {
             self.open.push(window);
         }
     }

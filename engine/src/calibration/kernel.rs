@@ -10,7 +10,7 @@ use super::workload::{Prepared, Repeat, Workload};
 use crate::fleet::work::tensor_work;
 use crate::tensors::Ref;
 
-const MOST_DEVICE_RUNS: u128 = 100_000;
+const MAX_DEVICE_RUNS: u128 = 100_000;
 
 type Plan = Arc<TensorPlan<'static>>;
 type Pack<Input, Output> = fn(&dyn Fabric, &[Input], usize) -> Result<Box<dyn Kernel<Input, Output>>, FabricError>;
@@ -94,7 +94,7 @@ impl<Input: bytemuck::Pod, Output: Clone + Default + 'static> Repeat for Runs<'_
         let ([rows, _], mut out) = (operands(&self.plan), vec![Output::default(); self.out.len()]);
         let Some(kernel) = &mut self.kernel else { return Ok(None) };
         let Some(once) = kernel.time_on_device(rows, &mut out, 1)? else { return Ok(None) };
-        let repeats = (duration.as_nanos() / once.as_nanos().max(1)).clamp(3, MOST_DEVICE_RUNS) as u32;
+        let repeats = (duration.as_nanos() / once.as_nanos().max(1)).clamp(3, MAX_DEVICE_RUNS) as u32;
         let total = kernel.time_on_device(rows, &mut out, repeats)?;
         if self.digest_of(out)? != self.digest_of(self.out.clone())? {
             return Err(FabricError::Driver("the runs on resident data gave another result".into()).into());

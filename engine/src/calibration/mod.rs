@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{Thread, park, park_timeout};
 use std::time::Duration;
 
-use joulemux_fabrics::{FabricError, Kind, RunError, Silicon};
+use joulemux_fabrics::{FabricError, FabricKind, RunError, Silicon};
 use joulemux_meter::MeterError;
 use joulemux_scheduler::{Operation, Work};
 
@@ -27,7 +27,7 @@ use sample::SAMPLE_ROWS;
 /// The machine counts as idle after this long without a job.
 const QUIET: Duration = Duration::from_millis(300);
 /// A meter that fails this often in a row is left alone for a while.
-const MOST_FAULTS: u32 = 4;
+const MAX_FAULTS: u32 = 4;
 const RETRY_AFTER: Duration = Duration::from_secs(600);
 /// A stored power that is less sure than this is measured again, once, in case the machine is quieter now.
 const SURE_PERCENT: u32 = 30;
@@ -65,7 +65,7 @@ pub(crate) fn trials(member: &Member) -> usize {
 }
 
 pub(crate) fn is_power_measured(fleet: &Fleet, member: &Member) -> bool {
-    if member.kind == Kind::Reference {
+    if member.kind == FabricKind::Reference {
         return fleet.host.draw().calibration.is_some();
     }
     let measured: BTreeSet<Operation> = member.recall(|learned| {
@@ -117,7 +117,7 @@ impl Fleet {
     }
 
     fn subjects(&self) -> Vec<Arc<Member>> {
-        self.admitted().into_iter().filter(|member| member.kind != Kind::Reference).collect()
+        self.admitted().into_iter().filter(|member| member.kind != FabricKind::Reference).collect()
     }
 
     fn calibrate_for_ever(self: &Arc<Self>, after_timing: &dyn Fn(&Arc<Self>)) {
@@ -152,7 +152,7 @@ impl Fleet {
         });
         after_timing(self);
         // The host comes first, because every other fabric's figure includes it.
-        members.sort_by_key(|member| member.kind != Kind::Cpu);
+        members.sort_by_key(|member| member.kind != FabricKind::Cpu);
         // Each fabric has a first power before any has its second, so that they are soon compared alike.
         for most_cells in [1, usize::MAX] {
             members.retain(|member| {
@@ -221,7 +221,7 @@ impl Fleet {
                 if index == 0 { &mut first } else { &mut later }.extend(cells.next());
                 match (&member.rated_device_draw, member.kind) {
                     (Some(_), _) => later.extend(cells),
-                    (None, Kind::Cpu) if index == 0 => later.extend(cells.last()),
+                    (None, FabricKind::Cpu) if index == 0 => later.extend(cells.last()),
                     _ => {}
                 }
             }
@@ -253,11 +253,11 @@ impl Fleet {
             match self.attempt(member, source, Protocol { lease, threads, trials, duration, purpose }, epoch) {
                 Ok(None) => {}
                 Ok(Some(measurement)) => match self.adopt(member, work, threads, &measurement) {
-                    Err(fault) if faults + 1 == MOST_FAULTS => return Err(fault),
+                    Err(fault) if faults + 1 == MAX_FAULTS => return Err(fault),
                     Err(_) => faults += 1,
                     Ok(()) => return Ok(()),
                 },
-                Err(Spoiled::Meter(_)) if faults + 1 < MOST_FAULTS => (faults, *quiet_epoch) = (faults + 1, None),
+                Err(Spoiled::Meter(_)) if faults + 1 < MAX_FAULTS => (faults, *quiet_epoch) = (faults + 1, None),
                 Err(Spoiled::Meter(fault)) => return Err(fault.to_string()),
                 Err(Spoiled::Run(RunError::Fabric(FabricError::OutOfMemory(_)))) => return Ok(()),
                 Err(Spoiled::Run(error)) => {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use joulemux_fabrics::Kind;
+use joulemux_fabrics::FabricKind;
 use joulemux_meter::Share;
-use joulemux_scheduler::{Basis, Draw, Method, Work};
+use joulemux_scheduler::{Basis, Method, Power, Work};
 use serde_json::json;
 
 use super::trial::Trial;
@@ -59,7 +59,10 @@ impl Fleet {
         let host = self.host.draw();
         let is_better =
             host.method != Method::Calibrated || draw.uncertainty_percent <= host.uncertainty_percent.max(30);
-        if member.rated_device_draw.is_none() && is_better && (member.kind == Kind::Cpu || host.calibration.is_none()) {
+        if member.rated_device_draw.is_none()
+            && is_better
+            && (member.kind == FabricKind::Cpu || host.calibration.is_none())
+        {
             self.host.set_draw(draw.clone(), &self.state);
         }
         member.learn(|learned| learned.costs.set_draw(work, threads, draw));
@@ -83,7 +86,7 @@ fn reading<'a>(member: &Member, trial: &'a Trial) -> Option<Reading<'a>> {
     Some(Reading { trial, share, time_ns, above_idle_uj })
 }
 
-fn draw(member: &Member, readings: &[Reading<'_>]) -> Draw {
+fn draw(member: &Member, readings: &[Reading<'_>]) -> Power {
     let sum = |figure: fn(&Reading<'_>) -> u64| readings.iter().map(figure).sum::<u64>();
     let above_idle_uj = sum(|reading| reading.above_idle_uj);
     let active_mw = scale(above_idle_uj, 1_000_000, sum(|reading| reading.time_ns)).max(1);
@@ -98,7 +101,7 @@ fn draw(member: &Member, readings: &[Reading<'_>]) -> Draw {
         Some(_) if Arc::ptr_eq(&member.meter, &member.host.domain) => (Basis::BusyTime, 0),
         Some(_) => (Basis::BusyTime, domain_idle_mw),
     };
-    Draw {
+    Power {
         domain: member.meter.info().domain.clone(),
         basis,
         method: Method::Calibrated,

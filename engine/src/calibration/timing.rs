@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use joulemux_fabrics::{Fabric, FabricError, Kind, RunError, Silicon};
+use joulemux_fabrics::{Fabric, FabricError, FabricKind, RunError, Silicon};
 use joulemux_scheduler::{Operation, Time};
 
 use super::Sample;
@@ -13,11 +13,11 @@ use crate::fleet::{Fleet, Member, Stopwatch};
 const LONGEST_RUN_NS: u64 = 100_000_000;
 /// The same for the reference, which is never chosen, and for a service that has yet to start.
 const LONGEST_QUICK_RUN_NS: u64 = 2_000_000;
-const MOST_RUNS: usize = 7;
+const MAX_RUNS: usize = 7;
 /// Runs of one size stop after this long in all, and at least two runs.
 const ENOUGH_NS: u64 = 30_000_000;
 /// While other processes hold the cores, up to this many runs wait for a quiet moment.
-const MOST_RUNS_UNDER_LOAD: usize = 25;
+const MAX_RUNS_UNDER_LOAD: usize = 25;
 /// Waking a fabric's threads may take this long on a quiet machine.
 const WAKE_NS: u64 = 200_000;
 /// A live job finds the fabric's threads asleep, so a timed run should too.
@@ -37,13 +37,13 @@ pub(super) fn is_affordable(member: &Member, sample: Sample, threads: u32) -> bo
 pub(super) fn samples(member: &Member, operation: Operation) -> impl DoubleEndedIterator<Item = Sample> + use<> {
     let is_on_host = member.info.silicon == Silicon::Host;
     // A software adapter computes far more slowly than memory delivers, so cold copies would only take room.
-    let operands = if is_on_host && member.kind == Kind::Webgpu { Operands::Anywhere } else { Operands::Cold };
+    let operands = if is_on_host && member.kind == FabricKind::Webgpu { Operands::Anywhere } else { Operands::Cold };
     Sample::all(operation, is_on_host, operands)
 }
 
 /// Times what the router needs to price a new fabric. A service leaves the slow sizes until it is idle.
 pub(crate) fn time_at_start(fleet: &Fleet, member: &Member, fabric: &dyn Fabric) -> Result<(), RunError> {
-    let is_quick = fleet.config.calibrate_when_idle || member.kind == Kind::Reference;
+    let is_quick = fleet.config.calibrate_when_idle || member.kind == FabricKind::Reference;
     for operation in operations(fleet) {
         for &threads in &member.thread_counts {
             let is_known = member.recall(|learned| match is_quick {
@@ -100,7 +100,7 @@ pub(super) fn time_runs(
 ) -> Result<Vec<Time>, RunError> {
     repeat.run()?;
     let mut times: Vec<Time> = Vec::new();
-    for runs in 1..=MOST_RUNS_UNDER_LOAD {
+    for runs in 1..=MAX_RUNS_UNDER_LOAD {
         if !may_go_on() {
             return Ok(Vec::new());
         }
@@ -113,7 +113,7 @@ pub(super) fn time_runs(
         let was_starved = fabric.info().silicon == Silicon::Host && times[0].busy_ns > 2 * times[0].cpu_ns + WAKE_NS;
         let total_ns: u64 = times.iter().map(|time| time.busy_ns).sum();
         let enough_ns = if was_starved { 10 * ENOUGH_NS } else { ENOUGH_NS };
-        if (runs >= MOST_RUNS && !was_starved) || (runs >= 2 && total_ns >= enough_ns) {
+        if (runs >= MAX_RUNS && !was_starved) || (runs >= 2 && total_ns >= enough_ns) {
             break;
         }
     }

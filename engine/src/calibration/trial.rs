@@ -14,7 +14,7 @@ use crate::Energy;
 use crate::fleet::{Fleet, Lap, Member, Tab};
 
 /// Times of single runs are kept up to this many.
-const MOST_TIMES: usize = 1 << 16;
+const MAX_TIMES: usize = 1 << 16;
 /// How long an operator's request waits for a quiet moment in which to read idle power.
 const BASELINE_PATIENCE: Duration = Duration::from_secs(8);
 
@@ -174,7 +174,7 @@ impl Session {
             let run_started = Instant::now();
             outcome = repeat.run();
             runs += 1;
-            if times_ns.len() < MOST_TIMES {
+            if times_ns.len() < MAX_TIMES {
                 times_ns.push(run_started.elapsed().as_nanos() as u64);
             }
         }

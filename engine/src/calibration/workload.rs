@@ -14,7 +14,7 @@ use crate::tensors::Ref;
 
 /// Runs take turns among copies of their weights that fill this much, so that none finds them in a cache.
 const COLD_BYTES: u64 = 40 << 20;
-const MOST_COPIES: u64 = 8;
+const MAX_COPIES: u64 = 8;
 /// No job has this slot.
 const SLOT: Slot = Slot(u64::MAX);
 
@@ -63,7 +63,7 @@ impl Operands {
     /// How many copies of this size the runs take turns among.
     pub(super) fn copies(self, size_bytes: u64) -> u64 {
         match self {
-            Self::Cold => (COLD_BYTES / size_bytes.max(1)).clamp(1, MOST_COPIES),
+            Self::Cold => (COLD_BYTES / size_bytes.max(1)).clamp(1, MAX_COPIES),
             Self::Anywhere => 1,
         }
     }

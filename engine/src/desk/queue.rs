@@ -18,7 +18,7 @@ use crate::tensors::Hold;
 use crate::{JobError, Request};
 
 /// A job that was running at this many crashes may be their cause, and is not started again.
-const MOST_STARTS: u32 = 10;
+const MAX_STARTS: u32 = 10;
 /// How often a job looks whether the model, memory or disk space that it waits for is there.
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
@@ -121,7 +121,7 @@ impl Shared {
                 // Its caller has had no answer, and sends it again.
                 Ok(None) => self.ledger.forget(&head)?,
                 Ok(Some(_)) if status == JobStatus::Cancelled => end(cancelled())?,
-                Ok(Some(_)) if starts >= MOST_STARTS => {
+                Ok(Some(_)) if starts >= MAX_STARTS => {
                     end(JobError::new(
                         "internal",
                         format!("the service crashed {starts} times while it ran this job"),

@@ -95,7 +95,7 @@ mod tests {
     use std::sync::Arc;
     use std::time::Duration;
 
-    use joulemux_fabrics::{Decoder, Kernel, Kind, Options, Usage, discover};
+    use joulemux_fabrics::{Decoder, FabricKind, Kernel, Options, Usage, discover};
     use joulemux_kernels::Matrix;
     use joulemux_kernels::decode::Plan;
 
@@ -146,7 +146,7 @@ mod tests {
     }
 
     fn admit_among(names: &'static [&'static str], order: Option<[usize; 2]>) -> (String, Admission) {
-        let reference = discover(Kind::Reference, &Options::default()).unwrap().remove(0)().unwrap();
+        let reference = discover(FabricKind::Reference, &Options::default()).unwrap().remove(0)().unwrap();
         let silicon = joulemux_fabrics::Silicon::Gpu { integrated: false, uuid: None, pci_address: None };
         let mut fabric = Variants { info: FabricInfo { silicon, ..reference.info().clone() }, reference, names };
         let folder = tempfile::tempdir().unwrap();

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
 
 use joulemux_fabrics::conform::{self, Probe};
-use joulemux_fabrics::{Checked, Fabric, FabricError, Kind, Opener, RunError, Unavailable};
+use joulemux_fabrics::{Checked, Fabric, FabricError, FabricKind, Opener, RunError, Unavailable};
 
 use super::member::{is_gpu, meter_of};
 use super::worker::{Queue, Station};
@@ -12,7 +12,7 @@ use super::{Admission, DEVICE_FIX, Entry, Fault, Fleet, Member, Status, admit};
 use crate::calibration;
 
 impl Entry {
-    pub(super) fn starting(kind: Kind, id: String) -> Self {
+    pub(super) fn starting(kind: FabricKind, id: String) -> Self {
         Self {
             id,
             kind,
@@ -38,13 +38,13 @@ impl Entry {
 }
 
 /// Finds the devices of one kind, and gives each a thread.
-pub(super) fn kind(fleet: &Arc<Fleet>, kind: Kind) {
+pub(super) fn kind(fleet: &Arc<Fleet>, kind: FabricKind) {
     let (name, _hold) = (kind.to_string(), fleet.host.domain.hold());
     // Every fabric starts on the host's cores, which would spoil the timing of those before it.
     fleet.entries_when_settled(|entry| match kind {
-        Kind::Cpu => false,
-        Kind::Reference => entry.kind == Kind::Cpu,
-        Kind::Cuda | Kind::Webgpu => entry.is_host(),
+        FabricKind::Cpu => false,
+        FabricKind::Reference => entry.kind == FabricKind::Cpu,
+        FabricKind::Cuda | FabricKind::Webgpu => entry.is_host(),
     });
     match guarded(|| fleet.config.devices(kind)) {
         Err(unavailable) => fleet.replace(&name, |entry| entry.unavailable(unavailable)),
@@ -64,7 +64,7 @@ pub(super) fn kind(fleet: &Arc<Fleet>, kind: Kind) {
 /// Returns what serves the device, unless it is refused.
 fn device(
     fleet: &Fleet,
-    kind: Kind,
+    kind: FabricKind,
     id: &str,
     open: Opener,
 ) -> Result<Option<(Station, Arc<Member>, Queue)>, Unavailable> {
@@ -103,7 +103,7 @@ fn device(
 /// Returns why the fabric is quarantined, if it is. A stored verdict cannot tell whether it has turned bad since.
 fn probe_and_time(fleet: &Fleet, member: &Member, fabric: &dyn Fabric) -> Result<Option<String>, RunError> {
     let stored = fleet.stored_quarantine(member);
-    let probes = if member.kind == Kind::Reference || stored.is_some() { &[][..] } else { &Probe::ALL };
+    let probes = if member.kind == FabricKind::Reference || stored.is_some() { &[][..] } else { &Probe::ALL };
     let probed = probes.iter().try_for_each(|&probe| Ok(conform::probe(fabric, probe)?));
     match probed.and_then(|()| calibration::time_at_start(fleet, member, fabric)) {
         Ok(()) => Ok(stored),

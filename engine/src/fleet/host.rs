@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, RwLock};
 
 use joulemux_meter::Domain;
-use joulemux_scheduler::{Basis, Draw, Method};
+use joulemux_scheduler::{Basis, Method, Power};
 
 use crate::state::State;
 
@@ -14,7 +14,7 @@ pub(crate) struct Host {
     pub(crate) turn: RwLock<()>,
     /// The power of a busy core. All fabrics share it until they have their own, so that none
     /// looks cheap for being unmeasured.
-    draw: Mutex<Arc<Draw>>,
+    draw: Mutex<Arc<Power>>,
     key: String,
 }
 
@@ -26,11 +26,11 @@ impl Host {
         Self { domain, cores, turn: RwLock::new(()), draw: Mutex::new(Arc::new(draw)), key }
     }
 
-    pub(crate) fn draw(&self) -> Arc<Draw> {
+    pub(crate) fn draw(&self) -> Arc<Power> {
         Arc::clone(&self.draw.lock().unwrap())
     }
 
-    pub(crate) fn set_draw(&self, draw: Draw, state: &State) {
+    pub(crate) fn set_draw(&self, draw: Power, state: &State) {
         state.put("host power", &self.key, &draw);
         *self.draw.lock().unwrap() = Arc::new(draw);
     }
@@ -41,9 +41,9 @@ pub(super) fn meter_key(domain: &Domain, origin: &str) -> String {
     format!("{} {} {} | {origin}", domain.info().domain, domain.info().source, domain.info().scope)
 }
 
-pub(super) fn rated_draw(domain: &Domain, basis: Basis, idle_shares: u64) -> Draw {
+pub(super) fn rated_draw(domain: &Domain, basis: Basis, idle_shares: u64) -> Power {
     let rating = domain.rating();
-    Draw {
+    Power {
         domain: domain.info().domain.clone(),
         basis,
         method: Method::Estimated,

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use joulemux_fabrics::conform::Probe;
-use joulemux_fabrics::{Fabric, FabricError, FabricInfo, Kind, RunError, Silicon};
+use joulemux_fabrics::{Fabric, FabricError, FabricInfo, FabricKind, RunError, Silicon};
 use joulemux_kernels::decode::Plan;
 use joulemux_meter::{Domain, GpuIdentity};
-use joulemux_scheduler::{Basis, Costs, Draw, Item, Operation, Quote, Tariff, Time, Work};
+use joulemux_scheduler::{Basis, CostModel, Costs, Item, Operation, Power, Quote, Time, Work};
 use serde::{Deserialize, Serialize};
 
 use super::batch::Rider;
@@ -27,7 +27,7 @@ use crate::tensors::Ref;
 
 pub(crate) struct Member {
     pub(crate) id: String,
-    pub(crate) kind: Kind,
+    pub(crate) kind: FabricKind,
     pub(crate) info: FabricInfo,
     /// The meter of the silicon that computes.
     pub(crate) meter: Arc<Domain>,
@@ -35,7 +35,7 @@ pub(crate) struct Member {
     /// Most first.
     pub(crate) thread_counts: Vec<u32>,
     /// For a GPU, its power until a counter has measured it.
-    pub(crate) rated_device_draw: Option<Draw>,
+    pub(crate) rated_device_draw: Option<Power>,
     /// The models whose weights are on the fabric.
     pub(crate) models: Mutex<BTreeMap<String, Arc<Plan>>>,
     /// The uploaded weights that are packed on it.
@@ -78,10 +78,10 @@ pub(crate) struct Done<T> {
 }
 
 impl Member {
-    pub(super) fn new(fleet: &Fleet, kind: Kind, id: &str, fabric: &dyn Fabric) -> (Arc<Self>, Queue) {
+    pub(super) fn new(fleet: &Fleet, kind: FabricKind, id: &str, fabric: &dyn Fabric) -> (Arc<Self>, Queue) {
         let (info, (meter, card)) = (fabric.info().clone(), meter_of(fleet, fabric.info()));
         let rated_device_draw =
-            card.map(|card| Draw { domain: meter.info().domain.clone(), ..rated_draw(&card, Basis::BusyTime, 1) });
+            card.map(|card| Power { domain: meter.info().domain.clone(), ..rated_draw(&card, Basis::BusyTime, 1) });
         let key = format!("{} | {}", admission::key(&info), meter_key(&meter, &fleet.origin));
         let (tasks, queue) = mpsc::channel();
         let member = Self {
@@ -214,15 +214,15 @@ impl Member {
         self.models.lock().unwrap().contains_key(name)
     }
 
-    pub(crate) fn with_tariff<T>(&self, read: impl FnOnce(Tariff<'_>) -> T) -> T {
+    pub(crate) fn with_cost_model<T>(&self, read: impl FnOnce(CostModel<'_>) -> T) -> T {
         let (host, learned) = (self.host.draw(), self.learned.lock().unwrap());
         let (costs, device) = (&learned.costs, self.rated_device_draw.as_ref());
-        read(Tariff { costs, host: &host, device, threads: &self.thread_counts })
+        read(CostModel { costs, host: &host, device, threads: &self.thread_counts })
     }
 
     /// The price of `items` here, unless the fabric has not been timed for them.
     pub(crate) fn quote(&self, items: &[Item]) -> Option<Quote> {
-        self.with_tariff(|tariff| tariff.quote(items))
+        self.with_cost_model(|cost_model| cost_model.quote(items))
     }
 
     pub(crate) fn expected_ns(&self, work: Work, threads: u32) -> u64 {
@@ -255,8 +255,8 @@ impl Member {
 }
 
 /// A software adapter counts, since its driver compiles the kernels just as a card's does.
-pub(super) fn is_gpu(kind: Kind) -> bool {
-    matches!(kind, Kind::Cuda | Kind::Webgpu)
+pub(super) fn is_gpu(kind: FabricKind) -> bool {
+    matches!(kind, FabricKind::Cuda | FabricKind::Webgpu)
 }
 
 /// The meter that counts a fabric's work and, if it is a GPU, the card's own domain.

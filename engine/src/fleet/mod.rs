@@ -19,10 +19,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{JoinHandle, Thread};
 
-use joulemux_fabrics::{FabricError, Kind, RunError};
-use joulemux_meter::{Hold, Meters};
+use joulemux_fabrics::{FabricError, FabricKind, RunError};
+use joulemux_meter::{ActivityGuard, Meters};
 use joulemux_receipts::Log;
-use joulemux_scheduler::Allowance;
+use joulemux_scheduler::ExplorationBudget;
 
 pub(crate) use admission::{Admission, admit};
 pub(crate) use member::{Done, Member};
@@ -46,7 +46,7 @@ const DEVICE_FIX: &str = "check the device and its driver, then restart joulemux
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) id: String,
-    pub(crate) kind: Kind,
+    pub(crate) kind: FabricKind,
     pub(crate) status: Status,
     pub(crate) reason: Option<String>,
     fix: Option<String>,
@@ -60,7 +60,7 @@ impl Entry {
 
     /// The cpu and the reference start within a second or two, so jobs wait for them.
     pub(crate) fn is_host(&self) -> bool {
-        matches!(self.kind, Kind::Cpu | Kind::Reference)
+        matches!(self.kind, FabricKind::Cpu | FabricKind::Reference)
     }
 }
 
@@ -73,7 +73,7 @@ pub(crate) struct Fleet {
     pub(crate) host: Arc<Host>,
     pub(crate) agenda: Agenda,
     /// What exploration and sampled cross-checks may still spend.
-    pub(crate) allowance: Mutex<Allowance>,
+    pub(crate) allowance: Mutex<ExplorationBudget>,
     pub(crate) tally: Tally,
     origin: String,
     meters: Meters,
@@ -91,7 +91,7 @@ pub(crate) struct Fleet {
 /// While one of these lives, the machine is not idle.
 pub(crate) struct Activity<'a> {
     fleet: &'a Fleet,
-    _hold: Option<Hold>,
+    _hold: Option<ActivityGuard>,
 }
 
 impl Drop for Activity<'_> {
@@ -104,7 +104,7 @@ impl Fleet {
     /// Returns at once. The fabrics come up on their own threads.
     pub(crate) fn start(config: Config, state: State, log: Log, nodes: Option<Nodes>) -> Arc<Self> {
         let (meters, origin) = (Meters::discover(&config.sysfs), log.public_keys().origin().to_owned());
-        let kinds = Kind::ALL.into_iter().filter(|&kind| kind == Kind::Reference || config.wants(kind));
+        let kinds = FabricKind::ALL.into_iter().filter(|&kind| kind == FabricKind::Reference || config.wants(kind));
         let fleet = Arc::new(Self {
             host: Arc::new(Host::new(meters.host(), &state, &origin)),
             entries: Mutex::new(kinds.map(|kind| Entry::starting(kind, kind.to_string())).collect()),
@@ -181,7 +181,7 @@ impl Fleet {
 
     /// A job that names no fabric gets the reference only if nothing else was to be opened.
     pub(crate) fn default_pin(&self) -> Option<String> {
-        self.config.fabric.clone().filter(|_| self.config.wants(Kind::Reference))
+        self.config.fabric.clone().filter(|_| self.config.wants(FabricKind::Reference))
     }
 
     pub(crate) fn admitted(&self) -> Vec<Arc<Member>> {

@@ -14,7 +14,7 @@ use super::{Admission, Entry, Fleet, Member, Status, time_text};
 use crate::JobError;
 
 /// A quarantine names at most this many jobs. Its time covers the older ones.
-const MOST_NAMED: usize = 4096;
+const MAX_NAMED: usize = 4096;
 
 /// The jobs that a fabric has worked on since it was last seen to be right.
 #[derive(Clone, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ impl<'a> Fault<'a> {
 impl Member {
     pub(crate) fn note_job(&self, id: &str) {
         let jobs = &mut self.unchecked.lock().unwrap().jobs;
-        if jobs.len() == MOST_NAMED {
+        if jobs.len() == MAX_NAMED {
             jobs.pop_front();
         }
         jobs.push_back((id.into(), now_us()));

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use joulemux_fabrics::Kind;
+use joulemux_fabrics::FabricKind;
 use joulemux_meter::MeterInfo;
 use joulemux_scheduler::{Charge, Method, Operation, Work};
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub struct FabricReport {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// The kind of fabric.
-    pub kind: Kind,
+    pub kind: FabricKind,
     /// The device's name, once it is open.
     pub device: Option<String>,
     /// The driver; on the CPU, the instruction set and the threads.
@@ -120,10 +120,10 @@ impl Fleet {
     pub(crate) fn costs(&self) -> Vec<CostReport> {
         let mut reports = Vec::new();
         for member in self.admitted() {
-            member.with_tariff(|tariff| {
-                reports.extend(tariff.costs.cells().map(|cell| {
+            member.with_cost_model(|cost_model| {
+                reports.extend(cost_model.costs.cells().map(|cell| {
                     let work = Work { operation: cell.operation, size: cell.size };
-                    let draws = || tariff.draws(work, cell.threads);
+                    let draws = || cost_model.draws(work, cell.threads);
                     let charge: Charge = draws().map(|draw| draw.charge(draw.time_ns(cell.time))).sum();
                     CostReport {
                         fabric: member.id.clone(),

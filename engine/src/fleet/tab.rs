@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLockReadGuard};
 use std::time::Instant;
 
 use joulemux_fabrics::Fabric;
-use joulemux_meter::{Busy, Hold, MeterError, Span, now_us};
+use joulemux_meter::{ActivityGuard, BusyGuard, MeterError, Span, now_us};
 use joulemux_scheduler::{Basis, Method, Time, Work};
 
 use super::Member;
@@ -22,7 +22,7 @@ pub(crate) struct Tab {
     pub(crate) member: Arc<Member>,
     pub(crate) bill: Bill,
     owner: u64,
-    _holds: Vec<Hold>,
+    _holds: Vec<ActivityGuard>,
 }
 
 impl Tab {
@@ -72,7 +72,7 @@ pub(crate) struct Lap<'a> {
     is_vouched: bool,
     start_us: u64,
     stopwatch: Stopwatch,
-    _busy: Vec<Busy>,
+    _busy: Vec<BusyGuard>,
     _turn: Option<RwLockReadGuard<'a, ()>>,
 }
 
@@ -103,7 +103,8 @@ impl<'a> Lap<'a> {
         let (time, end_us) = (self.stopwatch.read(fabric), now_us());
         let all_rows: u64 = riders.iter().map(|(_, rows)| rows).sum();
         self.member.note_usage(fabric);
-        let draws: Vec<_> = self.member.with_tariff(|tariff| tariff.draws(work, self.threads).cloned().collect());
+        let draws: Vec<_> =
+            self.member.with_cost_model(|cost_model| cost_model.draws(work, self.threads).cloned().collect());
         let book = |&(Ticket { owner, .. }, rows): &(Ticket, u64)| {
             let share = Time { busy_ns: time.busy_ns * rows / all_rows, cpu_ns: time.cpu_ns * rows / all_rows };
             let mut bill = Bill::default();

@@ -14,9 +14,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use joulemux_fabrics::Sequences;
+pub use joulemux_kernels::Logprob;
+use joulemux_kernels::Sampler;
 use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
-pub use joulemux_model::{Logprob, Speller};
-use joulemux_model::{Model, Sampler};
+pub use joulemux_model::Detokenizer;
+use joulemux_model::Model;
 use sha2::{Digest, Sha256};
 
 use self::follow::Claim;

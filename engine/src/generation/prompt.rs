@@ -7,9 +7,9 @@ use serde_json::{Map, Value};
 use crate::JobError;
 
 /// No tokenizer makes one token of more text than this, so a longer prompt is refused unread.
-const MOST_BYTES_PER_TOKEN: usize = 256;
+const MAX_BYTES_PER_TOKEN: usize = 256;
 /// No template spends less on the frame of a message, so that empty ones count too.
-const LEAST_BYTES_PER_MESSAGE: usize = MOST_BYTES_PER_TOKEN;
+const MIN_BYTES_PER_MESSAGE: usize = MAX_BYTES_PER_TOKEN;
 const USUAL_BYTES_PER_TOKEN: usize = 4;
 /// Fields of a message that the template is not given: labels, and what clients add to an earlier answer.
 const IGNORED_FIELDS: [&str; 9] = [
@@ -104,11 +104,11 @@ impl Prompt {
             Self::Tokens(_) => 0,
             Self::Text(text) => text.len(),
             Self::Chat { messages, switches } => {
-                let said = messages.iter().map(|message| message.content.len().max(LEAST_BYTES_PER_MESSAGE));
+                let said = messages.iter().map(|message| message.content.len().max(MIN_BYTES_PER_MESSAGE));
                 said.chain(switches.values().map(|value| value.to_string().len())).sum()
             }
         };
-        if bytes > context * MOST_BYTES_PER_TOKEN {
+        if bytes > context * MAX_BYTES_PER_TOKEN {
             return Err(too_long(None, context));
         }
         let tokens = match self {

@@ -1,6 +1,7 @@
 //! The sampling fields of a job, and what stands in for those that it leaves out.
 
-use joulemux_model::{Sampler, SamplingDefaults};
+use joulemux_kernels::Sampler;
+use joulemux_model::SamplingDefaults;
 
 use crate::JobError;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use joulemux_model::Logprob;
+use joulemux_kernels::Logprob;
 use serde::{Deserialize, Serialize};
 
 /// One generated token.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joulemux_fabrics::{Kind, Options, Sequences, discover};
+use joulemux_fabrics::{FabricKind, Options, Sequences, discover};
 use joulemux_model::{Folders, Model};
 use serde_json::{Value, json};
 
@@ -21,7 +21,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let model = Arc::new(Model::load("synthetic:tiny", &Folders::from_env(), &|_| ()).unwrap());
-        let cpu = discover(Kind::Cpu, &Options::default()).unwrap().remove(0)().unwrap();
+        let cpu = discover(FabricKind::Cpu, &Options::default()).unwrap().remove(0)().unwrap();
         Self { sequences: Sequences::load(&*cpu, model.plan()).unwrap(), model }
     }
 

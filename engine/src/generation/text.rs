@@ -2,21 +2,21 @@
 
 use std::ops::Range;
 
-use joulemux_model::Speller;
+use joulemux_model::Detokenizer;
 
 #[derive(Clone, Default)]
 pub(super) struct Text {
-    speller: Speller,
+    detokenizer: Detokenizer,
     /// Whether the next bytes start a text whose first space is dropped.
     drops_space: bool,
     released_bytes: usize,
-    /// Where the speller's text holds the names of special tokens, in order.
+    /// Where the detokenizer's text holds the names of special tokens, in order.
     names: Vec<Range<usize>>,
 }
 
 impl Text {
     pub(super) fn new(stops: &[String], drops_leading_space: bool) -> Self {
-        Self { speller: Speller::new(stops.into()), drops_space: drops_leading_space, ..Self::default() }
+        Self { detokenizer: Detokenizer::new(stops.into()), drops_space: drops_leading_space, ..Self::default() }
     }
 
     /// Adds a token's bytes, and returns the text that has become final.
@@ -28,28 +28,28 @@ impl Text {
 
     /// The same for a special token's name, which only the stop strings see.
     pub(super) fn push_name(&mut self, name: &str, is_last: bool) -> String {
-        let start = self.speller.clone().finish().len();
+        let start = self.detokenizer.clone().finish().len();
         self.names.push(start..start + name.len());
         self.release(name.as_bytes(), is_last)
     }
 
     fn release(&mut self, bytes: &[u8], is_last: bool) -> String {
-        let (start, released) = (self.released_bytes, self.speller.push(bytes, is_last));
+        let (start, released) = (self.released_bytes, self.detokenizer.push(bytes, is_last));
         self.released_bytes += released.len();
         without(&self.names, released, start)
     }
 
     pub(super) fn has_stopped(&self) -> bool {
-        self.speller.has_stopped()
+        self.detokenizer.has_stopped()
     }
 
     /// The whole text, if no more tokens come.
     pub(super) fn whole(&self) -> String {
-        without(&self.names, &self.speller.clone().finish(), 0)
+        without(&self.names, &self.detokenizer.clone().finish(), 0)
     }
 }
 
-/// `part` begins at the byte `start` of the speller's text.
+/// `part` begins at the byte `start` of the detokenizer's text.
 fn without(names: &[Range<usize>], part: &str, start: usize) -> String {
     let is_in_a_name =
         |at: usize| names.get(names.partition_point(|name| name.end <= at)).is_some_and(|name| name.start <= at);

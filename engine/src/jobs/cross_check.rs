@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use joulemux_fabrics::Kind;
+use joulemux_fabrics::FabricKind;
 use joulemux_fabrics::conform::Probe;
-use joulemux_scheduler::{Decision, Offer, Policy, Situation, absolute_id};
+use joulemux_scheduler::{Decision, Offer, Policy, RoutingContext, absolute_id};
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Dispatch, Placement};
@@ -103,12 +103,12 @@ impl Witness {
     ) -> Result<(Decision, Option<Arc<Member>>), JobError> {
         dispatch.under(policy, |dispatch| match &self.claim {
             Claim::Tensor(order, _) => {
-                dispatch.decide_among(Situation::default(), abroad, |member| tensor::offer(order, member))
+                dispatch.decide_among(RoutingContext::default(), abroad, |member| tensor::offer(order, member))
             }
             Claim::Generation(served, transcript) => {
                 let mut journey = Self::journey(served, transcript)?;
                 journey.may_load = may_load;
-                dispatch.decide_among(Situation::default(), abroad, |member| journey.first_offer(dispatch, member))
+                dispatch.decide_among(RoutingContext::default(), abroad, |member| journey.first_offer(dispatch, member))
             }
         })
     }
@@ -141,7 +141,7 @@ impl Witness {
     /// Whether the fabric gets the same result. It is an error if it fails to get any.
     fn holds_on(&self, dispatch: &mut Dispatch<'_>, id: &str) -> Result<bool, JobError> {
         dispatch.under(pinned(id), |dispatch| match &self.claim {
-            Claim::Tensor(order, digest) => match tensor::compute(order, dispatch, Situation::default()) {
+            Claim::Tensor(order, digest) => match tensor::compute(order, dispatch, RoutingContext::default()) {
                 Ok(computed) => Ok(Ref::of(&computed.tensor) == *digest),
                 // The first fabric found no overflow.
                 Err(error) if error.code == "non_finite" => Ok(false),
@@ -150,7 +150,7 @@ impl Witness {
             },
             Claim::Generation(served, transcript) => {
                 let mut journey = Self::journey(served, transcript)?;
-                journey.travel(dispatch, Situation::default())?;
+                journey.travel(dispatch, RoutingContext::default())?;
                 let outcome = journey.generation.lock().agrees();
                 match outcome {
                     // The logits are the same, and the host makes the rest from them, so no device is to blame.
@@ -181,7 +181,7 @@ impl Witness {
         if !dispatch.caught.contains(&second.id) {
             dispatch.fleet.tally.add_mismatch();
         }
-        let is_reference = |member: &Arc<Member>| member.kind == Kind::Reference;
+        let is_reference = |member: &Arc<Member>| member.kind == FabricKind::Reference;
         // Another node's result has no author here.
         let is_definition = !self.authors.is_empty() && self.authors.iter().all(is_reference);
         let stands = is_definition || (!is_reference(second) && self.holds_on(dispatch, REFERENCE)?);

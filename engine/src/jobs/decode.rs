@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use jiff::tz::Offset;
 use joulemux_fabrics::{FabricError, RunError, Sequences};
-use joulemux_scheduler::{Decision, Offer, Situation};
+use joulemux_scheduler::{Decision, Offer, RoutingContext};
 use serde_json::json;
 
 use super::cross_check::{Claim, Witness};
@@ -83,7 +83,7 @@ impl Job for DecodeJob {
         Demand::Generation { name, model, prompt_tokens: self.prompt_tokens, steps: self.task.expected_steps() }
     }
 
-    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Arrived, JobError> {
+    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: RoutingContext) -> Result<Arrived, JobError> {
         let mut journey = self.journey()?;
         let route = journey.travel(dispatch, situation.clone())?;
         if dispatch.accept_from(&journey.authors) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joulemux_fabrics::conform::Probe;
 use joulemux_fabrics::{FabricError, RunError};
 use joulemux_meter::now_us;
-use joulemux_scheduler::{Decision, Grant, Offer, Policy, Situation, Work, names, route};
+use joulemux_scheduler::{Decision, Grant, Offer, Policy, RoutingContext, Work, names, route};
 
 use super::random_bytes;
 use crate::fleet::{Done, Entry, Fault, Fleet, Member, Station, Tab, Ticket};
@@ -94,17 +94,17 @@ impl<'a> Dispatch<'a> {
     }
 
     /// Only a job's first decision may explore, and only on the job's own node.
-    pub(super) fn first_situation(&self, may_explore: bool) -> Result<Situation, JobError> {
+    pub(super) fn first_situation(&self, may_explore: bool) -> Result<RoutingContext, JobError> {
         let draw = u32::from_le_bytes(random_bytes()?);
         let may_explore = may_explore && self.host_node().is_none();
         let chance = may_explore.then(|| self.fleet.allowance.lock().unwrap().chance(draw));
-        Ok(Situation { chance, ..Situation::default() })
+        Ok(RoutingContext { chance, ..RoutingContext::default() })
     }
 
     /// The situation of a job that has begun under `first`.
-    pub(crate) fn later_situation(&self, first: &Situation, after_failure: bool) -> Situation {
+    pub(crate) fn later_situation(&self, first: &RoutingContext, after_failure: bool) -> RoutingContext {
         let elapsed_us = now_us() - self.started_us;
-        Situation { pin: first.pin.clone(), after_failure, elapsed_us, ..Situation::default() }
+        RoutingContext { pin: first.pin.clone(), after_failure, elapsed_us, ..RoutingContext::default() }
     }
 
     pub(super) fn check_not_cancelled(&self) -> Result<(), JobError> {
@@ -114,7 +114,7 @@ impl<'a> Dispatch<'a> {
     /// Takes each sound fabric's offer, and routes among them.
     pub(super) fn decide(
         &self,
-        situation: Situation,
+        situation: RoutingContext,
         offer: impl Fn(&Member) -> Option<Offer>,
     ) -> Result<Placement, JobError> {
         if let Some(decision) = self.given.take()
@@ -130,7 +130,7 @@ impl<'a> Dispatch<'a> {
     /// The same, with the offers of other nodes too. If one of those wins, there is no member.
     pub(super) fn decide_among(
         &self,
-        situation: Situation,
+        situation: RoutingContext,
         abroad: &[Offer],
         offer: impl Fn(&Member) -> Option<Offer>,
     ) -> Result<(Decision, Option<Arc<Member>>), JobError> {

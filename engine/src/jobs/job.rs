@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joulemux_fabrics::conform::Probe;
-use joulemux_scheduler::Situation;
+use joulemux_scheduler::RoutingContext;
 
 use super::cross_check::{self, REFERENCE, Verdict, Witness};
 use super::dispatch::Dispatch;
@@ -24,7 +24,7 @@ pub(crate) trait Job {
     fn demand(&self) -> Demand;
 
     /// Runs the job from its start, and moves it when a fabric fails.
-    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Self::Answer, JobError>;
+    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: RoutingContext) -> Result<Self::Answer, JobError>;
 
     /// What another fabric needs in order to check the answer.
     fn witness(&self, answer: &Self::Answer) -> Witness;
@@ -70,7 +70,8 @@ impl Dispatch<'_> {
         job: &J,
         computed: Result<J::Answer, JobError>,
     ) -> Result<(J::Answer, Option<Verdict>), JobError> {
-        let redo_on = |id: &str| Situation { pin: Some(id.into()), after_failure: true, ..Situation::default() };
+        let redo_on =
+            |id: &str| RoutingContext { pin: Some(id.into()), after_failure: true, ..RoutingContext::default() };
         let mut check = Verdict::on_caught(self);
         let mut answer = match (computed, self.used.last().cloned()) {
             // A flipped bit can look like an overflow.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::MAX_STEP_ROWS;
-use joulemux_scheduler::{Decision, Reason, Situation, absolute_id};
+use joulemux_scheduler::{Decision, Reason, RoutingContext, absolute_id};
 use serde::Serialize;
 
 use super::dispatch::{Dispatch, Placement};
@@ -15,9 +15,9 @@ use crate::fleet::{Member, Station};
 use crate::generation::{Generation, SharedGeneration};
 
 /// The most steps between two routing decisions.
-const MOST_STEPS_PER_RUN: u32 = 64;
+const MAX_STEPS_PER_RUN: u32 = 64;
 /// KV rows travel in pieces, so that a long context needs little memory on the way.
-const MOST_POSITIONS_PER_MOVE: u32 = 256;
+const MAX_POSITIONS_PER_MOVE: u32 = 256;
 pub(super) const CHUNK_ROWS: u32 = MAX_STEP_ROWS as u32;
 
 /// Where a generation's steps ran.
@@ -100,7 +100,7 @@ impl Journey {
     }
 
     /// Runs the generation to its end, and returns the first decision.
-    pub(super) fn travel(&mut self, dispatch: &mut Dispatch<'_>, first: Situation) -> Result<Decision, JobError> {
+    pub(super) fn travel(&mut self, dispatch: &mut Dispatch<'_>, first: RoutingContext) -> Result<Decision, JobError> {
         let mut placement = self.route(dispatch, first.clone())?;
         let route = placement.decision.clone();
         dispatch.follow(&route);
@@ -129,7 +129,7 @@ impl Journey {
             }
             let later = dispatch.later_situation(&first, after_failure);
             let pin = self.schedule.get(step as usize % self.schedule.len().max(1)).cloned().or(later.pin);
-            placement = self.reroute(dispatch, Situation { pin, incumbent: Some(member.id.clone()), ..later })?;
+            placement = self.reroute(dispatch, RoutingContext { pin, incumbent: Some(member.id.clone()), ..later })?;
             if placement.member.id != member.id && self.schedule.is_empty() {
                 self.itinerary.reroutes.push(Reroute { step, decision: placement.decision.clone() });
             }
@@ -149,7 +149,7 @@ impl Journey {
         // If the source fails, `member` computes the rest again from the tokens.
         while let Some((source, cached)) = self.source_for(dispatch, member).filter(|_| !dispatch.has_failed(member)) {
             let (first, slot, name) = (self.held(member), self.generation.lock().slot, self.served.name.clone());
-            let end = cached.min(first + MOST_POSITIONS_PER_MOVE);
+            let end = cached.min(first + MAX_POSITIONS_PER_MOVE);
             let (work, from) = (move_work(self.served.shape(), end - first), Arc::clone(&source));
             let read = move |station: &mut Station| {
                 let sequences = station.sequences(&from.model_name)?;
@@ -178,7 +178,7 @@ impl Journey {
         Placement { decision, member }: &Placement,
     ) -> Result<(), JobError> {
         let ((len, steps_done, _), held) = (self.progress(), self.held(member));
-        let steps = if len - held > 1 || steps_done == 0 || !self.schedule.is_empty() { 1 } else { MOST_STEPS_PER_RUN };
+        let steps = if len - held > 1 || steps_done == 0 || !self.schedule.is_empty() { 1 } else { MAX_STEPS_PER_RUN };
         let work = step_work(self.served.shape(), held, (len - held).min(CHUNK_ROWS));
         self.generation.lock().set_fabric(&member.id);
         let ticket = dispatch.ticket(member, decision.threads);

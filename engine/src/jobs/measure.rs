@@ -12,7 +12,7 @@ use crate::fleet::Member;
 use crate::statistics::CALIBRATION;
 
 /// Other processes may disturb a window, so there is a second and a third.
-const MOST_TRIALS: usize = 3;
+const MAX_TRIALS: usize = 3;
 
 /// The job's energy, with one repeat's in place of what it spent on `member`.
 pub(super) fn measure(dispatch: &mut Dispatch<'_>, (member, workload): (Arc<Member>, Workload)) -> Energy {
@@ -37,7 +37,7 @@ fn repeat(dispatch: &mut Dispatch<'_>, member: &Arc<Member>, workload: &Workload
     let route = dispatch.route.as_ref().filter(|route| dispatch.policy.names(&route.fabric, &member.id));
     let threads = route.map_or(member.thread_counts[0], |route| route.threads);
     let (fleet, lease, duration, purpose) = (dispatch.fleet, Lease::Exclusive, Duration::ZERO, Purpose::Job);
-    let repeated = fleet.repeat(member, workload, Protocol { lease, threads, trials: MOST_TRIALS, duration, purpose });
+    let repeated = fleet.repeat(member, workload, Protocol { lease, threads, trials: MAX_TRIALS, duration, purpose });
     let repeated = repeated.inspect_err(|error| fleet.note_failure(member, error));
     let measurement = repeated.map_err(|error| format!("{} failed while repeating it: {error}", member.id))?;
     let trials = measurement.map(|measurement| measurement.trials).unwrap_or_default();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::Shape;
-use joulemux_scheduler::{Item, Later, Offer, Quote, Situation, Work};
+use joulemux_scheduler::{Item, Later, Offer, Quote, RoutingContext, Work};
 
 use super::dispatch::{Dispatch, Placement};
 use super::journey::{CHUNK_ROWS, Journey};
@@ -25,7 +25,7 @@ pub(crate) fn prefill_items(shape: &Shape, cached: u32, len: u32, expected_ns: i
 
 impl Journey {
     /// Where the generation would start.
-    pub(super) fn route(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
+    pub(super) fn route(&self, dispatch: &Dispatch<'_>, situation: RoutingContext) -> Result<Placement, JobError> {
         if !self.schedule.is_empty() {
             return self.route_schedule(dispatch);
         }
@@ -49,7 +49,7 @@ impl Journey {
     }
 
     /// Prices all that is left on each fabric, which spreads the cost of moving there over it.
-    pub(super) fn reroute(&self, dispatch: &Dispatch<'_>, situation: Situation) -> Result<Placement, JobError> {
+    pub(super) fn reroute(&self, dispatch: &Dispatch<'_>, situation: RoutingContext) -> Result<Placement, JobError> {
         let later_steps = self.expected_steps() - 1;
         dispatch.decide(situation, |member| Some(self.offer(member, self.quote(dispatch, member, later_steps)?)))
     }
@@ -90,10 +90,10 @@ impl Journey {
 
     /// Checks every entry of the schedule, and prices the whole of it under its first.
     pub(super) fn route_schedule(&self, dispatch: &Dispatch<'_>) -> Result<Placement, JobError> {
-        let pinned = |pin: &String| Situation { pin: Some(pin.clone()), ..Situation::default() };
+        let pinned = |pin: &String| RoutingContext { pin: Some(pin.clone()), ..RoutingContext::default() };
         // An incumbent is never refused for its deadline, which is checked once, on the whole.
         let resolve = |pin: &String| {
-            Ok(self.reroute(dispatch, Situation { incumbent: Some(pin.clone()), ..pinned(pin) })?.member)
+            Ok(self.reroute(dispatch, RoutingContext { incumbent: Some(pin.clone()), ..pinned(pin) })?.member)
         };
         let stops = self.schedule.iter().map(resolve).collect::<Result<Vec<_>, JobError>>()?;
         let later = self.scheduled_items(&stops);

@@ -2,7 +2,7 @@
 
 use joulemux_fabrics::conform::Probe;
 use joulemux_meter::now_us;
-use joulemux_scheduler::{Decision, Offer, Policy, Situation, split_node};
+use joulemux_scheduler::{Decision, Offer, Policy, RoutingContext, split_node};
 
 use super::decode::DecodeJob;
 use super::dispatch::Dispatch;
@@ -72,12 +72,12 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub(crate) fn first_situation(&self) -> Result<Situation, JobError> {
+    pub(crate) fn first_situation(&self) -> Result<RoutingContext, JobError> {
         self.dispatch.first_situation(!self.measure)
     }
 
     /// Where the job would start, on this node or among the offers from `abroad`.
-    pub(crate) fn choose(&self, abroad: Vec<Offer>, mut situation: Situation) -> Result<Decision, JobError> {
+    pub(crate) fn choose(&self, abroad: Vec<Offer>, mut situation: RoutingContext) -> Result<Decision, JobError> {
         let (_busy, dispatch, is_abroad) = (self.engine.fleet.activity(), &self.dispatch, self.is_scheduled_abroad()?);
         situation.pin = self.schedule.first().cloned();
         let chosen = match &self.job {

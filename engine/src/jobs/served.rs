@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use joulemux_kernels::decode::{Shape, Slot};
 use joulemux_model::Model;
-use joulemux_scheduler::{Item, Offer, Policy, Rent, Situation};
+use joulemux_scheduler::{Item, LoadCredit, Offer, Policy, RoutingContext};
 
 use super::dispatch::Dispatch;
 use crate::fleet::work::{load_work, step_work};
@@ -26,7 +26,7 @@ pub(crate) struct ServedModel {
     pub(super) signed_name: String,
     pub(crate) model: Arc<Model>,
     /// What has been lost because the weights were not on some fabric.
-    pub(super) rent: Mutex<Rent>,
+    pub(super) rent: Mutex<LoadCredit>,
     prefix_budget_bytes: u64,
     /// The oldest first. A chat's next turn replaces its last, and so becomes the newest.
     prefixes: Mutex<VecDeque<Prefix>>,
@@ -87,7 +87,7 @@ impl ServedModel {
             let incumbent =
                 fleet.admitted().iter().find(|member| member.has_model(&self.name)).map(|member| member.id.clone());
             let offer = |member: &Member| Some(Offer::priced(&member.id, member.quote(&steps)?, 0));
-            let placement = dispatch.decide(Situation { incumbent, ..Situation::default() }, offer)?;
+            let placement = dispatch.decide(RoutingContext { incumbent, ..RoutingContext::default() }, offer)?;
             if self.load(&mut dispatch, &placement.member)? {
                 return Ok(());
             }

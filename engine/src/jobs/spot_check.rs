@@ -18,9 +18,9 @@ use crate::statistics::CROSS_CHECK;
 use crate::{Cancel, Engine, JobError, Request};
 
 /// A waiting check holds its job's operands. Beyond this many, samples are dropped.
-const MOST_WAITING: usize = 4;
+const MAX_WAITING: usize = 4;
 /// A higher rate cannot fit the allowance, so whoever sets one has chosen to go beyond it.
-const MOST_BUDGETED_PPM: u32 = 10_000;
+const MAX_BUDGETED_PPM: u32 = 10_000;
 /// A GPU that is earning trust has few checks in all, and the allowance may be empty, so short ones go beyond it.
 const LONGEST_UNBUDGETED_US: u64 = 200_000;
 
@@ -39,7 +39,7 @@ pub(crate) struct SpotChecks {
 
 impl SpotChecks {
     pub(crate) fn start(fleet: &Arc<Fleet>) -> Self {
-        let ((queue, samples), own) = (mpsc::sync_channel::<Sample>(MOST_WAITING), Arc::clone(fleet));
+        let ((queue, samples), own) = (mpsc::sync_channel::<Sample>(MAX_WAITING), Arc::clone(fleet));
         let thread = std::thread::Builder::new().name("jmx-check".into()).spawn(move || {
             // A sample that has no second fabric, or that the allowance cannot pay for, is skipped.
             samples.into_iter().for_each(|sample| drop(check(&own, sample)));
@@ -70,7 +70,7 @@ fn check(fleet: &Arc<Fleet>, Sample { job_id, started_us, exclude, witness }: Sa
     let second = witness.second_fabric(&mut dispatch, false)?;
     let is_short = second.decision.prediction().is_some_and(|cost| cost.duration_us <= LONGEST_UNBUDGETED_US);
     let is_early = witness.authors.iter().any(|author| author.is_earning_trust(witness.kind()));
-    if fleet.config.cross_check_ppm <= MOST_BUDGETED_PPM && !(is_early && is_short) {
+    if fleet.config.cross_check_ppm <= MAX_BUDGETED_PPM && !(is_early && is_short) {
         let expected_uj = second.decision.prediction().map_or(u64::MAX, |cost| cost.energy_uj + cost.uncertainty_uj);
         dispatch.grant = fleet.allowance.lock().unwrap().ask_cross_check(expected_uj);
         if dispatch.grant.is_none() {

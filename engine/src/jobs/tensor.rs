@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joulemux_fabrics::conform::Probe;
 use joulemux_kernels::{Tensor, TensorWork};
-use joulemux_scheduler::{Decision, Item, Offer, Situation};
+use joulemux_scheduler::{Decision, Item, Offer, RoutingContext};
 use serde_json::json;
 
 use super::cross_check::{Claim, Witness};
@@ -69,7 +69,7 @@ pub(super) fn offer(order: &TensorOrder, member: &Member) -> Option<Offer> {
 pub(super) fn compute(
     order: &TensorOrder,
     dispatch: &mut Dispatch<'_>,
-    first: Situation,
+    first: RoutingContext,
 ) -> Result<Computed, JobError> {
     let mut situation = first.clone();
     // Each failure takes one fabric out of the running, so this ends.
@@ -96,7 +96,7 @@ impl Job for TensorJob<'_> {
         Demand::Tensor { work: tensor_work(work, false), moved_bytes: left_bytes + self.task.result_bytes, weight }
     }
 
-    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: Situation) -> Result<Computed, JobError> {
+    fn compute(&self, dispatch: &mut Dispatch<'_>, situation: RoutingContext) -> Result<Computed, JobError> {
         compute(&self.order, dispatch, situation)
     }
 

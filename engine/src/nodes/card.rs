@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_kernels::decode::Shape;
 use joulemux_receipts::Introduction;
-use joulemux_scheduler::{Costs, Draw};
+use joulemux_scheduler::{Costs, Power};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Nodes;
 use crate::jobs::ServedModel;
 use crate::tensors::Ref;
-use crate::{Engine, FabricReport, Kind};
+use crate::{Engine, FabricKind, FabricReport};
 
 /// Nodes work together only if they have the same. A change that an older node would misread is a new one.
 pub(super) const PROTOCOL: u32 = 2;
-const MOST_LISTED_WEIGHTS: usize = 256;
+const MAX_LISTED_WEIGHTS: usize = 256;
 
 /// Every version reads the first two fields, so that it can say why it leaves a node out.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub(super) struct Card {
     pub(super) ready_since_start_us: Option<u64>,
     pub(super) arithmetic_version: u32,
     /// The power of a busy core.
-    pub(super) host: Draw,
+    pub(super) host: Power,
     pub(super) fabrics: Vec<FabricCard>,
     pub(super) models: BTreeMap<String, ModelCard>,
 }
@@ -58,7 +58,7 @@ pub(super) struct Card {
 pub(super) struct FabricCard {
     pub(super) report: FabricReport,
     pub(super) threads: Vec<u32>,
-    pub(super) device: Option<Draw>,
+    pub(super) device: Option<Power>,
     pub(super) costs: Costs,
     /// The uploaded weights that are packed on it, by keys that name no caller and no content.
     pub(super) weights: Vec<Ref>,
@@ -109,7 +109,7 @@ impl Card {
             let member = entries.iter().find(|entry| entry.id == report.id)?.member.as_ref()?;
             let mut weights = member.weights.lock().unwrap().clone();
             weights.sort_unstable();
-            weights.truncate(MOST_LISTED_WEIGHTS);
+            weights.truncate(MAX_LISTED_WEIGHTS);
             Some(FabricCard {
                 report: FabricReport { power_mw: None, calibrating: false, ..report },
                 threads: member.thread_counts.clone(),
@@ -118,13 +118,13 @@ impl Card {
                 weights,
             })
         };
-        let reports = engine.fabrics().into_iter().filter(|report| report.kind != Kind::Reference);
+        let reports = engine.fabrics().into_iter().filter(|report| report.kind != FabricKind::Reference);
         let model = |name: String| engine.model(&name).ok().map(|served| (name, ModelCard::of(&served)));
         Self {
             keys: nodes.witness.introduce(engine.log().public_keys()),
             ready_since_start_us,
             arithmetic_version: ARITHMETIC_VERSION,
-            host: Draw::clone(&engine.fleet.host.draw()),
+            host: Power::clone(&engine.fleet.host.draw()),
             fabrics: reports.filter_map(fabric).collect(),
             models: engine.model_names().into_iter().filter_map(model).collect(),
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use joulemux_kernels::ARITHMETIC_VERSION;
-use joulemux_scheduler::{Decision, Situation, absolute_name, split_node};
+use joulemux_scheduler::{Decision, RoutingContext, absolute_name, split_node};
 
 use super::follow::{Follower, Loss, Relay};
 use super::held::{HANDED_OVER, Hold};
@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// After the broker has refused an order, the job runs on this node or waits for this long.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 /// A job that has been lost this often may be what kills the nodes.
-const MOST_LOSSES: usize = 5;
+const MAX_LOSSES: usize = 5;
 
 /// A job's answer, which has its receipt.
 pub(crate) enum Reply {
@@ -164,7 +164,7 @@ impl Errand<'_> {
         let abroad = self.nodes.offers(&self.engine.fleet.host.draw(), demand, self.brief.json.len() as u64, avoid);
         let situation = match self.tries.is_empty() {
             true => run.first_situation()?,
-            false => run.dispatch.later_situation(&Situation::default(), true),
+            false => run.dispatch.later_situation(&RoutingContext::default(), true),
         };
         let error = match run.choose(abroad, situation) {
             Err(error) if error.code == "fabric_unavailable" => error,
@@ -251,8 +251,8 @@ impl Errand<'_> {
         if ending != Ending::Declined && !is_same_fault && self.nodes.peers.is_settled() {
             self.losses.push(now);
         }
-        if self.losses.len() == MOST_LOSSES {
-            return Err(JobError::new("unavailable", format!("{MOST_LOSSES} attempts at the job were lost: {error}")));
+        if self.losses.len() == MAX_LOSSES {
+            return Err(JobError::new("unavailable", format!("{MAX_LOSSES} attempts at the job were lost: {error}")));
         }
         if is_unsent {
             self.refusal = Some((now, error));

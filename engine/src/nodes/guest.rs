@@ -17,7 +17,7 @@ use crate::jobs::{Run, Task};
 use crate::{Cancel, JobError, Piece, Request};
 
 /// Each has a thread. Beyond this many, orders are declined.
-const MOST_GUESTS: usize = 512;
+const MAX_GUESTS: usize = 512;
 /// How long an order that may be stale waits for its owner to want it.
 const KNOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// An attempt whose owner has been silent for this long is stopped, unless another node may take the job up.
@@ -120,7 +120,7 @@ impl Node {
         let reply = |says, body: &[u8]| nodes.tell(Some(&guest.state.lock().unwrap().owner), topic, says, body);
 
         let mut running = nodes.guests.running.lock().unwrap();
-        let is_full = running.len() >= MOST_GUESTS;
+        let is_full = running.len() >= MAX_GUESTS;
         // The first copy of the order answers for both.
         let Entry::Vacant(place) = running.entry(topic.clone()) else { return };
         place.insert(Arc::clone(&guest));
@@ -136,7 +136,7 @@ impl Node {
             }
         }
         let ending = match is_full {
-            true => Err(JobError::new("overloaded", format!("its node runs {MOST_GUESTS} jobs for others"))),
+            true => Err(JobError::new("overloaded", format!("its node runs {MAX_GUESTS} jobs for others"))),
             false => self.carry_out(&order, &json, &guest),
         };
         match ending {

@@ -16,7 +16,7 @@ const COSTS_PERIOD: Duration = Duration::from_secs(10);
 const CARD_REFRESH: Duration = Duration::from_secs(600);
 const SWEEP_PERIOD: Duration = Duration::from_secs(30);
 /// A node cosigns for this many of those whose names follow its own, so that the work does not grow with the cluster.
-const MOST_WITNESSED: usize = 8;
+const MAX_WITNESSED: usize = 8;
 
 fn digest(bytes: &[u8]) -> String {
     hex::encode(&Sha256::digest(bytes)[..16])
@@ -103,7 +103,7 @@ impl Node {
         let peers = nodes.peers.all();
         let ring = peers.range(nodes.name.clone()..).chain(peers.range(..nodes.name.clone()));
         let sound = ring.filter(|(_, peer)| peer.is_understood() && peer.card.is_some() && peer.fault.is_none());
-        let watched = sound.take(MOST_WITNESSED);
+        let watched = sound.take(MAX_WITNESSED);
         let watched: Vec<_> = watched.map(|(name, peer)| (name.clone(), peer.pulse.clone())).collect();
         drop(peers);
         for (name, Pulse { origin, checkpoint, .. }) in watched {

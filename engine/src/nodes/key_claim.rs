@@ -13,7 +13,7 @@ use super::{Nodes, Question, Table, Unreachable};
 use crate::{IdempotencyKey, JobError, JobSummary};
 
 /// Each lost round means that another request with this key has come further.
-const MOST_ROUNDS: usize = 16;
+const MAX_ROUNDS: usize = 16;
 
 /// The job that took an idempotency key.
 #[derive(Serialize, Deserialize)]
@@ -51,7 +51,7 @@ impl Nodes {
             let written = self.network()?.swap(Table::Keys, &name, revision, json!(claim).to_string().as_bytes())?;
             Ok::<_, Unreachable>(written.is_some())
         };
-        for _ in 0..MOST_ROUNDS {
+        for _ in 0..MAX_ROUNDS {
             let row = self.network().and_then(|network| network.read(Table::Keys, &name)).map_err(unknown)?;
             let revision = row.as_ref().map_or(0, |row| row.revision);
             let first: Option<KeyClaim> = row.map(|row| read(&row.value)).transpose()?;

@@ -13,7 +13,7 @@ use crate::{Desk, JobError};
 
 const CHORE_PERIOD: Duration = Duration::from_secs(1);
 /// Each has a thread. Beyond this many, a question is answered with `overloaded`.
-const MOST_QUESTIONS: usize = 256;
+const MAX_QUESTIONS: usize = 256;
 /// How long attempts that were stopped get to leave their receipts.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 
@@ -119,7 +119,7 @@ impl Node {
             }
             node.answering.fetch_sub(1, SeqCst);
         };
-        let has_room = self.answering.fetch_add(1, SeqCst) < MOST_QUESTIONS;
+        let has_room = self.answering.fetch_add(1, SeqCst) < MAX_QUESTIONS;
         if !has_room || thread::Builder::new().name("jmx-answer".into()).spawn(attend).is_err() {
             self.answering.fetch_sub(1, SeqCst);
             let busy = JobError::new("overloaded", format!("the node {} is busy; try again shortly", self.name()));

@@ -1,6 +1,6 @@
 //! What the fabrics of other nodes ask for a job, worked out from their cards.
 
-use joulemux_scheduler::{Draw, Item, Link, Offer, Operation, Quote, Tariff, Work};
+use joulemux_scheduler::{CostModel, Item, Link, Offer, Operation, Power, Quote, Work};
 
 use super::Nodes;
 use super::card::{Card, FabricCard, Load, ModelCard};
@@ -50,8 +50,8 @@ impl Demand {
     /// The price on a fabric, and the time that the job would wait there.
     fn quote(&self, card: &Card, fabric: &FabricCard, load: Load) -> Result<(Quote, u64), String> {
         let FabricCard { costs, device, threads, .. } = fabric;
-        let tariff = Tariff { costs, host: &card.host, device: device.as_ref(), threads };
-        let quote = |items: &[Item]| tariff.quote(items).ok_or("it is not calibrated for this");
+        let cost_model = CostModel { costs, host: &card.host, device: device.as_ref(), threads };
+        let quote = |items: &[Item]| cost_model.quote(items).ok_or("it is not calibrated for this");
         match self {
             Self::Tensor { work, weight, .. } => {
                 let resident = weight.filter(|(key, ..)| fabric.weights.contains(key));
@@ -90,7 +90,7 @@ impl Nodes {
     /// An offer for each fabric of each other node. `avoid` may give a reason to leave a node out.
     pub(crate) fn offers(
         &self,
-        host: &Draw,
+        host: &Power,
         demand: &Demand,
         request_bytes: u64,
         avoid: impl Fn(&str) -> Option<String>,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Condvar, Mutex};
 
-const MOST_AT_ONCE: usize = 4;
+const MAX_AT_ONCE: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Transfers {
@@ -16,7 +16,7 @@ pub(super) struct Transfer<'a>(&'a Transfers, &'a str);
 
 impl Transfers {
     pub(super) fn begin<'a>(&'a self, name: &'a str) -> Transfer<'a> {
-        let must_wait = |names: &mut HashSet<String>| names.len() >= MOST_AT_ONCE || names.contains(name);
+        let must_wait = |names: &mut HashSet<String>| names.len() >= MAX_AT_ONCE || names.contains(name);
         self.ended.wait_while(self.names.lock().unwrap(), must_wait).unwrap().insert(name.into());
         Transfer(self, name)
     }

@@ -77,9 +77,10 @@ impl Case<'_> {
                 format!("the receipt names the model {}; pass --model with that name or its folder", signed["name"]);
             return Err(ReplayError::Impossible(detail));
         };
-        let model = Model::load_as_signed(name, &Folders::from_env(), &signed["sha256"], progress)
+        let digests = serde_json::from_value(signed["sha256"].clone()).unwrap_or_default();
+        let model = Model::load_as_signed(name, &Folders::from_env(), &digests, progress)
             .map_err(|error| ReplayError::Impossible(format!("{error}; --model can name the model's folder")))?;
-        if let Some(part) = model.digests().difference(&signed["sha256"]) {
+        if let Some(part) = model.digests().difference(&digests) {
             let (digest, commit) = (&json!(model.digests())[part], signed["sha256"]["commit"].as_str());
             let fix = commit.map(|commit| format!("; pass --model OWNER/NAME@{commit}")).unwrap_or_default();
             let detail = format!(

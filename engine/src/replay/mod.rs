@@ -6,7 +6,7 @@ mod tensor;
 use std::fmt;
 use std::time::Duration;
 
-use joulemux_fabrics::{Fabric, Kind, RunError, Unavailable};
+use joulemux_fabrics::{Fabric, FabricKind, RunError, Unavailable};
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_model::Progress;
 use joulemux_receipts::{Trust, Verified};
@@ -182,7 +182,7 @@ fn other_input(detail: impl Into<String>) -> ReplayError {
 }
 
 fn open_fabric(config: &Config) -> Result<(String, Box<dyn Fabric>), Unavailable> {
-    let named = Kind::ALL.into_iter().find(|&kind| config.fabric.is_some() && config.wants(kind));
-    let (id, open) = config.devices(named.unwrap_or(Kind::Cpu))?.swap_remove(0);
+    let named = FabricKind::ALL.into_iter().find(|&kind| config.fabric.is_some() && config.wants(kind));
+    let (id, open) = config.devices(named.unwrap_or(FabricKind::Cpu))?.swap_remove(0);
     Ok((id, open()?))
 }

@@ -13,7 +13,7 @@ use crate::JobError;
 use crate::data_folder::DiskClaim;
 
 /// A smaller tensor counts as this much, which bounds the number of files and the memory of this index.
-const LEAST_CHARGE_BYTES: u64 = 64 << 10;
+const MIN_CHARGE_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Shelf {
@@ -67,7 +67,7 @@ impl Entry {
 }
 
 fn charge(size_bytes: u64) -> u64 {
-    if size_bytes == 0 { 0 } else { size_bytes.max(LEAST_CHARGE_BYTES) }
+    if size_bytes == 0 { 0 } else { size_bytes.max(MIN_CHARGE_BYTES) }
 }
 
 impl Shelf {

@@ -14,7 +14,7 @@ use crate::FabricError;
 /// Room for the input, the output and the read-back of one slab.
 pub(super) const MAX_IDLE_BYTES: u64 = 64 << 20;
 const MAX_IDLE_BUFFERS: usize = 64;
-const LEAST_POOLED_BYTES: u64 = 4096;
+const MIN_POOLED_BYTES: u64 = 4096;
 
 /// What a buffer is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,7 +116,7 @@ impl Memory {
 
 /// Four sizes to each doubling, so that similar jobs share buffers and little is wasted.
 fn size_class(size_bytes: u64) -> u64 {
-    let size = size_bytes.max(LEAST_POOLED_BYTES);
+    let size = size_bytes.max(MIN_POOLED_BYTES);
     size.next_multiple_of(size.next_power_of_two() / 8)
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{env, fs};
 
 use joulemux_fabrics::{
-    Fabric, FabricError, Kind, Options, RunError, Sequences, Silicon, Unavailable, conform, discover, run_tensor,
+    Fabric, FabricError, FabricKind, Options, RunError, Sequences, Silicon, Unavailable, conform, discover, run_tensor,
 };
 use joulemux_kernels::conformance::{DecodeCase, DecodeStep, Input};
 use joulemux_kernels::cuda::RowMap;
@@ -30,7 +30,7 @@ fn in_child(variables: impl IntoIterator<Item = (String, String)>, check: impl F
 }
 
 fn has_simulator() -> bool {
-    let fabrics = open(Kind::Cuda, &Options::default());
+    let fabrics = open(FabricKind::Cuda, &Options::default());
     let simulated = fabrics.iter().any(|fabric| fabric.info().device.starts_with("Simulated"));
     if !simulated && !fabrics.is_empty() {
         skip("cuda-sim", "this test needs the CUDA simulator, not a GPU");
@@ -48,11 +48,11 @@ fn on_simulator(options: &str, check: impl FnOnce()) {
 }
 
 fn first_device() -> Result<Box<dyn Fabric>, Unavailable> {
-    discover(Kind::Cuda, &Options::default())?.remove(0)()
+    discover(FabricKind::Cuda, &Options::default())?.remove(0)()
 }
 
 fn on_each_device(check: impl Fn(&dyn Fabric)) {
-    open(Kind::Cuda, &Options::default()).iter().for_each(|fabric| check(&**fabric));
+    open(FabricKind::Cuda, &Options::default()).iter().for_each(|fabric| check(&**fabric));
 }
 
 #[track_caller]
@@ -156,7 +156,7 @@ fn a_device_without_dp4a_is_a_reason() {
 #[test]
 fn one_thread_drives_two_devices_and_loses_only_one() {
     on_simulator("DEVICES=2 FAULT_DEVICE=1 LOST_AFTER=2", || {
-        let fabrics = open(Kind::Cuda, &Options::default());
+        let fabrics = open(FabricKind::Cuda, &Options::default());
         let [first, second] = [0, 1].map(|index| match fabrics[index].info().silicon.clone() {
             Silicon::Gpu { uuid: Some(uuid), pci_address: Some(address), integrated: false } => (uuid, address),
             other => panic!("{other:?}"),

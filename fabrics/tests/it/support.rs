@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
 
-use joulemux_fabrics::{Fabric, Kind, Options, discover};
+use joulemux_fabrics::{Fabric, FabricKind, Options, discover};
 use joulemux_kernels::conformance::first_difference;
 use joulemux_kernels::cpu::Isa;
 
@@ -16,7 +16,7 @@ pub(crate) fn skip(name: &str, reason: &str) {
     let _ = writeln!(std::io::stderr(), "skipped: {test}: {reason}");
 }
 
-pub(crate) fn open(kind: Kind, options: &Options) -> Vec<Box<dyn Fabric>> {
+pub(crate) fn open(kind: FabricKind, options: &Options) -> Vec<Box<dyn Fabric>> {
     match discover(kind, options).and_then(|openers| openers.into_iter().map(|open| open()).collect()) {
         Ok(fabrics) => fabrics,
         Err(unavailable) => {
@@ -27,25 +27,25 @@ pub(crate) fn open(kind: Kind, options: &Options) -> Vec<Box<dyn Fabric>> {
 }
 
 pub(crate) fn reference() -> Box<dyn Fabric> {
-    open(Kind::Reference, &Options::default()).remove(0)
+    open(FabricKind::Reference, &Options::default()).remove(0)
 }
 
 /// Every device of a kind; for the CPU, every instruction set here, not only the best.
-pub(crate) fn variants(kind: Kind) -> Vec<Box<dyn Fabric>> {
+pub(crate) fn variants(kind: FabricKind) -> Vec<Box<dyn Fabric>> {
     match kind {
-        Kind::Cpu => Isa::available().into_iter().flat_map(|isa| cpu(isa, 3)).collect(),
+        FabricKind::Cpu => Isa::available().into_iter().flat_map(|isa| cpu(isa, 3)).collect(),
         // A driver that its own cases refuse is never given work, so nothing more is asked of it.
         _ => open(kind, &Options::default()).into_iter().filter(|fabric| usable(kind, &**fabric)).collect(),
     }
 }
 
-fn usable(kind: Kind, fabric: &dyn Fabric) -> bool {
+fn usable(kind: FabricKind, fabric: &dyn Fabric) -> bool {
     let refusal = fabric.own_cases().unwrap().into_iter().find(|outcome| outcome.refuses());
     refusal.inspect(|outcome| skip(&kind.to_string(), &format!("the driver is refused: {outcome:?}"))).is_none()
 }
 
 pub(crate) fn cpu(isa: Isa, threads: usize) -> Vec<Box<dyn Fabric>> {
-    open(Kind::Cpu, &Options { isa: Some(isa), threads: NonZeroUsize::new(threads), ..Options::default() })
+    open(FabricKind::Cpu, &Options { isa: Some(isa), threads: NonZeroUsize::new(threads), ..Options::default() })
 }
 
 #[track_caller]
@@ -57,20 +57,20 @@ pub(crate) fn assert_same_bytes(fabric: &dyn Fabric, expected: &[u8], actual: &[
 macro_rules! on_every_fabric {
     ($check:ident) => {
         mod $check {
-            fn on(kind: joulemux_fabrics::Kind) {
+            fn on(kind: joulemux_fabrics::FabricKind) {
                 crate::support::variants(kind).iter().for_each(|fabric| super::$check(&**fabric));
             }
             #[test]
             fn cpu() {
-                on(joulemux_fabrics::Kind::Cpu);
+                on(joulemux_fabrics::FabricKind::Cpu);
             }
             #[test]
             fn cuda() {
-                on(joulemux_fabrics::Kind::Cuda);
+                on(joulemux_fabrics::FabricKind::Cuda);
             }
             #[test]
             fn webgpu() {
-                on(joulemux_fabrics::Kind::Webgpu);
+                on(joulemux_fabrics::FabricKind::Webgpu);
             }
         }
     };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, thread};
 
-use joulemux_fabrics::{Fabric, Kind, Options, Sequences, Silicon, conform, discover, run_tensor};
+use joulemux_fabrics::{Fabric, FabricKind, Options, Sequences, Silicon, conform, discover, run_tensor};
 use joulemux_kernels::decode::{KvRows, Row, Shape, Slot, seeded_plan};
 use joulemux_kernels::wgsl::{KernelSet, Shader};
 use joulemux_kernels::{MAX_SOFTMAX_COLS, Tensor, TensorPlan, Values, random};
@@ -54,7 +54,7 @@ fn rows(positions: std::ops::Range<u32>, token: impl Fn(u32) -> u32) -> Vec<Row>
 fn no_driver_is_a_reason_and_a_fix() {
     let missing = OsStr::new("/nonexistent/driver.json");
     in_child(&[("VK_DRIVER_FILES", missing), ("VK_ICD_FILENAMES", missing)], || {
-        let unavailable = discover(Kind::Webgpu, &Options::default()).err().unwrap();
+        let unavailable = discover(FabricKind::Webgpu, &Options::default()).err().unwrap();
         assert!(unavailable.reason.contains("no Vulkan driver") && unavailable.fix.contains("install"));
     });
 }
@@ -62,7 +62,7 @@ fn no_driver_is_a_reason_and_a_fix() {
 #[test]
 fn an_unknown_set_of_kernels_is_a_reason_and_a_fix() {
     in_child(&[(KERNELS_VARIABLE, OsStr::new("fast"))], || {
-        let unavailable = discover(Kind::Webgpu, &Options::default()).err().unwrap();
+        let unavailable = discover(FabricKind::Webgpu, &Options::default()).err().unwrap();
         assert!(unavailable.reason.contains("\"fast\"") && unavailable.fix.contains("invocation or workgroup"));
     });
 }
@@ -70,7 +70,7 @@ fn an_unknown_set_of_kernels_is_a_reason_and_a_fix() {
 #[test]
 fn each_variant_is_named_and_runs_pipelines_of_its_own() {
     in_child(&[(KERNELS_VARIABLE, OsStr::new(""))], || {
-        for mut fabric in variants(Kind::Webgpu) {
+        for mut fabric in variants(FabricKind::Webgpu) {
             let (opened, plan) = (fabric.info().clone(), TensorPlan::gemm(int8s(9, 20), int8s(20, 5)).unwrap());
             let mut names = [", workgroup kernels", ", invocation kernels"];
             if opened.silicon == Silicon::Host {
@@ -93,7 +93,7 @@ fn each_variant_is_named_and_runs_pipelines_of_its_own() {
 #[test]
 fn a_forced_set_is_the_only_variant() {
     in_child(&[(KERNELS_VARIABLE, OsStr::new("workgroup"))], || {
-        for mut fabric in open(Kind::Webgpu, &Options::default()) {
+        for mut fabric in open(FabricKind::Webgpu, &Options::default()) {
             fabric.select_variant(0);
             assert_eq!(fabric.variants(), 1);
             assert!(fabric.info().driver.ends_with(", workgroup kernels"), "{:?}", fabric.info());
@@ -110,7 +110,7 @@ fn the_lavapipe_that_cuts_loops_short_is_refused() {
         );
     };
     in_child(&[("VK_DRIVER_FILES", &driver)], || {
-        let fabric = discover(Kind::Webgpu, &Options::default()).unwrap().remove(0)().unwrap();
+        let fabric = discover(FabricKind::Webgpu, &Options::default()).unwrap().remove(0)().unwrap();
         let refusals: Vec<_> = conform::run(&*fabric).unwrap().into_iter().filter(conform::Outcome::refuses).collect();
         assert_eq!(refusals.iter().map(|outcome| outcome.name.as_str()).collect::<Vec<_>>(), ["wgsl long loop"]);
         let difference = refusals[0].difference.as_ref().unwrap();
@@ -120,7 +120,7 @@ fn the_lavapipe_that_cuts_loops_short_is_refused() {
 
 #[test]
 fn the_other_set_of_kernels_passes_the_same_tests() {
-    let Some(first) = variants(Kind::Webgpu).into_iter().next() else { return };
+    let Some(first) = variants(FabricKind::Webgpu).into_iter().next() else { return };
     let other = if first.info().silicon == Silicon::Host { KernelSet::Workgroup } else { KernelSet::Invocation };
     let filters = ["corpus::webgpu", "agrees::webgpu", "both_ways::webgpu", "webgpu::either_set::"];
     run_tests(&filters, &[(KERNELS_VARIABLE, OsStr::new(other.name()))]);
@@ -136,7 +136,7 @@ fn cpu_ns(clock: libc::clockid_t) -> u64 {
 #[test]
 fn host_time_has_the_drivers_threads_and_no_others() {
     // On a real GPU the host spends too little to compare.
-    if !variants(Kind::Webgpu).iter().any(|fabric| fabric.info().silicon == Silicon::Host) {
+    if !variants(FabricKind::Webgpu).iter().any(|fabric| fabric.info().silicon == Silicon::Host) {
         return;
     }
     let x = Tensor::new(vec![512, 512], Values::Float32(random::floats(1, 512 * 512, [-1, 1]))).unwrap();
@@ -149,7 +149,7 @@ fn host_time_has_the_drivers_threads_and_no_others() {
     };
     let measure = || {
         // Software adapters come last.
-        let fabric = open(Kind::Webgpu, &Options::default()).pop().unwrap();
+        let fabric = open(FabricKind::Webgpu, &Options::default()).pop().unwrap();
         let before = [fabric.usage().host_cpu_ns, cpu_ns(libc::CLOCK_PROCESS_CPUTIME_ID)];
         let bystander_ns = thread::scope(|scope| {
             let bystander = thread::Builder::new().name("jmx-bystander".into()).spawn_scoped(scope, spin).unwrap();
@@ -170,7 +170,7 @@ fn host_time_has_the_drivers_threads_and_no_others() {
 
 #[test]
 fn cache_memory_follows_the_tokens_held() {
-    for fabric in variants(Kind::Webgpu) {
+    for fabric in variants(FabricKind::Webgpu) {
         let shape = Shape { layers: 4, heads: 4, kv_heads: 4, head_dim: 128, ..SMALL };
         let mut sequences = Sequences::load(&*fabric, &Arc::new(seeded_plan(shape, 1, 0, true).unwrap())).unwrap();
         for positions in [20, 100, 1025] {
@@ -185,7 +185,7 @@ fn cache_memory_follows_the_tokens_held() {
 
 #[test]
 fn an_embedding_over_one_binding_is_exact() {
-    for fabric in variants(Kind::Webgpu) {
+    for fabric in variants(FabricKind::Webgpu) {
         let vocabulary = (1 << 19) - 1;
         let plan = Arc::new(seeded_plan(Shape { hidden: 320, vocabulary, ..SMALL }, 1, 0, true).unwrap());
         let rows = rows(0..2, |position| position * (vocabulary as u32 - 1));
@@ -197,7 +197,7 @@ fn an_embedding_over_one_binding_is_exact() {
 
 #[test]
 fn a_cache_over_one_binding_is_exact() {
-    for fabric in variants(Kind::Webgpu) {
+    for fabric in variants(FabricKind::Webgpu) {
         let shape = Shape { heads: 64, kv_heads: 64, head_dim: 256, ..SMALL };
         let mut cache = KvRows::zeroed(&shape, 0..2050);
         for (index, (key, value)) in cache.keys.iter_mut().zip(&mut cache.values).enumerate() {
@@ -210,7 +210,7 @@ fn a_cache_over_one_binding_is_exact() {
 
 #[test]
 fn a_result_over_one_binding_is_exact() {
-    for fabric in variants(Kind::Webgpu) {
+    for fabric in variants(FabricKind::Webgpu) {
         assert_agrees(&*fabric, &TensorPlan::gemm(int8s(5801, 1), int8s(1, 5803)).unwrap());
     }
 }
@@ -246,10 +246,10 @@ mod either_set {
 
     #[test]
     fn opening_compiles_nothing_and_the_corpus_reaches_every_pipeline() {
-        for fabric in open(Kind::Webgpu, &Options::default()) {
+        for fabric in open(FabricKind::Webgpu, &Options::default()) {
             assert_eq!((fabric.usage().compilations, fabric.usage().device_bytes), (0, 0));
         }
-        for fabric in variants(Kind::Webgpu) {
+        for fabric in variants(FabricKind::Webgpu) {
             conform::run(&*fabric).unwrap();
             assert_eq!(fabric.usage().compilations, Shader::ALL.len() as u64);
         }
@@ -258,7 +258,7 @@ mod either_set {
     /// Rows this short also give the division and the conversion many different sums.
     #[test]
     fn more_workgroups_than_one_dimension_holds() {
-        for fabric in variants(Kind::Webgpu) {
+        for fabric in variants(FabricKind::Webgpu) {
             let floats = |rows, cols| {
                 Tensor::new(vec![rows, cols], Values::Float32(random::floats(1, rows * cols, [-3, 3]))).unwrap()
             };
@@ -270,7 +270,7 @@ mod either_set {
 
     #[test]
     fn the_largest_softmax_sum_is_exact() {
-        for fabric in variants(Kind::Webgpu) {
+        for fabric in variants(FabricKind::Webgpu) {
             let x = Tensor::new(vec![MAX_SOFTMAX_COLS], Values::Float32(vec![3.0; MAX_SOFTMAX_COLS])).unwrap();
             assert_agrees(&*fabric, &TensorPlan::softmax(&x).unwrap());
         }
@@ -279,7 +279,7 @@ mod either_set {
     /// Only rows this long give a lane several turns, and have an L1 norm that decides their packing.
     #[test]
     fn the_widest_rows_are_exact() {
-        for fabric in variants(Kind::Webgpu) {
+        for fabric in variants(FabricKind::Webgpu) {
             for shape in [Shape { hidden: 1 << 14, ..SMALL }, Shape { intermediate: 1 << 16, ..SMALL }] {
                 assert_attends_alike(&*fabric, shape, &KvRows::zeroed(&shape, 0..64));
             }
@@ -289,7 +289,7 @@ mod either_set {
     /// One large key everywhere gives equal, full weights to every head that scores it above zero.
     #[test]
     fn the_largest_attention_sums_are_exact() {
-        for fabric in variants(Kind::Webgpu) {
+        for fabric in variants(FabricKind::Webgpu) {
             let shape = Shape { kv_heads: 1, ..SMALL };
             let mut cache = KvRows::zeroed(&shape, 0..shape.context as u32 - 2);
             for (index, (key, value)) in cache.keys.iter_mut().zip(&mut cache.values).enumerate() {

@@ -64,7 +64,7 @@ pub(super) fn suits(rows: usize, depth: usize, cols: usize) -> bool {
 
 /// `out = a × panels`, where the panels hold a matrix of `depth` rows and `cols` columns.
 pub(super) fn gemm<S: QuadSimd>(simd: S, a: &[i8], panels: &[Int8Pairs], depth: usize, cols: usize, out: &mut [i32]) {
-    let (size, steps) = (BlockSize::banded(a.len() / depth, depth, cols, S::MOST_BAND_ROWS), depth.div_ceil(2));
+    let (size, steps) = (BlockSize::banded(a.len() / depth, depth, cols, S::MAX_BAND_ROWS), depth.div_ceil(2));
     let bands = a.par_chunks(size.rows * depth).zip(out.par_chunks_mut(size.rows * cols));
     bands.with_max_len(1).for_each(|(a, out)| {
         let band = with_simd!(@enable simd, Band::new(a, depth));

@@ -39,7 +39,7 @@ pub fn seeded_plan_with(
     tied_head: bool,
 ) -> Result<Plan, Refusal> {
     shape.check()?;
-    let mut draw = Draw { seed, position: 0, spread_bits };
+    let mut draw = Power { seed, position: 0, spread_bits };
     let Shape { hidden, intermediate, vocabulary, .. } = shape;
     let embedding = draw.linear(vocabulary, hidden);
     let layers = (0..shape.layers)
@@ -65,13 +65,13 @@ pub fn seeded_plan_with(
     Plan::new(shape, Weights { embedding, layers, final_norm, head, rope_steps })
 }
 
-struct Draw {
+struct Power {
     seed: u64,
     position: u64,
     spread_bits: u32,
 }
 
-impl Draw {
+impl Power {
     fn next(&mut self) -> u64 {
         self.position += 1;
         random64(self.seed, self.position)

@@ -11,7 +11,7 @@ use super::product::VECTOR_BYTES;
 use super::{Buffer, Job, Read, Target, Write};
 use crate::decode::{KvRows, Shape, Slot};
 
-const LEAST_POSITIONS: usize = 16;
+const MIN_POSITIONS: usize = 16;
 
 /// The layout of one model's caches.
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +97,7 @@ impl Cache {
 
     /// The entry of [`Job::resident`] that lets the piece be written.
     pub(super) fn room_for(&self, piece: &CachePiece) -> (Buffer, usize) {
-        let doubled = (piece.positions.end - piece.segment_start).next_power_of_two().max(LEAST_POSITIONS);
+        let doubled = (piece.positions.end - piece.segment_start).next_power_of_two().max(MIN_POSITIONS);
         let most = self.segment_positions.min(self.shape.context - piece.segment_start);
         (piece.buffer, doubled.min(most) * self.position_bytes())
     }

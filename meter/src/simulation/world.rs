@@ -6,7 +6,7 @@ use crate::books::Books;
 use crate::clock::MILLISECOND_US;
 use crate::poller::{Pace, Poller};
 use crate::sensor::{Channel, Hardware, Load, Quantity, Sample, Spec};
-use crate::{MeterError, MeterInfo, Share, Source, Span, Statement};
+use crate::{MeterError, MeterInfo, MeterSource, MeterStatement, Share, Span};
 
 /// A linear congruential generator, of which only the high bits are used.
 pub(super) struct Dice(u64);
@@ -193,9 +193,14 @@ impl World {
         self.books.settle(&claim).inspect(|share| share.check().unwrap())
     }
 
-    pub(super) fn statement(&self) -> Statement {
-        let info =
-            MeterInfo { domain: String::new(), source: Source::Rapl, scope: String::new(), reason: None, fix: None };
+    pub(super) fn statement(&self) -> MeterStatement {
+        let info = MeterInfo {
+            domain: String::new(),
+            source: MeterSource::Rapl,
+            scope: String::new(),
+            reason: None,
+            fix: None,
+        };
         self.books.statement(&info).unwrap()
     }
 

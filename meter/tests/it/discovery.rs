@@ -5,7 +5,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use joulemux_meter::{Busy, Domain, GpuIdentity, Hold, MeterError, MeterInfo, Meters, Source, Span, host_cpu_name};
+use joulemux_meter::{
+    ActivityGuard, BusyGuard, Domain, GpuIdentity, MeterError, MeterInfo, MeterSource, Meters, Span, host_cpu_name,
+};
 use tempfile::TempDir;
 
 const KILOJOULE: u64 = 1_000_000_000;
@@ -59,7 +61,7 @@ fn unreadable_dangling_and_empty_each_have_their_own_reason_and_fix() {
     let mut fixes = HashSet::new();
     for (sysfs, reason) in [(unreadable, "cannot read"), (dangling, "lead nowhere"), (Sysfs::with(&[]), "no RAPL")] {
         let host = sysfs.host();
-        assert_eq!((host.info().source, host.has_counter()), (Source::Estimate, false));
+        assert_eq!((host.info().source, host.has_counter()), (MeterSource::Estimate, false));
         assert!(host.info().reason.as_ref().unwrap().contains(reason), "{host:?}");
         assert!(fixes.insert(host.info().fix.clone().unwrap()), "{host:?}");
         let (_hold, _busy) = (host.hold(), host.begin());
@@ -96,7 +98,7 @@ fn one_bad_package_is_not_passed_off_as_the_whole_host() {
     for file in ["name", "energy_uj", "max_energy_range_uj"] {
         assert_eq!(
             sockets().make_unreadable(&format!("intel-rapl:1/{file}")).info().source,
-            Source::Estimate,
+            MeterSource::Estimate,
             "{file}"
         );
     }
@@ -110,7 +112,7 @@ fn one_bad_package_is_not_passed_off_as_the_whole_host() {
 #[test]
 fn unreadable_memory_is_left_out_and_said_to_be() {
     let info = Sysfs::desktop().make_unreadable("intel-rapl:0:0/energy_uj").info();
-    assert_eq!((info.source, info.scope.as_str()), (Source::Rapl, "package-0"));
+    assert_eq!((info.source, info.scope.as_str()), (MeterSource::Rapl, "package-0"));
     assert!(info.reason.unwrap().starts_with("memory is left out"));
 }
 
@@ -121,7 +123,7 @@ fn zones_are_chosen_by_name_and_never_by_number() {
     assert_eq!(psys_first.info().scope, "package-0");
     let only_mmio = Sysfs::with(&[("intel-rapl-mmio:0", "package-0", 1), ("intel-rapl-mmio:0:0", "dram", 1)]);
     assert_eq!(only_mmio.info().scope, "package-0 + dram");
-    assert_eq!(Sysfs::with(&[("intel-rapl:0", "psys", 1)]).info().source, Source::Estimate);
+    assert_eq!(Sysfs::with(&[("intel-rapl:0", "psys", 1)]).info().source, MeterSource::Estimate);
 }
 
 #[test]
@@ -163,7 +165,7 @@ fn a_gpu_without_a_sensor_has_one_domain_and_is_never_free() {
         meters.gpu(&GpuIdentity { name: "Radeon RX 7600".to_owned(), uuid, pci_address, integrated: false })
     };
     let card = gpu(Some([7; 16]), Some("0000FFFE:0A:00.0"));
-    assert_eq!((card.info().domain.as_str(), card.info().source), ("gpu-fffe:0a:00.0", Source::Estimate));
+    assert_eq!((card.info().domain.as_str(), card.info().source), ("gpu-fffe:0a:00.0", MeterSource::Estimate));
     assert!(card.info().reason.is_some() && card.info().fix.is_some() && card.rating().active_mw > 0);
     assert!(Arc::ptr_eq(&card, &gpu(None, Some("fffe:0a:00.0"))));
     assert!(Arc::ptr_eq(&card, &gpu(Some([7; 16]), None)));
@@ -176,6 +178,6 @@ const _: () = {
     const fn sent<T: Send + 'static>() {}
     shared::<Meters>();
     shared::<Domain>();
-    sent::<Hold>();
-    sent::<Busy>();
+    sent::<ActivityGuard>();
+    sent::<BusyGuard>();
 };

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use joulemux_meter::{Domain, GpuIdentity, MeterError, Meters, Source};
+use joulemux_meter::{Domain, GpuIdentity, MeterError, MeterSource, Meters};
 use tempfile::TempDir;
 
 const ABSURD: u64 = 4_294_967_295_000;
@@ -57,18 +57,18 @@ impl Card {
 #[test]
 fn one_file_is_read_and_its_parts_are_not_added() {
     let part: Device = ("i915_gt0", &[("energy1_input", 5)]);
-    let cases: [(&[Device], Source, &str); 7] = [
-        (&[("amdgpu", &[("power1_average", 30_000_000)])], Source::HwmonPower, "hwmon0/power1_average"),
-        (&[("amdgpu", &[("power1_input", 30_000_000)])], Source::HwmonPower, "hwmon0/power1_input"),
+    let cases: [(&[Device], MeterSource, &str); 7] = [
+        (&[("amdgpu", &[("power1_average", 30_000_000)])], MeterSource::HwmonPower, "hwmon0/power1_average"),
+        (&[("amdgpu", &[("power1_input", 30_000_000)])], MeterSource::HwmonPower, "hwmon0/power1_input"),
         (
             &[("amdgpu", &[("power1_average", ABSURD), ("power1_input", 9_000)])],
-            Source::HwmonPower,
+            MeterSource::HwmonPower,
             "hwmon0/power1_input",
         ),
-        (&[part, ("i915", &[("energy1_input", 9)]), part], Source::HwmonEnergy, "hwmon1/energy1_input"),
-        (&[("i915", &[("energy1_input", 9)])], Source::HwmonEnergy, "hwmon0/energy1_input"),
-        (&[("xe", &[("energy1_input", 9), ("energy2_input", 5)])], Source::HwmonEnergy, "hwmon0/energy1_input"),
-        (&[("xe", &[("energy2_input", 5)])], Source::HwmonEnergy, "hwmon0/energy2_input"),
+        (&[part, ("i915", &[("energy1_input", 9)]), part], MeterSource::HwmonEnergy, "hwmon1/energy1_input"),
+        (&[("i915", &[("energy1_input", 9)])], MeterSource::HwmonEnergy, "hwmon0/energy1_input"),
+        (&[("xe", &[("energy1_input", 9), ("energy2_input", 5)])], MeterSource::HwmonEnergy, "hwmon0/energy1_input"),
+        (&[("xe", &[("energy2_input", 5)])], MeterSource::HwmonEnergy, "hwmon0/energy2_input"),
     ];
     for (devices, source, channel) in cases {
         let card = Card::with(devices);
@@ -85,7 +85,7 @@ fn without_a_usable_reading_there_is_an_estimate_at_the_power_limit() {
     ] {
         let card = Card::with(&[("amdgpu", &[(file, value), ("power1_cap", 130_000_000)])]);
         let gpu = card.domain();
-        assert_eq!((gpu.info().source, gpu.has_counter()), (Source::Estimate, false));
+        assert_eq!((gpu.info().source, gpu.has_counter()), (MeterSource::Estimate, false));
         assert!(gpu.info().reason.as_ref().unwrap().contains(cause) && gpu.info().fix.is_some(), "{gpu:?}");
         assert_eq!((gpu.rating().active_mw + gpu.rating().idle_mw, gpu.most_mw()), (130_000, 260_000));
     }

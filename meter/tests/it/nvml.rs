@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use cudarc::driver::{CudaContext, DriverError, result};
-use joulemux_meter::{Attribution, Domain, GpuIdentity, MeterError, Meters, Share, Source, Span, now_us};
+use joulemux_meter::{Attribution, Domain, GpuIdentity, MeterError, MeterSource, Meters, Share, Span, now_us};
 use tempfile::TempDir;
 
 use crate::{Starved, assert_true, persist, settle_repeats};
@@ -76,7 +76,7 @@ fn assert_measured(gpu: &Domain) -> Result<(), Starved> {
 }
 
 fn assert_estimate(gpu: &Domain, reason: &str) {
-    assert_eq!((gpu.info().source, gpu.has_counter()), (Source::Estimate, false));
+    assert_eq!((gpu.info().source, gpu.has_counter()), (MeterSource::Estimate, false));
     assert!(gpu.info().reason.as_ref().unwrap().contains(reason) && gpu.info().fix.is_some(), "{gpu:?}");
     assert!(gpu.rating().active_mw > 0 && gpu.rating().basis.contains("default"), "{gpu:?}");
     assert!(matches!(gpu.settle(1), Err(MeterError::NoCounter { .. })));
@@ -88,13 +88,14 @@ fn each_card_is_charged_for_its_own_work() {
         let (busy, idle) = (meters.gpu(&by_uuid(0)), meters.gpu(&by_address(1)));
         assert!(Arc::ptr_eq(&busy, &meters.gpu(&by_address(0))) && Arc::ptr_eq(&idle, &meters.gpu(&by_uuid(1))));
         assert_ne!(busy.info().domain, idle.info().domain);
-        assert_eq!((busy.info().source, &busy.info().reason), (Source::NvmlEnergy, &None));
+        assert_eq!((busy.info().source, &busy.info().reason), (MeterSource::NvmlEnergy, &None));
         assert_eq!(busy.shortest_window(), Duration::from_secs(2));
         assert_eq!(busy.rating().active_mw + busy.rating().idle_mw, 300_000);
 
         persist(|| assert_measured(&busy));
         let [busy, idle] = [busy, idle].map(|gpu| gpu.statement().unwrap());
-        let mean_w = |statement: &joulemux_meter::Statement| statement.energy_uj as f64 / statement.covered_us as f64;
+        let mean_w =
+            |statement: &joulemux_meter::MeterStatement| statement.energy_uj as f64 / statement.covered_us as f64;
         assert!(mean_w(&busy) > 80.0 && (mean_w(&idle) - 50.0).abs() < 2.5, "{busy:?} {idle:?}");
     });
 }
@@ -112,7 +113,7 @@ fn a_uuid_that_nvml_lacks_falls_back_to_the_address() {
 fn without_a_counter_power_is_integrated() {
     simulate(&[("NVML", "no-energy")], |meters| {
         let gpu = meters.gpu(&by_uuid(0));
-        assert_eq!(gpu.info().source, Source::NvmlPower);
+        assert_eq!(gpu.info().source, MeterSource::NvmlPower);
         assert!(gpu.info().reason.as_ref().unwrap().contains("no energy counter"));
         persist(|| assert_measured(&gpu));
     });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use joulemux_meter::{Attribution, Domain, MeterError, Meters, Share, Source, Span, Statement, now_us};
+use joulemux_meter::{Attribution, Domain, MeterError, MeterSource, MeterStatement, Meters, Share, Span, now_us};
 use serde::Deserialize;
 use tempfile::TempDir;
 
@@ -82,7 +82,7 @@ impl Simulator {
 
     /// Holds two statements against the truths just inside and just outside them, which bound the answer however
     /// slow the machine is. Nothing holds the domain in between. Returns the later one.
-    fn assert_counted(&self, host: &Domain) -> Result<Statement, Starved> {
+    fn assert_counted(&self, host: &Domain) -> Result<MeterStatement, Starved> {
         let before = self.past_truth();
         let earlier = host.statement().unwrap();
         let first = self.next_truth();
@@ -135,7 +135,7 @@ fn spin(host: &Domain, calibrated_w: Option<u64>) -> Result<(Share, f64), MeterE
 fn layout_gives_the_truth(layout: &str, scope: &str) {
     simulate(&format!("--pid SELF --layout {layout}"), |simulator, host| {
         let info = host.info();
-        assert_eq!((info.source, info.scope.as_str(), &info.reason), (Source::Rapl, scope, &None));
+        assert_eq!((info.source, info.scope.as_str(), &info.reason), (MeterSource::Rapl, scope, &None));
         simulator.assert_counted(&host).map(drop)
     });
 }

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use joulemux_kernels::Sampler;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::TokenIds;
+use crate::Error;
 use crate::files::SmallFile;
-use crate::{Error, Sampler};
 
 /// The settings of transformers that change an answer and that [`Sampler`] lacks, with the number that turns each off.
 const UNAPPLIED: [(&str, f64); 16] = [

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::Error;
 
 /// In a row, and not counting those that brought a download further.
-const MOST_FAILURES: u32 = 5;
+const MAX_FAILURES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 /// The hub counts its rate limits over five minutes.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -35,7 +35,7 @@ pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Resul
             Err(Failure::Transient(error, asked_pause)) => {
                 let pause = asked_pause.unwrap_or(FIRST_PAUSE * (1 << failures));
                 failures += 1;
-                if failures == MOST_FAILURES || pause > LONGEST_PAUSE {
+                if failures == MAX_FAILURES || pause > LONGEST_PAUSE {
                     return Err(error);
                 }
                 std::thread::sleep(pause);

@@ -26,8 +26,8 @@ fn every_side_file_is_in_the_digests() {
         ("generation_config.json", "generation_config", [json!({"top_k": 8}), json!({"top_k": 9})]),
     ] {
         let [one, other] = [one, other].map(|content| load_with(&[(file, content)]).unwrap());
-        let mut signed = json!(one.digests());
-        signed["commit"] = "a copy of the files is the same model".into();
+        let mut signed = one.digests().to_signed();
+        signed.insert("commit".into(), Some("a copy of the files is the same model".into()));
         assert_eq!(
             [&one, &other, &plain].map(|model| model.digests().difference(&signed)),
             [None, Some(part), Some(part)]
@@ -90,9 +90,9 @@ fn a_receipt_of_the_first_release_gets_the_model_that_it_ran() {
     let template = "{{ 'w3' if strftime_now is defined else 'w4' }} {{ messages[0].content }}";
     fs::write(folder.join("tokenizer_config.json"), json!({"eos_token": "w9", "chat_template": template}).to_string())
         .unwrap();
-    let current = json!(checkpoint.load_from(&folder).unwrap().digests());
+    let current = checkpoint.load_from(&folder).unwrap().digests().to_signed();
     let parts = ["weights", "config", "generation_config", "tokenizer", "chat_template"];
-    let first: Value = parts.map(|part| (part, current[part].clone())).into_iter().collect();
+    let first = parts.map(|part| (part.to_owned(), current[part].clone())).into();
     let [current, first] = [current, first].map(|signed| {
         let model = Model::load_as_signed(folder.to_str().unwrap(), &checkpoint.folders(), &signed, &|_| ()).unwrap();
         assert_eq!(model.digests().difference(&signed), None);

@@ -1,7 +1,8 @@
 use std::fs;
 
 use joulemux_kernels::random::random64;
-use joulemux_model::{Logprob, Message, Model, Sampler, Speller};
+use joulemux_kernels::{Logprob, Sampler};
+use joulemux_model::{Detokenizer, Message, Model};
 use serde_json::{Value, json};
 
 use crate::checkpoint::Checkpoint;
@@ -115,11 +116,11 @@ fn tokens_spell_their_bytes_in_both_kinds_of_tokenizer() {
 
 /// What is released after each token, and whether a stop string was met.
 fn stream(stops: &[&str], tokens: &[&[u8]]) -> (Vec<String>, bool) {
-    let mut speller = Speller::new(stops.iter().map(|&stop| stop.into()).collect());
-    let push = |(count, bytes): (usize, &&[u8])| speller.push(bytes, count == tokens.len()).to_owned();
+    let mut detokenizer = Detokenizer::new(stops.iter().map(|&stop| stop.into()).collect());
+    let push = |(count, bytes): (usize, &&[u8])| detokenizer.push(bytes, count == tokens.len()).to_owned();
     let released: Vec<String> = (1..).zip(tokens).map(push).collect();
-    let has_stopped = speller.has_stopped();
-    assert_eq!(released.concat(), speller.finish());
+    let has_stopped = detokenizer.has_stopped();
+    assert_eq!(released.concat(), detokenizer.finish());
     (released, has_stopped)
 }
 

@@ -1,6 +1,6 @@
 //! The devices as the engine meets them: noisy runs, queues, and what has been learned so far.
 
-use joulemux_scheduler::{Basis, Costs, Draw, Method, Observed, Offer, Quote, Tariff, Time};
+use joulemux_scheduler::{Basis, CostModel, Costs, Method, Observed, Offer, Power, Quote, Time};
 
 use crate::jobs::{MODELS, Task, calibration_tasks, items};
 use crate::machines::{CPU, Machine, Place, Weather};
@@ -36,14 +36,14 @@ pub(crate) struct Fleet<'a> {
     pub(crate) fabrics: Vec<Fabric>,
     pub(crate) learns: bool,
     pub(crate) drifts: usize,
-    host: Draw,
-    rated: Draw,
+    host: Power,
+    rated: Power,
     random: Random,
 }
 
-fn draw(basis: Basis, method: Method, watts: f64, uncertainty_percent: u32) -> Draw {
+fn draw(basis: Basis, method: Method, watts: f64, uncertainty_percent: u32) -> Power {
     let active_mw = (watts * 1e3) as u64;
-    Draw { domain: String::new(), basis, method, active_mw, idle_mw: 0, uncertainty_percent, calibration: None }
+    Power { domain: String::new(), basis, method, active_mw, idle_mw: 0, uncertainty_percent, calibration: None }
 }
 
 impl<'a> Fleet<'a> {
@@ -81,13 +81,13 @@ impl<'a> Fleet<'a> {
         Time { busy_ns: (truth.busy_ns * noise + delay_ns) as u64, cpu_ns: (truth.cpu_ns * noise) as u64 }
     }
 
-    fn tariff(&self, device: usize) -> Tariff<'_> {
+    fn cost_model(&self, device: usize) -> CostModel<'_> {
         let (costs, threads) = (&self.fabrics[device].costs, self.machine.devices[device].threads);
-        Tariff { costs, host: &self.host, device: (device != CPU).then_some(&self.rated), threads }
+        CostModel { costs, host: &self.host, device: (device != CPU).then_some(&self.rated), threads }
     }
 
     pub(crate) fn quote(&self, device: usize, tasks: &[(Task, u64)]) -> Quote {
-        self.tariff(device).quote(&items(tasks)).expect("every operation is calibrated")
+        self.cost_model(device).quote(&items(tasks)).expect("every operation is calibrated")
     }
 
     pub(crate) fn offer(&self, device: usize, tasks: &[(Task, u64)], now_ns: f64) -> Offer {
@@ -107,8 +107,8 @@ impl<'a> Fleet<'a> {
         let (device, threads) = place;
         for task in tasks.iter().flat_map(|(task, count)| std::iter::repeat_n(task, *count as usize)) {
             let time = self.noisy_time(task, place);
-            let bill = |draw: &Draw| draw.charge(draw.time_ns(time)).above_idle_uj;
-            account.billed_uj += self.tariff(device).draws(task.work, threads).map(bill).sum::<u64>();
+            let bill = |draw: &Power| draw.charge(draw.time_ns(time)).above_idle_uj;
+            account.billed_uj += self.cost_model(device).draws(task.work, threads).map(bill).sum::<u64>();
             account.true_uj += self.machine.energy_uj(&[(*task, 1)], place, self.weather);
 
             let fabric = &mut self.fabrics[device];

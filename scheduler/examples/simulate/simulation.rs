@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use joulemux_scheduler::{Allowance, Decision, Later, Offer, Policy, Reason, Rent, Situation, route};
+use joulemux_scheduler::{
+    Decision, ExplorationBudget, Later, LoadCredit, Offer, Policy, Reason, RoutingContext, route,
+};
 
 use crate::fleet::{Account, Fleet};
 use crate::hindsight::{Hindsight, job_uj};
@@ -65,8 +67,8 @@ impl Outcome {
 
 struct Simulation<'a> {
     fleet: Fleet<'a>,
-    allowance: Allowance,
-    rents: [Rent; MODELS.len()],
+    allowance: ExplorationBudget,
+    rents: [LoadCredit; MODELS.len()],
     random: Random,
     outcome: Outcome,
 }
@@ -103,10 +105,10 @@ impl Simulation<'_> {
     fn serve(&mut self, job: Job, policy: &Policy, now_ns: f64) {
         let chance = self.fleet.learns.then_some(self.allowance.chance(self.random.bits() as u32));
         let decision =
-            self.decide(self.first_offers(job, now_ns), policy, Situation { chance, ..Situation::default() });
+            self.decide(self.first_offers(job, now_ns), policy, RoutingContext { chance, ..RoutingContext::default() });
         let grant = self.allowance.book(&decision);
         if decision.reason == Reason::Exploring {
-            let unexplored = self.decide(self.first_offers(job, now_ns), policy, Situation::default());
+            let unexplored = self.decide(self.first_offers(job, now_ns), policy, RoutingContext::default());
             self.outcome.exploration_uj += (self.true_uj(job, &decision) - self.true_uj(job, &unexplored)).max(0.0);
             self.outcome.explorations += 1;
         }
@@ -123,7 +125,7 @@ impl Simulation<'_> {
         self.outcome.waited_ns += account.waited_ns;
     }
 
-    fn decide(&mut self, offers: Vec<Offer>, policy: &Policy, situation: Situation) -> Decision {
+    fn decide(&mut self, offers: Vec<Offer>, policy: &Policy, situation: RoutingContext) -> Decision {
         self.outcome.failovers += usize::from(situation.after_failure);
         route(offers, policy, situation).expect("the CPU can run any job")
     }
@@ -178,7 +180,7 @@ impl Simulation<'_> {
 
         while !self.fleet.run(&[(task, 1)], self.place(&decision), account) {
             let offers = self.first_offers(Job::Kernel(task), account.now_ns);
-            decision = self.decide(offers, policy, Situation { after_failure: true, ..Situation::default() });
+            decision = self.decide(offers, policy, RoutingContext { after_failure: true, ..RoutingContext::default() });
         }
         if self.random.one_in(CROSS_CHECK_ONE_IN) {
             self.cross_check(task, decision.fabric, account.now_ns);
@@ -187,7 +189,7 @@ impl Simulation<'_> {
 
     fn cross_check(&mut self, task: Task, first: String, now_ns: f64) {
         let policy = Policy { exclude: vec![first], ..Policy::default() };
-        let Ok(second) = route(self.first_offers(Job::Kernel(task), now_ns), &policy, Situation::default()) else {
+        let Ok(second) = route(self.first_offers(Job::Kernel(task), now_ns), &policy, RoutingContext::default()) else {
             return;
         };
         let most_uj = second.prediction().map_or(u64::MAX, |way| way.energy_uj + way.uncertainty_uj);
@@ -230,8 +232,11 @@ impl Simulation<'_> {
                 continue;
             }
             let offers = self.later_offers(generation, position..latest_end, cache, account.now_ns);
-            let situation =
-                Situation { incumbent: Some(decision.fabric), after_failure: !survived, ..Situation::default() };
+            let situation = RoutingContext {
+                incumbent: Some(decision.fabric),
+                after_failure: !survived,
+                ..RoutingContext::default()
+            };
             decision = self.decide(offers, policy, situation);
         }
     }

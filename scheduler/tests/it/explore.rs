@@ -1,18 +1,20 @@
-use joulemux_scheduler::{Allowance, Chance, Decision, Objective, Policy, Prediction, Reason, Situation, route};
+use joulemux_scheduler::{
+    Chance, Decision, ExplorationBudget, Objective, Policy, Prediction, Reason, RoutingContext, route,
+};
 
 use crate::support::{offer, offer_of, way};
 
 const LUCKY: Chance = Chance { draw: 0, allowance_uj: 1 << 40 };
 
-fn with(chance: Chance) -> Situation {
-    Situation { chance: Some(chance), ..Situation::default() }
+fn with(chance: Chance) -> RoutingContext {
+    RoutingContext { chance: Some(chance), ..RoutingContext::default() }
 }
 
-fn decide(gpu: Prediction, policy: &Policy, situation: Situation) -> Decision {
+fn decide(gpu: Prediction, policy: &Policy, situation: RoutingContext) -> Decision {
     route(vec![offer("cpu", 1000, 10), offer_of("cuda:0", &[gpu])], policy, situation).unwrap()
 }
 
-fn explores(gpu: Prediction, policy: &Policy, situation: Situation) -> bool {
+fn explores(gpu: Prediction, policy: &Policy, situation: RoutingContext) -> bool {
     let decision = decide(gpu, policy, situation);
     assert_eq!(decision.reason == Reason::Exploring, decision.fabric == "cuda:0");
     decision.reason == Reason::Exploring
@@ -44,10 +46,10 @@ fn exploration_breaks_no_promise() {
         assert!(!explores(gpu(), &policy, with(LUCKY)), "{policy:?}");
     }
     for situation in [
-        Situation::default(),
+        RoutingContext::default(),
         with(Chance { allowance_uj: 999, ..LUCKY }),
-        Situation { incumbent: Some("cpu".into()), ..with(LUCKY) },
-        Situation { after_failure: true, ..with(LUCKY) },
+        RoutingContext { incumbent: Some("cpu".into()), ..with(LUCKY) },
+        RoutingContext { after_failure: true, ..with(LUCKY) },
     ] {
         assert!(!explores(gpu(), &usual(), situation.clone()), "{situation:?}");
     }
@@ -68,9 +70,9 @@ fn a_pin_to_a_kind_and_the_reference_are_never_explored() {
 
 #[test]
 fn exploring_is_booked_at_its_worst_and_settled_at_what_it_added() {
-    let (mut allowance, gpu) = (Allowance::default(), Prediction { uncertainty_uj: 500, ..way(2000, 10) });
+    let (mut allowance, gpu) = (ExplorationBudget::default(), Prediction { uncertainty_uj: 500, ..way(2000, 10) });
     allowance.earn(1_000_000);
-    assert!(allowance.book(&decide(gpu.clone(), &Policy::default(), Situation::default())).is_none());
+    assert!(allowance.book(&decide(gpu.clone(), &Policy::default(), RoutingContext::default())).is_none());
     let decision = decide(gpu, &Policy::default(), with(allowance.chance(0)));
     let grant = allowance.book(&decision).unwrap();
     assert_eq!(allowance.chance(0).allowance_uj, 4500 - 1500);
@@ -80,7 +82,7 @@ fn exploring_is_booked_at_its_worst_and_settled_at_what_it_added() {
 
 #[test]
 fn an_overrun_stops_its_own_purpose_until_it_is_earned_back() {
-    let mut allowance = Allowance::default();
+    let mut allowance = ExplorationBudget::default();
     assert!(allowance.ask_cross_check(0).is_none());
     // Each job's share is far below a microjoule.
     (0..25_000).for_each(|_| allowance.earn(40));

@@ -1,9 +1,11 @@
-use joulemux_scheduler::{Decision, Later, Offer, Policy, Prediction, Quote, Reason, Rent, Situation, route};
+use joulemux_scheduler::{
+    Decision, Later, LoadCredit, Offer, Policy, Prediction, Quote, Reason, RoutingContext, route,
+};
 
 use crate::support::{offer, offer_of, way};
 
 fn first_decision(offers: Vec<Offer>, policy: &Policy) -> Decision {
-    route(offers, policy, Situation::default()).unwrap()
+    route(offers, policy, RoutingContext::default()).unwrap()
 }
 
 /// The fabric, where it would go on, and the energy of the whole.
@@ -46,7 +48,7 @@ fn a_prefill_keeps_all_threads_when_its_steps_want_fewer() {
 
 #[test]
 fn weights_are_loaded_once_going_without_has_cost_as_much() {
-    let mut rent = Rent::default();
+    let mut rent = LoadCredit::default();
     let mut next = |steps_uj: u64| {
         let unloaded = offer_of("cuda:0", &[Prediction { load_uj: 1000, ..way(1000 + steps_uj, 1) }]);
         let offers = vec![offer("cpu", 400, 1), Offer { rent_uj: rent.paid_uj("cuda:0"), ..unloaded }];

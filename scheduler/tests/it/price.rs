@@ -1,4 +1,4 @@
-use joulemux_scheduler::{Basis, Charge, Costs, Draw, Item, Method, Operation, Prediction, Quote, Tariff, Work};
+use joulemux_scheduler::{Basis, Charge, CostModel, Costs, Item, Method, Operation, Power, Prediction, Quote, Work};
 
 use crate::support::{draw, softmax, time};
 
@@ -11,11 +11,11 @@ fn costs() -> Costs {
     costs
 }
 
-fn quote(costs: &Costs, device: Option<&Draw>, items: &[Item]) -> Option<Quote> {
-    Tariff { costs, host: &draw(Basis::CpuTime, Method::Calibrated, 3000), device, threads: &[1] }.quote(items)
+fn quote(costs: &Costs, device: Option<&Power>, items: &[Item]) -> Option<Quote> {
+    CostModel { costs, host: &draw(Basis::CpuTime, Method::Calibrated, 3000), device, threads: &[1] }.quote(items)
 }
 
-fn one_run(costs: &Costs, device: Option<&Draw>, size: u64) -> Prediction {
+fn one_run(costs: &Costs, device: Option<&Power>, size: u64) -> Prediction {
     quote(costs, device, &[Item::times(softmax(size), 1)]).unwrap().with_all_threads().clone()
 }
 
@@ -25,7 +25,7 @@ fn a_charge_is_time_by_power_rounded_up_and_capped() {
     let figures = |charge: Charge| [charge.above_idle_uj, charge.total_uj, charge.uncertainty_uj];
     assert_eq!(figures(card.charge(card.time_ns(time(1_000_001, 5)))), [200_001, 201_001, 20_001]);
     assert_eq!(figures(card.charge(0)), [1, 1, 1]);
-    let absurd = Draw { active_mw: u64::MAX, uncertainty_percent: u32::MAX, ..card }.charge(u64::MAX);
+    let absurd = Power { active_mw: u64::MAX, uncertainty_percent: u32::MAX, ..card }.charge(u64::MAX);
     assert_eq!(figures([absurd; 2].into_iter().sum()), [1 << 48; 3]);
 }
 

@@ -1,5 +1,5 @@
 use joulemux_scheduler::{
-    Chance, Decision, Later, Method, Objective, Offer, Policy, Prediction, Quote, RULE_VERSION, Situation, route,
+    Chance, Decision, Later, Method, Objective, Offer, Policy, Prediction, Quote, RULE_VERSION, RoutingContext, route,
 };
 use proptest::option;
 use proptest::prelude::*;
@@ -13,7 +13,7 @@ fn record() -> Value {
     let cpu = offer_of("cpu", &[Prediction { threads: 8, ..way(100, 1) }, way(50, 2)]);
     let offers = vec![cpu, offer("cuda:0", 900, 1), Offer::unusable("webgpu", "no driver".into())];
     let chance = Some(Chance { draw: 4_000_000_000, allowance_uj: 5000 });
-    json!(route(offers, &Policy::default(), Situation { chance, ..Situation::default() }).unwrap())
+    json!(route(offers, &Policy::default(), RoutingContext { chance, ..RoutingContext::default() }).unwrap())
 }
 
 #[test]
@@ -112,7 +112,7 @@ proptest! {
         (draw, allowance_uj, elapsed_us) in (0..1_u32 << 28, figure(), figure()),
     ) {
         let policy = Policy { objective, pin, exclude: exclude.into_iter().collect(), deadline_ms, max_slowdown_percent, node: None };
-        let situation = Situation { incumbent, elapsed_us, chance: Some(Chance { draw, allowance_uj }), ..Situation::default() };
+        let situation = RoutingContext { incumbent, elapsed_us, chance: Some(Chance { draw, allowance_uj }), ..RoutingContext::default() };
         let decision = route(offers, &policy, situation);
         prop_assume!(decision.is_ok());
         let recorded: Decision = serde_json::from_str(&serde_json::to_string(decision.as_ref().unwrap()).unwrap()).unwrap();
@@ -131,7 +131,7 @@ proptest! {
         let [listed, all] = ['/', '-'].map(|joint| {
             let id = |index| if index == 0 { "cpu".into() } else { format!("n{index}{joint}cpu") };
             let offers = (0..).zip(quotes.clone()).map(|(index, (quote, queue_us))| Offer::priced(&id(index), quote, queue_us));
-            route(offers.collect(), &policy, Situation::default())
+            route(offers.collect(), &policy, RoutingContext::default())
         });
         prop_assume!(all.is_ok());
         let (listed, all) = (listed.unwrap(), all.unwrap());

@@ -1,4 +1,4 @@
-use joulemux_scheduler::{Method, Objective, Offer, Policy, Prediction, Reason, RouteError, Situation, route};
+use joulemux_scheduler::{Method, Objective, Offer, Policy, Prediction, Reason, RouteError, RoutingContext, route};
 use proptest::prelude::*;
 
 use crate::support::{offer, offer_of, seeded, way};
@@ -15,11 +15,11 @@ fn machine() -> Vec<Offer> {
 
 #[track_caller]
 fn assert_routes(policy: Policy, fabric: &str, reason: Reason) {
-    assert_routes_in(Situation::default(), policy, fabric, reason);
+    assert_routes_in(RoutingContext::default(), policy, fabric, reason);
 }
 
 #[track_caller]
-fn assert_routes_in(situation: Situation, policy: Policy, fabric: &str, reason: Reason) {
+fn assert_routes_in(situation: RoutingContext, policy: Policy, fabric: &str, reason: Reason) {
     let decision = route(machine(), &policy, situation).unwrap();
     assert_eq!((&*decision.fabric, decision.reason, decision.candidates.len()), (fabric, reason, 5));
 }
@@ -52,21 +52,21 @@ fn a_pin_is_obeyed_or_refused_with_the_reason() {
     for (pin, cause) in
         [("webgpu", "no Vulkan driver"), ("webgpu:0", "no Vulkan driver"), ("cuda:2", "no fabric `cuda:2`")]
     {
-        let error = route(machine(), &pinned(pin), Situation::default()).unwrap_err();
+        let error = route(machine(), &pinned(pin), RoutingContext::default()).unwrap_err();
         assert!(matches!(&error, RouteError::Unavailable(detail) if detail.contains(cause)), "{error}");
     }
 }
 
 #[test]
 fn an_impossible_deadline_names_the_quickest_fabric() {
-    let error =
-        route(machine(), &Policy { deadline_ms: Some(99), ..Policy::default() }, Situation::default()).unwrap_err();
+    let error = route(machine(), &Policy { deadline_ms: Some(99), ..Policy::default() }, RoutingContext::default())
+        .unwrap_err();
     assert_eq!(error, RouteError::Deadline { deadline_ms: 99, fabric: "cuda:0".into(), expected_ms: 100 });
 }
 
 #[test]
 fn a_generation_moves_only_for_a_clear_gain() {
-    let running_on = |fabric: &str| Situation { incumbent: Some(fabric.into()), ..Situation::default() };
+    let running_on = |fabric: &str| RoutingContext { incumbent: Some(fabric.into()), ..RoutingContext::default() };
     assert_routes_in(running_on("cuda:1"), Policy::default(), "cuda:1", Reason::Constrained);
     assert_routes_in(running_on("cuda:0"), Policy::default(), "cpu", Reason::Cheapest);
 
@@ -80,12 +80,13 @@ fn a_generation_moves_only_for_a_clear_gain() {
 #[test]
 fn a_deadline_hurries_a_job_that_has_begun_but_never_ends_it() {
     let policy = || Policy { deadline_ms: Some(500), ..Policy::default() };
-    let after = |ms: u64| Situation { incumbent: Some("cpu".into()), elapsed_us: 1000 * ms, ..Situation::default() };
+    let after =
+        |ms: u64| RoutingContext { incumbent: Some("cpu".into()), elapsed_us: 1000 * ms, ..RoutingContext::default() };
     assert_routes_in(after(100), policy(), "cpu", Reason::Cheapest);
     assert_routes_in(after(101), policy(), "cuda:1", Reason::Constrained);
     assert_routes_in(after(900), policy(), "cuda:0", Reason::Constrained);
     assert_routes_in(
-        Situation { after_failure: true, incumbent: None, ..after(900) },
+        RoutingContext { after_failure: true, incumbent: None, ..after(900) },
         policy(),
         "cuda:0",
         Reason::Failover,
@@ -96,7 +97,7 @@ fn a_deadline_hurries_a_job_that_has_begun_but_never_ends_it() {
 fn a_queue_counts_against_time_but_not_energy() {
     let winner = |queue_us| {
         let offers = vec![Offer { queue_us, ..offer("cpu", 1, 1) }, offer("cuda:0", 900, 1)];
-        route(offers, &Policy::default(), Situation::default()).unwrap().fabric
+        route(offers, &Policy::default(), RoutingContext::default()).unwrap().fabric
     };
     assert_eq!([winner(59_000), winner(59_001)], ["cpu", "cuda:0"]);
 }
@@ -105,7 +106,7 @@ fn a_queue_counts_against_time_but_not_energy() {
 fn fewer_threads_need_a_clear_and_proven_saving() {
     let threads = |one: Prediction, policy: &Policy| {
         let all = Prediction { threads: 8, method: one.method, ..way(100, 10) };
-        let decision = route(vec![offer_of("cpu", &[one, all])], policy, Situation::default()).unwrap();
+        let decision = route(vec![offer_of("cpu", &[one, all])], policy, RoutingContext::default()).unwrap();
         assert_eq!(decision.candidates[0].alternatives.len(), 1);
         decision.threads
     };
@@ -122,7 +123,7 @@ proptest! {
     #[test]
     fn the_winner_is_the_least_energy_that_is_quick_enough(costs in prop::collection::vec((1..1000u64, 1..5000u64), 1..6)) {
         let candidates = costs.iter().enumerate().map(|(i, &(energy_uj, ms))| offer(&format!("cuda:{i}"), energy_uj, ms));
-        let decision = route(candidates.collect(), &Policy::default(), Situation::default()).unwrap();
+        let decision = route(candidates.collect(), &Policy::default(), RoutingContext::default()).unwrap();
         let limit_ms = 10 * costs.iter().map(|cost| cost.1).min().unwrap() + 50;
         let expected = (0..costs.len()).filter(|&i| costs[i].1 <= limit_ms).min_by_key(|&i| costs[i].0).unwrap();
         prop_assert_eq!(decision.fabric, format!("cuda:{expected}"));

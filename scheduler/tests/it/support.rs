@@ -1,4 +1,4 @@
-use joulemux_scheduler::{Basis, Draw, Method, Offer, Operation, Prediction, Quote, Time, Work};
+use joulemux_scheduler::{Basis, Method, Offer, Operation, Power, Prediction, Quote, Time, Work};
 
 pub(crate) fn softmax(size: u64) -> Work {
     Work { operation: Operation::Softmax, size }
@@ -8,8 +8,8 @@ pub(crate) fn time(busy_ns: u64, cpu_ns: u64) -> Time {
     Time { busy_ns, cpu_ns }
 }
 
-pub(crate) fn draw(basis: Basis, method: Method, active_mw: u64) -> Draw {
-    Draw { domain: "host".into(), basis, method, active_mw, idle_mw: 1000, uncertainty_percent: 10, calibration: None }
+pub(crate) fn draw(basis: Basis, method: Method, active_mw: u64) -> Power {
+    Power { domain: "host".into(), basis, method, active_mw, idle_mw: 1000, uncertainty_percent: 10, calibration: None }
 }
 
 /// A well-known cost.

@@ -9,7 +9,7 @@ use crate::cli::report::{self, quantity};
 const LABELS: [&str; 6] = ["account", "fabric", "operation", "model", "caller", "method"];
 const FIGURES: [&str; 5] = ["entries", "above_idle_uj", "uncertainty_uj", "total_uj", "co2e_g"];
 /// How many of the jobs in doubt a note names.
-const MOST_NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 
 fn joules(energy_uj: u64) -> String {
     quantity(&json!(energy_uj), "J")
@@ -61,8 +61,8 @@ pub(super) fn notes(found: &Report) -> Vec<String> {
     }
     for Doubt { log, entry, fabric, since, count, job_ids, .. } in &found.in_doubt {
         let fabric = in_log(fabric, log.as_deref());
-        let named = job_ids.iter().take(MOST_NAMED).map(|id| format!(" {id}")).collect::<String>();
-        let more = if job_ids.len() > MOST_NAMED { " and others, which --json names" } else { "" };
+        let named = job_ids.iter().take(MAX_NAMED).map(|id| format!(" {id}")).collect::<String>();
+        let more = if job_ids.len() > MAX_NAMED { " and others, which --json names" } else { "" };
         let note = format!(
             "{fabric} was quarantined at entry {entry}, and was last seen to be right at {since}. \
              Results in doubt ({count}):{named}{more}"

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use joulemux_engine::{ConformanceReport, FabricReport, Kind, Status, check_conformance};
+use joulemux_engine::{ConformanceReport, FabricKind, FabricReport, Status, check_conformance};
 use serde_json::{Value, json};
 
 use crate::cli::backend::Backend;
@@ -112,7 +112,7 @@ pub(super) fn calibrate(mut settings: Settings) -> Result<()> {
     };
     let fabrics = backend.fabrics()?;
     show(&fabrics, settings.json)?;
-    let is_usable = |fabric: &FabricReport| fabric.status == Status::Admitted && fabric.kind != Kind::Reference;
+    let is_usable = |fabric: &FabricReport| fabric.status == Status::Admitted && fabric.kind != FabricKind::Reference;
     ensure!(fabrics.iter().any(is_usable), "there is no admitted fabric to calibrate");
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())

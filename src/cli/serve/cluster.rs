@@ -10,7 +10,7 @@ use joulemux_engine::is_node_name;
 use crate::cli::settings::File;
 
 /// As many as JetStream allows.
-const MOST_REPLICAS: u8 = 5;
+const MAX_REPLICAS: u8 = 5;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -55,7 +55,7 @@ impl Flags {
         ensure!(is_node_name(&node), "--node is `{node}`; use up to 63 letters, digits, `-` and `_`, such as gpu-1");
         let servers = urls.parse().map_err(|cause: String| anyhow!(cause)).context("--nats is not usable")?;
         let replicas = self.nats_replicas.or(file.nats_replicas).unwrap_or(1);
-        ensure!((1..=MOST_REPLICAS).contains(&replicas), "--nats-replicas is {replicas}; use 1 to {MOST_REPLICAS}");
+        ensure!((1..=MAX_REPLICAS).contains(&replicas), "--nats-replicas is {replicas}; use 1 to {MAX_REPLICAS}");
 
         let (certificate, key) = (self.nats_cert.or(file.nats_cert.clone()), self.nats_key.or(file.nats_key.clone()));
         ensure!(certificate.is_some() == key.is_some(), "a client certificate needs both --nats-cert and --nats-key");

@@ -22,9 +22,9 @@ pub(in crate::cli) trait Table: Default + 'static {
     const IS_GLOBAL: bool;
 }
 
-const MOST_MIB: u64 = 1 << 30;
+const MAX_MIB: u64 = 1 << 30;
 const MOST: u64 = 1 << 20;
-const MOST_S: u64 = 1 << 32;
+const MAX_S: u64 = 1 << 32;
 
 const fn limit<T>(key: &'static str, most: u64, field: fn(&mut T) -> &mut u64, help: &'static str) -> Limit<T> {
     Limit { key, help, most, field }
@@ -34,13 +34,13 @@ const fn limit<T>(key: &'static str, most: u64, field: fn(&mut T) -> &mut u64, h
 impl Table for http::Limits {
     const IS_GLOBAL: bool = false;
     const LIMITS: &[Limit<Self>] = &[
-        limit("max_body_mib", MOST_MIB, |all| &mut all.body_bytes, "One request's body"),
-        limit("max_body_memory_mib", MOST_MIB, |all| &mut all.body_memory_bytes, "All large requests and answers in transit"),
+        limit("max_body_mib", MAX_MIB, |all| &mut all.body_bytes, "One request's body"),
+        limit("max_body_memory_mib", MAX_MIB, |all| &mut all.body_memory_bytes, "All large requests and answers in transit"),
         limit("max_json_depth", 128, |all| &mut all.json_depth, "Nesting of a JSON body"),
         limit("max_connections", MOST, |all| &mut all.connections, "Open connections"),
         limit("max_requests", MOST, |all| &mut all.requests, "Requests being worked on"),
-        limit("client_timeout_s", MOST_S, |all| &mut all.client_timeout_s, "How long a client may idle or stall"),
-        limit("drain_timeout_s", MOST_S, |all| &mut all.drain_timeout_s, "How long a stopping service waits for jobs"),
+        limit("client_timeout_s", MAX_S, |all| &mut all.client_timeout_s, "How long a client may idle or stall"),
+        limit("drain_timeout_s", MAX_S, |all| &mut all.drain_timeout_s, "How long a stopping service waits for jobs"),
     ];
 }
 
@@ -50,15 +50,15 @@ impl Table for joulemux_engine::Limits {
     const LIMITS: &[Limit<Self>] = &[
         limit("max_tensor_mib", 1024, |all| &mut all.tensor_bytes, "One operand or result"),
         limit("max_multiply_adds", 1 << 62, |all| &mut all.multiply_adds, "B × M × K × N of one GEMM"),
-        limit("max_job_memory_mib", MOST_MIB, |all| &mut all.in_flight_bytes, "Operands, results and KV rows in use"),
-        limit("max_stored_mib", MOST_MIB, |all| &mut all.stored_bytes, "One caller's stored tensors"),
-        limit("tensor_cache_mib", MOST_MIB, |all| &mut all.tensor_cache_bytes, "Stored operands kept in memory"),
-        limit("tensor_lifetime_s", MOST_S, |all| &mut all.tensor_lifetime_s, "How long an unused tensor is stored"),
+        limit("max_job_memory_mib", MAX_MIB, |all| &mut all.in_flight_bytes, "Operands, results and KV rows in use"),
+        limit("max_stored_mib", MAX_MIB, |all| &mut all.stored_bytes, "One caller's stored tensors"),
+        limit("tensor_cache_mib", MAX_MIB, |all| &mut all.tensor_cache_bytes, "Stored operands kept in memory"),
+        limit("tensor_lifetime_s", MAX_S, |all| &mut all.tensor_lifetime_s, "How long an unused tensor is stored"),
         limit("max_queued_jobs", MOST, |all| &mut all.queued_jobs, "One caller's waiting asynchronous jobs"),
-        limit("max_queued_mib", MOST_MIB, |all| &mut all.queued_bytes, "The requests of those jobs"),
+        limit("max_queued_mib", MAX_MIB, |all| &mut all.queued_bytes, "The requests of those jobs"),
         limit("max_running_jobs", 1024, |all| &mut all.running_jobs, "One caller's asynchronous jobs of one operation"),
-        limit("max_answers_mib", MOST_MIB, |all| &mut all.answer_bytes, "One caller's stored answers and transcripts"),
-        limit("job_lifetime_s", MOST_S, |all| &mut all.job_lifetime_s, "How long an answer and transcript are kept"),
+        limit("max_answers_mib", MAX_MIB, |all| &mut all.answer_bytes, "One caller's stored answers and transcripts"),
+        limit("job_lifetime_s", MAX_S, |all| &mut all.job_lifetime_s, "How long an answer and transcript are kept"),
     ];
 }
 

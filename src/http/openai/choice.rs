@@ -1,6 +1,6 @@
 //! One choice of a completion, written whole or a token at a time.
 
-use joulemux_engine::{Logprob, Piece, Speller, Vocabulary};
+use joulemux_engine::{Detokenizer, Logprob, Piece, Vocabulary};
 use serde_json::{Map, Value, json};
 
 use super::request::{Api, Form};
@@ -14,7 +14,7 @@ pub(super) struct Choice {
     tokens_written: usize,
     bytes_written: usize,
     /// Counts characters for `text_offset`, which stop strings do not hold back.
-    speller: Speller,
+    detokenizer: Detokenizer,
     characters: usize,
 }
 
@@ -34,7 +34,7 @@ impl Choice {
             vocabulary,
             tokens_written: 0,
             bytes_written: 0,
-            speller: Speller::default(),
+            detokenizer: Detokenizer::default(),
             characters: 0,
         }
     }
@@ -73,7 +73,7 @@ impl Choice {
         let start = self.characters;
         if self.form.logprobs {
             let spelling = self.vocabulary().spelling(token);
-            self.characters += self.speller.push(&spelling, false).chars().count();
+            self.characters += self.detokenizer.push(&spelling, false).chars().count();
         }
         start
     }
@@ -86,7 +86,7 @@ impl Choice {
                 (self.vocabulary().text(&job.prompt), job.prompt.iter().map(|&token| self.advance(token)).collect())
             }
         };
-        (self.speller, self.characters) = (Speller::default(), text.chars().count());
+        (self.detokenizer, self.characters) = (Detokenizer::default(), text.chars().count());
         (text, offsets)
     }
 

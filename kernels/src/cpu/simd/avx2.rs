@@ -95,7 +95,7 @@ impl Simd for Avx2 {
 }
 
 impl QuadSimd for Avx2 {
-    const MOST_BAND_ROWS: usize = 128;
+    const MAX_BAND_ROWS: usize = 128;
     const NARROW_BELOW_ROWS: usize = 48;
 
     #[inline(always)]

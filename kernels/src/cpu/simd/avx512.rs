@@ -98,7 +98,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 }
 
 impl QuadSimd for Avx512<false> {
-    const MOST_BAND_ROWS: usize = 64;
+    const MAX_BAND_ROWS: usize = 64;
     const NARROW_BELOW_ROWS: usize = 0;
 
     #[inline(always)]

@@ -64,7 +64,7 @@ pub(super) trait Simd: Copy {
 #[cfg(target_arch = "x86_64")]
 pub(super) trait QuadSimd: Simd + Sync {
     /// How many rows share the filling of a table.
-    const MOST_BAND_ROWS: usize;
+    const MAX_BAND_ROWS: usize;
     /// Fewer rows fill the next table while they multiply, which pays only where that loop has instructions to spare.
     const NARROW_BELOW_ROWS: usize;
 

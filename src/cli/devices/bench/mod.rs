@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use joulemux_engine::{BenchMode, BenchRequest, BenchResult, Benchmark, Kind, Status};
+use joulemux_engine::{BenchMode, BenchRequest, BenchResult, Benchmark, FabricKind, Status};
 
 use crate::cli::backend::{Backend, Refused};
 use crate::cli::settings::Settings;
@@ -130,9 +130,10 @@ fn measure(settings: &Settings, args: &Args, cases: &[Case]) -> Result<Findings>
         progress::load_models(engine)?;
     }
     let mut fabrics = backend.fabrics()?;
-    let named =
-        |id: &str, kind: Kind| settings.engine.fabric.as_ref().map(|name| *name == id || *name == kind.to_string());
-    fabrics.retain(|fabric| named(&fabric.id, fabric.kind).unwrap_or(fabric.kind != Kind::Reference));
+    let named = |id: &str, kind: FabricKind| {
+        settings.engine.fabric.as_ref().map(|name| *name == id || *name == kind.to_string())
+    };
+    fabrics.retain(|fabric| named(&fabric.id, fabric.kind).unwrap_or(fabric.kind != FabricKind::Reference));
     let admitted: Vec<&str> =
         fabrics.iter().filter(|fabric| fabric.status == Status::Admitted).map(|fabric| &*fabric.id).collect();
     ensure!(!admitted.is_empty(), "no such fabric is admitted; `joulemux fabrics` says why");

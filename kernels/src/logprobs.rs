@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 
-use joulemux_kernels::fixed::round_shift;
-use joulemux_kernels::tables::{LN_2, LOG2_E, tables};
+use crate::fixed::round_shift;
+use crate::tables::{LN_2, LOG2_E, tables};
 use serde::{Deserialize, Serialize};
 
 /// How likely the model found a token, before any sampling setting. Natural logarithms, times 2^16.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Logprob {
     /// Of the token that came.
     pub logprob_q16: i64,

@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use joulemux_kernels::Refusal;
-use joulemux_kernels::fixed::round_shift;
-use joulemux_kernels::random::random64;
-use joulemux_kernels::tables::{LOG2_E, tables};
+use crate::Refusal;
+use crate::fixed::round_shift;
+use crate::random::random64;
+use crate::tables::{LOG2_E, tables};
 
 const ONE_Q16: u32 = 1 << 16;
 
