@@ -12,6 +12,7 @@
 //! assert_eq!(product, [19, 22, 43, 50]);
 //! ```
 
+mod arithmetic;
 pub mod conformance;
 pub mod cpu;
 #[cfg(feature = "cuda")]
@@ -30,6 +31,7 @@ mod tensor_plan;
 #[cfg(feature = "wgsl")]
 pub mod wgsl;
 
+pub use arithmetic::Arithmetic;
 pub use fabric_kind::FabricKind;
 pub use logprobs::Logprob;
 pub use refusal::Refusal;
@@ -37,8 +39,8 @@ pub use sampler::Sampler;
 pub use tensor::{Dtype, Matrix, Tensor, Values};
 pub use tensor_plan::{GemmShape, MAX_GEMM_I8_DEPTH, MAX_SOFTMAX_COLS, MAX_TENSOR_BYTES, TensorPlan, TensorWork};
 
-/// Names the bits that every operation gives. A change of any bit is a new version beside this one.
-pub const ARITHMETIC_VERSION: u32 = 1;
+/// The number of [`Arithmetic::CURRENT`].
+pub const ARITHMETIC_VERSION: u32 = Arithmetic::CURRENT.version();
 
 /// Identifies the source of the kernels that run on the host, and the compiler that built them.
 pub const SOURCE_DIGEST: &str = env!("JOULEMUX_SOURCE_DIGEST");

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::{Dtype, Refusal, Tensor, Values};
+use crate::{Arithmetic, Dtype, Refusal, Tensor, Values};
 
 /// One more term of -128 × -128 would not fit an `i32`.
 pub const MAX_GEMM_I8_DEPTH: usize = 131_071;
@@ -44,6 +44,7 @@ pub enum TensorWork<'a> {
 /// A GEMM or a softmax whose operands, borrowed or owned, have been checked.
 #[derive(Clone, Debug)]
 pub struct TensorPlan<'a> {
+    arithmetic: Arithmetic,
     operands: Operands<'a>,
     output_shape: Vec<usize>,
 }
@@ -84,7 +85,7 @@ impl<'a> TensorPlan<'a> {
                 )));
             }
         }
-        Ok(Self { operands: Operands::Gemm(a, b, shape), output_shape })
+        Ok(Self { arithmetic: Arithmetic::CURRENT, operands: Operands::Gemm(a, b, shape), output_shape })
     }
 
     /// Softmax over the last axis.
@@ -102,7 +103,21 @@ impl<'a> TensorPlan<'a> {
         }
         check_size("x", x.bytes().len(), x.shape())?;
         check_floats("x", &x, |value| value < f32::INFINITY, "softmax takes finite values, and -inf as a mask")?;
-        Ok(Self { output_shape: x.shape().to_vec(), operands: Operands::Softmax(x, cols) })
+        Ok(Self {
+            arithmetic: Arithmetic::CURRENT,
+            output_shape: x.shape().to_vec(),
+            operands: Operands::Softmax(x, cols),
+        })
+    }
+
+    /// The same plan in another version of the arithmetic, such as the one that a receipt names.
+    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Self {
+        Self { arithmetic, ..self }
+    }
+
+    /// The arithmetic that defines the result. It is the current one unless another was asked for.
+    pub fn arithmetic(&self) -> Arithmetic {
+        self.arithmetic
     }
 
     /// The operation and its operands' values.

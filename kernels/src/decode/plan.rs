@@ -1,7 +1,7 @@
 //! The model, written once as a straight list of operations.
 
 use super::{HeadStage, Linear, Norm, Shape, Weights};
-use crate::Refusal;
+use crate::{Arithmetic, Refusal};
 
 /// One coarse operation, applied to every row of a step.
 ///
@@ -43,6 +43,7 @@ pub enum Epilogue {
 
 /// A decode step whose dimensions and constants have been checked.
 pub struct Plan {
+    arithmetic: Arithmetic,
     shape: Shape,
     ops: Vec<Op>,
     linears: Vec<Linear>,
@@ -60,8 +61,15 @@ impl Plan {
             return Err(Refusal::ShapeMismatch(format!("the layers or RoPE steps do not match {shape:?}")));
         }
         let Shape { hidden, intermediate, vocabulary, .. } = shape;
-        let (ops, linears, norms, head_stages) = Default::default();
-        let mut plan = Self { shape, ops, linears, norms, head_stages, rope_steps };
+        let mut plan = Self {
+            arithmetic: Arithmetic::CURRENT,
+            shape,
+            ops: Vec::new(),
+            linears: Vec::new(),
+            norms: Vec::new(),
+            head_stages: Vec::new(),
+            rope_steps,
+        };
 
         let embedding = plan.add_matrix(embedding, vocabulary, hidden)?;
         plan.ops.push(Op::Embed { linear: embedding });
@@ -85,6 +93,16 @@ impl Plan {
             None => plan.ops.push(Op::Linear { linear: embedding, epilogue: Epilogue::Logits }),
         }
         Ok(plan)
+    }
+
+    /// The same plan in another version of the arithmetic, such as the one that a receipt names.
+    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Self {
+        Self { arithmetic, ..self }
+    }
+
+    /// The arithmetic that defines the result. It is the current one unless another was asked for.
+    pub fn arithmetic(&self) -> Arithmetic {
+        self.arithmetic
     }
 
     /// The model's dimensions.

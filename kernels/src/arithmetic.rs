@@ -1,0 +1,29 @@
+//! The versions of the arithmetic.
+
+/// Names the bits that every operation gives. A change of any bit is a new version beside the released ones,
+/// because a stored receipt is replayed in the version that it names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// Version 1, which docs/arithmetic.md defines.
+    V1,
+}
+
+impl Arithmetic {
+    /// The version that new jobs use.
+    pub const CURRENT: Self = Self::V1;
+
+    /// The arithmetic that a receipt names by this number, if this build has it.
+    pub const fn from_version(version: u32) -> Option<Self> {
+        match version {
+            1 => Some(Self::V1),
+            _ => None,
+        }
+    }
+
+    /// The number that receipts give.
+    pub const fn version(self) -> u32 {
+        match self {
+            Self::V1 => 1,
+        }
+    }
+}
