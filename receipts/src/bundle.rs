@@ -1,6 +1,8 @@
 //! The Sigstore bundle, version 0.3, narrowed to the one shape that we write.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa::openapi::schema::{Object, Type};
 
 use crate::checkpoint::{Checkpoint, TreeHead};
 use crate::envelope::{Envelope, LEAF_KIND, LEAF_VERSION, PAYLOAD_TYPE};
@@ -17,13 +19,13 @@ pub(crate) struct Inclusion {
 }
 
 /// What a bundle says, with each repeated field given once.
-pub(crate) struct Bundle {
+pub(crate) struct LoggedEnvelope {
     pub(crate) log_id: Hash,
     pub(crate) envelope: Envelope,
     pub(crate) inclusion: Inclusion,
 }
 
-impl Bundle {
+impl LoggedEnvelope {
     pub(crate) fn into_json(self) -> String {
         let Envelope { payload, signature, key_id, leaf } = self.envelope;
         let Inclusion { index, proof, checkpoint } = self.inclusion;
@@ -40,7 +42,7 @@ impl Bundle {
             },
             canonicalized_body: Base64(leaf),
         };
-        json::compact(&BundleJson {
+        json::compact(&Bundle {
             media_type: MEDIA_TYPE.into(),
             verification_material: VerificationMaterial {
                 public_key: PublicKey { hint: key_id.clone() },
@@ -52,7 +54,7 @@ impl Bundle {
 
     /// Checks the shape, the constants and that repeated fields agree. Checks no signature.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let BundleJson { media_type, verification_material, dsse_envelope } = json::parse_exactly(bytes)?;
+        let Bundle { media_type, verification_material, dsse_envelope } = json::parse_exactly(bytes)?;
         let VerificationMaterial { public_key, tlog_entries: [entry] } = verification_material;
         let envelope = dsse_envelope.with_leaf(entry.canonicalized_body.0)?;
         let proof = entry.inclusion_proof;
@@ -83,28 +85,38 @@ impl Bundle {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+/// A signed statement with the proof that it is in the log. Check it with `joulemux verify` or cosign.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a Sigstore bundle")]
-struct BundleJson {
+pub struct Bundle {
+    #[schema(schema_with = media_type_schema, required)]
     media_type: String,
+    /// The key's id, the log entry and its inclusion proof
+    #[schema(value_type = Object)]
     verification_material: VerificationMaterial,
+    /// The statement and its signature
+    #[schema(value_type = Object)]
     dsse_envelope: DsseEnvelope,
 }
 
-#[derive(Serialize, Deserialize)]
+fn media_type_schema() -> Object {
+    Object::builder().schema_type(Type::String).enum_values(Some([MEDIA_TYPE])).build()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct VerificationMaterial {
     public_key: PublicKey,
     tlog_entries: [TlogEntry; 1],
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct PublicKey {
     hint: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct TlogEntry {
     log_index: Decimal,
@@ -114,20 +126,20 @@ struct TlogEntry {
     canonicalized_body: Base64<Vec<u8>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct LogId {
-    key_id: Base64<Hash>,
+pub(crate) struct LogId {
+    pub(crate) key_id: Base64<Hash>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct KindVersion {
     kind: String,
     version: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct InclusionProof {
     log_index: Decimal,
@@ -137,13 +149,13 @@ struct InclusionProof {
     checkpoint: Note,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Note {
     envelope: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct DsseEnvelope {
     payload: Base64<Vec<u8>>,
@@ -167,7 +179,7 @@ impl DsseEnvelope {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DsseSignature {
     sig: Base64<Vec<u8>>,

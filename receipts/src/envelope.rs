@@ -8,7 +8,6 @@ use p256::ecdsa::{SigningKey, VerifyingKey};
 use p256::pkcs8::{DecodePublicKey, EncodePublicKey, LineEnding};
 use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, UnparsedPublicKey};
-use serde::{Deserialize, Serialize};
 
 use crate::merkle::{Hash, sha256};
 
@@ -77,8 +76,7 @@ impl ReceiptSigner {
 }
 
 /// A public ECDSA P-256 key that checks envelopes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "ReceiptKeyJson", try_from = "ReceiptKeyJson")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ReceiptKey {
     key: VerifyingKey,
     point: Vec<u8>,
@@ -135,29 +133,5 @@ impl ReceiptKey {
     /// Whether `leaf` records a signature by this key.
     pub(crate) fn is_named_in(&self, leaf: &[u8]) -> bool {
         leaf.ends_with(self.leaf_end.as_bytes())
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct ReceiptKeyJson {
-    id: String,
-    pem: String,
-}
-
-impl From<ReceiptKey> for ReceiptKeyJson {
-    fn from(key: ReceiptKey) -> Self {
-        Self { pem: key.pem(), id: key.id }
-    }
-}
-
-impl TryFrom<ReceiptKeyJson> for ReceiptKey {
-    type Error = String;
-
-    fn try_from(json: ReceiptKeyJson) -> Result<Self, String> {
-        let key = Self::from_pem(&json.pem)?;
-        if key.id != json.id {
-            return Err(format!("the key with id {} is labelled {:?}", key.id, json.id));
-        }
-        Ok(key)
     }
 }

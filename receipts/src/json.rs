@@ -45,7 +45,7 @@ pub(crate) fn parse_decimal(text: &str) -> Option<u64> {
 }
 
 /// An integer written as a string, as protobuf's JSON does.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Decimal(pub(crate) u64);
 
 impl Serialize for Decimal {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
-use crate::bundle::{Bundle, Inclusion};
+use crate::bundle::{Inclusion, LoggedEnvelope};
 use crate::checkpoint::LogSigner;
 use crate::envelope::Envelope;
 use crate::merkle::Hash;
-use crate::public_keys::Tenure;
+use crate::public_keys::KeyRange;
 use crate::store::NewEntry;
 use crate::writer::{MAX_BATCH, Reply, Request, Shared, Writer};
 use crate::{Error, PublicKeys, Reader, Statement, files, room, rotation};
@@ -105,10 +105,11 @@ impl Log {
         &self,
         (envelope, Inclusion { index, checkpoint, .. }): &(Envelope, Inclusion),
     ) -> Result<(), Error> {
-        let is_signer = |tenure: &Tenure| tenure.key.id() == envelope.key_id && tenure.key.is_named_in(&envelope.leaf);
+        let is_signer =
+            |key_range: &KeyRange| key_range.key.id() == envelope.key_id && key_range.key.is_named_in(&envelope.leaf);
         let own = &self.public_keys().own;
         // Another process may have rotated the key.
-        let has_signer = own.tenures().any(is_signer) || self.reader.store().identity()?.tenures().any(is_signer);
+        let has_signer = own.key_ranges().any(is_signer) || self.reader.store().identity()?.key_ranges().any(is_signer);
         if has_signer && own.log_key.open(&checkpoint.note) == Ok(checkpoint.head) {
             return Ok(());
         }
@@ -142,7 +143,7 @@ impl Log {
     }
 
     fn render(&self, (envelope, inclusion): (Envelope, Inclusion)) -> String {
-        Bundle { log_id: self.log_id, envelope, inclusion }.into_json()
+        LoggedEnvelope { log_id: self.log_id, envelope, inclusion }.into_json()
     }
 }
 

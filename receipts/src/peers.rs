@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::checkpoint::TreeHead;
-use crate::public_keys::Node;
+use crate::public_keys::LogIdentity;
 use crate::{Error, cosignature, files, json};
 
 const PEERS_DIR: &str = "peers";
@@ -14,7 +15,7 @@ pub(crate) const WITNESSED: &str = "witnessed";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Peer {
-    pub(crate) keys: Node,
+    pub(crate) keys: LogIdentity,
     /// Some of its checkpoints that this node has cosigned, ending with the latest.
     pub(crate) cosigned: Vec<String>,
     /// A later checkpoint of its that did not extend the latest.
@@ -24,7 +25,7 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub(crate) fn new(keys: Node) -> Self {
+    pub(crate) fn new(keys: LogIdentity) -> Self {
         Self { keys, cosigned: Vec::new(), conflict: None, ours: None }
     }
 
@@ -86,8 +87,9 @@ pub(crate) fn with_cosignatures(note: String, peers: &[Peer]) -> String {
 }
 
 /// The checkpoints that a node holds of other logs, and the cosigned ones of its own.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Witnessed {
+    /// C2SP signed notes
     pub(crate) checkpoints: Vec<String>,
     /// Those that did not extend what had been cosigned.
     pub(crate) conflicts: Vec<String>,

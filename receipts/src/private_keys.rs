@@ -17,7 +17,7 @@ use p256::pkcs8::{DecodePrivateKey, EncodePrivateKey, LineEnding};
 
 use crate::checkpoint::LogSigner;
 use crate::envelope::ReceiptSigner;
-use crate::public_keys::{Node, Tenure};
+use crate::public_keys::{KeyRange, LogIdentity};
 use crate::{Error, files, json};
 
 pub(crate) const KEYS_DIR: &str = "keys";
@@ -35,7 +35,7 @@ pub(crate) struct PrivateKeys {
 
 impl PrivateKeys {
     /// Makes and stages the keys for a log that does not exist yet.
-    pub(crate) fn stage(data_dir: &Path) -> Result<(Node, Self), Error> {
+    pub(crate) fn stage(data_dir: &Path) -> Result<(LogIdentity, Self), Error> {
         let keys_dir = data_dir.join(KEYS_DIR);
         if !files::list(&keys_dir)?.is_empty() {
             return Err(Error::MissingLog { keys_dir });
@@ -66,7 +66,7 @@ impl PrivateKeys {
     }
 
     /// Loads the keys that a log names, and moves them into place if they are still staged.
-    pub(crate) fn load(data_dir: &Path, expected: &Node) -> Result<Self, Error> {
+    pub(crate) fn load(data_dir: &Path, expected: &LogIdentity) -> Result<Self, Error> {
         let (keys_dir, staging_dir) = (data_dir.join(KEYS_DIR), data_dir.join(STAGING_DIR));
         let staged = files::list(&keys_dir)?.is_empty() && staging_dir.exists();
         let dir = if staged { &staging_dir } else { &keys_dir };
@@ -75,7 +75,7 @@ impl PrivateKeys {
         let origin = expected.log_key.origin();
         let keys = Self::read(dir, origin)?;
         let path = dir.join(PUBLIC_FILE);
-        let published = Node::read(&path)?.ok_or(Error::MissingKey { path })?;
+        let published = LogIdentity::read(&path)?.ok_or(Error::MissingKey { path })?;
         if published != *expected
             || keys.log.public != expected.log_key
             || keys.receipt.public != expected.receipt_key.key
@@ -96,17 +96,17 @@ impl PrivateKeys {
         })
     }
 
-    fn node(&self) -> Node {
-        Node {
+    fn node(&self) -> LogIdentity {
+        LogIdentity {
             log_key: self.log.public.clone(),
-            receipt_key: Tenure::starting(self.receipt.public.clone(), 0),
+            receipt_key: KeyRange::starting(self.receipt.public.clone(), 0),
             past_receipt_keys: Vec::new(),
         }
     }
 }
 
 /// Puts a staged key in place if the log names it, and discards it if not.
-fn finish_rotation(dir: &Path, logged: &Node) -> Result<(), Error> {
+fn finish_rotation(dir: &Path, logged: &LogIdentity) -> Result<(), Error> {
     let staged = dir.join(NEXT_KEY_FILE);
     if !staged.exists() {
         return Ok(());

@@ -1,16 +1,18 @@
 //! The public keys, as a server publishes them and as an auditor is handed them.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
 use crate::checkpoint::LogKey;
 use crate::envelope::ReceiptKey;
-use crate::json::Base64;
 use crate::peers::Peer;
 use crate::private_keys::{KEYS_DIR, NEXT_KEY_FILE, PUBLIC_FILE, RECEIPT_KEY_FILE};
 use crate::store::Store;
+use crate::trusted_root::TrustedRoot;
 use crate::{Error, Trust, files};
 
 pub(crate) const RECEIPT_PEM: &str = "receipt.pem";
@@ -21,16 +23,60 @@ const TRUSTED_ROOT: &str = "trusted_root.json";
 
 /// A receipt key, and the entries of its log that it may sign.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Tenure {
-    #[serde(flatten)]
+#[serde(into = "KeyRangeJson", try_from = "KeyRangeJson")]
+pub struct KeyRange {
     pub(crate) key: ReceiptKey,
     pub(crate) first_index: u64,
     /// Absent while the key is in use.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) last_index: Option<u64>,
 }
 
-impl Tenure {
+/// A receipt key, and the entries of its log that it may sign.
+#[derive(Serialize, Deserialize, ToSchema)]
+struct KeyRangeJson {
+    /// The OpenSSH fingerprint
+    id: String,
+    /// The public ECDSA P-256 key
+    pem: String,
+    /// The first entry that it may sign
+    first_index: u64,
+    /// The last entry that it may sign. It is absent while the key is in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    last_index: Option<u64>,
+}
+
+impl From<KeyRange> for KeyRangeJson {
+    fn from(KeyRange { key, first_index, last_index }: KeyRange) -> Self {
+        Self { id: key.id().to_owned(), pem: key.pem(), first_index, last_index }
+    }
+}
+
+impl TryFrom<KeyRangeJson> for KeyRange {
+    type Error = String;
+
+    fn try_from(KeyRangeJson { id, pem, first_index, last_index }: KeyRangeJson) -> Result<Self, String> {
+        let key = ReceiptKey::from_pem(&pem)?;
+        if key.id() != id {
+            return Err(format!("the key with id {} is labelled {id:?}", key.id()));
+        }
+        Ok(Self { key, first_index, last_index })
+    }
+}
+
+impl PartialSchema for KeyRange {
+    fn schema() -> RefOr<Schema> {
+        KeyRangeJson::schema()
+    }
+}
+
+impl ToSchema for KeyRange {
+    fn name() -> Cow<'static, str> {
+        "ReceiptKey".into()
+    }
+}
+
+impl KeyRange {
     pub(crate) fn starting(key: ReceiptKey, first_index: u64) -> Self {
         Self { key, first_index, last_index: None }
     }
@@ -46,55 +92,42 @@ impl Tenure {
 }
 
 /// One log and the keys that sign its entries.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Node {
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub(crate) struct LogIdentity {
+    /// The key that signs checkpoints, as a signed-note verifier key
+    #[schema(value_type = String)]
     pub(crate) log_key: LogKey,
-    pub(crate) receipt_key: Tenure,
-    pub(crate) past_receipt_keys: Vec<Tenure>,
+    pub(crate) receipt_key: KeyRange,
+    pub(crate) past_receipt_keys: Vec<KeyRange>,
 }
 
-impl Node {
+impl LogIdentity {
     pub(crate) fn read(path: &Path) -> Result<Option<Self>, Error> {
         files::read_key(path, |text| serde_json::from_str(text).map_err(|error| error.to_string()))
     }
 
     fn exported_in(node_dir: &Path) -> Option<Self> {
         let read = |name| std::fs::read_to_string(node_dir.join(name)).ok();
-        let mut past_receipt_keys: Vec<Tenure> = serde_json::from_str(&read(RANGES)?).ok()?;
+        let mut past_receipt_keys: Vec<KeyRange> = serde_json::from_str(&read(RANGES)?).ok()?;
         let (log_key, receipt_key) = (LogKey::parse(&read(LOG_VKEY)?).ok()?, past_receipt_keys.pop()?);
         Some(Self { log_key, receipt_key, past_receipt_keys })
     }
 
     /// Oldest first.
-    pub(crate) fn tenures(&self) -> impl Iterator<Item = &Tenure> {
+    pub(crate) fn key_ranges(&self) -> impl Iterator<Item = &KeyRange> {
         self.past_receipt_keys.iter().chain([&self.receipt_key])
     }
 
     /// Whether nothing but rotations leads from `earlier` to these keys.
     pub(crate) fn follows(&self, earlier: &Self) -> bool {
-        let now = self.tenures().nth(earlier.past_receipt_keys.len());
+        let now = self.key_ranges().nth(earlier.past_receipt_keys.len());
         self.log_key == earlier.log_key
             && self.past_receipt_keys.starts_with(&earlier.past_receipt_keys)
-            && now.is_some_and(|now| Tenure { last_index: None, ..now.clone() } == earlier.receipt_key)
+            && now.is_some_and(|now| KeyRange { last_index: None, ..now.clone() } == earlier.receipt_key)
     }
 
     fn write_log_key(&self, dir: &Path) -> Result<(), Error> {
         files::write(dir, LOG_VKEY, format!("{}\n", self.log_key), files::PUBLIC)
-    }
-
-    /// This log's entry in a Sigstore trusted root.
-    fn tlog(&self) -> Value {
-        json!({
-            "baseUrl": format!("https://{}", self.log_key.origin()),
-            "hashAlgorithm": "SHA2_256",
-            "logId": {"keyId": Base64(self.log_key.id())},
-            "publicKey": {
-                "rawBytes": Base64(self.log_key.der()),
-                "keyDetails": "PKIX_ED25519",
-                // The format requires a start, but entries carry no log time to compare it with.
-                "validFor": {"start": "1970-01-01T00:00:00Z"},
-            },
-        })
     }
 }
 
@@ -102,14 +135,14 @@ impl Node {
 ///
 /// Deserializing checks every key, and derives `origin` and `trusted_root` afresh from them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "PublicKeysJson", from = "PublicKeysJson")]
+#[serde(into = "WrittenKeys", from = "ReadKeys")]
 pub struct PublicKeys {
-    pub(crate) own: Node,
-    pub(crate) peers: Vec<Node>,
+    pub(crate) own: LogIdentity,
+    pub(crate) peers: Vec<LogIdentity>,
 }
 
 impl PublicKeys {
-    pub(crate) fn new(own: Node) -> Self {
+    pub(crate) fn new(own: LogIdentity) -> Self {
         Self { own, peers: Vec::new() }
     }
 
@@ -121,7 +154,8 @@ impl PublicKeys {
             // Only the log knows whether this unfinished rotation took effect.
             Store::open_to_read(data_dir)?.identity()?
         } else {
-            Node::read(&keys_dir.join(PUBLIC_FILE))?.ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })?
+            LogIdentity::read(&keys_dir.join(PUBLIC_FILE))?
+                .ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })?
         };
         Ok(Self { own, peers: Peer::read_all(data_dir)?.into_iter().map(|peer| peer.keys).collect() })
     }
@@ -160,7 +194,7 @@ impl PublicKeys {
         for node in self.nodes() {
             let node_dir = dir.join(NODES_DIR).join(node.log_key.origin());
             // A node that has been apart may have rotated its key, and exported it here itself.
-            match Node::exported_in(&node_dir).filter(|there| *node != self.own && !node.follows(there)) {
+            match LogIdentity::exported_in(&node_dir).filter(|there| *node != self.own && !node.follows(there)) {
                 Some(there) if there.follows(node) => continue,
                 Some(_) => {
                     let detail = format!("it has other keys for {} than this node has met", node.log_key.origin());
@@ -170,8 +204,13 @@ impl PublicKeys {
             }
             files::create_dir(&node_dir)?;
             node.write_log_key(&node_dir)?;
-            files::write(&node_dir, RANGES, crate::json::pretty(&node.tenures().collect::<Vec<_>>()), files::PUBLIC)?;
-            for Tenure { key, .. } in node.tenures() {
+            files::write(
+                &node_dir,
+                RANGES,
+                crate::json::pretty(&node.key_ranges().collect::<Vec<_>>()),
+                files::PUBLIC,
+            )?;
+            for KeyRange { key, .. } in node.key_ranges() {
                 files::write(&node_dir, &key.file_name(), key.pem(), files::PUBLIC)?;
             }
         }
@@ -180,38 +219,72 @@ impl PublicKeys {
         files::write(dir, TRUSTED_ROOT, crate::json::pretty(&self.trusted_root()), files::PUBLIC)
     }
 
-    fn nodes(&self) -> impl Iterator<Item = &Node> {
+    fn nodes(&self) -> impl Iterator<Item = &LogIdentity> {
         std::iter::once(&self.own).chain(&self.peers)
     }
 
-    fn trusted_root(&self) -> Value {
-        json!({
-            "mediaType": "application/vnd.dev.sigstore.trustedroot+json;version=0.1",
-            "tlogs": self.nodes().map(Node::tlog).collect::<Vec<_>>(),
-        })
+    fn trusted_root(&self) -> TrustedRoot {
+        TrustedRoot::new(self.nodes().map(|node| &node.log_key))
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct PublicKeysJson {
-    #[serde(skip_deserializing)]
+/// The keys that receipts are checked with.
+#[derive(Serialize, ToSchema)]
+struct WrittenKeys {
+    /// The name of the log
     origin: String,
-    #[serde(flatten)]
-    own: Node,
-    peers: Vec<Node>,
-    #[serde(skip_deserializing)]
-    trusted_root: Value,
+    /// The key that signs checkpoints, as a signed-note verifier key
+    #[schema(value_type = String)]
+    log_key: LogKey,
+    receipt_key: KeyRange,
+    past_receipt_keys: Vec<KeyRange>,
+    /// The keys of each other node that this one has met
+    #[schema(inline)]
+    peers: Vec<LogIdentity>,
+    /// The log key in the form that cosign reads
+    #[schema(value_type = Object)]
+    trusted_root: TrustedRoot,
 }
 
-impl From<PublicKeys> for PublicKeysJson {
+/// [`WrittenKeys`] without what follows from the rest.
+#[derive(Deserialize)]
+struct ReadKeys {
+    #[serde(flatten)]
+    own: LogIdentity,
+    peers: Vec<LogIdentity>,
+}
+
+impl From<PublicKeys> for WrittenKeys {
     fn from(keys: PublicKeys) -> Self {
-        let (origin, trusted_root) = (keys.origin().to_owned(), keys.trusted_root());
-        Self { origin, own: keys.own, peers: keys.peers, trusted_root }
+        Self {
+            origin: keys.origin().to_owned(),
+            trusted_root: keys.trusted_root(),
+            log_key: keys.own.log_key,
+            receipt_key: keys.own.receipt_key,
+            past_receipt_keys: keys.own.past_receipt_keys,
+            peers: keys.peers,
+        }
     }
 }
 
-impl From<PublicKeysJson> for PublicKeys {
-    fn from(json: PublicKeysJson) -> Self {
-        Self { own: json.own, peers: json.peers }
+impl From<ReadKeys> for PublicKeys {
+    fn from(ReadKeys { own, peers }: ReadKeys) -> Self {
+        Self { own, peers }
+    }
+}
+
+impl PartialSchema for PublicKeys {
+    fn schema() -> RefOr<Schema> {
+        WrittenKeys::schema()
+    }
+}
+
+impl ToSchema for PublicKeys {
+    fn name() -> Cow<'static, str> {
+        "Keys".into()
+    }
+
+    fn schemas(schemas: &mut Vec<(String, RefOr<Schema>)>) {
+        WrittenKeys::schemas(schemas);
     }
 }

@@ -4,48 +4,76 @@
 //! must have a digest of its own.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use utoipa::ToSchema;
 
 use crate::Statement;
 use crate::envelope::ReceiptKey;
 use crate::merkle::sha256;
-use crate::public_keys::{Node, Tenure};
+use crate::public_keys::{KeyRange, LogIdentity};
 
 pub(crate) const KIND: &str = "key_rotation";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The predicate of urn:joulemux:key_rotation:v1, which each of the two keys signs
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct KeyRotation {
+    id: String,
+    #[schema(inline)]
+    signer: RotationSigner,
+    /// By the node's own clock
+    #[schema(format = DateTime)]
+    rotated_at: String,
+    old_key: KeyRange,
+    new_key: KeyRange,
+}
+
+/// Which of the two keys signed this entry
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum RotationSigner {
+    OldKey,
+    NewKey,
+}
+
+/// What the two entries have in common.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) struct Rotation {
-    pub(crate) old_key: Tenure,
-    pub(crate) new_key: Tenure,
+    pub(crate) old_key: KeyRange,
+    pub(crate) new_key: KeyRange,
     rotated_at: String,
 }
 
 impl Rotation {
     /// The rotation whose first entry will have `index`.
-    pub(crate) fn at(index: u64, node: &Node, new_key: ReceiptKey) -> Self {
+    pub(crate) fn at(index: u64, node: &LogIdentity, new_key: ReceiptKey) -> Self {
         Self {
-            old_key: Tenure { last_index: Some(index), ..node.receipt_key.clone() },
-            new_key: Tenure::starting(new_key, index + 1),
+            old_key: KeyRange { last_index: Some(index), ..node.receipt_key.clone() },
+            new_key: KeyRange::starting(new_key, index + 1),
             rotated_at: jiff::Timestamp::now().to_string(),
         }
     }
 
     /// For the old key to sign, and for the new.
     pub(crate) fn statements(&self) -> [Statement; 2] {
-        ["old_key", "new_key"].map(|signer| {
-            let mut predicate = json!(self);
-            predicate["signer"] = signer.into();
-            Statement {
-                id: format!("rotation-{}-{signer}", self.new_key.first_index),
-                kind: KIND,
-                subject_name: "receipt.pem".into(),
-                subject_sha256: sha256(&[self.new_key.key.pem().as_bytes()]),
-                predicate,
-            }
-        })
+        [self.statement(RotationSigner::OldKey), self.statement(RotationSigner::NewKey)]
     }
 
-    pub(crate) fn apply(self, node: &mut Node) {
+    fn statement(&self, signer: RotationSigner) -> Statement {
+        let Self { old_key, new_key, rotated_at } = self.clone();
+        let id = match signer {
+            RotationSigner::OldKey => format!("rotation-{}-old_key", new_key.first_index),
+            RotationSigner::NewKey => format!("rotation-{}-new_key", new_key.first_index),
+        };
+        let predicate = KeyRotation { id: id.clone(), signer, rotated_at, old_key, new_key };
+        Statement {
+            id,
+            kind: KIND,
+            subject_name: "receipt.pem".into(),
+            subject_sha256: sha256(&[self.new_key.key.pem().as_bytes()]),
+            predicate: serde_json::to_value(predicate).expect("our types have only string keys"),
+        }
+    }
+
+    pub(crate) fn apply(self, node: &mut LogIdentity) {
         node.past_receipt_keys.push(self.old_key);
         node.receipt_key = self.new_key;
     }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::bundle::{Bundle, Inclusion};
+use crate::bundle::{Inclusion, LoggedEnvelope};
 use crate::checkpoint::LogKey;
 use crate::envelope::pae;
 use crate::statement::Claim;
@@ -39,11 +39,11 @@ pub struct Verified {
 /// Two things may differ from what the log wrote: the JSON's layout, and further signature lines
 /// on the checkpoint, which the signed-note format reserves for witnesses.
 pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<Verified, VerifyError> {
-    let Bundle { log_id, envelope, inclusion } =
-        Bundle::parse(bundle_json).map_err(|detail| Step::Format.failed(detail))?;
-    let (log_key, tenure) = trust.find(&log_id, &envelope.key_id).map_err(|detail| Step::Key.failed(detail))?;
+    let LoggedEnvelope { log_id, envelope, inclusion } =
+        LoggedEnvelope::parse(bundle_json).map_err(|detail| Step::Format.failed(detail))?;
+    let (log_key, key_range) = trust.find(&log_id, &envelope.key_id).map_err(|detail| Step::Key.failed(detail))?;
 
-    let (receipt_key, pae) = (&tenure.key, pae(&envelope.payload));
+    let (receipt_key, pae) = (&key_range.key, pae(&envelope.payload));
     let digest = merkle::sha256(&[&pae]);
     if !receipt_key.has_signed(&pae, &envelope.signature) {
         let key_id = receipt_key.id();
@@ -55,7 +55,7 @@ pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<Verified, VerifyError
         return Err(Step::Leaf.failed("the logged entry is for another payload, signature or key"));
     }
     check_inclusion(&envelope.leaf, &inclusion, log_key)?;
-    tenure.check(inclusion.index).map_err(|detail| Step::KeyRange.failed(detail))?;
+    key_range.check(inclusion.index).map_err(|detail| Step::KeyRange.failed(detail))?;
 
     Ok(Verified {
         predicate_type: claim.predicate_type,

@@ -11,13 +11,13 @@ use crate::checkpoint::{LogKey, LogSigner};
 use crate::cosignature::split;
 use crate::merkle::Hash;
 use crate::peers::Peer;
-use crate::public_keys::Node;
+use crate::public_keys::LogIdentity;
 use crate::sealed::Sealed;
 use crate::{Error, Log, PublicKeys, Reader, consistency};
 
 /// A node's keys, signed by its log key, so that no other node can add to them.
 #[derive(Serialize, Deserialize)]
-pub struct Introduction(Sealed<Node>);
+pub struct Introduction(Sealed<LogIdentity>);
 
 impl Introduction {
     /// The name of the log that it claims to be from.

@@ -110,7 +110,7 @@ impl<'a> TileEntries<'a> {
         let log = self.log;
         let identify = |line: &[u8]| {
             let Envelope { payload, signature, key_id, .. } = parse(line)?;
-            Some(leaf_hash(&log.tenure(&key_id)?.key.leaf(&sha256(&[&pae(&payload)]), &signature)))
+            Some(leaf_hash(&log.key_range(&key_id)?.key.leaf(&sha256(&[&pae(&payload)]), &signature)))
         };
         let mut found: Vec<_> = lines_in_hand.iter().map(|line| identify(line)).collect();
         while found.len() <= FULL as usize {
@@ -161,20 +161,20 @@ fn parse(line: &[u8]) -> Option<Envelope> {
 
 /// Gives `None` if `line` is not the envelope that `leaf` records.
 fn check(log: &TrustedLog, index: u64, leaf: &[u8], line: &[u8]) -> Option<Result<Entry, AuditError>> {
-    let Some(tenure) = log.tenures.iter().find(|tenure| tenure.key.is_named_in(leaf)) else {
+    let Some(key_range) = log.key_ranges.iter().find(|key_range| key_range.key.is_named_in(leaf)) else {
         let detail = "its key is not in the trust folder; after a rotation, export the keys again";
         return Some(Err(FaultKind::Untrusted.at(index, detail)));
     };
     let Envelope { payload, signature, key_id, .. } = parse(line)?;
     let pae = pae(&payload);
     let digest = sha256(&[&pae]);
-    if key_id != tenure.key.id() || tenure.key.leaf(&digest, &signature) != leaf {
+    if key_id != key_range.key.id() || key_range.key.leaf(&digest, &signature) != leaf {
         return None;
     }
-    if !tenure.key.has_signed(&pae, &signature) {
+    if !key_range.key.has_signed(&pae, &signature) {
         return Some(Err(FaultKind::Invalid.at(index, format!("{key_id} did not sign this payload"))));
     }
-    let in_range = tenure.check(index).map_err(|detail| FaultKind::KeyOutOfRange.at(index, detail));
+    let in_range = key_range.check(index).map_err(|detail| FaultKind::KeyOutOfRange.at(index, detail));
     let not_a_statement = |cause| FaultKind::Invalid.at(index, format!("its payload is not a statement: {cause}"));
     Some(in_range.and_then(|()| read_entry(index, digest, key_id, &payload).map_err(not_a_statement)))
 }

@@ -10,13 +10,13 @@ use crate::bundle::Inclusion;
 use crate::checkpoint::{Checkpoint, TreeHead};
 use crate::envelope::Envelope;
 use crate::merkle::{self, Hash, Subtree};
-use crate::public_keys::Node;
+use crate::public_keys::LogIdentity;
 use crate::statement::{Claim, is_entry_id};
 use crate::{Error, consistency};
 
 impl Store {
     /// The keys that the log is signed with.
-    pub(crate) fn identity(&mut self) -> Result<Node, Error> {
+    pub(crate) fn identity(&mut self) -> Result<LogIdentity, Error> {
         self.read(identity)
     }
 
@@ -76,7 +76,7 @@ impl Store {
     }
 }
 
-pub(super) fn identity(db: &Connection) -> Result<Node, Failure> {
+pub(super) fn identity(db: &Connection) -> Result<LogIdentity, Failure> {
     let keys: String = db.query_one("SELECT public_keys FROM identity", [], |row| row.get(0))?;
     serde_json::from_str(&keys).map_err(|error| Failure::Corrupt(format!("its public keys are unreadable: {error}")))
 }

@@ -12,7 +12,7 @@ use crate::bundle::Inclusion;
 use crate::checkpoint::{Checkpoint, LogSigner, TreeHead};
 use crate::envelope::{Envelope, ReceiptSigner};
 use crate::merkle::{self, Frontier, Hash};
-use crate::public_keys::Node;
+use crate::public_keys::LogIdentity;
 use crate::{Error, Statement, json};
 
 /// As much as a few dozen receipts.
@@ -51,7 +51,7 @@ impl Locked<'_> {
     }
 
     /// Makes an empty log.
-    pub(crate) fn start(self, node: &Node, signer: &LogSigner) -> Result<(), Failure> {
+    pub(crate) fn start(self, node: &LogIdentity, signer: &LogSigner) -> Result<(), Failure> {
         self.0.execute_batch(include_str!("schema.sql"))?;
         self.0.pragma_update(None, "user_version", SCHEMA_VERSION)?;
         self.0.pragma_update(None, "application_id", APPLICATION_ID)?;
@@ -59,7 +59,7 @@ impl Locked<'_> {
         self.insert_checkpoint(&signer.sign(TreeHead { size: 0, root: merkle::sha256(&[]) }))
     }
 
-    pub(crate) fn identity(self) -> Result<Node, Failure> {
+    pub(crate) fn identity(self) -> Result<LogIdentity, Failure> {
         read::identity(self.0)
     }
 
@@ -68,7 +68,7 @@ impl Locked<'_> {
         Ok(self.0.query_one("SELECT key_id FROM identity", [], |row| row.get(0))?)
     }
 
-    pub(crate) fn set_identity(self, node: &Node) -> Result<(), Failure> {
+    pub(crate) fn set_identity(self, node: &LogIdentity) -> Result<(), Failure> {
         let sql = "REPLACE INTO identity (rowid, key_id, public_keys) VALUES (1, ?, ?)";
         self.0.execute(sql, [node.receipt_key.key.id(), &json::compact(node)])?;
         Ok(())
