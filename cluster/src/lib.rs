@@ -1,60 +1,109 @@
-//! The NATS side of several joulemux nodes: the registry, the work queues and the object store.
+//! Several nodes. The one that accepts a job owns it: it routes among its own fabrics and the others',
+//! sends out attempts until one has a result, and answers. docs/cluster.md has the design.
 //!
-//! It moves bytes for an engine's [`Node`], and knows nothing of jobs. A node is either in a session
-//! with the broker or apart from it, and after any fault it starts a new session from nothing.
+//! Everything between nodes passes through a [`Network`], whose side this module never sees.
 
-mod broker;
-mod connection;
-mod layout;
-mod objects;
-mod orders;
-mod session;
-mod streams;
+mod adoption;
+mod card;
+mod errand;
+mod follow;
+mod guest;
+mod held;
+mod keeper;
+mod key_claim;
+mod leftovers;
+mod letter;
+mod lookup;
+mod network;
+mod node;
+mod offers;
+mod order;
+mod peers;
+mod questions;
+mod second_opinion;
+mod settlement;
+mod tensors;
+mod transfers;
 
-use std::io;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
-use joulemux_engine::{Desk, Node};
-use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use joulemux_receipts::{Log, Witness};
 
-use broker::Broker;
-pub use connection::{Access, Servers, Settings};
+pub(crate) use card::ModelCard;
+pub(crate) use errand::Reply;
+pub(crate) use held::{Accepted, HANDED_OVER};
+pub(crate) use key_claim::{KeyClaim, Traced};
+pub use network::{Bucket, EXPIRY, Network, Row, Table, Ticket, Unreachable};
+pub use node::Node;
+pub(crate) use offers::Demand;
+pub(crate) use order::{Attempt, Brief};
+pub use peers::Membership;
+pub(crate) use questions::Question;
+pub(crate) use second_opinion::Claimed;
 
-/// One for each attempt that runs here, with room for those that wait or are declined.
-const MAX_THREADS: usize = 1024;
-const LEAVING: Duration = Duration::from_secs(2);
+use crate::Error;
 
-/// A node's membership. Its calls block, so they must not come from an async task.
-pub struct Cluster {
-    node: Arc<Node>,
-    leaving: watch::Sender<bool>,
-    /// Its own, so that a flood of HTTP requests does not make the node look dead.
-    runtime: Runtime,
+const MAX_NAME_BYTES: usize = 63;
+const RETRY_PERIOD: Duration = Duration::from_millis(250);
+
+/// Whether `name` can be a node's. It goes into fabric ids, subjects and keys.
+pub fn is_node_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-impl Cluster {
-    /// Returns at once. The node joins in the background, and again whenever it has lost the broker.
-    pub fn join(desk: Arc<Desk>, settings: Settings) -> io::Result<Self> {
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime.thread_name("jmx-nats").worker_threads(1).max_blocking_threads(MAX_THREADS);
-        let runtime = runtime.enable_all().build()?;
-        let broker = Arc::new(Broker::new(runtime.handle().clone()));
-        let (node, (leaving, is_leaving)) = (Node::new(desk, broker.clone()), watch::channel(false));
-        runtime.spawn(session::keep_joined(Arc::clone(&node), broker, settings, is_leaving));
-        Ok(Self { node, leaving, runtime })
+/// What an engine knows of its cluster.
+pub(crate) struct Nodes {
+    pub(crate) name: String,
+    pub(crate) witness: Witness,
+    started_us: u64,
+    network: OnceLock<Arc<dyn Network>>,
+    peers: peers::Peers,
+    mailboxes: letter::Mailboxes,
+    guests: guest::Guests,
+    leftovers: leftovers::Leftovers,
+    /// A second writer of an object would remove the chunks of the first.
+    storing: transfers::Transfers,
+    fetching: transfers::Transfers,
+    /// Names the card that was last published.
+    card_digest: Mutex<String>,
+}
+
+impl Nodes {
+    pub(crate) fn new(name: &str, log: &Log) -> Result<Self, Error> {
+        Ok(Self {
+            name: name.into(),
+            witness: Witness::open(log)?,
+            started_us: joulemux_meter::now_us(),
+            network: OnceLock::new(),
+            peers: peers::Peers::default(),
+            mailboxes: letter::Mailboxes::default(),
+            guests: guest::Guests::default(),
+            leftovers: leftovers::Leftovers::default(),
+            storing: transfers::Transfers::default(),
+            fetching: transfers::Transfers::default(),
+            card_digest: Mutex::default(),
+        })
     }
 
-    /// Takes no more work from other nodes, and gives what it has `grace` to end.
-    pub fn drain(&self, grace: Duration) {
-        self.node.drain(grace);
+    /// Fails at once while this node is apart, so that no job waits for a broker that is not there.
+    fn network(&self) -> Result<&dyn Network, Unreachable> {
+        self.peers.check_joined()?;
+        Ok(&**self.network.get().expect("a node joins through its network"))
     }
 
-    /// Takes the node out of the registry, so that the others need not wait for its silence.
-    pub fn leave(&self) {
-        self.node.clean_up();
-        self.leaving.send_replace(true);
-        let _ = self.runtime.block_on(async { tokio::time::timeout(LEAVING, self.leaving.closed()).await });
+    /// Repeats a call for as long as an election takes, unless this node is apart.
+    fn through_election<T>(&self, mut call: impl FnMut() -> Result<T, Unreachable>) -> Result<T, Unreachable> {
+        let started = Instant::now();
+        loop {
+            match call() {
+                Err(_) if self.network().is_ok() && started.elapsed() < network::ELECTION => {
+                    std::thread::sleep(RETRY_PERIOD);
+                }
+                result => return result,
+            }
+        }
     }
 }
