@@ -54,10 +54,10 @@ impl Node {
 
     /// A job that cannot run without its node, such as one that is pinned there, stays that node's.
     fn adopt(&self, mut hold: Hold) -> Result<bool, JobError> {
-        let (nodes, unavailable) = (self.nodes(), |Unreachable(cause)| JobError::new("unavailable", cause));
+        let (nodes, unavailable) = (self.nodes(), |Unreachable(cause)| JobError::new(ErrorCode::Unavailable, cause));
         let json = nodes.network().and_then(|network| network.get_object(Bucket::Requests, &hold.id));
         let json =
-            json.map_err(unavailable)?.ok_or_else(|| JobError::new("not_found", "the broker lacks the request"))?;
+            json.map_err(unavailable)?.ok_or_else(|| JobError::new(ErrorCode::NotFound, "the broker lacks the request"))?;
         let (id, record) = (hold.id.clone(), &hold.record);
         let (home, caller, seed, key) = (record.home.clone(), record.caller.clone(), record.seed, record.key);
         let request = || {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::Nodes;
 use crate::jobs::ServedModel;
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 use crate::{Engine, FabricKind, FabricReport};
 
 /// Nodes work together only if they have the same. A change that an older node would misread is a new one.
@@ -61,7 +61,7 @@ pub(super) struct FabricCard {
     pub(super) device: Option<Power>,
     pub(super) costs: Costs,
     /// The uploaded weights that are packed on it, by keys that name no caller and no content.
-    pub(super) weights: Vec<Ref>,
+    pub(super) weights: Vec<TensorRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -167,7 +167,7 @@ impl Errand<'_> {
             false => run.dispatch.later_situation(&RoutingContext::default(), true),
         };
         let error = match run.choose(abroad, situation) {
-            Err(error) if error.code == "fabric_unavailable" => error,
+            Err(error) if error.code == ErrorCode::FabricUnavailable => error,
             chosen => return chosen.map(Some),
         };
         // No other fabric may run it, so a node that is heard from again gets another chance.
@@ -239,10 +239,10 @@ impl Errand<'_> {
     fn note_loss(&mut self, loss: Loss) -> Result<(), JobError> {
         let (now, is_unsent) = (Instant::now(), matches!(loss, Loss::Unsent(_)));
         let (ending, error) = match loss {
-            Loss::Interrupted => return Err(JobError::new("cancelled", "this node is stopping")),
+            Loss::Interrupted => return Err(JobError::new(ErrorCode::Cancelled, "this node is stopping")),
             Loss::Declined(error) => (Ending::Declined, error),
-            Loss::Silent(cause) | Loss::Unsent(cause) => (Ending::Lost, JobError::new("unavailable", cause)),
-            Loss::Spent => (Ending::Spent, JobError::new("unavailable", "its node lost the result")),
+            Loss::Silent(cause) | Loss::Unsent(cause) => (Ending::Lost, JobError::new(ErrorCode::Unavailable, cause)),
+            Loss::Spent => (Ending::Spent, JobError::new(ErrorCode::Unavailable, "its node lost the result")),
         };
         let last = self.tries.last_mut().expect("only a try is lost");
         tracing::warn!(node = last.node, attempt = last.number, code = error.code, "an attempt gave no result");
@@ -252,7 +252,7 @@ impl Errand<'_> {
             self.losses.push(now);
         }
         if self.losses.len() == MAX_LOSSES {
-            return Err(JobError::new("unavailable", format!("{MAX_LOSSES} attempts at the job were lost: {error}")));
+            return Err(JobError::new(ErrorCode::Unavailable, format!("{MAX_LOSSES} attempts at the job were lost: {error}")));
         }
         if is_unsent {
             self.refusal = Some((now, error));
@@ -306,7 +306,7 @@ impl Errand<'_> {
         }
         error.map_or(Ok(()), Err)?;
         self.relay.pass(0, pieces);
-        let json = String::from_utf8(response).map_err(|_| JobError::new("internal", "a node's answer is not text"))?;
+        let json = String::from_utf8(response).map_err(|_| JobError::new(ErrorCode::Internal, "a node's answer is not text"))?;
         Ok(Reply::Relayed { json, was_cancelled })
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::leftovers::Leftover;
 use super::letter::{Letter, Says};
 use super::{EXPIRY, Nodes, Unreachable};
-use crate::generation::Listener;
-use crate::{Cancel, JobError, Piece};
+use crate::generation::TokenSink;
+use crate::{Cancel, JobError, TokenEvent};
 
 const NUDGE_PERIOD: Duration = Duration::from_secs(1);
 /// A node fetches a large order before it can answer for it, at no less than this rate.
@@ -19,17 +19,17 @@ const TICK: Duration = Duration::from_millis(50);
 /// Passes each of a job's tokens on once and in order, whichever attempt makes it. All make the same.
 #[derive(Clone, Default)]
 pub(super) struct Relay {
-    listener: Option<Listener>,
+    listener: Option<TokenSink>,
     heard: Arc<AtomicUsize>,
 }
 
 impl Relay {
-    pub(super) fn to(listener: Option<Listener>) -> Self {
+    pub(super) fn to(listener: Option<TokenSink>) -> Self {
         Self { listener, heard: Arc::default() }
     }
 
     /// Pieces after a gap are dropped, and the next nudge asks for them again.
-    pub(super) fn pass(&self, first: usize, pieces: impl IntoIterator<Item = Piece>) {
+    pub(super) fn pass(&self, first: usize, pieces: impl IntoIterator<Item = TokenEvent>) {
         let Some(listener) = &self.listener else { return };
         for (index, piece) in (first..).zip(pieces) {
             if self.heard.compare_exchange(index, index + 1, SeqCst, SeqCst).is_ok() {
@@ -39,9 +39,9 @@ impl Relay {
     }
 
     /// The listener for an attempt on this node.
-    pub(super) fn listener(&self) -> Option<Listener> {
+    pub(super) fn listener(&self) -> Option<TokenSink> {
         let (relay, made) = (self.clone(), AtomicUsize::new(0));
-        self.listener.as_ref().map(|_| Listener::new(move |piece| relay.pass(made.fetch_add(1, SeqCst), [piece])))
+        self.listener.as_ref().map(|_| TokenSink::new(move |piece| relay.pass(made.fetch_add(1, SeqCst), [piece])))
     }
 }
 

@@ -14,7 +14,7 @@ use super::network::ELECTION;
 use super::order::{Order, Outcome};
 use super::{Node, Nodes};
 use crate::jobs::{Run, Task};
-use crate::{Cancel, JobError, Piece, Request};
+use crate::{Cancel, JobError, TokenEvent, Request};
 
 /// Each has a thread. Beyond this many, orders are declined.
 const MAX_GUESTS: usize = 512;
@@ -41,7 +41,7 @@ struct State {
     owner: String,
     heard: Instant,
     is_wanted: bool,
-    pieces: Vec<Piece>,
+    pieces: Vec<TokenEvent>,
 }
 
 /// The attempts that run here for other nodes, by topic.
@@ -136,7 +136,7 @@ impl Node {
             }
         }
         let ending = match is_full {
-            true => Err(JobError::new("overloaded", format!("its node runs {MAX_GUESTS} jobs for others"))),
+            true => Err(JobError::new(ErrorCode::Overloaded, format!("its node runs {MAX_GUESTS} jobs for others"))),
             false => self.carry_out(&order, &json, &guest),
         };
         match ending {
@@ -166,7 +166,7 @@ impl Node {
         match &outcome.error {
             Some(error) if !FINAL_CODES.contains(&error.code) => return Err(error.clone()),
             error if guest.cancel.is_interrupted() && (error.is_some() || outcome.was_cancelled) => {
-                return Err(JobError::new("unavailable", "its node stopped the attempt"));
+                return Err(JobError::new(ErrorCode::Unavailable, "its node stopped the attempt"));
             }
             _ => outcome.pieces = guest.state.lock().unwrap().pieces.clone(),
         }
@@ -188,9 +188,9 @@ impl Node {
 
     /// The job as its owner has it.
     fn request(&self, order: &Order, json: &[u8], guest: &Arc<Guest>) -> Result<Request, JobError> {
-        let (engine, unfit) = (self.desk.engine(), |detail: &str| Err(JobError::new("fabric_unavailable", detail)));
+        let (engine, unfit) = (self.desk.engine(), |detail: &str| Err(JobError::new(ErrorCode::FabricUnavailable, detail)));
         if self.nodes().guests.is_closed() {
-            return Err(JobError::new("unavailable", "its node is stopping"));
+            return Err(JobError::new(ErrorCode::Unavailable, "its node is stopping"));
         }
         // The node may have been restarted since its owner read its card.
         if order.arithmetic_version != ARITHMETIC_VERSION {
@@ -215,7 +215,7 @@ impl Node {
         let (fleet, guest, topic) = (Arc::clone(&engine.fleet), Arc::clone(guest), order.topic.clone());
         Ok(request.with_listener(move |piece| {
             let (nodes, mut state) = (fleet.nodes.as_ref().expect("it is a node"), guest.state.lock().unwrap());
-            let piece = Piece { fabric: format!("{}/{}", nodes.name, piece.fabric).into(), ..piece };
+            let piece = TokenEvent { fabric: format!("{}/{}", nodes.name, piece.fabric).into(), ..piece };
             let progress = Says::Progress { first: state.pieces.len(), pieces: vec![piece.clone()] };
             nodes.tell(Some(&state.owner), &topic, progress, &[]);
             state.pieces.push(piece);

@@ -9,7 +9,7 @@ use super::letter::read;
 use super::settlement::Try;
 use super::tensors::object_name;
 use super::{Bucket, Nodes, Row, Table, Unreachable};
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 use crate::{Engine, IdempotencyKey, JobError, JobSummary};
 
 /// The code of a job that another node has taken over. No caller sees it.
@@ -25,7 +25,7 @@ pub(super) struct Held {
     pub(super) key: Option<IdempotencyKey>,
     pub(super) seed: u64,
     #[serde(default)]
-    operands: Vec<Ref>,
+    operands: Vec<TensorRef>,
     summary: JobSummary,
     last_try: Option<Try>,
     /// The record of such a job outlives it, to tell its earlier owners not to run it.
@@ -57,7 +57,7 @@ pub(crate) struct Accepted<'a> {
     pub(crate) key: Option<IdempotencyKey>,
     pub(crate) seed: u64,
     pub(crate) json: &'a [u8],
-    pub(crate) operands: &'a [Ref],
+    pub(crate) operands: &'a [TensorRef],
 }
 
 fn handed_over() -> JobError {

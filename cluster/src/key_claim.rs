@@ -96,12 +96,12 @@ impl Nodes {
         if let Some(node) = possible_owners.iter().find(|&node| *node != self.name && !has_denied(node)) {
             let cause =
                 format!("the job {id} has this Idempotency-Key, and the node {node}, which has that job, is away");
-            return Err(JobError::new("unavailable", format!("{cause}; try again once it is back, or use a new key")));
+            return Err(JobError::new(ErrorCode::Unavailable, format!("{cause}; try again once it is back, or use a new key")));
         }
         if first.was_answered {
             let cause =
                 format!("the job {id} has this Idempotency-Key and has been answered, but its node lost the answer");
-            return Err(JobError::new("conflict", format!("{cause}; its receipt is at /v1/receipts/{id}")));
+            return Err(JobError::new(ErrorCode::Conflict, format!("{cause}; its receipt is at /v1/receipts/{id}")));
         }
         Ok(())
     }
@@ -109,5 +109,5 @@ impl Nodes {
 
 fn unknown(Unreachable(cause): Unreachable) -> JobError {
     let detail = format!("another node may have a job with this Idempotency-Key, and {cause}; try again shortly");
-    JobError::new("unavailable", detail)
+    JobError::new(ErrorCode::Unavailable, detail)
 }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Nodes, Question};
-use crate::{JobError, Piece};
+use crate::{JobError, TokenEvent};
 
 /// One line of JSON, and then bytes that are passed on as they are.
 pub(super) fn pack(head: &impl Serialize, body: &[u8]) -> Vec<u8> {
@@ -28,7 +28,7 @@ pub(super) fn unpack<T: DeserializeOwned>(mut bytes: Vec<u8>) -> Result<(T, Vec<
 
 pub(super) fn read<T: DeserializeOwned>(json: &[u8]) -> Result<T, JobError> {
     serde_json::from_slice(json)
-        .map_err(|error| JobError::new("internal", format!("another node's message cannot be read: {error}")))
+        .map_err(|error| JobError::new(ErrorCode::Internal, format!("another node's message cannot be read: {error}")))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,7 +56,7 @@ pub(super) enum Says {
     /// The answer to a nudge, and also sent for each token.
     Progress {
         first: usize,
-        pieces: Vec<Piece>,
+        pieces: Vec<TokenEvent>,
     },
     /// The body is the job's outcome, whichever attempt made it. A large one is left to be read from its table.
     Done,

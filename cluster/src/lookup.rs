@@ -70,7 +70,7 @@ impl Engine {
 
     /// A model that this node lacks for the reason in `error`.
     pub(crate) fn model_elsewhere(&self, name: &str, error: JobError) -> Result<ModelCard, JobError> {
-        let Some(nodes) = self.fleet.nodes.as_ref().filter(|_| error.code == "not_found") else { return Err(error) };
+        let Some(nodes) = self.fleet.nodes.as_ref().filter(|_| error.code == ErrorCode::NotFound) else { return Err(error) };
         nodes.remote_model(name).ok_or_else(|| {
             // One view answers both, or a node that became ready in between would be missed by each.
             let peers = nodes.peers.all();
@@ -84,7 +84,7 @@ impl Engine {
                 Ok(()) if !nodes.peers.is_settled() => "the other nodes may not all have been heard yet".into(),
                 Ok(()) => return error,
             };
-            JobError::new("unavailable", format!("the model {name:?} is not served on this node, and {cause}"))
+            JobError::new(ErrorCode::Unavailable, format!("the model {name:?} is not served on this node, and {cause}"))
         })
     }
 

@@ -122,7 +122,7 @@ impl Node {
         let has_room = self.answering.fetch_add(1, SeqCst) < MAX_QUESTIONS;
         if !has_room || thread::Builder::new().name("jmx-answer".into()).spawn(attend).is_err() {
             self.answering.fetch_sub(1, SeqCst);
-            let busy = JobError::new("overloaded", format!("the node {} is busy; try again shortly", self.name()));
+            let busy = JobError::new(ErrorCode::Overloaded, format!("the node {} is busy; try again shortly", self.name()));
             self.nodes().tell(Some(&asker), &about, Says::Answer(Some(busy)), &[]);
         }
     }

@@ -9,7 +9,7 @@ use crate::Status;
 use crate::fleet::SLICE_NS;
 use crate::fleet::work::step_work;
 use crate::jobs::prefill_items;
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 
 /// A token's part of a response and its transcript.
 const BYTES_PER_TOKEN: u64 = 24;
@@ -21,7 +21,7 @@ pub(crate) enum Demand {
         /// Beside the request: the result, and a stored left operand.
         moved_bytes: u64,
         /// A stored right operand's key and size, and the work where it is resident.
-        weight: Option<(Ref, u64, Work)>,
+        weight: Option<(TensorRef, u64, Work)>,
     },
     Generation {
         name: String,
@@ -40,7 +40,7 @@ impl Demand {
         match *self {
             Self::Tensor { moved_bytes, weight, .. } => {
                 let is_absent =
-                    |(key, ..): &(Ref, _, _)| !card.fabrics.iter().any(|fabric| fabric.weights.contains(key));
+                    |(key, ..): &(TensorRef, _, _)| !card.fabrics.iter().any(|fabric| fabric.weights.contains(key));
                 moved_bytes + weight.filter(is_absent).map_or(0, |(_, size_bytes, _)| size_bytes)
             }
             Self::Generation { prompt_tokens, steps, .. } => u64::from(prompt_tokens + steps) * BYTES_PER_TOKEN,

@@ -10,8 +10,8 @@ use super::leftovers::Leftover;
 use super::letter::{pack, unpack};
 use super::tensors::object_name;
 use super::{Claimed, Nodes, Table, Unreachable};
-use crate::tensors::{OutputForm, Ref};
-use crate::{Engine, JobError, Piece, Response};
+use crate::tensors::{OutputForm, TensorRef};
+use crate::{Engine, JobError, TokenEvent, Response};
 
 /// What a receipt says of its place among a job's attempts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,9 +77,9 @@ pub(super) struct Outcome {
     pub(super) error: Option<JobError>,
     pub(super) was_cancelled: bool,
     /// A result that the response only names. It is in the object store.
-    pub(super) stored: Option<Ref>,
+    pub(super) stored: Option<TensorRef>,
     /// Every token of a job that is heard, for whoever missed some.
-    pub(super) pieces: Vec<Piece>,
+    pub(super) pieces: Vec<TokenEvent>,
     #[serde(skip)]
     pub(super) response: Vec<u8>,
 }

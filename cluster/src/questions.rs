@@ -11,7 +11,7 @@ use super::letter::{Letter, Says};
 use super::{Node, Nodes};
 use crate::desk::JobFilter;
 use crate::jobs::random_bytes;
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 use crate::{IdempotencyKey, JobError};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -50,17 +50,17 @@ pub(crate) enum Question {
     },
     HasTensor {
         caller: String,
-        name: Ref,
+        name: TensorRef,
     },
     /// Asks for a copy in the object store.
     ShareTensor {
         caller: String,
-        name: Ref,
+        name: TensorRef,
         object: String,
     },
     DeleteTensor {
         caller: String,
-        name: Ref,
+        name: TensorRef,
     },
     /// The latest checkpoint, and the proof that it extends the last one that was cosigned.
     Extension(Challenge),
@@ -78,7 +78,7 @@ impl Question {
 }
 
 pub(super) fn is_found(answer: &Answered) -> bool {
-    !answer.as_ref().is_err_and(|error| error.code == "not_found")
+    !answer.as_ref().is_err_and(|error| error.code == ErrorCode::NotFound)
 }
 
 impl Nodes {
@@ -133,11 +133,11 @@ impl Node {
             }
             Question::Receipts { caller, id } => Ok(json(engine.own_bundles(&id, caller.as_deref())?.into())),
             Question::HasTensor { caller, name } if engine.store.has(&caller, name) => Ok(Vec::new()),
-            Question::HasTensor { .. } => Err(JobError::new("not_found", "it is not on this node")),
+            Question::HasTensor { .. } => Err(JobError::new(ErrorCode::NotFound, "it is not on this node")),
             Question::ShareTensor { caller, name, object } => {
                 match self.nodes().put_tensor(engine, &caller, name, &object) {
                     Ok(()) => Ok(Vec::new()),
-                    Err(cause) => Err(JobError::new("unavailable", cause.0)),
+                    Err(cause) => Err(JobError::new(ErrorCode::Unavailable, cause.0)),
                 }
             }
             Question::DeleteTensor { caller, name } => engine.store.delete(&caller, name).map(|()| Vec::new()),

@@ -10,7 +10,7 @@ use super::letter::{pack, read};
 use super::order::{Order, Wishes};
 use super::{Attempt, Demand, Nodes};
 use crate::jobs::{Dispatch, Verdict, check_for_peer, random_bytes};
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 use crate::transcript::Transcript;
 use crate::{Engine, JobError, Request};
 
@@ -18,16 +18,16 @@ use crate::{Engine, JobError, Request};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Claimed {
-    Tensor(Ref),
+    Tensor(TensorRef),
     Generation(Box<Transcript>),
 }
 
 impl Claimed {
     /// The subject of the job's receipt.
-    pub(crate) fn subject(&self) -> Ref {
+    pub(crate) fn subject(&self) -> TensorRef {
         match self {
             Self::Tensor(digest) => *digest,
-            Self::Generation(made) => Ref(Sha256::digest(serde_json::to_vec(made).expect("it is plain data")).into()),
+            Self::Generation(made) => TensorRef(Sha256::digest(serde_json::to_vec(made).expect("it is plain data")).into()),
         }
     }
 }

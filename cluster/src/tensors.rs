@@ -3,21 +3,21 @@
 use super::leftovers::Leftover;
 use super::{Bucket, Nodes, Question, Unreachable};
 use crate::jobs::random_bytes;
-use crate::tensors::{Ref, Store};
+use crate::tensors::{TensorRef, Store};
 use crate::{Engine, JobError};
 
 /// The caller goes into the digest, so that neither an answer nor its timing tells one what another has.
-pub(super) fn object_name(caller: &str, name: Ref) -> String {
+pub(super) fn object_name(caller: &str, name: TensorRef) -> String {
     format!("tensor-{}", hex::encode(Store::private_key(caller, name).0))
 }
 
 impl Nodes {
     /// Leaves a tensor where any node finds it.
-    pub(super) fn share_tensor(&self, engine: &Engine, caller: &str, name: Ref) -> Result<(), Unreachable> {
+    pub(super) fn share_tensor(&self, engine: &Engine, caller: &str, name: TensorRef) -> Result<(), Unreachable> {
         self.put_tensor(engine, caller, name, &object_name(caller, name))
     }
 
-    pub(super) fn put_tensor(&self, engine: &Engine, caller: &str, name: Ref, object: &str) -> Result<(), Unreachable> {
+    pub(super) fn put_tensor(&self, engine: &Engine, caller: &str, name: TensorRef, object: &str) -> Result<(), Unreachable> {
         let _transfer = self.storing.begin(object);
         let file = || engine.store.file(caller, name).map_err(|error| Unreachable(error.detail));
         self.network()?.put_object(Bucket::Tensors, object, &file)
@@ -28,7 +28,7 @@ impl Nodes {
         &self,
         engine: &Engine,
         caller: &str,
-        name: Ref,
+        name: TensorRef,
         is_result: bool,
     ) -> Result<(), JobError> {
         let (object, is_here) = (object_name(caller, name), || engine.store.has(caller, name));
@@ -37,7 +37,7 @@ impl Nodes {
             return Ok(());
         };
         let unreachable = |Unreachable(cause)| {
-            JobError::new("unavailable", format!("the tensor {name} is not on this node, and {cause}; upload it here"))
+            JobError::new(ErrorCode::Unavailable, format!("the tensor {name} is not on this node, and {cause}; upload it here"))
         };
         // A shared copy may be removed while it is read, and then a node that has the tensor is asked.
         let file = match self.network().map_err(unreachable)?.get_object(Bucket::Tensors, &object) {
@@ -51,7 +51,7 @@ impl Nodes {
     }
 
     /// The copy is this transfer's own, so that it can be removed at once. `None` if no node has the tensor.
-    fn fetch_from_holder(&self, caller: &str, name: Ref) -> Result<Option<Vec<u8>>, Unreachable> {
+    fn fetch_from_holder(&self, caller: &str, name: TensorRef) -> Result<Option<Vec<u8>>, Unreachable> {
         let answers = self.ask(None, &Question::HasTensor { caller: caller.into(), name }, Result::is_ok);
         let Some((holder, _)) = answers.into_iter().find(|(_, answer)| answer.is_ok()) else { return Ok(None) };
         let object = random_bytes::<16>().map_err(|error| Unreachable(error.detail))?;
@@ -67,14 +67,14 @@ impl Nodes {
     }
 
     /// Deletes every other copy of a tensor. Returns `None` if no other node had one.
-    pub(crate) fn delete_tensor(&self, caller: &str, name: Ref) -> Option<Result<(), JobError>> {
+    pub(crate) fn delete_tensor(&self, caller: &str, name: TensorRef) -> Option<Result<(), JobError>> {
         let answers = self.ask(None, &Question::DeleteTensor { caller: caller.into(), name }, |_| false);
         let object = object_name(caller, name);
         if let Err(cause) = self.network().and_then(|network| network.delete_object(Bucket::Tensors, &object)) {
             let detail = format!("the tensor is not on this node now, but others may have copies, because {cause}");
-            return Some(Err(JobError::new("unavailable", format!("{detail}; delete it again later"))));
+            return Some(Err(JobError::new(ErrorCode::Unavailable, format!("{detail}; delete it again later"))));
         }
         let held = answers.into_iter().map(|(_, answer)| answer.map(drop));
-        held.filter(|answer| !answer.as_ref().is_err_and(|error| error.code == "not_found")).reduce(Result::and)
+        held.filter(|answer| !answer.as_ref().is_err_and(|error| error.code == ErrorCode::NotFound)).reduce(Result::and)
     }
 }

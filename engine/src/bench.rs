@@ -132,7 +132,7 @@ impl Engine {
             fleet.note_failure(&member, &error);
             match error {
                 RunError::Refused(refusal) => refusal.into(),
-                RunError::Fabric(error) => JobError::new("fabric_unavailable", format!("{}: {error}", member.id)),
+                RunError::Fabric(error) => JobError::new(ErrorCode::FabricUnavailable, format!("{}: {error}", member.id)),
             }
         };
         let (workload, tokens) = self.bench_workload(request, &member, &failed)?;
@@ -144,7 +144,7 @@ impl Engine {
             purpose: Purpose::Bench,
         };
         let measurement = fleet.repeat(&member, &workload, protocol).map_err(failed)?;
-        let measurement = measurement.ok_or_else(|| JobError::new("unavailable", "the service is stopping"))?;
+        let measurement = measurement.ok_or_else(|| JobError::new(ErrorCode::Unavailable, "the service is stopping"))?;
         let adopted = if request.mode == BenchMode::Job || tokens.is_some() {
             fleet.adopt(&member, workload.work, protocol.threads, &measurement)
         } else {
@@ -165,7 +165,7 @@ impl Engine {
         let entry = entries.iter().find(|entry| entry.id == id);
         entry.and_then(|entry| entry.admitted()).cloned().ok_or_else(|| {
             let reason = entry.and_then(|entry| entry.reason.as_deref()).unwrap_or("there is no fabric with that id");
-            JobError::new("fabric_unavailable", format!("fabric is {id:?}, which cannot run: {reason}"))
+            JobError::new(ErrorCode::FabricUnavailable, format!("fabric is {id:?}, which cannot run: {reason}"))
         })
     }
 
@@ -179,7 +179,7 @@ impl Engine {
             let expected_ms = member.expected_ns(work, member.thread_counts[0]) / 1_000_000;
             match request.longest_run_ms.filter(|&longest_ms| expected_ms > longest_ms.into()) {
                 Some(_) => {
-                    Err(JobError::new("deadline_unreachable", format!("one run would take about {expected_ms} ms")))
+                    Err(JobError::new(ErrorCode::DeadlineUnreachable, format!("one run would take about {expected_ms} ms")))
                 }
                 None => Ok(()),
             }

@@ -97,7 +97,7 @@ impl Engine {
     pub fn check_ready(&self) -> Result<(), JobError> {
         self.check_started()?;
         match self.log().write_fault() {
-            Some(cause) => Err(JobError::new("unavailable", format!("not ready: the log takes no receipts: {cause}"))),
+            Some(cause) => Err(JobError::new(ErrorCode::Unavailable, format!("not ready: the log takes no receipts: {cause}"))),
             None => Ok(()),
         }
     }
@@ -114,7 +114,7 @@ impl Engine {
             None if !self.models_placed.load(Ordering::SeqCst) => "the models are still being loaded".into(),
             None => return Ok(()),
         };
-        Err(JobError::new("unavailable", format!("not ready: {cause}")))
+        Err(JobError::new(ErrorCode::Unavailable, format!("not ready: {cause}")))
     }
 
     /// Reads a job from JSON. Only a job that is read here may be sent to another node.
@@ -185,14 +185,14 @@ impl Engine {
         let place = self.models.get(name).ok_or_else(|| self.not_served(name))?;
         let model = place
             .get()
-            .ok_or_else(|| JobError::new("unavailable", format!("the model {name} is still being loaded")))?;
+            .ok_or_else(|| JobError::new(ErrorCode::Unavailable, format!("the model {name} is still being loaded")))?;
         Ok(Arc::clone(model))
     }
 
     pub(crate) fn not_served(&self, name: &str) -> JobError {
         let served = self.model_names();
         let detail = format!("the model {name:?} is not served, only {served:?}; start the service with --model NAME");
-        JobError::new("not_found", detail)
+        JobError::new(ErrorCode::NotFound, detail)
     }
 }
 

@@ -1,287 +1,262 @@
-//! The state of one generation. Its tokens are the truth, and any fabric's KV is only a cache.
+//! The state of one generation.
 
-mod follow;
-mod prompt;
-mod sampling;
-mod stops;
-mod stream;
-#[cfg(test)]
-mod tests;
-mod text;
-mod vocabulary;
-
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use joulemux_fabrics::Sequences;
-pub use joulemux_kernels::Logprob;
-use joulemux_kernels::Sampler;
+use joulemux_kernels::Logprob;
 use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
-pub use joulemux_model::Detokenizer;
 use joulemux_model::Model;
+use joulemux_protocol::{DecodeOutput, FinishReason, JobError, Transcript};
 use sha2::{Digest, Sha256};
 
-use self::follow::Claim;
-pub(crate) use self::follow::Divergence;
-pub(crate) use self::prompt::{MessageJson, Prompt, PromptJson};
-pub(crate) use self::sampling::SamplingOptions;
-pub(crate) use self::stops::Stops;
-pub(crate) use self::stream::Listener;
-pub use self::stream::Piece;
-use self::text::Text;
-pub use self::vocabulary::Vocabulary;
-use crate::jobs::DecodeTask;
-use crate::transcript::{DecodeOutput, FinishReason, Sampling, Scoring, TRANSCRIPT_VERSION, Transcript};
-use crate::{Cancel, JobError};
-
-/// A generation as its job and the fabric that is stepping it both hold it. They take turns.
-#[derive(Clone)]
-pub(crate) struct SharedGeneration(Arc<Mutex<Generation>>);
-
-impl SharedGeneration {
-    pub(crate) fn new(generation: Generation) -> Self {
-        Self(Arc::new(Mutex::new(generation)))
-    }
-
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Generation> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+use crate::recompute::ClaimedOutput;
+use crate::text::OutputText;
+use crate::{Divergence, GenerationSpec};
 
 /// A step is a pass over every token that has no KV row yet. The prefill is step 0.
-pub(crate) struct Generation {
-    pub(crate) slot: Slot,
+pub struct Generation {
+    slot: Slot,
     model: Arc<Model>,
-    max_tokens: u32,
-    sampler: Sampler,
-    scoring: Option<Scoring>,
-    stops: Stops,
-    // These three are as in its transcript.
-    version: u32,
-    is_chat: bool,
-    date: Option<String>,
-
+    spec: GenerationSpec,
     /// The prompt, then what has been generated.
     tokens: Vec<u32>,
-    prompt_len: usize,
     /// The index of the next token whose preceding logits are needed.
-    judged: usize,
+    next_logits: usize,
     /// How many positions the last fabric holds.
     computed: usize,
     steps_done: u32,
     digest: Sha256,
-    text: Text,
+    text: OutputText,
     logprobs: Vec<Logprob>,
     /// Why the generation ends by itself, and at what length.
     ending: Option<(FinishReason, usize)>,
     was_cancelled: bool,
-
-    cancel: Cancel,
-    listener: Option<Listener>,
-    fabric: Arc<str>,
     /// Present if the tokens are known, and are only being checked.
-    claim: Option<Claim>,
+    claimed: Option<ClaimedOutput>,
+}
+
+/// A token that a step has added.
+#[derive(Clone, Debug)]
+pub struct GeneratedToken {
+    /// Its id.
+    pub token: u32,
+    /// The whole characters that it has made final.
+    pub text: String,
+    /// Present if the generation reports them.
+    pub logprob: Option<Logprob>,
 }
 
 impl Generation {
-    /// Tokenizes and checks the prompt.
-    pub(crate) fn new(task: &DecodeTask, model: Arc<Model>, warnings: &mut Vec<String>) -> Result<Self, JobError> {
-        let (tokens, context) = (task.prompt.tokens(&model, warnings)?, model.plan().shape().context);
-        let room = context.saturating_sub(tokens.len()).max(1) as u32;
-        let max_tokens = if task.fit_context { task.max_tokens.min(room) } else { task.max_tokens };
-        if tokens.len() + max_tokens as usize > context {
-            return Err(prompt::too_long(Some((tokens.len(), max_tokens as usize)), context));
-        }
-        prompt::check_ids("stop_token_ids", &task.stops.token_ids, &model)?;
-        let sampler = task.sampling.sampler(model.sampling_defaults())?;
-        let is_chat = matches!(task.prompt, Prompt::Chat { .. });
-        warnings.extend(task.sampling.warning(model.sampling_defaults()));
-        Ok(Self {
-            date: task.prompt.date().map(String::from),
-            cancel: task.cancel.clone(),
-            listener: task.listener.clone(),
-            ..Self::start(model, tokens, max_tokens, sampler, task.scoring, task.stops.clone(), is_chat)
-        })
-    }
-
-    fn start(
-        model: Arc<Model>,
-        prompt: Vec<u32>,
-        max_tokens: u32,
-        sampler: Sampler,
-        scoring: Option<Scoring>,
-        stops: Stops,
-        is_chat: bool,
-    ) -> Self {
+    /// A generation that has computed nothing yet.
+    pub fn new(model: Arc<Model>, spec: GenerationSpec) -> Self {
         static SLOTS: AtomicU64 = AtomicU64::new(0);
-        let prompt_len = prompt.len();
+        let prompt_len = spec.prompt.len();
         Self {
             slot: Slot(SLOTS.fetch_add(1, Ordering::Relaxed)),
-            text: Text::new(&stops.strings, is_chat && model.drops_leading_space()),
-            model,
-            max_tokens,
-            sampler,
-            scoring,
-            stops,
-            version: TRANSCRIPT_VERSION,
-            is_chat,
-            date: None,
-            digest: Sha256::new_with_prefix((prompt_len as u32).to_le_bytes())
-                .chain_update(bytemuck::cast_slice(&prompt)),
-            tokens: prompt,
-            prompt_len,
-            judged: if scoring.is_some_and(|scoring| scoring.prompt) { 1 } else { prompt_len },
+            tokens: spec.prompt.clone(),
+            next_logits: if spec.scores_prompt() { 1 } else { prompt_len },
             computed: 0,
             steps_done: 0,
+            digest: Sha256::new_with_prefix((prompt_len as u32).to_le_bytes())
+                .chain_update(bytemuck::cast_slice(&spec.prompt)),
+            text: OutputText::new(&spec.stops.strings, spec.is_chat && model.drops_leading_space()),
             logprobs: Vec::new(),
             ending: None,
             was_cancelled: false,
-            cancel: Cancel::default(),
-            listener: None,
-            fabric: "".into(),
-            claim: None,
+            claimed: None,
+            model,
+            spec,
         }
     }
 
-    /// Says where the next steps run, which the listener is told with each token.
-    pub(crate) fn set_fabric(&mut self, id: &str) {
-        self.fabric = id.into();
+    /// A generation that draws each of the transcript's tokens again. They are known, so it takes one step.
+    pub fn recomputing(model: Arc<Model>, transcript: &Transcript) -> Result<Self, JobError> {
+        let spec = GenerationSpec::of_transcript(transcript, &model)?;
+        let output = transcript.output.clone();
+        let mut generation = Self::new(model, spec);
+        generation.tokens.extend(&output.tokens);
+        if output.tokens.is_empty() {
+            // It was cancelled inside its prefill, or only scored its prompt.
+            generation.tokens.truncate(1 + output.logprobs.len());
+            generation.next_logits = generation.next_logits.min(generation.tokens.len());
+        }
+        generation.claimed = Some(ClaimedOutput { output, first_difference: None });
+        Ok(generation)
+    }
+
+    /// Names its KV rows on any fabric.
+    pub fn slot(&self) -> Slot {
+        self.slot
     }
 
     /// Tokens so far, the prompt's included.
-    pub(crate) fn len(&self) -> u32 {
+    pub fn token_count(&self) -> u32 {
         self.tokens.len() as u32
     }
 
-    pub(crate) fn steps_done(&self) -> u32 {
+    /// Steps so far, the prefill included.
+    pub fn steps_done(&self) -> u32 {
         self.steps_done
     }
 
     /// The most steps that may still follow.
-    pub(crate) fn steps_left(&self) -> u32 {
-        if self.was_cancelled || (self.ending.is_some() && self.claim.is_none()) {
+    pub fn steps_left(&self) -> u32 {
+        if self.was_cancelled || (self.ending.is_some() && self.claimed.is_none()) {
             return 0;
         }
-        if self.draws_tokens() { self.max_tokens - self.steps_done } else { 1 - self.steps_done }
+        if self.draws_tokens() { self.spec.max_tokens - self.steps_done } else { 1 - self.steps_done }
     }
 
     fn draws_tokens(&self) -> bool {
-        self.max_tokens > 0 && self.claim.is_none()
+        self.spec.max_tokens > 0 && self.claimed.is_none()
     }
 
     /// The tokens that the last fabric's cache holds. Never the newest, whose row must still run.
-    pub(crate) fn cached_tokens(&self) -> &[u32] {
+    pub fn cached_tokens(&self) -> &[u32] {
         &self.tokens[..self.computed.min(self.tokens.len() - 1)]
     }
 
-    /// The start of the prompt whose KV rows may come from an earlier job.
-    pub(crate) fn reusable_tokens(&self) -> &[u32] {
-        let is_all_needed = self.claim.is_some() || self.scoring.is_some_and(|scoring| scoring.prompt);
-        &self.tokens[..if is_all_needed { 0 } else { self.prompt_len - 1 }]
+    /// Ends the generation here, unless it has ended by itself.
+    pub fn cancel(&mut self) {
+        self.was_cancelled |= self.steps_left() > 0;
     }
 
-    pub(crate) fn was_cancelled(&self) -> bool {
+    /// Whether [`Self::cancel`] ended it.
+    pub fn was_cancelled(&self) -> bool {
         self.was_cancelled
     }
 
-    /// Up to one step's rows for the tokens that `sequences` lacks.
-    pub(crate) fn next_rows(&self, sequences: &Sequences) -> Vec<Row> {
-        let first = sequences.held(self.slot).min(self.judged as u32 - 1);
-        let judging = self.judged..self.tokens.len() + usize::from(self.draws_tokens());
-        let row = |(position, &token)| {
-            let wants_logits = judging.contains(&(position as usize + 1));
+    /// Up to one step's rows, for a fabric whose cache holds `held` of its positions.
+    pub fn next_rows(&self, held: u32) -> Vec<Row> {
+        let first = held.min(self.next_logits as u32 - 1);
+        let wanted = self.next_logits..self.tokens.len() + usize::from(self.draws_tokens());
+        let tokens = (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS);
+        let rows = tokens.map(|(position, &token)| {
+            let wants_logits = wanted.contains(&(position as usize + 1));
             Row { slot: self.slot, position, token, wants_logits }
-        };
-        (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS).map(row).collect()
+        });
+        rows.collect()
     }
 
     /// Takes the logits of those of `rows` that wanted them. `rows` is a start of [`Self::next_rows`].
-    pub(crate) fn take(&mut self, rows: &[Row], logits: &[i32]) {
-        self.computed = rows.last().map_or(self.computed, |row| row.position as usize + 1);
+    pub fn accept_logits(&mut self, rows: &[Row], logits: &[i32]) -> Vec<GeneratedToken> {
+        if let Some(last) = rows.last() {
+            self.computed = last.position as usize + 1;
+        }
         let ends_step = self.computed == self.tokens.len();
-        logits.chunks_exact(self.model.plan().shape().vocabulary).for_each(|logits| self.judge(logits));
+        let vocabulary = self.model.plan().shape().vocabulary;
+        let generated = logits.chunks_exact(vocabulary).filter_map(|logits| self.process_logits(logits)).collect();
         if ends_step {
             self.steps_done += 1;
-            if self.max_tokens == 0 && self.tokens.len() >= self.prompt_len {
-                self.ending = Some((FinishReason::Length, self.prompt_len));
+            let prompt_len = self.spec.prompt.len();
+            if self.spec.max_tokens == 0 && self.tokens.len() >= prompt_len {
+                self.ending = Some((FinishReason::Length, prompt_len));
             }
         }
-        self.was_cancelled |= self.steps_left() > 0 && self.cancel.is_cancelled();
+        generated
     }
 
     /// Scores, draws or checks the token that these logits precede.
-    fn judge(&mut self, logits: &[i32]) {
-        let (index, is_generated) = (self.judged, self.judged >= self.prompt_len);
+    fn process_logits(&mut self, logits: &[i32]) -> Option<GeneratedToken> {
+        let index = self.next_logits;
+        let is_generated = index >= self.spec.prompt.len();
         if is_generated {
-            let drawn = self.sampler.sample(logits, index as u32);
-            match &mut self.claim {
+            let drawn = self.spec.sampler.sample(logits, index as u32);
+            match &mut self.claimed {
                 None => self.tokens.push(drawn),
-                Some(_) if drawn == self.tokens[index] => {}
-                Some(claim) => _ = claim.first_difference.get_or_insert(index - self.prompt_len),
+                Some(claimed) if claimed.first_difference.is_none() && drawn != self.tokens[index] => {
+                    claimed.first_difference = Some(index - self.spec.prompt.len());
+                }
+                Some(_) => {}
             }
         }
         let token = self.tokens[index];
         // BLAKE3 is several times quicker than SHA-256 on the vocabulary-sized logits of each step.
         self.digest.update(blake3::hash(bytemuck::cast_slice(logits)).as_bytes());
         self.digest.update(token.to_le_bytes());
-        self.logprobs.extend(self.scoring.map(|scoring| Logprob::new(logits, token, scoring.top.into())));
-        self.judged += 1;
-        if is_generated && self.ending.is_none() {
-            self.spell(token);
+        if let Some(scoring) = self.spec.scoring {
+            self.logprobs.push(Logprob::new(logits, token, scoring.top.into()));
         }
+        self.next_logits += 1;
+        if !is_generated || self.ending.is_some() {
+            return None;
+        }
+        let text = self.detokenize(token);
+        Some(GeneratedToken { token, text, logprob: self.logprobs.last().cloned() })
     }
 
-    /// Adds a generated token to the text, and sees whether it is the last.
-    fn spell(&mut self, token: u32) {
-        let is_end = self.stops.is_end(&self.model, token);
-        let is_full = self.judged - self.prompt_len >= self.max_tokens as usize;
-        let text = if is_end { self.text.push(&[], true) } else { self.add_to_text(token, is_full) };
-        if let Some(listener) = &self.listener {
-            let (fabric, logprob) = (Arc::clone(&self.fabric), self.logprobs.last().cloned());
-            listener.tell(Piece { token, text, fabric, logprob });
-        }
+    /// Adds a generated token to the text, and sees whether it is the last. Returns the text that has become final.
+    fn detokenize(&mut self, token: u32) -> String {
+        let stops = &self.spec.stops;
+        let is_end = stops.token_ids.contains(&token) || (!stops.ignore_eos && self.model.is_end_token(token));
+        let is_full = self.next_logits - self.spec.prompt.len() >= self.spec.max_tokens as usize;
+        let bytes = if is_end { Vec::new() } else { self.model.spelling(token) };
+        let is_special = !is_end && bytes.is_empty() && self.spec.version > 1;
+        let name = if is_special { self.name_in_a_stop_string(token) } else { None };
+        let text = match name {
+            Some(name) => self.text.push_name(&name, is_full),
+            None => self.text.push(&bytes, is_end || is_full),
+        };
         if is_end || self.text.has_stopped() {
-            self.ending = Some((FinishReason::Stop, self.judged));
+            self.ending = Some((FinishReason::Stop, self.next_logits));
         } else if is_full {
-            self.ending = Some((FinishReason::Length, self.judged));
+            self.ending = Some((FinishReason::Length, self.next_logits));
         }
+        text
     }
 
-    /// Returns the text that has become final.
-    fn add_to_text(&mut self, token: u32, is_last: bool) -> String {
-        let bytes = self.model.spelling(token);
-        let is_special = self.version > 1 && bytes.is_empty();
-        match is_special.then(|| self.stops.name_in_a_string(&self.model, token)).flatten() {
-            Some(name) => self.text.push_name(&name, is_last),
-            None => self.text.push(&bytes, is_last),
-        }
+    /// A token's name, if a stop string holds all of it. So `end` does not stop at `<|endoftext|>`.
+    fn name_in_a_stop_string(&self, token: u32) -> Option<String> {
+        self.model.token_name(token).filter(|name| self.spec.stops.strings.iter().any(|stop| stop.contains(name)))
     }
 
     fn output(&self) -> DecodeOutput {
         DecodeOutput {
             text: self.text.whole(),
-            tokens: self.tokens.get(self.prompt_len..).unwrap_or_default().into(),
+            tokens: self.tokens.get(self.spec.prompt.len()..).unwrap_or_default().into(),
             finish_reason: self.ending.map_or(FinishReason::Cancelled, |(reason, _)| reason),
             digest: format!("sha256:{}", hex::encode(self.digest.clone().finalize())),
             logprobs: self.logprobs.clone(),
         }
     }
 
-    /// The record so far, under a fresh salt. A generation that has not ended counts as cancelled.
-    pub(crate) fn transcript(&self) -> Result<Transcript, JobError> {
-        Ok(Transcript {
-            version: self.version,
-            salt: hex::encode(crate::jobs::random_bytes::<32>()?),
-            prompt: self.tokens.iter().copied().take(self.prompt_len).collect(),
-            chat: self.is_chat,
-            date: self.date.clone(),
-            sampling: Sampling::of(self.sampler),
-            max_tokens: self.max_tokens,
-            stop: self.stops.strings.clone(),
-            stop_token_ids: self.stops.token_ids.clone(),
-            ignore_eos: self.stops.ignore_eos,
-            scoring: self.scoring,
+    /// The record so far. A generation that has not ended counts as cancelled.
+    pub fn transcript(&self, salt: [u8; 32]) -> Transcript {
+        let GenerationSpec { version, prompt, is_chat, date, sampler, max_tokens, stops, scoring } = self.spec.clone();
+        Transcript {
+            version,
+            salt: hex::encode(salt),
+            prompt,
+            chat: is_chat,
+            date,
+            sampling: sampler.into(),
+            max_tokens,
+            stop: stops.strings,
+            stop_token_ids: stops.token_ids,
+            ignore_eos: stops.ignore_eos,
+            scoring,
             output: self.output(),
-        })
+        }
+    }
+
+    /// The verdict of a generation from [`Self::recomputing`] that has run its step.
+    pub fn compare(&self) -> Result<(), Divergence> {
+        let ClaimedOutput { output: claimed, first_difference } = self.claimed.as_ref().expect("it has a transcript");
+        let computed = self.output();
+        let could_go_on = self.ending.is_none() || claimed.tokens.is_empty();
+        let was_cut_short = claimed.finish_reason == FinishReason::Cancelled && could_go_on;
+        if let Some(index) = first_difference {
+            Err(Divergence::Token(*index))
+        } else if computed.digest != claimed.digest {
+            Err(Divergence::Digest)
+        } else if computed.logprobs != claimed.logprobs {
+            Err(Divergence::Logprobs)
+        } else if !was_cut_short && self.ending != Some((claimed.finish_reason, self.tokens.len())) {
+            Err(Divergence::Ending)
+        } else if computed.text != claimed.text {
+            Err(Divergence::Text)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -4,21 +4,19 @@ use std::sync::Arc;
 
 use joulemux_fabrics::{FabricKind, Options, Sequences, discover};
 use joulemux_model::{Folders, Model};
+use joulemux_protocol::{ErrorCode, FinishReason, JobRequest, Task, Transcript};
 use serde_json::{Value, json};
 
-use super::{Divergence, Generation};
-use crate::Request;
-use crate::jobs::Task;
-use crate::transcript::{FinishReason, Transcript};
+use crate::{Divergence, Generation, GenerationSpec};
 
 const PROMPT: &str = "Twenty-six bytes of prompt";
 
-struct Bench {
+struct Stepper {
     model: Arc<Model>,
     sequences: Sequences,
 }
 
-impl Bench {
+impl Stepper {
     fn new() -> Self {
         let model = Arc::new(Model::load("synthetic:tiny", &Folders::from_env(), &|_| ()).unwrap());
         let cpu = discover(FabricKind::Cpu, &Options::default()).unwrap().remove(0)().unwrap();
@@ -28,32 +26,33 @@ impl Bench {
     fn generation(&self, fields: &Value) -> Generation {
         let mut job = json!({"op": "decode", "model": "", "prompt": PROMPT, "temperature": 1, "seed": 7});
         job.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        let Task::Decode(task) = Request::parse(job.to_string().as_bytes()).unwrap().task else { unreachable!() };
-        Generation::new(&task, Arc::clone(&self.model), &mut Vec::new()).unwrap()
+        let Task::Decode(task) = JobRequest::parse(job.to_string().as_bytes(), 0).unwrap().task else { unreachable!() };
+        let spec = GenerationSpec::new(&task, &self.model, &mut Vec::new()).unwrap();
+        Generation::new(Arc::clone(&self.model), spec)
     }
 
     /// Runs up to `passes` passes of up to `chunk_rows` rows.
     fn advance(&mut self, generation: &mut Generation, chunk_rows: usize, passes: usize) -> Transcript {
         for _ in 0..passes {
             if generation.steps_left() > 0 {
-                let mut rows = generation.next_rows(&self.sequences);
+                let mut rows = generation.next_rows(self.sequences.held(generation.slot()));
                 rows.truncate(chunk_rows);
-                generation.take(&rows, &self.sequences.step(&rows).unwrap());
+                generation.accept_logits(&rows, &self.sequences.step(&rows).unwrap());
             }
         }
-        generation.transcript().unwrap()
+        generation.transcript([0; 32])
     }
 
     fn run(&mut self, fields: &Value, chunk_rows: usize) -> Transcript {
         self.advance(&mut self.generation(fields), chunk_rows, 100)
     }
 
-    fn follow(&mut self, transcript: &Transcript) -> Result<(), Divergence> {
-        let mut follower = Generation::following(Arc::clone(&self.model), transcript).unwrap();
-        assert_eq!((follower.steps_left(), follower.reusable_tokens()), (1, &[][..]));
-        self.advance(&mut follower, 128, 1);
-        assert_eq!((follower.steps_done(), follower.steps_left()), (1, 0));
-        follower.agrees()
+    fn recompute(&mut self, transcript: &Transcript) -> Result<(), Divergence> {
+        let mut again = Generation::recomputing(Arc::clone(&self.model), transcript).unwrap();
+        assert_eq!(again.steps_left(), 1);
+        self.advance(&mut again, 128, 1);
+        assert_eq!((again.steps_done(), again.steps_left()), (1, 0));
+        again.compare()
     }
 }
 
@@ -69,47 +68,48 @@ fn kinds() -> [Value; 4] {
 #[test]
 fn a_prompt_too_large_for_any_model_is_refused_unread() {
     let job = format!(r#"{{"op": "decode", "model": "m", "prompt": "{}"}}"#, "x".repeat(16 << 20));
-    assert_eq!(Request::parse(job.as_bytes()).unwrap_err().code, "too_large");
+    assert_eq!(JobRequest::parse(job.as_bytes(), 0).unwrap_err().code, ErrorCode::TooLarge);
 }
 
 #[test]
 fn neither_chunks_nor_a_lost_cache_change_the_output() {
-    let mut bench = Bench::new();
+    let mut stepper = Stepper::new();
     for fields in kinds() {
-        let whole = json!(bench.run(&fields, 128).output);
+        let whole = json!(stepper.run(&fields, 128).output);
         for chunk_rows in [1, 7] {
-            assert_eq!(json!(bench.run(&fields, chunk_rows).output), whole);
+            assert_eq!(json!(stepper.run(&fields, chunk_rows).output), whole);
         }
-        let mut generation = bench.generation(&fields);
+        let mut generation = stepper.generation(&fields);
         for passes in [2, 5] {
-            bench.advance(&mut generation, 7, passes);
-            bench.sequences.release(generation.slot);
+            stepper.advance(&mut generation, 7, passes);
+            stepper.sequences.release(generation.slot());
         }
-        assert_eq!(json!(bench.advance(&mut generation, 7, 100).output), whole);
+        assert_eq!(json!(stepper.advance(&mut generation, 7, 100).output), whole);
     }
 }
 
 #[test]
-fn a_generation_cancelled_after_any_pass_is_followed() {
-    let mut bench = Bench::new();
+fn a_generation_cancelled_after_any_pass_is_recomputed_alike() {
+    let mut stepper = Stepper::new();
     for (fields, passes) in kinds().iter().flat_map(|fields| (0..16).map(move |passes| (fields, passes))) {
-        let mut generation = bench.generation(fields);
-        bench.advance(&mut generation, 5, passes);
-        assert_eq!(bench.follow(&generation.transcript().unwrap()), Ok(()));
-        generation.cancel.cancel();
-        let transcript = bench.advance(&mut generation, 5, 100);
+        let mut generation = stepper.generation(fields);
+        stepper.advance(&mut generation, 5, passes);
+        assert_eq!(stepper.recompute(&generation.transcript([0; 32])), Ok(()));
+        stepper.advance(&mut generation, 5, 1);
+        generation.cancel();
+        let transcript = stepper.advance(&mut generation, 5, 100);
         assert_eq!(generation.was_cancelled(), transcript.output.finish_reason == FinishReason::Cancelled);
-        assert!(generation.cached_tokens().len() <= bench.sequences.held(generation.slot) as usize);
+        assert!(generation.cached_tokens().len() <= stepper.sequences.held(generation.slot()) as usize);
         assert!(generation.steps_done() as usize <= passes + 1);
-        assert_eq!(bench.follow(&transcript), Ok(()), "{fields} after {passes}");
+        assert_eq!(stepper.recompute(&transcript), Ok(()), "{fields} after {passes}");
     }
 }
 
 #[test]
-fn a_follower_names_what_was_changed() {
+fn recomputing_names_what_was_changed() {
     type Edit = fn(&mut Transcript);
-    let mut bench = Bench::new();
-    let honest = bench.run(&json!({"max_tokens": 9, "logprobs": 1}), 128);
+    let mut stepper = Stepper::new();
+    let honest = stepper.run(&json!({"max_tokens": 9, "logprobs": 1}), 128);
     let edits: [(Edit, Divergence); 8] = [
         (|claim| claim.output.tokens[4] ^= 1, Divergence::Token(4)),
         (|claim| claim.output.digest.push('0'), Divergence::Digest),
@@ -123,7 +123,7 @@ fn a_follower_names_what_was_changed() {
     for (edit, divergence) in edits {
         let mut claim = honest.clone();
         edit(&mut claim);
-        assert_eq!(bench.follow(&claim), Err(divergence));
+        assert_eq!(stepper.recompute(&claim), Err(divergence));
     }
     let impossible: [Edit; 4] = [
         |claim| claim.prompt.clear(),
@@ -134,6 +134,6 @@ fn a_follower_names_what_was_changed() {
     for edit in impossible {
         let mut claim = honest.clone();
         edit(&mut claim);
-        assert!(Generation::following(Arc::clone(&bench.model), &claim).is_err());
+        assert!(Generation::recomputing(Arc::clone(&stepper.model), &claim).is_err());
     }
 }

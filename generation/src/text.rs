@@ -5,7 +5,7 @@ use std::ops::Range;
 use joulemux_model::Detokenizer;
 
 #[derive(Clone, Default)]
-pub(super) struct Text {
+pub(crate) struct OutputText {
     detokenizer: Detokenizer,
     /// Whether the next bytes start a text whose first space is dropped.
     drops_space: bool,
@@ -14,37 +14,38 @@ pub(super) struct Text {
     names: Vec<Range<usize>>,
 }
 
-impl Text {
-    pub(super) fn new(stops: &[String], drops_leading_space: bool) -> Self {
+impl OutputText {
+    pub(crate) fn new(stops: &[String], drops_leading_space: bool) -> Self {
         Self { detokenizer: Detokenizer::new(stops.into()), drops_space: drops_leading_space, ..Self::default() }
     }
 
     /// Adds a token's bytes, and returns the text that has become final.
-    pub(super) fn push(&mut self, bytes: &[u8], is_last: bool) -> String {
+    pub(crate) fn push(&mut self, bytes: &[u8], is_last: bool) -> String {
         let kept = bytes.strip_prefix(b" ").filter(|_| self.drops_space).unwrap_or(bytes);
         self.drops_space &= bytes.is_empty();
         self.release(kept, is_last)
     }
 
     /// The same for a special token's name, which only the stop strings see.
-    pub(super) fn push_name(&mut self, name: &str, is_last: bool) -> String {
+    pub(crate) fn push_name(&mut self, name: &str, is_last: bool) -> String {
         let start = self.detokenizer.clone().finish().len();
         self.names.push(start..start + name.len());
         self.release(name.as_bytes(), is_last)
     }
 
     fn release(&mut self, bytes: &[u8], is_last: bool) -> String {
-        let (start, released) = (self.released_bytes, self.detokenizer.push(bytes, is_last));
+        let start = self.released_bytes;
+        let released = self.detokenizer.push(bytes, is_last);
         self.released_bytes += released.len();
         without(&self.names, released, start)
     }
 
-    pub(super) fn has_stopped(&self) -> bool {
+    pub(crate) fn has_stopped(&self) -> bool {
         self.detokenizer.has_stopped()
     }
 
     /// The whole text, if no more tokens come.
-    pub(super) fn whole(&self) -> String {
+    pub(crate) fn whole(&self) -> String {
         without(&self.names, &self.detokenizer.clone().finish(), 0)
     }
 }
@@ -70,7 +71,8 @@ mod tests {
             ("<end>user", &[b"\xC3", b"<end>", b"\xC3", b"\xA9", b"<end>"], "\u{FFFD}é", false),
         ];
         for (stop, tokens, expected, has_stopped) in rows {
-            let (mut text, mut streamed) = (Text::new(&[stop.into()], true), String::new());
+            let mut text = OutputText::new(&[stop.into()], true);
+            let mut streamed = String::new();
             for (&token, count) in tokens.iter().zip(1..) {
                 let is_last = count == tokens.len();
                 streamed +=

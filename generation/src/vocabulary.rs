@@ -4,27 +4,16 @@ use std::sync::Arc;
 
 use joulemux_model::Model;
 
-use crate::{Engine, JobError};
-
 /// The tokens of a served model.
 #[derive(Clone)]
 pub struct Vocabulary(Arc<Model>);
 
-impl Engine {
-    /// Fails if this machine does not serve the model, or has not loaded it yet.
-    pub fn vocabulary(&self, model: &str) -> Result<Vocabulary, JobError> {
-        match self.model(model) {
-            Ok(served) => Ok(Vocabulary(Arc::clone(&served.model))),
-            Err(error) => {
-                self.model_elsewhere(model, error)?;
-                let cause = format!("logprobs and echo need the tokenizer of {model}, which only other nodes serve");
-                Err(JobError::invalid(format!("{cause}; ask one of those, or start this node with that --model")))
-            }
-        }
-    }
-}
-
 impl Vocabulary {
+    /// The tokens of this model.
+    pub fn new(model: Arc<Model>) -> Self {
+        Self(model)
+    }
+
     /// The bytes that a token adds to a text, which may be part of a character.
     pub fn spelling(&self, token: u32) -> Vec<u8> {
         self.0.spelling(token)

@@ -12,7 +12,7 @@ use super::record::{Ending, Head};
 use super::roster::Sighting;
 use super::{Desk, JobStatus, JobSummary, Shared, damaged};
 use crate::nodes::Question;
-use crate::tensors::{Hold, Outgoing, OutputForm, Ref, TensorOutput};
+use crate::tensors::{Hold, Outgoing, OutputForm, TensorRef, TensorOutput};
 use crate::verification::unchecked_predicate;
 use crate::{JobError, VerificationError, verify_receipt};
 
@@ -171,11 +171,11 @@ impl Desk {
         struct Fields {
             transcript: String,
         }
-        let none = |cause: &str| JobError::new("not_found", format!("the job {id} has no transcript: {cause}"));
+        let none = |cause: &str| JobError::new(ErrorCode::NotFound, format!("the job {id} has no transcript: {cause}"));
         match self.shared.find_id(caller, id)? {
             found if !found.head().has_transcript() => Err(none(&format!("it is a {}", found.head().op))),
             Found::Unfinished(_) => {
-                Err(JobError::new("conflict", format!("the job {id} has not ended; poll it first")))
+                Err(JobError::new(ErrorCode::Conflict, format!("the job {id} has not ended; poll it first")))
             }
             Found::Ended(record) => match self.shared.ending(&record.head)? {
                 Ending::Answered { json, .. } => Ok(read::<Fields>(json.as_bytes())?.transcript),
@@ -227,7 +227,7 @@ impl Shared {
             Ending::Failed(error) => Err(error),
             Ending::Receipted(_) => {
                 let cause = format!("the job {} has run with store: false, so only its receipt is kept", head.id);
-                Err(JobError::new("conflict", format!("{cause}: GET /v1/jobs/{}", head.id)))
+                Err(JobError::new(ErrorCode::Conflict, format!("{cause}: GET /v1/jobs/{}", head.id)))
             }
         }
     }
@@ -271,7 +271,7 @@ impl Shared {
                     (rest, memory) = (after, hold);
                 }
                 // The caller deleted the result, and still gets the rest.
-                Err(error) if error.code == "not_found" => {}
+                Err(error) if error.code == ErrorCode::NotFound => {}
                 Err(error) => return Err(error),
             }
         }
@@ -289,7 +289,7 @@ impl Shared {
         let hint = format!(
             "a job is kept for {lifetime_s} s after its end if --max-answers-mib allows, and its receipt for ever"
         );
-        JobError::new("not_found", format!("you have no job {id:?}; {hint}"))
+        JobError::new(ErrorCode::NotFound, format!("you have no job {id:?}; {hint}"))
     }
 }
 
@@ -309,7 +309,7 @@ fn receipted_fields(bundle: &str) -> Result<Value, JobError> {
 }
 
 /// The text of an answer's `output`, and the tensor that it names.
-fn stored_output(fields: &str) -> Result<(&str, Ref), JobError> {
+fn stored_output(fields: &str) -> Result<(&str, TensorRef), JobError> {
     #[derive(Deserialize)]
     struct Fields<'a> {
         #[serde(borrow)]
@@ -317,7 +317,7 @@ fn stored_output(fields: &str) -> Result<(&str, Ref), JobError> {
     }
     #[derive(Deserialize)]
     struct Output {
-        digest: Ref,
+        digest: TensorRef,
     }
     let output = read::<Fields<'_>>(fields.as_bytes())?.output.get();
     Ok((output, read::<Output>(output.as_bytes())?.digest))
@@ -328,5 +328,5 @@ pub(super) fn read<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, JobError
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> JobError {
-    JobError::new("internal", format!("a stored answer cannot be read: {cause}"))
+    JobError::new(ErrorCode::Internal, format!("a stored answer cannot be read: {cause}"))
 }

@@ -25,7 +25,7 @@ impl Desk {
     /// `None` if this desk has no such job. One that cannot be looked up counts as unfinished.
     pub(crate) fn has_ended(&self, caller: &str, id: &str) -> Option<bool> {
         match self.shared.find_id(caller, id) {
-            Err(error) if error.code == "not_found" => None,
+            Err(error) if error.code == ErrorCode::NotFound => None,
             found => Some(matches!(found, Ok(Found::Ended(_)))),
         }
     }
@@ -57,7 +57,7 @@ impl Desk {
             Found::Ended(_) => true,
         };
         let found = desk.find_repeat(caller, key)?.filter(has_key);
-        match found.ok_or_else(|| JobError::new("not_found", "no job here has this key"))? {
+        match found.ok_or_else(|| JobError::new(ErrorCode::NotFound, "no job here has this key"))? {
             Found::Unfinished(job) if !(is_async && job.is_accepted) => Err(still_running(&job.head.id)),
             found if is_async => Ok(serde_json::to_vec(&desk.summary(&found)).expect("a summary is plain data")),
             found => Ok(desk.kept_answer(found.head(), None)?.as_ref().into()),
@@ -116,7 +116,7 @@ impl Shared {
         };
         match nodes.ask_first(None, &question).or_else(trace) {
             Some(answer) => read(answer?),
-            None => Err(JobError::new("not_found", format!("{error}; a node that is away may have it"))),
+            None => Err(JobError::new(ErrorCode::NotFound, format!("{error}; a node that is away may have it"))),
         }
     }
 }

@@ -23,7 +23,7 @@ impl IdempotencyKey {
         };
         let key = unquote(header_value.trim_ascii()).filter(is_fit).ok_or_else(|| {
             let fix = format!("use 1 to {MAX_KEY_BYTES} printable ASCII characters, bare or in double quotes");
-            JobError::new("malformed", format!("Idempotency-Key is `{}`; {fix}", header_value.escape_ascii()))
+            JobError::new(ErrorCode::Malformed, format!("Idempotency-Key is `{}`; {fix}", header_value.escape_ascii()))
         })?;
         let fingerprint = Sha256::new_with_prefix(Sha256::digest(route)).chain_update(body).finalize().into();
         Ok(Self { name: Sha256::digest(key).into(), fingerprint })

@@ -199,13 +199,13 @@ fn warn_of(what: &str, result: Result<(), JobError>) {
 /// `what` is the part of the job that no longer matches its checksum or its receipt.
 fn damaged(what: &str, id: &str) -> JobError {
     tracing::error!(job_id = id, "a stored {what} is damaged; check the disk");
-    JobError::new("internal", format!("the stored {what} of the job {id} is damaged; send the job again as a new one"))
+    JobError::new(ErrorCode::Internal, format!("the stored {what} of the job {id} is damaged; send the job again as a new one"))
 }
 
 fn stopping() -> JobError {
-    JobError::new("unavailable", "the service is stopping; send the job again once it is back")
+    JobError::new(ErrorCode::Unavailable, "the service is stopping; send the job again once it is back")
 }
 
 fn cancelled() -> JobError {
-    JobError::new("cancelled", "the job was cancelled before it began")
+    JobError::new(ErrorCode::Cancelled, "the job was cancelled before it began")
 }

@@ -39,7 +39,7 @@ impl Desk {
     ) -> Result<(), JobError> {
         let id = request.id.clone();
         let is_queued = self.accept(request, json, key, Some(home))?.id == id;
-        if is_queued { Ok(()) } else { Err(JobError::new("conflict", "another job here has its key")) }
+        if is_queued { Ok(()) } else { Err(JobError::new(ErrorCode::Conflict, "another job here has its key")) }
     }
 
     fn accept(
@@ -123,7 +123,7 @@ impl Shared {
                 Ok(Some(_)) if status == JobStatus::Cancelled => end(cancelled())?,
                 Ok(Some(_)) if starts >= MAX_STARTS => {
                     end(JobError::new(
-                        "internal",
+                        ErrorCode::Internal,
                         format!("the service crashed {starts} times while it ran this job"),
                     ))?;
                 }
@@ -164,7 +164,7 @@ impl Shared {
         let (place, head) = (&turn.place, &*turn.place.head);
         let _span = tracing::info_span!("job", job_id = head.id).entered();
         let result = catch_unwind(AssertUnwindSafe(|| self.run_order(place, &turn.order)));
-        let bug = || Err(JobError::new("internal", "the job hit a bug; the service's log has the details"));
+        let bug = || Err(JobError::new(ErrorCode::Internal, "the job hit a bug; the service's log has the details"));
         let ended = match result.unwrap_or_else(|_| bug()) {
             Ok(()) => Ok(()),
             Err(_) if place.is_interrupted() => return,
@@ -180,7 +180,7 @@ impl Shared {
 
     /// The request of an unfinished asynchronous job, checked against its checksum.
     pub(super) fn queued_request(&self, id: &str) -> Result<Vec<u8>, JobError> {
-        let order = self.ledger.order(id)?.ok_or_else(|| JobError::new("not_found", format!("{id} is not queued")))?;
+        let order = self.ledger.order(id)?.ok_or_else(|| JobError::new(ErrorCode::NotFound, format!("{id} is not queued")))?;
         self.spool.read(id, &order)
     }
 

@@ -108,7 +108,7 @@ impl Ending {
     pub(super) fn status(&self) -> JobStatus {
         match self {
             Self::Answered { status, .. } | Self::Receipted(status) => *status,
-            Self::Failed(error) if error.code == "cancelled" => JobStatus::Cancelled,
+            Self::Failed(error) if error.code == ErrorCode::Cancelled => JobStatus::Cancelled,
             Self::Failed(_) => JobStatus::Failed,
         }
     }

@@ -99,12 +99,12 @@ impl Roster {
         if request_bytes > queued_bytes {
             let cause =
                 format!("the request has {request_bytes} bytes, and a queue holds {queued_bytes} (--max-queued-mib)");
-            return Err(JobError::new("too_large", format!("{cause}; upload its tensors, and name them by ref")));
+            return Err(JobError::new(ErrorCode::TooLarge, format!("{cause}; upload its tensors, and name them by ref")));
         }
         if jobs >= queued_jobs || bytes + request_bytes > queued_bytes {
             let cause = format!("your queue is full, with {jobs} jobs of {bytes} bytes");
             let limit = format!("it holds {queued_jobs} (--max-queued-jobs) of {queued_bytes} (--max-queued-mib)");
-            return Err(JobError::new("overloaded", format!("{cause}; {limit}, so try again shortly")));
+            return Err(JobError::new(ErrorCode::Overloaded, format!("{cause}; {limit}, so try again shortly")));
         }
         self.enter(state, request, key, Phase::Arriving { request_bytes })
     }

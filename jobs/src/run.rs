@@ -95,7 +95,7 @@ impl Shared {
         if is_kept && used_bytes >= limit_bytes {
             let cause = format!("your stored answers take {used_bytes} bytes of {limit_bytes} (--max-answers-mib)");
             let fix = "wait until some expire, or send the job without Idempotency-Key and respond-async";
-            return Err(JobError::new("overloaded", format!("{cause}; {fix}")));
+            return Err(JobError::new(ErrorCode::Overloaded, format!("{cause}; {fix}")));
         }
         if is_kept { self.check_disk() } else { Ok(()) }
     }
@@ -156,7 +156,7 @@ impl Shared {
             }
             Err(error) if !self.has_receipt(&place.head.id)? => {
                 // Only a fabric finds an overflow, so the receipt is another node's.
-                if error.code != "non_finite" || self.engine.receipt(&place.head.id, None)?.is_none() {
+                if error.code != ErrorCode::NonFinite || self.engine.receipt(&place.head.id, None)?.is_none() {
                     return Err(if place.is_interrupted() { stopping() } else { error.clone() });
                 }
                 end(Ending::Failed(error.clone()))?;
@@ -189,7 +189,7 @@ pub(super) fn store_large_result(request: &mut Request, needs: &mut Needs) -> Op
 
 pub(super) fn still_running(id: &str) -> JobError {
     let detail = format!("the job {id} has this Idempotency-Key, and is still running; try again shortly");
-    JobError::new("conflict", detail)
+    JobError::new(ErrorCode::Conflict, detail)
 }
 
 fn ending_of(outcome: Result<&Response, &JobError>, form: Option<OutputForm>) -> Ending {

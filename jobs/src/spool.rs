@@ -65,5 +65,5 @@ impl Spool {
 }
 
 fn fault(error: io::Error) -> JobError {
-    JobError::new("unavailable", format!("the queue's folder failed: {error}"))
+    JobError::new(ErrorCode::Unavailable, format!("the queue's folder failed: {error}"))
 }

@@ -1,119 +1,135 @@
-//! Faults of the engine as a whole, and of one job.
+//! Why a request has no result.
 
-use std::collections::BTreeSet;
-use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::fmt;
 
 use joulemux_kernels::Refusal;
 use joulemux_scheduler::RouteError;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-/// Why an engine cannot start, or cannot load a model.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// Another process holds the data folder.
-    #[error("another joulemux process holds the data folder {}; stop it, or use another folder with --data", .0.display())]
-    Locked(PathBuf),
-    /// A file in the data folder cannot be used.
-    #[error("{}: {detail}", path.display())]
-    File {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong.
-        detail: String,
-    },
-    /// The log or its keys cannot be used.
-    #[error(transparent)]
-    Log(#[from] joulemux_receipts::Error),
-    /// A model cannot be loaded.
-    #[error("cannot load the model {name}: {error}")]
-    Model {
-        /// The model's name.
-        name: String,
-        /// Why not.
-        error: joulemux_model::Error,
-    },
+/// A stable name for a kind of error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorCode {
+    /// The body or a header cannot be read.
+    Malformed,
+    /// A field has a value that it may not have.
+    Invalid,
+    /// Shapes disagree with each other or with the data.
+    ShapeMismatch,
+    /// The operation is not defined for this element type.
+    UnsupportedDtype,
+    /// An input or the result holds a NaN or an infinity.
+    NonFinite,
+    /// A sum could overflow its accumulator.
+    AccumulatorBound,
+    /// The prompt and the answer do not fit the model's context.
+    ContextLengthExceeded,
+    /// The request is beyond a stated limit.
+    TooLarge,
+    /// No fabric that the job allows can run it.
+    FabricUnavailable,
+    /// No fabric is expected to meet the deadline.
+    DeadlineUnreachable,
+    /// The token is missing or unknown.
+    Unauthorized,
+    /// The caller may not do this.
+    Forbidden,
+    /// There is no such thing, or it is another caller's.
+    NotFound,
+    /// The route does not have this method.
+    MethodNotAllowed,
+    /// The request arrived too slowly.
+    Timeout,
+    /// The thing is not in a state that allows this.
+    Conflict,
+    /// The job was stopped before it had a result.
+    Cancelled,
+    /// A limit on work in flight has been reached. Try again shortly.
+    Overloaded,
+    /// The service cannot do this now. Try again later.
+    Unavailable,
+    /// A bug, or damaged storage.
+    Internal,
+    /// A code of a later version. It is only ever read.
+    #[serde(other)]
+    Unknown,
 }
 
-impl Error {
-    pub(crate) fn file(path: &Path) -> impl Fn(io::Error) -> Self {
-        |error| Self::File { path: path.into(), detail: error.to_string() }
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
     }
 }
 
 /// Why a request has no result.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{detail}")]
 pub struct JobError {
-    /// A stable name for the kind of fault, such as `shape_mismatch`.
-    pub code: &'static str,
+    /// The kind of error.
+    pub code: ErrorCode,
     /// Names the field, the value and the fix.
     pub detail: String,
+    /// The path of the request's field that is at fault, if one is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub param: Option<String>,
 }
 
 impl JobError {
-    /// An error with one of the API's codes.
-    pub fn new(code: &'static str, detail: impl Into<String>) -> Self {
-        Self { code, detail: detail.into() }
+    /// An error that is about no one field.
+    pub fn new(code: ErrorCode, detail: impl Into<String>) -> Self {
+        Self { code, detail: detail.into(), param: None }
     }
 
-    /// A stored or relayed error, as it was. Each distinct code is leaked once, and there are a dozen or so.
-    pub(crate) fn restore(code: &str, detail: String) -> Self {
-        static CODES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-        let mut codes = CODES.lock().unwrap();
-        let code = codes.get(code).copied().unwrap_or_else(|| code.to_owned().leak());
-        codes.insert(code);
-        Self::new(code, detail)
+    /// The same, with the code `invalid`.
+    pub fn invalid(detail: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Invalid, detail)
     }
 
-    pub(crate) fn invalid(detail: impl Into<String>) -> Self {
-        Self::new("invalid", detail)
+    /// A sentence about a field, such as `top_p` and `is 2; use at most 1`.
+    pub fn invalid_field(field: &str, predicate: impl fmt::Display) -> Self {
+        Self::invalid(format!("{field} {predicate}")).with_param(field)
     }
 
-    /// Says which field of the request is at fault.
-    pub(crate) fn in_field(self, field: &str) -> Self {
-        Self { detail: format!("{field}: {}", self.detail), ..self }
+    /// Names the field at fault, which the detail already mentions.
+    #[must_use]
+    pub fn with_param(self, field: &str) -> Self {
+        Self { param: Some(field.into()), ..self }
     }
-}
 
-impl<'de> Deserialize<'de> for JobError {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Fields {
-            code: String,
-            detail: String,
-        }
-        Fields::deserialize(deserializer).map(|Fields { code, detail }| Self::restore(&code, detail))
+    /// Names the field at fault, and opens the detail with it.
+    #[must_use]
+    pub fn in_field(self, field: &str) -> Self {
+        self.about(field).with_param(field)
+    }
+
+    /// Opens the detail with what it is about, which is no field.
+    #[must_use]
+    pub fn about(self, subject: &str) -> Self {
+        Self::new(self.code, format!("{subject}: {}", self.detail))
     }
 }
 
 impl From<Refusal> for JobError {
     fn from(refusal: Refusal) -> Self {
-        Self::new(refusal.code(), refusal.to_string())
+        let code = match refusal {
+            Refusal::ShapeMismatch(_) => ErrorCode::ShapeMismatch,
+            Refusal::UnsupportedDtype(_) => ErrorCode::UnsupportedDtype,
+            Refusal::NonFinite(_) => ErrorCode::NonFinite,
+            Refusal::AccumulatorBound(_) => ErrorCode::AccumulatorBound,
+            Refusal::ContextLengthExceeded(_) => ErrorCode::ContextLengthExceeded,
+            Refusal::TooLarge(_) => ErrorCode::TooLarge,
+            Refusal::Invalid(_) => ErrorCode::Invalid,
+        };
+        Self::new(code, refusal.to_string())
     }
 }
 
 impl From<RouteError> for JobError {
     fn from(error: RouteError) -> Self {
-        let code = match error {
-            RouteError::Unavailable(_) => "fabric_unavailable",
-            RouteError::Deadline { .. } => "deadline_unreachable",
-        };
-        Self::new(code, error.to_string())
-    }
-}
-
-impl From<joulemux_model::Error> for JobError {
-    fn from(error: joulemux_model::Error) -> Self {
-        Self::invalid(error.to_string())
-    }
-}
-
-impl From<joulemux_receipts::Error> for JobError {
-    fn from(error: joulemux_receipts::Error) -> Self {
-        let code = if matches!(error, joulemux_receipts::Error::Storage { .. }) { "unavailable" } else { "internal" };
-        Self::new(code, format!("the receipt log failed: {error}"))
+        match error {
+            RouteError::Unavailable(_) => Self::new(ErrorCode::FabricUnavailable, error.to_string()),
+            RouteError::Deadline { .. } => Self::new(ErrorCode::DeadlineUnreachable, error.to_string()).with_param("deadline_ms"),
+        }
     }
 }

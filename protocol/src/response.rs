@@ -1,132 +1,169 @@
 //! The answer to a job.
 
-use joulemux_scheduler::{Decision, absolute_id};
-use serde::Serialize;
-use serde_json::Value;
+use joulemux_scheduler::Decision;
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::value::RawValue;
+use utoipa::ToSchema;
 
-use super::cross_check::{Verdict, Witness};
-use super::journey::Itinerary;
-use crate::Energy;
-use crate::nodes::Attempt;
-use crate::tensors::{OutputForm, Ref, TensorOutput};
-use crate::transcript::{DecodeOutput, Transcript};
+use crate::{
+    CrossCheckVerdict, DecodeOutput, Energy, JobOutcome, Receipt, Reroute, StepRun, TensorOutput, Timing,
+    TranscriptText,
+};
 
-/// A job's result, where it ran and why, its energy, and its receipt. It serializes as the API's JSON.
-#[derive(Debug, Serialize)]
-pub struct Response {
-    #[serde(flatten)]
-    pub(super) signed: Signed,
-    pub(super) warnings: Vec<String>,
-    #[serde(flatten)]
-    pub(super) output: Output,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) receipt: Option<Box<RawValue>>,
+/// A job's result, where it ran and why, its energy, and its receipt.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct JobResponse {
+    /// The id of the job and of its receipt.
+    pub id: String,
+    /// `succeeded`, or `cancelled` if a generation was stopped before its end.
+    pub status: JobOutcome,
+    /// In a cluster, the node that ran it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// In a cluster, its number among the job's attempts, from 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attempt: Option<u32>,
+    /// The node that owns the job, if that is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sent_by: Option<String>,
+    /// The fabric that did most of the work.
+    pub fabric: String,
+    /// The first decision.
+    pub route: Decision,
+    /// What the job drew, failed attempts included.
+    pub energy: Energy,
+    /// How long it waited and ran.
+    pub timing: Timing,
+    /// What the second fabric found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cross_check: Option<CrossCheckVerdict>,
+    /// What was rounded, moved or left out. They are not signed.
+    pub warnings: Vec<String>,
+    /// The result.
+    pub output: JobOutput,
+    /// Where a generation's steps ran, in order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps: Option<Vec<StepRun>>,
+    /// The later decisions that moved a generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reroutes: Option<Vec<Reroute>>,
+    /// The prompt tokens whose KV rows came from an earlier job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cached_tokens: Option<u32>,
+    /// A generation's seed, in decimal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seed: Option<String>,
+    /// The salt of its transcript.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub salt: Option<String>,
+    /// The subject of its receipt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transcript: Option<TranscriptText>,
+    /// The signed receipt. Every response that leaves the service has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<BundleJson>,
 }
 
-impl Response {
-    /// `succeeded`, or `cancelled` if the job was stopped before its end.
-    pub fn status(&self) -> &'static str {
-        self.signed.status
-    }
-
-    /// A result that is named, and not spelled out.
-    pub(crate) fn stored_output(&self) -> Option<Ref> {
-        let Output::Tensor(TensorOutput { digest, form: OutputForm::Ref, .. }) = self.output else { return None };
-        Some(digest)
-    }
-
-    /// Puts `node` into the id of each of its fabrics.
-    pub(super) fn name_node(&mut self, node: &str) {
-        let Signed { fabric, route, energy, cross_check, .. } = &mut self.signed;
-        (*fabric, *route) = (absolute_id(node, fabric), route.clone().made_on(node));
-        *cross_check = cross_check.take().map(|verdict| verdict.made_on(node));
-        energy.name_node(node);
-        if let Output::Generated(generated) = &mut self.output {
-            generated.itinerary.name_node(node);
-        }
-    }
-}
-
-/// The fields that the response and the receipt's predicate share.
-#[derive(Debug, Serialize)]
-pub(super) struct Signed {
-    pub(super) id: String,
-    pub(super) status: &'static str,
-    #[serde(flatten)]
-    pub(super) attempt: Option<Attempt>,
-    pub(super) fabric: String,
-    pub(super) route: Decision,
-    pub(super) energy: Energy,
-    pub(super) timing: Timing,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) cross_check: Option<Verdict>,
-}
-
-#[derive(Debug, Serialize)]
-pub(super) struct Timing {
-    pub(super) queue_us: u64,
-    pub(super) run_us: u64,
-    /// The part of `run_us` up to the first token.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) prefill_us: Option<u64>,
-}
-
-#[derive(Debug, Serialize)]
-pub(super) enum Output {
-    #[serde(rename = "output")]
+/// What a job computed, before it is put into a response.
+#[derive(Clone, Debug)]
+pub enum JobResult {
+    /// Of a GEMM or a softmax.
     Tensor(TensorOutput),
-    #[serde(untagged)]
-    Generated(Generated),
+    /// Of a generation.
+    Generation(TranscriptText),
 }
 
-#[derive(Debug, Serialize)]
-pub(super) struct Generated {
-    output: DecodeOutput,
-    #[serde(flatten)]
-    pub(super) itinerary: Itinerary,
-    seed: String,
-    salt: String,
-    /// As text, because these exact bytes are the receipt's subject.
-    pub(super) transcript: String,
-}
-
-impl Generated {
-    pub(super) fn new(transcript: Transcript, itinerary: Itinerary) -> Self {
-        let text = serde_json::to_string(&transcript).expect("a transcript is plain data");
-        let Transcript { output, sampling, salt, .. } = transcript;
-        Self { output, itinerary, seed: sampling.seed, salt, transcript: text }
+impl JobResponse {
+    /// The response that repeats this receipt, which is not yet signed. `None` if the receipt is of a job that never ran.
+    pub fn new(receipt: &Receipt, result: JobResult, mut warnings: Vec<String>) -> Option<Self> {
+        for failure in &receipt.failures {
+            warnings.push(format!("{} failed, so the job moved: {}", failure.fabric, failure.error));
+        }
+        for fabric in receipt.cross_check.iter().flat_map(|verdict| &verdict.quarantined) {
+            warnings.push(format!("{fabric} gave a wrong result, which was discarded, and is quarantined"));
+        }
+        let (output, transcript) = match result {
+            JobResult::Tensor(tensor) => (JobOutput::Tensor(tensor), None),
+            JobResult::Generation(transcript) => (JobOutput::Decode(transcript.output.clone()), Some(transcript)),
+        };
+        Some(Self {
+            id: receipt.id.clone(),
+            status: receipt.status,
+            node: receipt.node.clone(),
+            attempt: receipt.attempt,
+            sent_by: receipt.sent_by.clone(),
+            fabric: receipt.fabric.clone()?,
+            route: receipt.route.clone()?,
+            energy: receipt.energy.clone()?,
+            timing: receipt.timing?,
+            cross_check: receipt.cross_check.clone(),
+            warnings,
+            output,
+            steps: receipt.steps.clone(),
+            reroutes: receipt.reroutes.clone(),
+            cached_tokens: receipt.cached_tokens,
+            seed: transcript.as_ref().map(|transcript| transcript.sampling.seed.clone()),
+            salt: transcript.as_ref().map(|transcript| transcript.salt.clone()),
+            transcript,
+            receipt: None,
+        })
     }
 }
 
-/// A job that has its result, but no receipt yet.
-pub(crate) struct Finished {
-    pub(super) fabric: String,
-    pub(super) route: Decision,
-    pub(super) output: Output,
-    /// What the receipt says of this kind of job: a JSON object.
-    pub(super) claims: Value,
-    pub(super) warnings: Vec<String>,
-    pub(super) was_cancelled: bool,
-    pub(super) check: Option<Verdict>,
-    /// What `measure` found.
-    pub(super) measured: Option<Energy>,
-    /// Present if the job is to be cross-checked later.
-    pub(super) sample: Option<Witness>,
+/// The `output` of a response.
+#[derive(Clone, Debug, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum JobOutput {
+    /// Of a GEMM or a softmax.
+    Tensor(TensorOutput),
+    /// Of a generation.
+    Decode(DecodeOutput),
 }
 
-impl Finished {
-    pub(super) fn new(fabric: String, route: Decision, output: Output, claims: Value, warnings: Vec<String>) -> Self {
-        Self {
-            fabric,
-            route,
-            output,
-            claims,
-            warnings,
-            was_cancelled: false,
-            check: None,
-            measured: None,
-            sample: None,
+impl<'de> Deserialize<'de> for JobOutput {
+    /// An untagged enum would first copy each of a tensor's values into a tree.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Tag {
+            dtype: Option<de::IgnoredAny>,
         }
+        let json = Box::<RawValue>::deserialize(deserializer)?;
+        let output = match Tag::deserialize(&*json).map_err(de::Error::custom)?.dtype {
+            Some(_) => TensorOutput::deserialize(&*json).map(Self::Tensor),
+            None => DecodeOutput::deserialize(&*json).map(Self::Decode),
+        };
+        output.map_err(de::Error::custom)
+    }
+}
+
+/// A Sigstore bundle: a signed statement, and the proof that it is in the log.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(value_type = Object)]
+pub struct BundleJson(Box<RawValue>);
+
+impl BundleJson {
+    /// Keeps a bundle as the log wrote it.
+    pub fn new(bundle: String) -> serde_json::Result<Self> {
+        RawValue::from_string(bundle).map(Self)
+    }
+
+    /// Its JSON.
+    pub fn as_str(&self) -> &str {
+        self.0.get()
+    }
+}
+
+/// Where a job would run now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct RouteResponse {
+    /// The winner.
+    pub fabric: String,
+    /// The decision.
+    pub route: Decision,
+}
+
+impl From<Decision> for RouteResponse {
+    fn from(route: Decision) -> Self {
+        Self { fabric: route.fabric.clone(), route }
     }
 }

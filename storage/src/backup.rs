@@ -16,8 +16,8 @@ use rusqlite::backup::StepResult;
 use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
 
-use super::{JOBS_DB, KEYS, LOG_DB, PEERS, QUEUE, STATE_DB, TENSORS, create_private_dir, database, private_file};
-use crate::Error;
+use crate::folder::{JOBS_DB, KEYS, LOG_DB, PEERS, QUEUE, STATE_DB, TENSORS, create_private_dir, private_file};
+use crate::{StorageError, database};
 
 /// A busy service leaves few gaps between its commits.
 const LOG_WAIT: Duration = Duration::from_secs(300);
@@ -36,17 +36,17 @@ pub struct Backup {
 }
 
 /// Writes a data folder that can be started. `target` appears whole and durable, or not at all.
-pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, Error> {
+pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, StorageError> {
     drop(Reader::open(data_dir)?);
-    let target = &std::path::absolute(target).map_err(Error::file(target))?;
-    if target.exists() && fs::read_dir(target).map_err(Error::file(target))?.next().is_some() {
-        return Err(Error::File { path: target.clone(), detail: "it is not empty; back up into a new folder".into() });
+    let target = &std::path::absolute(target).map_err(StorageError::file(target))?;
+    if target.exists() && fs::read_dir(target).map_err(StorageError::file(target))?.next().is_some() {
+        return Err(StorageError::File { path: target.clone(), detail: "it is not empty; back up into a new folder".into() });
     }
     let parent = target.parent().unwrap_or(target);
-    create_private_dir(parent).map_err(Error::file(parent))?;
+    create_private_dir(parent).map_err(StorageError::file(parent))?;
     let mut staging = tempfile::Builder::new();
     let staging = staging.prefix(".backup").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
-    let staging = staging.map_err(Error::file(parent))?;
+    let staging = staging.map_err(StorageError::file(parent))?;
 
     copy_folder(data_dir, staging.path())?;
     // Opening the log checks its tree and its keys.
@@ -62,10 +62,10 @@ pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, Error> {
         fs::rename(staging.path(), target)?;
         File::open(parent)?.sync_all()
     };
-    finish().map(|()| backup).map_err(Error::file(target))
+    finish().map(|()| backup).map_err(StorageError::file(target))
 }
 
-fn copy_folder(source: &Path, target: &Path) -> Result<(), Error> {
+fn copy_folder(source: &Path, target: &Path) -> Result<(), StorageError> {
     // These files never change. The second pass leaves little that came during the first.
     let mut copied = BTreeSet::new();
     for _ in 0..2 {
@@ -91,22 +91,22 @@ fn copy_folder(source: &Path, target: &Path) -> Result<(), Error> {
         file?.map_or(Ok(()), |file| file.copy_to(target))?;
     }
     let mut gone = copied.difference(&present).map(|name| target.join(name));
-    gone.try_for_each(|path| fs::remove_file(&path).map_err(Error::file(&path)))
+    gone.try_for_each(|path| fs::remove_file(&path).map_err(StorageError::file(&path)))
 }
 
 /// No other process commits until this is dropped.
-fn hold_writes(path: &Path, patience: Duration) -> Result<Option<Connection>, Error> {
+fn hold_writes(path: &Path, patience: Duration) -> Result<Option<Connection>, StorageError> {
     begin(path, patience, "BEGIN IMMEDIATE")
 }
 
 /// The connection sees the database as it is now, whatever is written later.
-fn snapshot(path: &Path) -> Result<Option<Connection>, Error> {
+fn snapshot(path: &Path) -> Result<Option<Connection>, StorageError> {
     begin(path, OTHER_WAIT, "BEGIN; SELECT 1 FROM sqlite_schema WHERE name = ''")
 }
 
 /// `None` if there is no such database. Only a service makes `jobs.db`.
-fn begin(path: &Path, patience: Duration, sql: &str) -> Result<Option<Connection>, Error> {
-    let absolute = std::path::absolute(path).map_err(Error::file(path))?;
+fn begin(path: &Path, patience: Duration, sql: &str) -> Result<Option<Connection>, StorageError> {
+    let absolute = std::path::absolute(path).map_err(StorageError::file(path))?;
     let connect = || {
         let connection = Connection::open_with_flags(absolute, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
         connection.busy_timeout(patience)?;
@@ -115,8 +115,8 @@ fn begin(path: &Path, patience: Duration, sql: &str) -> Result<Option<Connection
     path.exists().then(connect).transpose().map_err(|error| not_copied(path, error))
 }
 
-fn copy_database(snapshot: &Connection, source: &Path, target: &Path) -> Result<(), Error> {
-    let mut copy = database::open(target).map_err(Error::file(target))?;
+fn copy_database(snapshot: &Connection, source: &Path, target: &Path) -> Result<(), StorageError> {
+    let mut copy = database::open(target).map_err(StorageError::file(target))?;
     let all_pages = -1;
     match rusqlite::backup::Backup::new(snapshot, &mut copy).and_then(|backup| backup.step(all_pages)) {
         Ok(StepResult::Done) => {}
@@ -130,8 +130,8 @@ fn copy_database(snapshot: &Connection, source: &Path, target: &Path) -> Result<
     }
 }
 
-fn not_copied(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::File { path: path.into(), detail: format!("cannot back it up: {cause}") }
+fn not_copied(path: &Path, cause: impl std::fmt::Display) -> StorageError {
+    StorageError::File { path: path.into(), detail: format!("cannot back it up: {cause}") }
 }
 
 /// A file that can be read even after it has been deleted or replaced.
@@ -145,7 +145,7 @@ struct OpenFile {
 
 impl OpenFile {
     /// `None` if it has been deleted since it was listed.
-    fn open(source: &Path, name: &Path) -> Result<Option<Self>, Error> {
+    fn open(source: &Path, name: &Path) -> Result<Option<Self>, StorageError> {
         let path = source.join(name);
         let open = || -> io::Result<Self> {
             let mut file = File::open(&path)?;
@@ -165,7 +165,7 @@ impl OpenFile {
         }
     }
 
-    fn copy_to(mut self, target: &Path) -> Result<(), Error> {
+    fn copy_to(mut self, target: &Path) -> Result<(), StorageError> {
         let path = target.join(&self.name);
         let mut copy = || {
             create_private_dir(path.parent().expect("a file is inside a folder"))?;
@@ -173,19 +173,19 @@ impl OpenFile {
             io::copy(&mut self.contents, &mut file)?;
             file.set_modified(self.modified)
         };
-        copy().map_err(Error::file(&path))
+        copy().map_err(StorageError::file(&path))
     }
 }
 
 /// The files under these folders, relative to `root`, except those that are still being written.
-fn list(root: &Path, folders: &[&str]) -> Result<BTreeSet<PathBuf>, Error> {
+fn list(root: &Path, folders: &[&str]) -> Result<BTreeSet<PathBuf>, StorageError> {
     let mut names = BTreeSet::new();
     let mut folders: Vec<PathBuf> = folders.iter().map(PathBuf::from).collect();
     while let Some(folder) = folders.pop() {
         let path = root.join(&folder);
         let entries = match fs::read_dir(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
-            entries => entries.and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(Error::file(&path))?,
+            entries => entries.and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(StorageError::file(&path))?,
         };
         for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
             let name = folder.join(entry.file_name());

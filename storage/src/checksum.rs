@@ -1,9 +1,10 @@
 //! SQLite does not notice a changed byte inside a value, so rows carry a checksum.
 
-pub(crate) type Checksum = [u8; 16];
+/// Notices damage. It is no defence against someone who can write the file.
+pub type Checksum = [u8; 16];
 
 /// Of a row's values, in which `None` is a null.
-pub(crate) fn checksum<'a>(values: impl IntoIterator<Item = Option<&'a [u8]>>) -> Checksum {
+pub fn checksum<'a>(values: impl IntoIterator<Item = Option<&'a [u8]>>) -> Checksum {
     let mut hasher = blake3::Hasher::new();
     for value in values {
         let length = value.map_or(u64::MAX, |bytes| bytes.len() as u64);

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Case, ReplayError, Replayed, other_input};
 use crate::jobs::Task;
 use crate::npy_to_operand;
-use crate::tensors::{CheckedTask, Ref};
+use crate::tensors::{CheckedTask, TensorRef};
 
 impl Case<'_> {
     pub(super) fn replay_tensor(self) -> Result<Replayed, ReplayError> {
@@ -33,7 +33,7 @@ impl Case<'_> {
             RunError::Refused(refusal) => self.other_output(format!("these inputs have no result: {refusal}")),
             fault => fault.into(),
         })?;
-        let (duration, digest) = (started.elapsed(), Ref::of(&tensor).to_string());
+        let (duration, digest) = (started.elapsed(), TensorRef::of(&tensor).to_string());
         let signed = &self.predicate["output"]["digest"];
         if *signed != digest {
             return Err(self.other_output(format!("the result is \"{digest}\", but the receipt has {signed}")));

@@ -8,7 +8,7 @@ use joulemux_kernels::{Matrix, TensorPlan, TensorWork, Values};
 
 use super::workload::{Prepared, Repeat, Workload};
 use crate::fleet::work::tensor_work;
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 
 const MAX_DEVICE_RUNS: u128 = 100_000;
 
@@ -72,8 +72,8 @@ impl<'a, Input: bytemuck::Pod, Output: Clone + Default + 'static> Runs<'a, Input
         Ok(Box::new(Self { fabric, plan: Arc::clone(plan), repack, cols, pack, values, kernel: None, out }))
     }
 
-    fn digest_of(&self, out: Vec<Output>) -> Result<Ref, RunError> {
-        Ok(Ref::of(&self.plan.finish((self.values)(out))?))
+    fn digest_of(&self, out: Vec<Output>) -> Result<TensorRef, RunError> {
+        Ok(TensorRef::of(&self.plan.finish((self.values)(out))?))
     }
 }
 

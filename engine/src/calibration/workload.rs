@@ -10,7 +10,7 @@ use joulemux_scheduler::Work;
 use sha2::{Digest, Sha256};
 
 use crate::fleet::work::{load_work, move_work, step_work, tensor_work};
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 
 /// Runs take turns among copies of their weights that fill this much, so that none finds them in a cache.
 const COLD_BYTES: u64 = 40 << 20;
@@ -159,7 +159,7 @@ impl Repeat for Jobs<'_> {
     }
 
     fn digest(&mut self) -> Result<Option<String>, RunError> {
-        Ok(Some(Ref::of(&run_tensor(self.fabric, &self.plans[0])?).to_string()))
+        Ok(Some(TensorRef::of(&run_tensor(self.fabric, &self.plans[0])?).to_string()))
     }
 }
 

@@ -23,7 +23,7 @@ use super::worker::{Queue, Station, Task, guarded};
 use super::{Fleet, admission};
 use crate::energy::Bill;
 use crate::generation::SharedGeneration;
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 
 pub(crate) struct Member {
     pub(crate) id: String,
@@ -39,7 +39,7 @@ pub(crate) struct Member {
     /// The models whose weights are on the fabric.
     pub(crate) models: Mutex<BTreeMap<String, Arc<Plan>>>,
     /// The uploaded weights that are packed on it.
-    pub(crate) weights: Mutex<Vec<Ref>>,
+    pub(crate) weights: Mutex<Vec<TensorRef>>,
     pub(super) unchecked: Mutex<Unchecked>,
     pub(super) schedules: Mutex<BTreeMap<Probe, Schedule>>,
     /// When it was last quarantined, or 0.

@@ -131,14 +131,14 @@ impl Fleet {
         let entries = self.entries_when_settled(|_| true);
         let Some(entry) = entries.iter().find(|entry| entry.id == id) else {
             let ids: Vec<&str> = entries.iter().map(|entry| &*entry.id).collect();
-            return Err(JobError::new("not_found", format!("there is no fabric {id:?}, only {}", ids.join(", "))));
+            return Err(JobError::new(ErrorCode::NotFound, format!("there is no fabric {id:?}, only {}", ids.join(", "))));
         };
         let member = match (&entry.member, entry.status) {
             (Some(member), Status::Quarantined) => member,
             (_, Status::Admitted) => return Ok(()),
             _ => {
                 let [reason, fix] = [&entry.reason, &entry.fix].map(|text| text.as_deref().unwrap_or_default());
-                return Err(JobError::new("conflict", format!("{id} is not quarantined, but {reason}; {fix}")));
+                return Err(JobError::new(ErrorCode::Conflict, format!("{id} is not quarantined, but {reason}; {fix}")));
             }
         };
         let (_busy, _hold, own) = (self.activity(), member.meter.hold(), Arc::clone(member));
@@ -147,7 +147,7 @@ impl Fleet {
             station.fabric.use_threads(own.thread_counts[0]);
             Ok(Verdict::earn(&*station.fabric, None)?)
         });
-        let stays = |cause: String| JobError::new("fabric_unavailable", format!("{id} stays quarantined: {cause}"));
+        let stays = |cause: String| JobError::new(ErrorCode::FabricUnavailable, format!("{id} stays quarantined: {cause}"));
         let verdict = verdict.map_err(|error| stays(error.to_string()))?;
         self.record_admission(member, &verdict, true);
         if let Some(refusal) = verdict.refusal() {

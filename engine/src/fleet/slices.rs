@@ -17,7 +17,7 @@ use super::work::tensor_work;
 use super::worker::{Station, guarded};
 use crate::Cancel;
 use crate::energy::Bill;
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 
 /// About how long other work waits for a long job.
 pub(crate) const SLICE_NS: u64 = 100_000_000;
@@ -28,7 +28,7 @@ const FEWEST_ROWS: usize = 32;
 pub(crate) struct TensorOrder {
     pub(crate) plan: Arc<TensorPlan<'static>>,
     /// The right operand's name, if it is worth keeping packed.
-    pub(crate) weight: Option<Ref>,
+    pub(crate) weight: Option<TensorRef>,
     pub(crate) cancel: Cancel,
 }
 
@@ -137,7 +137,7 @@ impl SlicedJob {
 
 /// Packed weights, the least recently used first.
 pub(super) struct Weights {
-    kept: VecDeque<(Ref, Packed, u64)>,
+    kept: VecDeque<(TensorRef, Packed, u64)>,
     budget_bytes: u64,
     has_changed: bool,
 }
@@ -150,13 +150,13 @@ impl Weights {
         Self { kept: VecDeque::new(), budget_bytes, has_changed: false }
     }
 
-    fn take(&mut self, name: &Ref) -> Option<Packed> {
+    fn take(&mut self, name: &TensorRef) -> Option<Packed> {
         self.has_changed = true;
         let index = self.kept.iter().position(|(kept, ..)| kept == name)?;
         self.kept.remove(index).map(|(_, packed, _)| packed)
     }
 
-    fn keep(&mut self, name: Ref, packed: Packed, size_bytes: u64) {
+    fn keep(&mut self, name: TensorRef, packed: Packed, size_bytes: u64) {
         self.take(&name);
         if size_bytes <= self.budget_bytes {
             self.kept.push_back((name, packed, size_bytes));

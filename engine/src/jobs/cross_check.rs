@@ -15,7 +15,7 @@ use crate::JobError;
 use crate::fleet::{Fault, Member, TensorOrder};
 use crate::generation::{Divergence, Generation};
 use crate::nodes::{Claimed, Demand};
-use crate::tensors::Ref;
+use crate::tensors::TensorRef;
 use crate::transcript::Transcript;
 
 pub(super) const REFERENCE: &str = "reference";
@@ -27,7 +27,7 @@ pub(crate) struct Witness {
 }
 
 pub(super) enum Claim {
-    Tensor(TensorOrder, Ref),
+    Tensor(TensorOrder, TensorRef),
     /// Checked as one prefill over its tokens, which costs far less than generating them did.
     Generation(Arc<ServedModel>, Box<Transcript>),
 }
@@ -142,9 +142,9 @@ impl Witness {
     fn holds_on(&self, dispatch: &mut Dispatch<'_>, id: &str) -> Result<bool, JobError> {
         dispatch.under(pinned(id), |dispatch| match &self.claim {
             Claim::Tensor(order, digest) => match tensor::compute(order, dispatch, RoutingContext::default()) {
-                Ok(computed) => Ok(Ref::of(&computed.tensor) == *digest),
+                Ok(computed) => Ok(TensorRef::of(&computed.tensor) == *digest),
                 // The first fabric found no overflow.
-                Err(error) if error.code == "non_finite" => Ok(false),
+                Err(error) if error.code == ErrorCode::NonFinite => Ok(false),
                 Err(_) if dispatch.caught.iter().any(|caught| caught == id) => Ok(false),
                 Err(error) => Err(error),
             },
@@ -155,7 +155,7 @@ impl Witness {
                 match outcome {
                     // The logits are the same, and the host makes the rest from them, so no device is to blame.
                     Err(divergence @ (Divergence::Ending | Divergence::Text)) => {
-                        Err(JobError::new("internal", format!("the cross-check failed: {divergence}")))
+                        Err(JobError::new(ErrorCode::Internal, format!("the cross-check failed: {divergence}")))
                     }
                     outcome => Ok(outcome.is_ok()),
                 }

@@ -92,7 +92,7 @@ impl Job for DecodeJob {
         }
         if self.task.listener.is_some() {
             let detail = "a fabric was quarantined after some of this text was sent; discard the text and try again";
-            return Err(JobError::new("unavailable", detail));
+            return Err(JobError::new(ErrorCode::Unavailable, detail));
         }
         self.compute(dispatch, dispatch.later_situation(&situation, true))
     }

@@ -108,7 +108,7 @@ impl<'a> Dispatch<'a> {
     }
 
     pub(super) fn check_not_cancelled(&self) -> Result<(), JobError> {
-        if self.cancel.is_cancelled() { Err(JobError::new("cancelled", "the job was cancelled")) } else { Ok(()) }
+        if self.cancel.is_cancelled() { Err(JobError::new(ErrorCode::Cancelled, "the job was cancelled")) } else { Ok(()) }
     }
 
     /// Takes each sound fabric's offer, and routes among them.
@@ -145,7 +145,7 @@ impl<'a> Dispatch<'a> {
             Ok((decision, winner))
         };
         attempt(self.fleet.entries_when_settled(awaited)).or_else(|error: JobError| match pin {
-            None if error.code == "fabric_unavailable" => attempt(self.fleet.entries_when_settled(|_| true)),
+            None if error.code == ErrorCode::FabricUnavailable => attempt(self.fleet.entries_when_settled(|_| true)),
             _ => Err(error),
         })
     }

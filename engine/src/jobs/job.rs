@@ -75,12 +75,12 @@ impl Dispatch<'_> {
         let mut check = Verdict::on_caught(self);
         let mut answer = match (computed, self.used.last().cloned()) {
             // A flipped bit can look like an overflow.
-            (Err(error), Some(author)) if error.code == "non_finite" && author.id != REFERENCE => {
+            (Err(error), Some(author)) if error.code == ErrorCode::NonFinite && author.id != REFERENCE => {
                 let answer = job.compute(self, redo_on(REFERENCE))?;
                 return Ok((answer, Some(Verdict::against(&author, self).after(check))));
             }
             // The job's pin gives way, as it does when a second fabric finds the fault.
-            (Err(error), _) if error.code == "fabric_unavailable" && check.is_some() => {
+            (Err(error), _) if error.code == ErrorCode::FabricUnavailable && check.is_some() => {
                 let has_cpu = self.admitted(CPU).is_some()
                     && !self.policy.exclude.iter().any(|name| self.policy.names(name, CPU));
                 if !has_cpu {

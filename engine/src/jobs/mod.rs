@@ -30,6 +30,6 @@ use crate::JobError;
 
 pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N], JobError> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| JobError::new("internal", format!("no random numbers: {error}")))?;
+    getrandom::fill(&mut bytes).map_err(|error| JobError::new(ErrorCode::Internal, format!("no random numbers: {error}")))?;
     Ok(bytes)
 }

@@ -45,7 +45,7 @@ impl Dispatch<'_> {
                 }
                 Ok(response)
             }
-            Err(error) if self.used.is_empty() && error.code != "cancelled" => Err(error),
+            Err(error) if self.used.is_empty() && error.code != ErrorCode::Cancelled => Err(error),
             Err(error) => {
                 before_receipt(Err(&error))?;
                 self.sign_failure(&error, &identity)?;
@@ -101,7 +101,7 @@ impl Dispatch<'_> {
 
     /// The error's detail stays out of the receipt, since it may quote the caller's data.
     fn sign_failure(&mut self, error: &JobError, identity: &Identity) -> Result<(), JobError> {
-        let (status, mut energy) = (if error.code == "cancelled" { "cancelled" } else { "failed" }, self.settle());
+        let (status, mut energy) = (if error.code == ErrorCode::Cancelled { "cancelled" } else { "failed" }, self.settle());
         let mut claims = json!({"id": self.id, "status": status, "error": {"code": error.code}});
         if let Some((mut route, energy)) = self.route.clone().zip(energy.as_mut()) {
             if let Some(node) = self.host_node() {

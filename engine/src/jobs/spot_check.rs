@@ -98,7 +98,7 @@ pub(crate) fn check_for_peer(
         _ => return Err(JobError::invalid("the result is not of this kind of job")),
     };
     let second = dispatch.policy.pin.as_ref().and_then(|pin| dispatch.admitted(pin));
-    let second = second.ok_or_else(|| JobError::new("fabric_unavailable", "the fabric is no longer admitted"))?;
+    let second = second.ok_or_else(|| JobError::new(ErrorCode::FabricUnavailable, "the fabric is no longer admitted"))?;
     let started_us = dispatch.started_us;
     let entry = json!({"caller": caller, "sent_by": sent_by, "claimed": claimed.subject()});
     check_and_log(&mut dispatch, &Witness { authors: Vec::new(), claim }, &second, started_us, entry)

@@ -15,7 +15,7 @@ use crate::calibration::Workload;
 use crate::fleet::work::tensor_work;
 use crate::fleet::{Member, SLICE_NS, TensorOrder};
 use crate::nodes::Demand;
-use crate::tensors::{CheckedTask, Ref, Store, TensorTask};
+use crate::tensors::{CheckedTask, TensorRef, Store, TensorTask};
 use crate::{Cancel, JobError};
 
 pub(crate) struct TensorJob<'a> {
@@ -101,7 +101,7 @@ impl Job for TensorJob<'_> {
     }
 
     fn witness(&self, answer: &Computed) -> Witness {
-        let claim = Claim::Tensor(self.order_to_check(), Ref::of(&answer.tensor));
+        let claim = Claim::Tensor(self.order_to_check(), TensorRef::of(&answer.tensor));
         Witness { authors: vec![Arc::clone(&answer.member)], claim }
     }
 

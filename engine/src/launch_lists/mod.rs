@@ -63,7 +63,7 @@ impl LaunchLists {
     pub fn new(kernels: &str) -> Result<Self, JobError> {
         let set = KernelSet::ALL.into_iter().find(|set| set.name() == kernels).ok_or_else(|| {
             let names = KernelSet::ALL.map(KernelSet::name).join(" or ");
-            JobError::new("not_found", format!("there are no kernels named {kernels:?}; use {names}"))
+            JobError::new(ErrorCode::NotFound, format!("there are no kernels named {kernels:?}; use {names}"))
         })?;
         Ok(Self(Target::new(set)))
     }
@@ -86,13 +86,13 @@ impl LaunchLists {
         let Some(index) = number.checked_sub(1) else { return Ok(self.semantics()) };
         let cases = conformance::cases();
         let case = cases.get(index).ok_or_else(|| {
-            JobError::new("not_found", format!("there is no list {number}; the last is {}", cases.len()))
+            JobError::new(ErrorCode::NotFound, format!("there is no list {number}; the last is {}", cases.len()))
         })?;
         self.common(case)
     }
 
     fn common(self, case: &Case) -> Result<LaunchList, JobError> {
-        let internal = |detail| JobError::new("internal", format!("cannot lower the case {:?}: {detail}", case.name));
+        let internal = |detail| JobError::new(ErrorCode::Internal, format!("cannot lower the case {:?}: {detail}", case.name));
         let recorder = Recorder::new(self.0);
         let (recording, refused) = match conform::output(&recorder, &case.input) {
             Ok(_) => (recorder.finish(), None),

@@ -71,7 +71,7 @@ impl Ledger {
                 let cause = format!("its format is version {version}, not {FIRST_VERSION} to {SCHEMA_VERSION}");
                 let fix =
                     if version > SCHEMA_VERSION { "upgrade joulemux" } else { "delete it, which loses no receipt" };
-                return Err(JobError::new("unavailable", format!("{cause}; {fix}")));
+                return Err(JobError::new(ErrorCode::Unavailable, format!("{cause}; {fix}")));
             }
         };
         let mut script = format!(
@@ -302,5 +302,5 @@ fn select(connection: &Connection, condition: &str, values: impl Params) -> Resu
 }
 
 fn fault(error: impl std::fmt::Display) -> JobError {
-    JobError::new("unavailable", format!("the job database failed: {error}"))
+    JobError::new(ErrorCode::Unavailable, format!("the job database failed: {error}"))
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use joulemux_kernels::{Dtype, Tensor};
 
-use super::Ref;
+use super::TensorRef;
 use super::element::narrow_to_int8;
 use crate::JobError;
 
@@ -16,17 +16,17 @@ const ENTRY_BYTES: u64 = 1024;
 #[derive(Debug)]
 pub(super) struct Operand {
     pub(super) tensor: Tensor,
-    digest: OnceLock<Ref>,
+    digest: OnceLock<TensorRef>,
     narrowed: OnceLock<Result<Arc<Self>, JobError>>,
 }
 
 impl Operand {
-    pub(super) fn new(tensor: Tensor, digest: Option<Ref>) -> Arc<Self> {
+    pub(super) fn new(tensor: Tensor, digest: Option<TensorRef>) -> Arc<Self> {
         Arc::new(Self { tensor, digest: digest.map(OnceLock::from).unwrap_or_default(), narrowed: OnceLock::new() })
     }
 
-    pub(super) fn digest(&self) -> Ref {
-        *self.digest.get_or_init(|| Ref::of(&self.tensor))
+    pub(super) fn digest(&self) -> TensorRef {
+        *self.digest.get_or_init(|| TensorRef::of(&self.tensor))
     }
 
     /// As a GEMM takes it: int32 is narrowed if every value fits.
@@ -52,8 +52,8 @@ pub(super) struct Cache {
 #[derive(Default)]
 struct Contents {
     /// Each with the turn of its last use.
-    operands: HashMap<Ref, (Arc<Operand>, u64)>,
-    by_turn: BTreeMap<u64, Ref>,
+    operands: HashMap<TensorRef, (Arc<Operand>, u64)>,
+    by_turn: BTreeMap<u64, TensorRef>,
     size_bytes: u64,
 }
 
@@ -62,18 +62,18 @@ impl Cache {
         Self { budget_bytes, contents: Mutex::default() }
     }
 
-    pub(super) fn contains(&self, key: Ref) -> bool {
+    pub(super) fn contains(&self, key: TensorRef) -> bool {
         self.contents.lock().unwrap().operands.contains_key(&key)
     }
 
-    pub(super) fn get(&self, key: Ref) -> Option<Arc<Operand>> {
+    pub(super) fn get(&self, key: TensorRef) -> Option<Arc<Operand>> {
         let mut contents = self.contents.lock().unwrap();
         let operand = contents.remove(key)?;
         contents.push(key, Arc::clone(&operand));
         Some(operand)
     }
 
-    pub(super) fn insert(&self, key: Ref, operand: Arc<Operand>) {
+    pub(super) fn insert(&self, key: TensorRef, operand: Arc<Operand>) {
         let Some(room_bytes) = self.budget_bytes.checked_sub(operand.size_bytes()) else { return };
         let mut contents = self.contents.lock().unwrap();
         contents.remove(key);
@@ -84,20 +84,20 @@ impl Cache {
         contents.push(key, operand);
     }
 
-    pub(super) fn remove(&self, key: Ref) {
+    pub(super) fn remove(&self, key: TensorRef) {
         self.contents.lock().unwrap().remove(key);
     }
 }
 
 impl Contents {
-    fn push(&mut self, key: Ref, operand: Arc<Operand>) {
+    fn push(&mut self, key: TensorRef, operand: Arc<Operand>) {
         let turn = self.by_turn.last_key_value().map_or(0, |(last, _)| last + 1);
         self.size_bytes += operand.size_bytes();
         self.by_turn.insert(turn, key);
         self.operands.insert(key, (operand, turn));
     }
 
-    fn remove(&mut self, key: Ref) -> Option<Arc<Operand>> {
+    fn remove(&mut self, key: TensorRef) -> Option<Arc<Operand>> {
         let (operand, turn) = self.operands.remove(&key)?;
         self.by_turn.remove(&turn);
         self.size_bytes -= operand.size_bytes();
@@ -116,13 +116,13 @@ mod tests {
         let cache = Cache::new(2 * (ENTRY_BYTES + 10));
         let insert = |key, len| {
             cache
-                .insert(Ref([key; 32]), Operand::new(Tensor::new(vec![len], Values::Int8(vec![0; len])).unwrap(), None))
+                .insert(TensorRef([key; 32]), Operand::new(Tensor::new(vec![len], Values::Int8(vec![0; len])).unwrap(), None))
         };
         insert(0, 10);
         insert(1, 10);
-        cache.get(Ref([0; 32])).unwrap();
+        cache.get(TensorRef([0; 32])).unwrap();
         insert(2, 10);
         insert(3, 5000);
-        assert_eq!([0, 1, 2, 3].map(|key| cache.contains(Ref([key; 32]))), [true, false, true, false]);
+        assert_eq!([0, 1, 2, 3].map(|key| cache.contains(TensorRef([key; 32]))), [true, false, true, false]);
     }
 }

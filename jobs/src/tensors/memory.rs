@@ -37,7 +37,7 @@ impl Memory {
                 let limit = self.limit_bytes;
                 let cause = format!("this needs {bytes} bytes of memory, and others hold {used}");
                 Err(JobError::new(
-                    "overloaded",
+                    ErrorCode::Overloaded,
                     format!("{cause} of {limit} (--max-job-memory-mib); try again shortly"),
                 ))
             }

@@ -16,7 +16,7 @@ pub use json::{npy_to_operand, output_to_npy};
 pub(crate) use memory::Hold;
 pub use memory::Outgoing;
 pub(crate) use needs::Needs;
-pub(crate) use npy::Ref;
+pub(crate) use npy::TensorRef;
 pub(crate) use operands::{CheckedTask, Operands, TensorTask};
 pub(crate) use output::{OutputForm, TensorOutput};
 pub(crate) use shelf::Lease;
@@ -43,7 +43,7 @@ impl Engine {
 
     /// Up to `limit` of the caller's tensors, in the order of their refs, from a page's `next_cursor` on.
     pub fn tensors(&self, caller: &str, cursor: Option<&str>, limit: usize) -> Result<TensorPage, JobError> {
-        let after = cursor.map(str::parse::<Ref>).transpose().map_err(|error| error.in_field("cursor"))?;
+        let after = cursor.map(str::parse::<TensorRef>).transpose().map_err(|error| error.in_field("cursor"))?;
         Ok(self.store.list(caller, after, limit))
     }
 
@@ -51,12 +51,12 @@ impl Engine {
     pub fn delete_tensor(&self, caller: &str, reference: &str) -> Result<(), JobError> {
         let name = stored_name(reference)?;
         let own = self.store.delete(caller, name);
-        let is_absent = own.as_ref().is_err_and(|error| error.code == "not_found");
+        let is_absent = own.as_ref().is_err_and(|error| error.code == ErrorCode::NotFound);
         let nodes = self.fleet.nodes.as_ref().filter(|_| own.is_ok() || is_absent);
         nodes.and_then(|nodes| nodes.delete_tensor(caller, name)).unwrap_or(own)
     }
 }
 
-fn stored_name(reference: &str) -> Result<Ref, JobError> {
-    reference.parse().map_err(|error: JobError| JobError::new("not_found", error.detail))
+fn stored_name(reference: &str) -> Result<TensorRef, JobError> {
+    reference.parse().map_err(|error: JobError| JobError::new(ErrorCode::NotFound, error.detail))
 }

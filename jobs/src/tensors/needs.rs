@@ -5,7 +5,7 @@ use joulemux_model::Model;
 use serde::{Deserialize, Serialize};
 
 use super::element::check_size;
-use super::{Operands, OutputForm, Ref, Store, TensorJson, TensorTask};
+use super::{Operands, OutputForm, TensorRef, Store, TensorJson, TensorTask};
 use crate::jobs::DecodeTask;
 use crate::{JobError, Limits};
 
@@ -17,7 +17,7 @@ const OPEN_ENDED_SHARES: u64 = 16;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Needs {
     /// The stored operands.
-    pub(crate) refs: Vec<Ref>,
+    pub(crate) refs: Vec<TensorRef>,
     /// The memory of the inline operands, and of the stored ones that must be read.
     pub(crate) read_bytes: u64,
     #[serde(default)]
@@ -59,7 +59,7 @@ impl Needs {
                 format!("a result of shape {result_shape:?} with K = {depth} takes {multiply_adds} multiply-adds");
             let detail =
                 format!("{cause}; the limit is {} (--max-multiply-adds), so split the job", limits.multiply_adds);
-            return Err(JobError::new("too_large", detail));
+            return Err(JobError::new(ErrorCode::TooLarge, detail));
         }
         needs.form = OutputForm::choose(task.output, needs.result_values)?;
         Ok(needs)
@@ -83,7 +83,7 @@ impl Needs {
         if positions > most_positions {
             let cause = format!("prompt has {prompt} tokens and max_tokens is {}", task.max_tokens);
             let limit = format!("{limit_bytes} bytes (--max-job-memory-mib) hold the KV rows of {most_positions}");
-            return Err(JobError::new("too_large", format!("{cause}, but {limit}; ask for less")));
+            return Err(JobError::new(ErrorCode::TooLarge, format!("{cause}, but {limit}; ask for less")));
         }
         Ok(Self { kv_bytes: positions * position_bytes, ..Self::default() })
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use joulemux_kernels::Dtype;
 use serde::Serialize;
 
-use super::Ref;
+use super::TensorRef;
 use crate::JobError;
 use crate::data_folder::DiskClaim;
 
@@ -17,11 +17,11 @@ const MIN_CHARGE_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Shelf {
-    entries: BTreeMap<Ref, Entry>,
+    entries: BTreeMap<TensorRef, Entry>,
     stored_bytes: u64,
     reserved_bytes: u64,
     /// How many leases hold each tensor.
-    pins: BTreeMap<Ref, u32>,
+    pins: BTreeMap<TensorRef, u32>,
 }
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub(super) struct Entry {
 /// A stored tensor, as a caller sees it.
 #[derive(Debug, Serialize)]
 pub struct StoredTensor {
-    r#ref: Ref,
+    r#ref: TensorRef,
     dtype: Dtype,
     shape: Vec<usize>,
     expires_at: String,
@@ -45,7 +45,7 @@ pub struct StoredTensor {
 #[derive(Debug, Serialize)]
 pub struct TensorPage {
     tensors: Vec<StoredTensor>,
-    next_cursor: Option<Ref>,
+    next_cursor: Option<TensorRef>,
     used_bytes: u64,
     quota_bytes: u64,
 }
@@ -55,7 +55,7 @@ impl Entry {
         self.shape.iter().product::<usize>() as u64 * if self.dtype == Dtype::Int8 { 1 } else { 4 }
     }
 
-    pub(super) fn describe(&self, name: Ref, lifetime: Duration) -> StoredTensor {
+    pub(super) fn describe(&self, name: TensorRef, lifetime: Duration) -> StoredTensor {
         let expires_at = jiff::Timestamp::try_from(self.used_at + lifetime).unwrap_or(jiff::Timestamp::MAX);
         StoredTensor {
             r#ref: name,
@@ -71,29 +71,29 @@ fn charge(size_bytes: u64) -> u64 {
 }
 
 impl Shelf {
-    pub(super) fn entry(&mut self, name: Ref) -> Result<&mut Entry, JobError> {
+    pub(super) fn entry(&mut self, name: TensorRef) -> Result<&mut Entry, JobError> {
         self.entries.get_mut(&name).ok_or_else(|| missing(name, "not stored here, or has expired"))
     }
 
-    pub(super) fn insert(&mut self, name: Ref, entry: Entry) {
+    pub(super) fn insert(&mut self, name: TensorRef, entry: Entry) {
         self.remove(name);
         self.stored_bytes += charge(entry.size_bytes());
         self.entries.insert(name, entry);
     }
 
-    pub(super) fn remove(&mut self, name: Ref) {
+    pub(super) fn remove(&mut self, name: TensorRef) {
         self.stored_bytes -= self.entries.remove(&name).map_or(0, |entry| charge(entry.size_bytes()));
     }
 
-    pub(super) fn is_pinned(&self, name: Ref) -> bool {
+    pub(super) fn is_pinned(&self, name: TensorRef) -> bool {
         self.pins.contains_key(&name)
     }
 
-    pub(super) fn last_uses(&self) -> impl Iterator<Item = (Ref, SystemTime)> {
+    pub(super) fn last_uses(&self) -> impl Iterator<Item = (TensorRef, SystemTime)> {
         self.entries.iter().map(|(&name, entry)| (name, entry.used_at))
     }
 
-    pub(super) fn page(&self, after: Option<Ref>, limit: usize, lifetime: Duration, quota_bytes: u64) -> TensorPage {
+    pub(super) fn page(&self, after: Option<TensorRef>, limit: usize, lifetime: Duration, quota_bytes: u64) -> TensorPage {
         let mut rest = self.entries.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let tensors: Vec<_> = rest.by_ref().take(limit).map(|(&name, entry)| entry.describe(name, lifetime)).collect();
         let next_cursor = rest.next().and(tensors.last()).map(|last| last.r#ref);
@@ -101,14 +101,14 @@ impl Shelf {
     }
 }
 
-pub(super) fn missing(name: Ref, state: &str) -> JobError {
-    JobError::new("not_found", format!("the tensor {name} is {state}; upload it to /v1/tensors"))
+pub(super) fn missing(name: TensorRef, state: &str) -> JobError {
+    JobError::new(ErrorCode::NotFound, format!("the tensor {name} is {state}; upload it to /v1/tensors"))
 }
 
 /// Keeps a job's operands from expiring, and room for its result, until it is dropped.
 pub(crate) struct Lease {
     shelf: Arc<Mutex<Shelf>>,
-    pinned: Vec<Ref>,
+    pinned: Vec<TensorRef>,
     reserved_bytes: u64,
     disk: Option<DiskClaim>,
 }
@@ -116,7 +116,7 @@ pub(crate) struct Lease {
 impl Lease {
     pub(super) fn take(
         shared: Arc<Mutex<Shelf>>,
-        pinned: &[Ref],
+        pinned: &[TensorRef],
         size_bytes: u64,
         quota_bytes: u64,
     ) -> Result<Self, JobError> {
@@ -125,7 +125,7 @@ impl Lease {
         if reserved_bytes > quota_bytes.saturating_sub(used_bytes) {
             let cause = format!("storing {reserved_bytes} bytes beside your {used_bytes} would pass the quota");
             let fix = "free some with DELETE /v1/tensors/{ref}, or wait until they expire";
-            return Err(JobError::new("too_large", format!("{cause} of {quota_bytes} (--max-stored-mib); {fix}")));
+            return Err(JobError::new(ErrorCode::TooLarge, format!("{cause} of {quota_bytes} (--max-stored-mib); {fix}")));
         }
         shelf.reserved_bytes += reserved_bytes;
         pinned.iter().for_each(|&name| *shelf.pins.entry(name).or_default() += 1);

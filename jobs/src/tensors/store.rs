@@ -18,7 +18,7 @@ use super::cache::{Cache, Operand};
 use super::element::check_size;
 use super::memory::Memory;
 use super::shelf::{Entry, Shelf, missing};
-use super::{Hold, Lease, Needs, Outgoing, Ref, StoredTensor, TensorPage, npy};
+use super::{Hold, Lease, Needs, Outgoing, TensorRef, StoredTensor, TensorPage, npy};
 use crate::data_folder::{Disk, Purpose, TENSORS, create_private_dir};
 use crate::{Config, Error, JobError, Limits};
 
@@ -53,8 +53,8 @@ impl Owner {
         Self(*Sha256::digest(caller).first_chunk().expect("a digest has 32 bytes"))
     }
 
-    fn key(self, name: Ref) -> Ref {
-        Ref(Sha256::new_with_prefix(self.0).chain_update(name.0).finalize().into())
+    fn key(self, name: TensorRef) -> TensorRef {
+        TensorRef(Sha256::new_with_prefix(self.0).chain_update(name.0).finalize().into())
     }
 }
 
@@ -79,7 +79,7 @@ impl Store {
     }
 
     /// A name for the caller's copy of a tensor, which no other caller's has.
-    pub(crate) fn private_key(caller: &str, name: Ref) -> Ref {
+    pub(crate) fn private_key(caller: &str, name: TensorRef) -> TensorRef {
         Owner::of(caller).key(name)
     }
 
@@ -107,7 +107,7 @@ impl Store {
         let tensor = array.into_tensor(&mut warnings)?;
         check_size(tensor.shape(), tensor.bytes().len() as u64, self.limits.tensor_bytes)?;
 
-        let (owner, name) = (Owner::of(caller), Ref::of(&tensor));
+        let (owner, name) = (Owner::of(caller), TensorRef::of(&tensor));
         let added_bytes = if self.entry(owner, name).is_ok() { 0 } else { tensor.bytes().len() as u64 };
         let _room = Lease::take(self.shelf(owner), &[name], added_bytes, self.limits.stored_bytes)?;
         let _disk = self.disk.claim(tensor.bytes().len() as u64, Purpose::Upload)?;
@@ -116,7 +116,7 @@ impl Store {
     }
 
     /// Stores a job's result. The quota is not asked, since the energy has been spent: a lease kept room for it.
-    pub(super) fn keep_result(&self, caller: &str, name: Ref, tensor: &Tensor) -> Result<(), JobError> {
+    pub(super) fn keep_result(&self, caller: &str, name: TensorRef, tensor: &Tensor) -> Result<(), JobError> {
         let owner = Owner::of(caller);
         if self.renew(owner, name).is_ok() && file_holds(&self.path(owner, name), tensor).unwrap_or(false) {
             return Ok(());
@@ -130,19 +130,19 @@ impl Store {
             return self.upload(caller, file).map(drop);
         }
         let tensor = npy::parse(file)?.into_tensor(&mut Vec::new())?;
-        self.keep_result(caller, Ref::of(&tensor), &tensor)
+        self.keep_result(caller, TensorRef::of(&tensor), &tensor)
     }
 
-    pub(crate) fn has(&self, caller: &str, name: Ref) -> bool {
+    pub(crate) fn has(&self, caller: &str, name: TensorRef) -> bool {
         self.entry(Owner::of(caller), name).is_ok()
     }
 
-    pub(crate) fn file(&self, caller: &str, name: Ref) -> Result<Vec<u8>, JobError> {
+    pub(crate) fn file(&self, caller: &str, name: TensorRef) -> Result<Vec<u8>, JobError> {
         self.read(Owner::of(caller), name)
     }
 
     /// Returns once the tensor is durable.
-    fn write(&self, owner: Owner, name: Ref, tensor: &Tensor) -> Result<Entry, JobError> {
+    fn write(&self, owner: Owner, name: TensorRef, tensor: &Tensor) -> Result<Entry, JobError> {
         let (shelf, path) = (self.shelf(owner), self.path(owner, name));
         let folder = path.parent().expect("a tensor is inside its owner's folder");
         let write = || {
@@ -161,18 +161,18 @@ impl Store {
             drop(shelf);
             File::open(folder)?.sync_all().map(|()| entry)
         };
-        write().map_err(|error| JobError::new("unavailable", format!("cannot store the tensor: {error}")))
+        write().map_err(|error| JobError::new(ErrorCode::Unavailable, format!("cannot store the tensor: {error}")))
     }
 
     /// A tensor's shape, and the memory that a job needs to read it.
-    pub(super) fn outline(&self, caller: &str, name: Ref) -> Result<(Vec<usize>, u64), JobError> {
+    pub(super) fn outline(&self, caller: &str, name: TensorRef) -> Result<(Vec<usize>, u64), JobError> {
         let owner = Owner::of(caller);
         let entry = self.entry(owner, name)?;
         let read_bytes = if self.cache.contains(owner.key(name)) { 0 } else { entry.size_bytes() };
         Ok((entry.shape, read_bytes))
     }
 
-    pub(super) fn operand(&self, caller: &str, name: Ref) -> Result<Arc<Operand>, JobError> {
+    pub(super) fn operand(&self, caller: &str, name: TensorRef) -> Result<Arc<Operand>, JobError> {
         let owner = Owner::of(caller);
         if let Some(operand) = self.cache.get(owner.key(name)) {
             return self.renew(owner, name).map(|()| operand);
@@ -182,18 +182,18 @@ impl Store {
         Ok(operand)
     }
 
-    pub(super) fn tensor(&self, caller: &str, name: Ref) -> Result<Tensor, JobError> {
+    pub(super) fn tensor(&self, caller: &str, name: TensorRef) -> Result<Tensor, JobError> {
         npy::parse(&self.read(Owner::of(caller), name)?)?.into_tensor(&mut Vec::new())
     }
 
-    pub(super) fn download(&self, caller: &str, name: Ref) -> Result<Outgoing, JobError> {
+    pub(super) fn download(&self, caller: &str, name: TensorRef) -> Result<Outgoing, JobError> {
         let owner = Owner::of(caller);
         let hold = self.memory.hold(self.entry(owner, name)?.size_bytes())?;
         Ok(Outgoing::new(self.read(owner, name)?, hold))
     }
 
     /// The canonical file, checked against its name. One that fails is dropped, so that it is stored afresh.
-    fn read(&self, owner: Owner, name: Ref) -> Result<Vec<u8>, JobError> {
+    fn read(&self, owner: Owner, name: TensorRef) -> Result<Vec<u8>, JobError> {
         self.renew(owner, name)?;
         let state = match fs::read(self.path(owner, name)) {
             Ok(file) if Sha256::digest(&file) == name.0 => return Ok(file),
@@ -202,13 +202,13 @@ impl Store {
                 "damaged"
             }
             Err(error) if error.kind() == ErrorKind::NotFound => "no longer stored",
-            Err(error) => return Err(JobError::new("unavailable", format!("cannot read the tensor {name}: {error}"))),
+            Err(error) => return Err(JobError::new(ErrorCode::Unavailable, format!("cannot read the tensor {name}: {error}"))),
         };
         self.discard(owner, &mut self.shelf(owner).lock().unwrap(), name)?;
         Err(missing(name, state))
     }
 
-    fn renew(&self, owner: Owner, name: Ref) -> Result<(), JobError> {
+    fn renew(&self, owner: Owner, name: TensorRef) -> Result<(), JobError> {
         let (shelf, now) = (self.shelf(owner), SystemTime::now());
         let mut shelf = shelf.lock().unwrap();
         let entry = shelf.entry(name)?;
@@ -222,19 +222,19 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn list(&self, caller: &str, after: Option<Ref>, limit: usize) -> TensorPage {
+    pub(super) fn list(&self, caller: &str, after: Option<TensorRef>, limit: usize) -> TensorPage {
         let shelf = self.shelf(Owner::of(caller));
         shelf.lock().unwrap().page(after, limit, self.limits.tensor_lifetime(), self.limits.stored_bytes)
     }
 
-    pub(crate) fn delete(&self, caller: &str, name: Ref) -> Result<(), JobError> {
+    pub(crate) fn delete(&self, caller: &str, name: TensorRef) -> Result<(), JobError> {
         let owner = Owner::of(caller);
         let shelf = self.shelf(owner);
         let mut shelf = shelf.lock().unwrap();
         shelf.entry(name)?;
         if shelf.is_pinned(name) {
             let detail = format!("an unfinished job needs the tensor {name}; wait for that job, or cancel it");
-            return Err(JobError::new("conflict", detail));
+            return Err(JobError::new(ErrorCode::Conflict, detail));
         }
         self.discard(owner, &mut shelf, name)
     }
@@ -249,7 +249,7 @@ impl Store {
         let (shelves, mut oldest) = (self.shelves.lock().unwrap().clone(), now);
         for (owner, shelf) in shelves {
             let mut shelf = shelf.lock().unwrap();
-            let is_due = |&(name, used_at): &(Ref, SystemTime)| used_at + lifetime <= now && !shelf.is_pinned(name);
+            let is_due = |&(name, used_at): &(TensorRef, SystemTime)| used_at + lifetime <= now && !shelf.is_pinned(name);
             for (name, _) in shelf.last_uses().filter(is_due).collect::<Vec<_>>() {
                 self.discard(owner, &mut shelf, name)?;
             }
@@ -259,18 +259,18 @@ impl Store {
         Ok(())
     }
 
-    fn discard(&self, owner: Owner, shelf: &mut Shelf, name: Ref) -> Result<(), JobError> {
+    fn discard(&self, owner: Owner, shelf: &mut Shelf, name: TensorRef) -> Result<(), JobError> {
         if let Err(error) = fs::remove_file(self.path(owner, name))
             && error.kind() != ErrorKind::NotFound
         {
-            return Err(JobError::new("unavailable", format!("cannot delete the tensor {name}: {error}")));
+            return Err(JobError::new(ErrorCode::Unavailable, format!("cannot delete the tensor {name}: {error}")));
         }
         shelf.remove(name);
         self.cache.remove(owner.key(name));
         Ok(())
     }
 
-    fn entry(&self, owner: Owner, name: Ref) -> Result<Entry, JobError> {
+    fn entry(&self, owner: Owner, name: TensorRef) -> Result<Entry, JobError> {
         self.shelf(owner).lock().unwrap().entry(name).cloned()
     }
 
@@ -278,7 +278,7 @@ impl Store {
         Arc::clone(self.shelves.lock().unwrap().entry(owner).or_default())
     }
 
-    fn path(&self, owner: Owner, name: Ref) -> PathBuf {
+    fn path(&self, owner: Owner, name: TensorRef) -> PathBuf {
         self.folder.join(hex::encode(owner.0)).join(format!("{}.npy", hex::encode(name.0)))
     }
 }
@@ -310,7 +310,7 @@ fn read_shelves(folder: &Path) -> io::Result<HashMap<Owner, Arc<Mutex<Shelf>>>> 
         let mut shelf = Shelf::default();
         for file in fs::read_dir(&owner_folder)? {
             let path = file?.path();
-            match (digest(&path).map(Ref), read_entry(&path)?) {
+            match (digest(&path).map(TensorRef), read_entry(&path)?) {
                 (Some(name), Some(entry)) => shelf.insert(name, entry),
                 _ => fs::remove_file(&path)?,
             }

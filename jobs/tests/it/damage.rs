@@ -12,7 +12,7 @@ use crate::{decode, files_in, with};
 #[track_caller]
 fn assert_damaged<T: std::fmt::Debug>(result: Result<T, JobError>) {
     let error = result.unwrap_err();
-    assert!(error.code == "internal" && error.detail.contains("damaged"), "{error}");
+    assert!(error.code == ErrorCode::Internal && error.detail.contains("damaged"), "{error}");
 }
 
 /// Changes the last byte of `text`, where it first occurs.

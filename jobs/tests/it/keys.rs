@@ -45,7 +45,7 @@ fn of_many_requests_at_once_with_one_key_one_runs() {
         [(); 16].map(|()| scope.spawn(|| office.run("ann", &softmax(), Some("k")))).map(|sent| sent.join().unwrap())
     });
     assert_eq!(answers.iter().flatten().filter(|answer| !answer.is_repeat()).count(), 1);
-    assert!(answers.iter().filter_map(|answer| answer.as_ref().err()).all(|error| error.code == "conflict"));
+    assert!(answers.iter().filter_map(|answer| answer.as_ref().err()).all(|error| error.code == ErrorCode::Conflict));
     assert_eq!(json!(office.desk.jobs("ann", None, None, 9).unwrap())["jobs"].as_array().unwrap().len(), 1);
 }
 

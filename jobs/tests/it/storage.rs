@@ -45,7 +45,7 @@ fn a_caller_learns_nothing_of_anothers_tensors() {
     };
     office.run("ann", &gemm(&weight, &weight), None).unwrap();
     let while_ann_has_it = refusals();
-    assert!(while_ann_has_it.iter().all(|refusal| refusal.as_ref().unwrap_err().code == "not_found"));
+    assert!(while_ann_has_it.iter().all(|refusal| refusal.as_ref().unwrap_err().code == ErrorCode::NotFound));
     assert_eq!(office.tensors("bob")["tensors"], json!([]));
 
     office.upload("bob", [2, 2], 1).unwrap();

@@ -1,47 +1,87 @@
 //! A bound on what JSON grows to in memory, found before it is parsed.
 
-use crate::JobError;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
+use crate::{ErrorCode, JobError};
+
+/// A million tokens of text take about a quarter of this.
+const MAX_BYTES_BESIDE_TENSORS: usize = 16 << 20;
 /// Once parsed, an object takes hundreds of bytes, however short its text.
 const MAX_PARTS: u64 = 1 << 16;
 /// Enough for a million token ids.
 const MAX_VALUES: u64 = 1 << 20;
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Census {
+/// Refuses JSON without tensors if this many parsed `copies` of it would take too much memory.
+pub fn check_json_size(json: &[u8], copies: usize) -> Result<(), JobError> {
+    let mut counts = JsonCounts::default();
+    counts.add(json);
+    counts.check(copies as u64)
+}
+
+/// Only tensors are read without a copy many times their size, so only they may make a job's body large.
+pub(super) fn check_body_size(json: &[u8]) -> Result<(), JobError> {
+    #[derive(Default, Deserialize)]
+    struct Tensors<'a> {
+        #[serde(borrow)]
+        a: Option<&'a RawValue>,
+        b: Option<&'a RawValue>,
+        x: Option<&'a RawValue>,
+    }
+    if json.len() <= MAX_BYTES_BESIDE_TENSORS && check_json_size(json, 1).is_ok() {
+        return Ok(());
+    }
+    let Tensors { a, b, x } = serde_json::from_slice(json).unwrap_or_default();
+    let mut tensors: Vec<&str> = [a, b, x].into_iter().flatten().map(RawValue::get).collect();
+    tensors.sort_unstable_by_key(|text| text.as_ptr());
+
+    let other_bytes = json.len() - tensors.iter().map(|text| text.len()).sum::<usize>();
+    if other_bytes > MAX_BYTES_BESIDE_TENSORS {
+        let cause = format!("the body has {other_bytes} bytes beside its tensors");
+        return Err(JobError::new(ErrorCode::TooLarge, format!("{cause}; use at most {MAX_BYTES_BESIDE_TENSORS}")));
+    }
+    let mut counts = JsonCounts::default();
+    let mut from = 0;
+    for text in tensors {
+        let start = text.as_ptr().addr() - json.as_ptr().addr();
+        counts.add(&json[from..start]);
+        from = start + text.len();
+    }
+    counts.add(&json[from..]);
+    counts.check(1)
+}
+
+#[derive(Default)]
+struct JsonCounts {
     /// Objects, lists and fields.
     parts: u64,
     /// Those that follow a comma.
     values: u64,
 }
 
-impl Census {
-    pub(super) fn of(json: &[u8]) -> Self {
-        let (mut census, mut is_in_string, mut bytes) = (Self::default(), false, json.iter());
+impl JsonCounts {
+    /// `json` begins outside any string.
+    fn add(&mut self, json: &[u8]) {
+        let mut is_in_string = false;
+        let mut bytes = json.iter();
         while let Some(byte) = bytes.next() {
             match (byte, is_in_string) {
                 (b'"', _) => is_in_string = !is_in_string,
                 (b'\\', true) => _ = bytes.next(),
-                (b'[' | b'{' | b':', false) => census.parts += 1,
-                (b',', false) => census.values += 1,
+                (b'[' | b'{' | b':', false) => self.parts += 1,
+                (b',', false) => self.values += 1,
                 _ => {}
             }
         }
-        census
     }
 
-    pub(super) fn plus(self, other: Self) -> Self {
-        Self { parts: self.parts + other.parts, values: self.values + other.values }
-    }
-
-    pub(super) fn check(self, copies: u64) -> Result<(), JobError> {
-        for (count, most, what) in
-            [(self.parts, MAX_PARTS, "objects, lists and fields"), (self.values, MAX_VALUES, "values")]
-        {
+    fn check(&self, copies: u64) -> Result<(), JobError> {
+        let limits = [(self.parts, MAX_PARTS, "objects, lists and fields"), (self.values, MAX_VALUES, "values")];
+        for (count, limit, what) in limits {
             let count = count.saturating_mul(copies);
-            if count > most {
-                let detail = format!("the request comes to {count} {what} beside its tensors; use at most {most}");
-                return Err(JobError::new("too_large", detail));
+            if count > limit {
+                let detail = format!("the request comes to {count} {what} beside its tensors; use at most {limit}");
+                return Err(JobError::new(ErrorCode::TooLarge, detail));
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use joulemux_kernels::{MAX_TENSOR_BYTES, Refusal, Tensor, Values};
 
-use crate::JobError;
+use crate::{ErrorCode, JobError};
 
 /// A NumPy element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl Element {
     /// Refuses a shape that would be over the limit even in the narrowest type that this one can become.
     pub(super) fn check_size(self, shape: &[usize], limit_bytes: u64) -> Result<(), JobError> {
         let value_bytes: u64 = if self.is_float() || self.name == "int32" { 4 } else { 1 };
-        check_size(shape, shape.iter().fold(value_bytes, |bytes, &size| bytes.saturating_mul(size as u64)), limit_bytes)
+        check_tensor_size(shape, shape.iter().fold(value_bytes, |bytes, &size| bytes.saturating_mul(size as u64)), limit_bytes)
     }
 
     /// Refuses data of another length than the shape needs, before anything is allocated for it.
@@ -127,18 +127,18 @@ impl Element {
         if is_narrow {
             return Ok(narrow);
         }
-        check_size(narrow.shape(), narrow.bytes().len() as u64 * 4, MAX_TENSOR_BYTES as u64)?;
+        check_tensor_size(narrow.shape(), narrow.bytes().len() as u64 * 4, MAX_TENSOR_BYTES as u64)?;
         Ok(Tensor::new(narrow.shape().into(), Values::Int32(numbers.map(|number| number as i32).collect()))?)
     }
 }
 
-/// No setting raises the limit beyond what the kernels take.
-pub(super) fn check_size(shape: &[usize], size_bytes: u64, limit_bytes: u64) -> Result<(), JobError> {
+/// Refuses a tensor beyond the limit. No setting raises that beyond what the kernels take.
+pub fn check_tensor_size(shape: &[usize], size_bytes: u64, limit_bytes: u64) -> Result<(), JobError> {
     let limit_bytes = limit_bytes.min(MAX_TENSOR_BYTES as u64);
     if size_bytes > limit_bytes {
         let cause = format!("shape {shape:?} takes at least {size_bytes} bytes");
         return Err(JobError::new(
-            "too_large",
+            ErrorCode::TooLarge,
             format!("{cause}; the limit is {limit_bytes} (--max-tensor-mib), so split the job"),
         ));
     }
@@ -146,7 +146,7 @@ pub(super) fn check_size(shape: &[usize], size_bytes: u64, limit_bytes: u64) -> 
 }
 
 pub(super) fn unsupported(name: &str) -> JobError {
-    JobError::new("unsupported_dtype", format!("the dtype is {name}; use an integer type, float16, float32 or float64"))
+    JobError::new(ErrorCode::UnsupportedDtype, format!("the dtype is {name}; use an integer type, float16, float32 or float64"))
 }
 
 /// An int32 tensor as int8, if every value fits.
@@ -159,5 +159,5 @@ pub(super) fn narrow_to_int8(tensor: &Tensor) -> Result<Tensor, JobError> {
 }
 
 fn too_wide(value: &str) -> JobError {
-    JobError::new("unsupported_dtype", format!("{value}, but an integer GEMM takes -128 to 127; use float32"))
+    JobError::new(ErrorCode::UnsupportedDtype, format!("{value}, but an integer GEMM takes -128 to 127; use float32"))
 }

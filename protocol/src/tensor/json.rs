@@ -4,50 +4,98 @@ use std::fmt;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use joulemux_kernels::{MAX_TENSOR_BYTES, Tensor};
-use serde::Deserialize;
-use serde::de::{self, DeserializeSeed, SeqAccess, Visitor};
+use joulemux_kernels::{Dtype, MAX_TENSOR_BYTES, Tensor};
+use serde::de::{self, DeserializeSeed, IntoDeserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use utoipa::ToSchema;
 
-use super::cache::Operand;
 use super::element::Element;
-use super::npy::{self, Ref};
-use crate::JobError;
+use super::{Operand, OutputForm, OutputValues, TensorInfo, TensorOutput, TensorRef, npy};
+use crate::{ErrorCode, JobError};
 
 /// Far more than a tensor may have. Reading stops here, so that a long list takes no memory.
 const MAX_LISTED_AXES: usize = 64;
 
-/// A tensor as a caller wrote it. The numbers stay text until they are read into one flat list.
-#[derive(Debug, Deserialize)]
+/// An operand: `{dtype, shape, data}`, `{dtype, shape, base64}` or `{ref}`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct TensorJson {
+pub struct TensorJson {
+    /// A NumPy integer type, float16, float32 or float64.
+    #[serde(skip_serializing_if = "Option::is_none")]
     dtype: Option<String>,
-    shape: Option<Shape>,
+    /// The size of each axis.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<usize>>)]
+    shape: Option<Axes>,
+    /// The values, flat or nested. A softmax takes "-inf" as a mask.
+    // They stay text until they are read into one flat list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<serde_json::Value>>)]
     data: Option<Box<RawValue>>,
+    /// The values as little-endian, row-major bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
     base64: Option<String>,
+    /// The name of a stored tensor.
+    #[serde(skip_serializing_if = "Option::is_none")]
     r#ref: Option<String>,
     /// An output can be passed on as an input, so its digest is accepted, and checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
     digest: Option<String>,
 }
 
 impl TensorJson {
     pub(crate) const FORMS: &str = "{dtype, shape, data}, {dtype, shape, base64} or {ref}";
 
-    pub(super) fn stored_name(&self) -> Result<Option<Ref>, JobError> {
-        self.r#ref
-            .as_ref()
-            .filter(|_| self.data.is_none() && self.base64.is_none())
-            .map(|name| name.parse())
-            .transpose()
+    /// The contents of a `.npy` file, in its own dtype.
+    pub fn from_npy(file: &[u8]) -> Result<Self, JobError> {
+        let array = npy::parse(file)?;
+        Ok(Self {
+            dtype: Some(array.element.name.into()),
+            shape: Some(Axes(array.shape)),
+            base64: Some(BASE64_STANDARD.encode(array.bytes)),
+            ..Self::default()
+        })
+    }
+
+    /// A stored tensor.
+    pub fn from_ref(name: TensorRef) -> Self {
+        Self { r#ref: Some(name.to_string()), ..Self::default() }
+    }
+
+    /// The stored tensor that it names, unless it holds its values.
+    pub fn stored_ref(&self) -> Result<Option<TensorRef>, JobError> {
+        match &self.r#ref {
+            Some(name) if self.data.is_none() && self.base64.is_none() => name.parse().map(Some),
+            _ => Ok(None),
+        }
     }
 
     /// The shape that the values claim to have, if a tensor may be that large.
-    pub(super) fn inline_shape(&self, limit_bytes: u64) -> Result<Vec<usize>, JobError> {
+    pub fn inline_shape(&self, limit_bytes: u64) -> Result<Vec<usize>, JobError> {
         Ok(self.inline_type(limit_bytes)?.1.into())
     }
 
+    /// The length of its values as they are written.
+    pub fn text_bytes(&self) -> u64 {
+        (self.data.as_ref().map_or(0, |data| data.get().len()) + self.base64.as_ref().map_or(0, String::len)) as u64
+    }
+
+    /// Reads it as a response's output, which must match its digest.
+    pub fn to_output(&self) -> Result<TensorOutput, JobError> {
+        let Some(digest) = self.stored_ref()? else {
+            let operand = self.inline(&mut Vec::new())?;
+            let form = if self.data.is_some() { OutputForm::Data } else { OutputForm::Base64 };
+            return Ok(TensorOutput::new(operand.tensor.clone(), operand.digest(), form));
+        };
+        let (Some(dtype), Some(Axes(shape))) = (&self.dtype, &self.shape) else { return Err(incomplete()) };
+        let dtype = Dtype::deserialize(dtype.as_str().into_deserializer())
+            .map_err(|error: de::value::Error| JobError::invalid(error.to_string()))?;
+        Ok(TensorOutput { info: TensorInfo { dtype, shape: shape.clone(), digest }, values: OutputValues::Ref })
+    }
+
     /// The memory of the text and of its values. A shape counts only as far as the text can fill it.
-    pub(super) fn inline_bytes(&self, shape: &[usize]) -> u64 {
+    pub fn inline_bytes(&self, shape: &[usize]) -> u64 {
         let values = shape.iter().fold(1, |count: u64, &size| count.saturating_mul(size as u64));
         let bytes = |text: &str, value_bytes: u64| text.len() as u64 + values.min(text.len() as u64) * value_bytes;
         // `data` passes through a list of float64.
@@ -56,7 +104,7 @@ impl TensorJson {
     }
 
     fn inline_type(&self, limit_bytes: u64) -> Result<(Element, &[usize]), JobError> {
-        let (Some(dtype), Some(Shape(shape)), None) = (&self.dtype, &self.shape, &self.r#ref) else {
+        let (Some(dtype), Some(Axes(shape)), None) = (&self.dtype, &self.shape, &self.r#ref) else {
             return Err(incomplete());
         };
         let element = Element::named(dtype)?;
@@ -67,14 +115,14 @@ impl TensorJson {
     /// The tensor, from the request itself or from `find`.
     pub(super) fn resolve(
         &self,
-        find: &dyn Fn(Ref) -> Result<Arc<Operand>, JobError>,
+        find: &dyn Fn(TensorRef) -> Result<Arc<Operand>, JobError>,
         warnings: &mut Vec<String>,
     ) -> Result<Arc<Operand>, JobError> {
-        let Some(name) = self.stored_name()? else { return self.inline(warnings) };
+        let Some(name) = self.stored_ref()? else { return self.inline(warnings) };
         let operand = find(name)?;
         let (dtype, shape) = (operand.tensor.dtype(), operand.tensor.shape());
-        if self.shape.as_ref().is_some_and(|Shape(claimed)| claimed != shape) {
-            return Err(JobError::new("shape_mismatch", format!("{name} has shape {shape:?}; leave out the shape")));
+        if self.shape.as_ref().is_some_and(|Axes(claimed)| claimed != shape) {
+            return Err(JobError::new(ErrorCode::ShapeMismatch, format!("{name} has shape {shape:?}; leave out the shape")));
         }
         if self.dtype.as_ref().is_some_and(|claimed| *claimed != dtype.to_string()) {
             return Err(JobError::invalid(format!("{name} is {dtype}; leave out the dtype")));
@@ -112,16 +160,16 @@ fn decode_base64(text: &str) -> Result<Vec<u8>, JobError> {
     bytes.map_err(|error| JobError::invalid(format!("base64 is not padded standard base64: {error}")))
 }
 
-#[derive(Debug)]
-struct Shape(Vec<usize>);
+#[derive(Clone, Debug, Serialize)]
+struct Axes(Vec<usize>);
 
-impl<'de> Deserialize<'de> for Shape {
+impl<'de> Deserialize<'de> for Axes {
     fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Self(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Shape {
+impl<'de> Visitor<'de> for Axes {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -145,7 +193,7 @@ impl<'de> Visitor<'de> for Shape {
 /// Reads flat or nested numbers. Nested lists must follow the shape.
 fn flatten(data: &RawValue, shape: &[usize]) -> Result<Vec<f64>, JobError> {
     let is_flat = data.get().strip_prefix('[').is_some_and(|rest| !rest.trim_start().starts_with('['));
-    let mut flat = Flat { numbers: Vec::new(), needed: Tensor::element_count(shape)?, given: 0, code: "invalid" };
+    let mut flat = Flat { numbers: Vec::new(), needed: Tensor::element_count(shape)?, given: 0, code: ErrorCode::Invalid };
     // A flat list of the wrong length is reported below, with both lengths.
     let sizes = if is_flat { vec![None] } else { shape.iter().copied().map(Some).collect() };
     let read = Level { sizes: &sizes, flat: &mut flat }.deserialize(data);
@@ -153,12 +201,12 @@ fn flatten(data: &RawValue, shape: &[usize]) -> Result<Vec<f64>, JobError> {
     read.map_err(|error| {
         let error = error.to_string();
         let cause = error.split(" at line ").next().unwrap_or_default();
-        let code = if cause == "number out of range" { "non_finite" } else { code };
+        let code = if cause == "number out of range" { ErrorCode::NonFinite } else { code };
         JobError::new(code, format!("data of shape {shape:?}, after {given} values: {cause}"))
     })?;
     if given != needed {
         let detail = format!("shape {shape:?} needs {needed} values, but {given} were given");
-        return Err(JobError::new("shape_mismatch", detail));
+        return Err(JobError::new(ErrorCode::ShapeMismatch, detail));
     }
     Ok(numbers)
 }
@@ -169,7 +217,7 @@ struct Flat {
     needed: usize,
     given: usize,
     /// The code of the error, if reading fails.
-    code: &'static str,
+    code: ErrorCode,
 }
 
 /// Expects lists of these sizes around each number.
@@ -180,7 +228,7 @@ struct Level<'a> {
 
 impl Level<'_> {
     fn misshapen<E: de::Error>(self, cause: impl fmt::Display) -> Result<(), E> {
-        self.flat.code = "shape_mismatch";
+        self.flat.code = ErrorCode::ShapeMismatch;
         Err(E::custom(cause))
     }
 }
@@ -241,17 +289,3 @@ impl<'de> Visitor<'de> for Level<'_> {
     }
 }
 
-/// A `.npy` file as an operand of a job, in its own dtype.
-pub fn npy_to_operand(file: &[u8]) -> Result<serde_json::Value, JobError> {
-    let array = npy::parse(file)?;
-    Ok(
-        serde_json::json!({"dtype": array.element.name, "shape": array.shape, "base64": BASE64_STANDARD.encode(array.bytes)}),
-    )
-}
-
-/// The canonical `.npy` file of a response's `output`, which must hold its values and match its digest.
-pub fn output_to_npy(output_json: &str) -> Result<Vec<u8>, JobError> {
-    let output: TensorJson = serde_json::from_str(output_json).map_err(|error| JobError::invalid(error.to_string()))?;
-    let tensor = &output.inline(&mut Vec::new())?.tensor;
-    Ok([&npy::canonical_header(tensor), tensor.bytes()].concat())
-}

@@ -1,24 +1,20 @@
 //! Reads any ordinary `.npy` file, and writes the canonical one whose digest names a tensor.
 
 use std::borrow::Cow;
-use std::fmt;
-use std::str::FromStr;
 
 use joulemux_kernels::{Dtype, MAX_TENSOR_BYTES, Tensor};
 use py_literal::Value;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use sha2::{Digest, Sha256};
 
 use super::element::{Element, unsupported};
-use crate::JobError;
+use crate::{ErrorCode, JobError};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit on what it parses.
 const MAX_HEADER_BYTES: usize = 10_000;
 /// Without its padding. A plain header takes a tenth of this.
 const MAX_DICT_BYTES: usize = 1024;
-/// Enough for the most axes that a tensor has.
-pub(super) const MAX_CANONICAL_HEADER_BYTES: u64 = 256;
+/// Enough for the header of a canonical file with the most axes that a tensor has.
+pub const MAX_CANONICAL_HEADER_BYTES: u64 = 256;
 
 /// An array as it was saved, but little-endian and row-major.
 pub(super) struct Array<'a> {
@@ -27,17 +23,28 @@ pub(super) struct Array<'a> {
     pub(super) bytes: Cow<'a, [u8]>,
 }
 
-impl Array<'_> {
-    pub(super) fn into_tensor(self, warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
-        self.element.decode(self.shape, &self.bytes, warnings)
-    }
-}
-
 struct Layout {
     element: Element,
     shape: Vec<usize>,
     is_fortran_order: bool,
     is_big_endian: bool,
+}
+
+/// The tensor in any ordinary file, converted to a type that kernels take.
+pub fn read(file: &[u8], warnings: &mut Vec<String>) -> Result<Tensor, JobError> {
+    let Array { element, shape, bytes } = parse(file)?;
+    element.decode(shape, &bytes, warnings)
+}
+
+/// Refuses a file whose tensor would be over the limit, from its header alone.
+pub fn check_size(file: &[u8], limit_bytes: u64) -> Result<(), JobError> {
+    let (Layout { element, shape, .. }, _) = read_layout(file)?;
+    element.check_size(&shape, limit_bytes)
+}
+
+/// The canonical file of a tensor.
+pub fn write(tensor: &Tensor) -> Vec<u8> {
+    [&canonical_header(tensor), tensor.bytes()].concat()
 }
 
 pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
@@ -52,7 +59,7 @@ pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
 }
 
 /// The dtype and shape of a stored tensor, from the start of its file, if they fit the file's size.
-pub(super) fn read_canonical_header(start: &[u8], file_bytes: u64) -> Option<(Dtype, Vec<usize>)> {
+pub fn read_canonical_header(start: &[u8], file_bytes: u64) -> Option<(Dtype, Vec<usize>)> {
     let (Layout { element, shape, .. }, data) = read_layout(start).ok()?;
     let header_bytes = start.len() - data.len();
     element.check_length(&shape, (file_bytes as usize).checked_sub(header_bytes)?).ok()?;
@@ -117,7 +124,7 @@ fn without_long_suffixes(dict: &str) -> String {
 }
 
 fn malformed(cause: &str) -> JobError {
-    JobError::new("malformed", format!("not a .npy file: {cause}; write one with numpy.save"))
+    JobError::new(ErrorCode::Malformed, format!("not a .npy file: {cause}; write one with numpy.save"))
 }
 
 fn to_row_major(data: &[u8], shape: &[usize], size_bytes: usize) -> Vec<u8> {
@@ -126,7 +133,8 @@ fn to_row_major(data: &[u8], shape: &[usize], size_bytes: usize) -> Vec<u8> {
         // Reading the index's digits in the other order gives the column-major offset.
         let mut source = 0;
         for &size in shape.iter().rev() {
-            (source, offset) = (source * size + offset % size, offset / size);
+            source = source * size + offset % size;
+            offset /= size;
         }
         row_major.extend_from_slice(&data[source * size_bytes..][..size_bytes]);
     }
@@ -134,7 +142,7 @@ fn to_row_major(data: &[u8], shape: &[usize], size_bytes: usize) -> Vec<u8> {
 }
 
 /// What `numpy.save` writes before the data.
-pub(super) fn canonical_header(tensor: &Tensor) -> Vec<u8> {
+pub fn canonical_header(tensor: &Tensor) -> Vec<u8> {
     let descr = match tensor.dtype() {
         Dtype::Int8 => "|i1",
         Dtype::Int32 => "<i4",
@@ -147,43 +155,4 @@ pub(super) fn canonical_header(tensor: &Tensor) -> Vec<u8> {
     let spare = sizes.first().map_or(0, |first| 21 - first.len());
     let length = (10 + dict.len() + spare + 2).next_multiple_of(64) - 10;
     [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), format!("{dict:0$}\n", length - 1).as_bytes()].concat()
-}
-
-/// The SHA-256 of a tensor's canonical `.npy`, written `sha256:<hex>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Ref(pub(crate) [u8; 32]);
-
-impl Ref {
-    pub(crate) fn of(tensor: &Tensor) -> Self {
-        Self(Sha256::new_with_prefix(canonical_header(tensor)).chain_update(tensor.bytes()).finalize().into())
-    }
-}
-
-impl fmt::Display for Ref {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sha256:{}", hex::encode(self.0))
-    }
-}
-
-impl Serialize for Ref {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Ref {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-    }
-}
-
-impl FromStr for Ref {
-    type Err = JobError;
-
-    fn from_str(text: &str) -> Result<Self, JobError> {
-        let digest = text.strip_prefix("sha256:").and_then(|digest| hex::FromHex::from_hex(digest).ok());
-        digest
-            .map(Self)
-            .ok_or_else(|| JobError::invalid(format!("the ref is {text:?}; it must be sha256: and 64 hex digits")))
-    }
 }

@@ -1,134 +1,143 @@
-//! The operands of a GEMM or a softmax, read and checked.
+//! The operands of a GEMM or a softmax, as they are sent and once they are read.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
-use joulemux_kernels::{Tensor, TensorPlan};
-use serde_json::{Map, Value, json};
+use joulemux_kernels::{Dtype, Refusal, Tensor, TensorPlan};
+use serde::{Deserialize, Serialize};
 
-use super::cache::Operand;
-use super::{Needs, OutputForm, Ref, Store, TensorJson, TensorOutput, npy};
-use crate::JobError;
+use super::element::narrow_to_int8;
+use super::{OutputForm, TensorInfo, TensorJson, TensorRef};
+use crate::{JobError, Op};
 
-#[derive(Debug)]
-pub(crate) struct TensorTask {
-    pub(crate) operands: Operands,
-    pub(crate) output: Option<OutputForm>,
+/// A GEMM or a softmax, as it was asked for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TensorTask {
+    /// The operation and its operands.
+    pub operands: TensorOperands,
+    /// The form of the result. The default follows its size.
+    pub output: Option<OutputForm>,
 }
 
-#[derive(Debug)]
-pub(crate) enum Operands {
+/// An operation and its operands, whose values have not been read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TensorOperands {
+    /// `a` and `b`.
     Gemm(Box<[TensorJson; 2]>),
+    /// `x`.
     Softmax(Box<TensorJson>),
 }
 
-impl Operands {
-    pub(crate) fn op(&self) -> &'static str {
+/// Operands that any fabric can run.
+#[derive(Debug)]
+pub struct TensorInputs {
+    /// The checked work.
+    pub plan: Arc<TensorPlan<'static>>,
+    /// Each operand by its field, in order.
+    pub operands: Vec<(&'static str, Arc<Operand>)>,
+    /// What was rounded on the way.
+    pub warnings: Vec<String>,
+}
+
+impl TensorOperands {
+    /// The operation.
+    pub fn op(&self) -> Op {
         match self {
-            Self::Gemm(_) => "gemm",
-            Self::Softmax(_) => "softmax",
+            Self::Gemm(_) => Op::Gemm,
+            Self::Softmax(_) => Op::Softmax,
+        }
+    }
+
+    /// Each operand by its field, in order.
+    pub fn fields(&self) -> Vec<(&'static str, &TensorJson)> {
+        match self {
+            Self::Gemm(operands) => vec![("a", &operands[0]), ("b", &operands[1])],
+            Self::Softmax(x) => vec![("x", x)],
         }
     }
 
     /// Those that are sent by `ref`. A name that is none is reported when the operand is read.
-    pub(crate) fn stored_names(&self) -> impl Iterator<Item = Ref> {
-        self.all().iter().filter_map(|operand| operand.stored_name().ok()?)
+    pub fn stored_refs(&self) -> Vec<TensorRef> {
+        self.fields().into_iter().filter_map(|(_, operand)| operand.stored_ref().ok()?).collect()
     }
 
-    fn all(&self) -> &[TensorJson] {
-        match self {
-            Self::Gemm(operands) => &**operands,
-            Self::Softmax(x) => std::slice::from_ref(x),
+    /// Reads and checks the values. `find` gives those that are sent by `ref`.
+    pub fn read(&self, find: &dyn Fn(TensorRef) -> Result<Arc<Operand>, JobError>) -> Result<TensorInputs, JobError> {
+        let mut operands = Vec::new();
+        let mut warnings = Vec::new();
+        for (field, json) in self.fields() {
+            let mut own_warnings = Vec::new();
+            let mut operand = json.resolve(find, &mut own_warnings);
+            if self.op() == Op::Gemm {
+                operand = operand.and_then(Operand::for_gemm);
+            }
+            operands.push((field, operand.map_err(|error| error.in_field(field))?));
+            warnings.extend(own_warnings.into_iter().map(|warning| format!("{field}: {warning}")));
         }
-    }
-}
-
-/// A task that any fabric can run.
-pub(crate) struct CheckedTask {
-    pub(crate) op: &'static str,
-    pub(crate) plan: Arc<TensorPlan<'static>>,
-    /// A key for a right operand that was sent by `ref`, and so is worth keeping packed. It differs
-    /// between callers, so that a weight's being resident tells nothing of another's tensors.
-    pub(crate) stored_weight: Option<Ref>,
-    /// The size of each operand that was sent by `ref`, and 0 for any other.
-    pub(crate) stored_bytes: [u64; 2],
-    pub(crate) result_bytes: u64,
-    pub(crate) warnings: Vec<String>,
-    inputs: Vec<(&'static str, Arc<Operand>)>,
-    form: OutputForm,
-    caller: String,
-}
-
-impl CheckedTask {
-    pub(crate) fn new(task: TensorTask, store: &Store, caller: &str) -> Result<Self, JobError> {
-        let needs = Needs::of(&task, store, caller)?;
-        let weight = if let Operands::Gemm(operands) = &task.operands { operands[1].stored_name()? } else { None };
-        let stored_weight = weight.map(|name| Store::private_key(caller, name));
-        let checked = Self::read(&task.operands, &|name| store.operand(caller, name))?;
-        let mut stored_bytes = [0; 2];
-        for ((size_bytes, json), (_, operand)) in stored_bytes.iter_mut().zip(task.operands.all()).zip(&checked.inputs)
-        {
-            *size_bytes = json.stored_name()?.map_or(0, |_| operand.tensor.bytes().len() as u64);
-        }
-        let (result_bytes, form) = (needs.result_bytes(), needs.form);
-        Ok(Self { stored_weight, stored_bytes, result_bytes, form, caller: caller.into(), ..checked })
-    }
-
-    /// A task whose refs name some of these `.npy` files. Only the kernels' own limits apply.
-    pub(crate) fn offline(task: TensorTask, npy_files: &[Vec<u8>]) -> Result<Self, JobError> {
-        let read = |file: &Vec<u8>| Ok(Operand::new(npy::parse(file)?.into_tensor(&mut Vec::new())?, None));
-        let given = npy_files.iter().map(read).collect::<Result<Vec<_>, JobError>>()?;
-        Self::read(&task.operands, &|name| {
-            let found = given.iter().find(|operand| operand.digest() == name).cloned();
-            found
-                .ok_or_else(|| JobError::new("not_found", format!("no file holds the tensor {name}; add --input FILE")))
-        })
-    }
-
-    fn read(operands: &Operands, find: &dyn Fn(Ref) -> Result<Arc<Operand>, JobError>) -> Result<Self, JobError> {
-        let (mut warnings, mut inputs) = (Vec::new(), Vec::new());
-        let mut read = |field: &'static str, json: &TensorJson| -> Result<Tensor, JobError> {
-            let mut own = Vec::new();
-            let operand = json.resolve(find, &mut own);
-            let operand = if let Operands::Gemm(_) = operands { operand.and_then(Operand::for_gemm) } else { operand };
-            let operand = operand.map_err(|error| error.in_field(field))?;
-            warnings.extend(own.into_iter().map(|warning| format!("{field}: {warning}")));
-            inputs.push((field, Arc::clone(&operand)));
-            Ok(operand.tensor.clone())
+        let tensor = |index: usize| operands[index].1.tensor.clone();
+        let plan = match self {
+            Self::Gemm(_) => TensorPlan::gemm(tensor(0), tensor(1)),
+            Self::Softmax(_) => TensorPlan::softmax(tensor(0)),
         };
-        let plan = Arc::new(match operands {
-            Operands::Softmax(x) => TensorPlan::softmax(read("x", x)?)?,
-            Operands::Gemm(operands) => TensorPlan::gemm(read("a", &operands[0])?, read("b", &operands[1])?)?,
-        });
-        let (op, form) = (operands.op(), OutputForm::Base64);
-        Ok(Self {
-            op,
-            plan,
-            stored_weight: None,
-            stored_bytes: [0; 2],
-            result_bytes: 0,
-            warnings,
-            inputs,
-            form,
-            caller: String::new(),
-        })
+        let plan = plan.map_err(|refusal| self.blame(refusal))?;
+        Ok(TensorInputs { plan: Arc::new(plan), operands, warnings })
     }
 
-    /// What a receipt says of the operands.
-    pub(crate) fn describe_inputs(&self) -> Map<String, Value> {
-        self.inputs.iter().map(|(field, input)| ((*field).into(), describe(&input.tensor, input.digest()))).collect()
-    }
-
-    /// The result in the form that was asked for, and what a receipt says of it.
-    pub(crate) fn output(&self, tensor: Tensor, store: &Store) -> Result<(TensorOutput, Value), JobError> {
-        let digest = Ref::of(&tensor);
-        if self.form == OutputForm::Ref {
-            store.keep_result(&self.caller, digest, &tensor)?;
+    /// A refusal of these operands. One of their shapes or types is laid to the first.
+    pub fn blame(&self, refusal: Refusal) -> JobError {
+        match (self, &refusal) {
+            (Self::Gemm(_), Refusal::ShapeMismatch(_) | Refusal::UnsupportedDtype(_)) => {
+                JobError::from(refusal).with_param("a")
+            }
+            (Self::Softmax(_), _) => JobError::from(refusal).with_param("x"),
+            _ => refusal.into(),
         }
-        let described = describe(&tensor, digest);
-        Ok((TensorOutput { tensor, digest, form: self.form }, described))
     }
 }
 
-fn describe(tensor: &Tensor, digest: Ref) -> Value {
-    json!({"dtype": tensor.dtype(), "shape": tensor.shape(), "digest": digest})
+impl TensorInputs {
+    /// What a receipt says of the operands. It hashes those that have not been.
+    pub fn describe(&self) -> BTreeMap<String, TensorInfo> {
+        self.operands.iter().map(|(field, operand)| ((*field).into(), operand.info())).collect()
+    }
+}
+
+/// A tensor, with what has been worked out from it.
+#[derive(Debug)]
+pub struct Operand {
+    /// The values.
+    pub tensor: Tensor,
+    digest: OnceLock<TensorRef>,
+    narrowed: OnceLock<Result<Arc<Self>, JobError>>,
+}
+
+impl Operand {
+    /// With its digest, if that is known.
+    pub fn new(tensor: Tensor, digest: Option<TensorRef>) -> Arc<Self> {
+        Arc::new(Self { tensor, digest: digest.map(OnceLock::from).unwrap_or_default(), narrowed: OnceLock::new() })
+    }
+
+    /// Hashes the tensor the first time.
+    pub fn digest(&self) -> TensorRef {
+        *self.digest.get_or_init(|| TensorRef::of(&self.tensor))
+    }
+
+    /// The memory of its values, with the int8 copy that a GEMM may add.
+    pub fn memory_bytes(&self) -> u64 {
+        let size_bytes = self.tensor.bytes().len() as u64;
+        if self.tensor.dtype() == Dtype::Int32 { size_bytes + size_bytes / 4 } else { size_bytes }
+    }
+
+    fn info(&self) -> TensorInfo {
+        TensorInfo::of(&self.tensor, self.digest())
+    }
+
+    /// As a GEMM takes it: int32 is narrowed if every value fits.
+    fn for_gemm(self: Arc<Self>) -> Result<Arc<Self>, JobError> {
+        if self.tensor.dtype() != Dtype::Int32 {
+            return Ok(self);
+        }
+        self.narrowed.get_or_init(|| Ok(Self::new(narrow_to_int8(&self.tensor)?, None))).clone()
+    }
 }

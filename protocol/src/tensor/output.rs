@@ -1,101 +1,169 @@
-//! A tensor inside a response.
+//! A tensor inside a response or a receipt.
 
 use base64::display::Base64Display;
 use base64::prelude::BASE64_STANDARD;
 use joulemux_kernels::{Dtype, Tensor, Values};
-use serde::ser::SerializeMap;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
-use super::{Hold, Ref, Store};
-use crate::JobError;
+use super::{TensorJson, TensorRef};
+use crate::{ErrorCode, JobError};
 
 /// By default, a larger result is stored and named instead of being spelled out.
 const DEFAULT_DATA_VALUES: u64 = 4096;
 const MAX_DATA_VALUES: u64 = 1 << 22;
 
 /// How a response carries a tensor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum OutputForm {
+pub enum OutputForm {
+    /// As a flat list of numbers.
     #[default]
     Data,
+    /// As little-endian bytes.
     Base64,
+    /// Stored, and named by its digest.
     Ref,
 }
 
 impl OutputForm {
-    pub(super) fn is_large(values: u64) -> bool {
+    /// Whether a result of this many values is stored by default.
+    pub fn is_large(values: u64) -> bool {
         values > DEFAULT_DATA_VALUES
     }
 
     /// The form for a result of this many values.
-    pub(super) fn choose(asked: Option<Self>, values: u64) -> Result<Self, JobError> {
+    pub fn choose(asked: Option<Self>, values: u64) -> Result<Self, JobError> {
         match asked {
-            Some(Self::Data) if values > MAX_DATA_VALUES => Err(JobError::new(
-                "too_large",
-                format!("output is data, which holds up to {MAX_DATA_VALUES} values, not {values}; use base64 or ref"),
-            )),
+            Some(Self::Data) if values > MAX_DATA_VALUES => {
+                let cause = format!("output is data, which holds up to {MAX_DATA_VALUES} values, not {values}");
+                Err(JobError::new(ErrorCode::TooLarge, format!("{cause}; use base64 or ref")).with_param("output"))
+            }
             Some(form) => Ok(form),
-            None => Ok(if Self::is_large(values) { Self::Ref } else { Self::Data }),
+            None if Self::is_large(values) => Ok(Self::Ref),
+            None => Ok(Self::Data),
         }
     }
+}
 
-    /// The most memory that a result takes, with its JSON.
-    pub(super) fn memory_bytes(self, values: u64) -> u64 {
-        let json_bytes_per_value = match self {
-            Self::Data => 25,
-            Self::Base64 => 6,
-            Self::Ref => 0,
-        };
-        values * (4 + json_bytes_per_value)
+/// A tensor without its values.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TensorInfo {
+    /// The element type.
+    pub dtype: Dtype,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+    /// Of the canonical `.npy` file.
+    pub digest: TensorRef,
+}
+
+impl TensorInfo {
+    /// Of a tensor whose digest is known.
+    pub fn of(tensor: &Tensor, digest: TensorRef) -> Self {
+        Self { dtype: tensor.dtype(), shape: tensor.shape().into(), digest }
     }
 }
 
 /// The `output` of a GEMM or a softmax.
-#[derive(Debug)]
-pub(crate) struct TensorOutput {
-    pub(crate) tensor: Tensor,
-    pub(crate) digest: Ref,
-    pub(crate) form: OutputForm,
+#[derive(Clone, Debug)]
+pub struct TensorOutput {
+    /// What the receipt says of it.
+    pub info: TensorInfo,
+    /// Its values, in the form that was asked for.
+    pub values: OutputValues,
+}
+
+/// The values of an output, by their [`OutputForm`].
+#[derive(Clone, Debug)]
+pub enum OutputValues {
+    /// To be written as numbers.
+    Data(Tensor),
+    /// To be written as bytes.
+    Base64(Tensor),
+    /// They are in the caller's store, under the digest.
+    Ref,
 }
 
 impl TensorOutput {
-    /// A result that was stored, to be sent in `form`, and the memory for that, unless it is `held` already.
-    pub(crate) fn load(
-        store: &Store,
-        caller: &str,
-        digest: Ref,
-        form: OutputForm,
-        held: Option<Hold>,
-    ) -> Result<(Self, Hold), JobError> {
-        let (shape, _) = store.outline(caller, digest)?;
-        let memory_bytes = form.memory_bytes(shape.iter().product::<usize>() as u64);
-        let hold = held.map_or_else(|| store.hold_memory(memory_bytes), Ok)?;
-        Ok((Self { tensor: store.tensor(caller, digest)?, digest, form }, hold))
+    /// A tensor whose digest is known, to be written in `form`.
+    pub fn new(tensor: Tensor, digest: TensorRef, form: OutputForm) -> Self {
+        let info = TensorInfo::of(&tensor, digest);
+        let values = match form {
+            OutputForm::Data => OutputValues::Data(tensor),
+            OutputForm::Base64 => OutputValues::Base64(tensor),
+            OutputForm::Ref => OutputValues::Ref,
+        };
+        Self { info, values }
     }
+
+    /// The values, unless they are only named.
+    pub fn tensor(&self) -> Option<&Tensor> {
+        match &self.values {
+            OutputValues::Data(tensor) | OutputValues::Base64(tensor) => Some(tensor),
+            OutputValues::Ref => None,
+        }
+    }
+}
+
+/// A result. It has one of `data`, `base64` and `ref`, and can be sent as an operand of the next job.
+#[derive(Serialize, ToSchema)]
+struct OutputFields<'a> {
+    /// The element type.
+    dtype: Dtype,
+    /// The size of each axis.
+    shape: &'a [usize],
+    /// The values, flat and row-major.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<f64>>, nullable = false)]
+    data: Option<AsNumbers<'a>>,
+    /// The same, as little-endian bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, nullable = false)]
+    base64: Option<AsBase64<'a>>,
+    /// Its name among the caller's stored tensors.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    r#ref: Option<TensorRef>,
+    /// Of the canonical `.npy` file.
+    digest: TensorRef,
 }
 
 impl Serialize for TensorOutput {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry::<_, Dtype>("dtype", &self.tensor.dtype())?;
-        map.serialize_entry("shape", self.tensor.shape())?;
-        match self.form {
-            OutputForm::Data => map.serialize_entry("data", &Data(self.tensor.values()))?,
-            OutputForm::Base64 => {
-                let text = Base64Display::new(self.tensor.bytes(), &BASE64_STANDARD);
-                map.serialize_entry("base64", &format_args!("{text}"))?;
-            }
-            OutputForm::Ref => map.serialize_entry("ref", &self.digest)?,
+        let TensorInfo { dtype, ref shape, digest } = self.info;
+        let mut fields = OutputFields { dtype, shape, data: None, base64: None, r#ref: None, digest };
+        match &self.values {
+            OutputValues::Data(tensor) => fields.data = Some(AsNumbers(tensor.values())),
+            OutputValues::Base64(tensor) => fields.base64 = Some(AsBase64(tensor.bytes())),
+            OutputValues::Ref => fields.r#ref = Some(digest),
         }
-        map.serialize_entry("digest", &self.digest)?;
-        map.end()
+        fields.serialize(serializer)
     }
 }
 
-struct Data<'a>(&'a Values);
+impl<'de> Deserialize<'de> for TensorOutput {
+    /// Values that do not match the digest are refused.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        TensorJson::deserialize(deserializer)?.to_output().map_err(de::Error::custom)
+    }
+}
 
-impl Serialize for Data<'_> {
+impl PartialSchema for TensorOutput {
+    fn schema() -> RefOr<Schema> {
+        OutputFields::schema()
+    }
+}
+
+impl ToSchema for TensorOutput {
+    fn schemas(schemas: &mut Vec<(String, RefOr<Schema>)>) {
+        OutputFields::schemas(schemas);
+    }
+}
+
+struct AsNumbers<'a>(&'a Values);
+
+impl Serialize for AsNumbers<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.0 {
             Values::Int8(values) => values.serialize(serializer),
@@ -103,5 +171,13 @@ impl Serialize for Data<'_> {
             // Readers parse float64 first, and rounding a shorter spelling twice can change a bit.
             Values::Float32(values) => serializer.collect_seq(values.iter().copied().map(f64::from)),
         }
+    }
+}
+
+struct AsBase64<'a>(&'a [u8]);
+
+impl Serialize for AsBase64<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&Base64Display::new(self.0, &BASE64_STANDARD))
     }
 }
