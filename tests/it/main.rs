@@ -10,6 +10,7 @@ mod data_folder;
 mod desk;
 mod fabrics;
 mod faults;
+mod golden;
 mod inputs;
 mod log;
 mod metering;
