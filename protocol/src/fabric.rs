@@ -6,6 +6,20 @@ use joulemux_scheduler::{Method, Operation};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::Membership;
+
+/// Every fabric, with the reason and the fix for each that is missing.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct FabricList {
+    /// This machine's, and then those of the other nodes.
+    pub fabrics: Vec<FabricReport>,
+    /// What went wrong in measuring their power.
+    pub calibration_faults: Vec<String>,
+    /// Present on a node of a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Membership>,
+}
+
 /// Whether a fabric is given work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -56,6 +70,13 @@ pub struct FabricReport {
     pub resident_weights: usize,
     /// Modules and pipelines compiled in this process.
     pub compilations: Option<u64>,
+}
+
+/// What the router has learned.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct CostList {
+    /// By fabric, operation, size and thread count.
+    pub costs: Vec<CostReport>,
 }
 
 /// What the router expects of one size of one operation on one fabric.
