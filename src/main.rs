@@ -16,5 +16,5 @@ fn main() -> ExitCode {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 
-    cli::conclude(cli::Cli::parse().run()).into()
+    cli::finish(cli::Cli::parse().run()).into()
 }

@@ -3,16 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
-use joulemux_engine::{Backup, back_up};
-use serde_json::json;
+use joulemux_storage::{Backup, back_up};
 
-use super::print;
+use super::io::{print, print_json};
 use super::settings::Settings;
 
 pub(super) fn run(settings: &Settings, dir: &Path) -> Result<()> {
     let backup = back_up(&settings.engine.data_dir, dir)?;
     if settings.json {
-        return print(json!(backup));
+        return print_json(&backup);
     }
     let Backup { origin, entries } = backup;
     print(format!(

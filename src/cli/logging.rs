@@ -1,24 +1,25 @@
 //! The log, on stderr. A service never waits for it: a full pipe would stop every request.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::io::{self, BufWriter, IsTerminal, Stderr, Write};
+use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use clap::ValueEnum;
+use joulemux_util::spawn_named;
+use joulemux_util::thread::thread_name;
 use serde::Deserialize;
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
 const MAX_QUEUED_LINES: usize = 8192;
-const MAX_FLUSH_TIME: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// Lines gather for this long, so that a busy service does not wake the writer for each.
-const GATHER_TIME: Duration = Duration::from_millis(10);
+const BATCH_INTERVAL: Duration = Duration::from_millis(10);
 
 static FORMAT: OnceLock<Format> = OnceLock::new();
-/// Only a service has one.
-static QUEUE: OnceLock<SyncSender<Queued>> = OnceLock::new();
-static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
+/// Only a service has a queue, and a worker that writes it out.
+static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
+static WORKER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -46,33 +47,39 @@ pub(super) struct Options {
     pub(super) level: Option<Level>,
 }
 
-enum Queued {
-    Line(Vec<u8>),
-    /// Dropped once all before it is written.
-    Flush(SyncSender<()>),
+/// Whose log it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Process {
+    Command,
+    Service,
 }
 
-pub(super) fn start(Options { format, level }: Options, is_service: bool) {
+pub(super) fn start(Options { format, level }: Options, process: Process) {
     FORMAT.get_or_init(|| format);
-    if is_service {
-        let (queue, lines) = mpsc::sync_channel(MAX_QUEUED_LINES);
-        if std::thread::Builder::new().name("jmx-stderr".into()).spawn(move || write_out(&lines)).is_ok() {
-            QUEUE.get_or_init(|| queue);
-        }
+    if process == Process::Service {
+        QUEUE.get_or_init(start_worker);
     }
-    let level = match level.unwrap_or(if is_service { Level::Info } else { Level::Warn }) {
-        Level::Error => tracing::Level::ERROR,
-        Level::Warn => tracing::Level::WARN,
-        Level::Info => tracing::Level::INFO,
-        Level::Debug => tracing::Level::DEBUG,
+    let level = match (level, process) {
+        (Some(Level::Error), _) => tracing::Level::ERROR,
+        (Some(Level::Warn), _) | (None, Process::Command) => tracing::Level::WARN,
+        (Some(Level::Info), _) | (None, Process::Service) => tracing::Level::INFO,
+        (Some(Level::Debug), _) => tracing::Level::DEBUG,
     };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(|| Stderr);
+    let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(|| LogWriter);
     match format {
-        Format::Auto | Format::Text if !is_service => log.without_time().init(),
+        Format::Auto | Format::Text if process == Process::Command => log.without_time().init(),
         Format::Text => log.init(),
         Format::Auto if io::stderr().is_terminal() => log.init(),
         Format::Auto | Format::Json => log.json().flatten_event(true).with_span_list(false).init(),
     }
+}
+
+fn start_worker() -> NonBlocking {
+    let stderr = BatchedStderr { buffer: BufWriter::new(io::stderr()), reported_drops: 0 };
+    let builder = NonBlockingBuilder::default().lossy(true).buffered_lines_limit(MAX_QUEUED_LINES);
+    let (queue, worker) = builder.thread_name(&thread_name("stderr")).finish(stderr);
+    *WORKER.lock().unwrap() = Some(worker);
+    queue
 }
 
 pub(super) fn is_only_json() -> bool {
@@ -81,59 +88,68 @@ pub(super) fn is_only_json() -> bool {
 
 /// Says something that is meant for a person, whatever the log's level.
 pub(super) fn announce(text: impl Display) {
-    if is_only_json() { tracing::info!("{text}") } else { Stderr::line(text) }
+    if is_only_json() { tracing::info!("{text}") } else { write_line(format!("{text}\n").as_bytes()) }
 }
 
 pub(super) fn fatal(error: &anyhow::Error) {
-    if is_only_json() { tracing::error!("{error:#}") } else { Stderr::line(format_args!("error: {error:#}")) }
+    if is_only_json() { tracing::error!("{error:#}") } else { write_line(format!("error: {error:#}\n").as_bytes()) }
 }
 
-/// Waits for the queued lines to be written, unless nobody reads them.
+/// Waits for the queued lines to be written, unless nobody reads them. Later lines are lost.
 pub(super) fn flush() {
-    let (flushed, wait) = mpsc::sync_channel(0);
-    if let Some(queue) = QUEUE.get() {
-        std::thread::spawn(|| queue.send(Queued::Flush(flushed)));
-        let _ = wait.recv_timeout(MAX_FLUSH_TIME);
-    }
+    let Some(worker) = WORKER.lock().unwrap().take() else { return };
+    let (flushed, wait) = mpsc::channel();
+    // If the queue is full, the guard says so on stdout, which may be the same unread pipe.
+    let _ = spawn_named("flush", move || {
+        drop(worker);
+        flushed.send(())
+    });
+    let _ = wait.recv_timeout(FLUSH_TIMEOUT);
 }
 
-fn write_out(queue: &Receiver<Queued>) {
-    for first in queue {
-        std::thread::sleep(GATHER_TIME);
-        let (mut text, mut flushes) = (Vec::new(), Vec::new());
-        for queued in [first].into_iter().chain(queue.try_iter().take(MAX_QUEUED_LINES)) {
-            match queued {
-                Queued::Line(line) => text.extend(line),
-                Queued::Flush(flushed) => flushes.push(flushed),
-            }
-        }
-        let _ = io::stderr().write_all(&text);
-        if let lines @ 1.. = DROPPED_LINES.swap(0, Ordering::Relaxed) {
-            tracing::warn!(lines, "log lines were dropped, because stderr was read too slowly");
-        }
-    }
+/// A log that cannot be written is no reason to fail.
+fn write_line(line: &[u8]) {
+    let _ = match QUEUE.get() {
+        Some(queue) => queue.clone().write_all(line),
+        None => io::stderr().write_all(line),
+    };
 }
 
-/// Each write is one whole line. A log that cannot be written is no reason to fail.
-struct Stderr;
+/// The subscriber's writer. Each write is one whole line.
+struct LogWriter;
 
-impl Stderr {
-    fn line(text: impl Display) {
-        let _ = Self.write(format!("{text}\n").as_bytes());
-    }
-}
-
-impl Write for Stderr {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        match QUEUE.get().map(|queue| queue.try_send(Queued::Line(line.into()))) {
-            Some(Ok(())) => {}
-            Some(Err(_)) => _ = DROPPED_LINES.fetch_add(1, Ordering::Relaxed),
-            None => _ = io::stderr().write_all(line),
-        }
+        write_line(line);
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The worker's writer, which it flushes whenever the queue is empty.
+struct BatchedStderr {
+    buffer: BufWriter<Stderr>,
+    reported_drops: usize,
+}
+
+impl Write for BatchedStderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.buffer.write(line)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        // The worker would print this error to stderr, and panic since that fails too.
+        let _ = self.buffer.flush();
+        let drops = QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines());
+        if drops > self.reported_drops {
+            let lines = drops - self.reported_drops;
+            tracing::warn!(lines, "log lines were dropped, because stderr was read too slowly");
+            self.reported_drops = drops;
+        }
+        std::thread::sleep(BATCH_INTERVAL);
         Ok(())
     }
 }

@@ -4,6 +4,8 @@ mod auditing;
 mod backend;
 mod backup;
 mod devices;
+mod error;
+mod io;
 mod jobs;
 mod logging;
 mod progress;
@@ -11,14 +13,16 @@ mod report;
 mod serve;
 mod settings;
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
+use error::UsageError;
+pub(crate) use error::finish;
+use io::{print, print_json, read};
+use logging::Process;
 use settings::{Flags, Settings};
 
 /// Runs GEMM, softmax and LLM decode on whichever fabric needs the least energy, with the same
@@ -60,7 +64,8 @@ impl Cli {
             let cause = format!("--fabric {name} names a node, which only `run` can ask for; leave the node out");
             return Err(UsageError(cause).into());
         }
-        logging::start(settings.log, matches!(self.command, Command::Serve(_)));
+        let process = if matches!(self.command, Command::Serve(_)) { Process::Service } else { Process::Command };
+        logging::start(settings.log, process);
         match self.command {
             Command::Serve(args) => serve::serve(settings, *args),
             Command::Jobs(command) => command.run(settings),
@@ -76,38 +81,4 @@ fn print_completions(shell: Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
     print(String::from_utf8(script)?.trim_end())
-}
-
-/// Reports a command's error, and gives the exit code.
-pub(crate) fn conclude(result: Result<()>) -> u8 {
-    if let Err(error) = &result {
-        logging::fatal(error);
-    }
-    logging::flush();
-    result.map_or_else(|error| if error.is::<UsageError>() { 2 } else { 1 }, |()| 0)
-}
-
-/// A wrong flag or setting that the argument parser cannot see. It gives exit code 2.
-#[derive(Debug)]
-pub(crate) struct UsageError(String);
-
-impl fmt::Display for UsageError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for UsageError {}
-
-/// Prints a line of the result. A reader that has seen enough, such as `head`, is not a fault, and
-/// must not end the command before it has reached its verdict.
-fn print(result: impl fmt::Display) -> Result<()> {
-    match writeln!(io::stdout(), "{result}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot print the result"),
-        _ => Ok(()),
-    }
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }

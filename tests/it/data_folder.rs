@@ -10,7 +10,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::desk::{ASYNC, ended, enqueue, submit};
+use crate::client::{ASYNC, ended, enqueue, submit};
 use crate::support::{Machine, Mounted, Service, decode, eventually, gemm, with};
 
 fn small_job() -> Value {
@@ -116,7 +116,7 @@ fn a_backup_under_load_starts_with_all_that_was_answered_and_finishes_all_that_w
         let service = machine.serve(&format!("{model} --data {name}"));
         assert_has_receipts(&service, &jobs);
         assert_eq!(submit(&service, &key, &decode(2)).body, keyed);
-        crate::desk::send(&service, &format!("DELETE {endless}"), &[], b"");
+        crate::client::send(&service, &format!("DELETE {endless}"), &[], b"");
         assert_eq!(ended(&service, &waiting)["output"], keyed["output"]);
         let listed = service.get_json("/v1/jobs?limit=1000")["jobs"].take();
         for job in listed.as_array().unwrap().iter().filter(|job| job["op"] == "gemm") {

@@ -1,9 +1,10 @@
 //! The same bits on every fabric, and what happens when one is wrong or fails.
 
+use joulemux_testing::{is_required, need};
 use serde_json::{Value, json};
 
 use crate::counters::{after_start, with_tested_cards};
-use crate::support::{Machine, Service, decode, gemm, is_required, need, need_simulator, tensor, with};
+use crate::support::{Machine, Service, decode, gemm, need_simulator, tensor, with};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 

@@ -3,9 +3,10 @@
 use std::fs;
 use std::process::Command;
 
+use joulemux_testing::need;
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Service, gemm, need, tensor};
+use crate::support::{Machine, Service, gemm, tensor};
 
 /// Saves a batch and a weight in each ordinary way, as `<way>-a.npy` and `<way>-b.npy`, and NumPy's own product.
 const SAVE_VARIANTS: &str = r#"

@@ -1,18 +1,21 @@
 //! The real binary, driven as a user would drive it.
 
+mod async_jobs;
 mod audit;
 mod bench;
 mod bounds;
+mod client;
+#[cfg(feature = "cluster")]
 mod cluster;
 mod commands;
 mod counters;
 mod data_folder;
-mod desk;
 mod fabrics;
 mod faults;
 mod golden;
 mod inputs;
 mod log;
+mod machine_lock;
 mod metering;
 mod models;
 mod openai;
@@ -22,4 +25,3 @@ mod replay;
 mod routing;
 mod service;
 mod support;
-mod turns;

@@ -10,11 +10,12 @@ mod mock_hub;
 use std::fs;
 use std::process::Stdio;
 
+use joulemux_testing::need;
 use serde_json::json;
 
 use self::checkpoint::{Checkpoint, FAMILIES, Family};
 use self::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub};
-use crate::support::{Machine, eventually, need, with};
+use crate::support::{Machine, eventually, with};
 
 /// Keeps the machine's own caches, token and proxy out of the test.
 fn apart(machine: Machine) -> Machine {

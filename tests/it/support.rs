@@ -1,35 +1,20 @@
 //! Runs the binary in a scratch folder.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use joulemux_testing::need;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use ureq::Agent;
 
-use crate::turns::Turn;
+use crate::machine_lock::MachineLock;
 
 /// Only a hung test waits this long.
-const PATIENCE: Duration = Duration::from_secs(300);
-
-pub(crate) fn is_required(name: &str) -> bool {
-    std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default().split(',').any(|entry| entry == name)
-}
-
-/// Returns `present`. What is absent is noted, or fails the test if `JOULEMUX_TEST_REQUIRE` names it.
-pub(crate) fn need(name: &str, present: bool) -> bool {
-    assert!(present || !is_required(name), "{name} is required, but is not here");
-    if !present {
-        // The test harness captures `eprintln!`, but not this.
-        let _ =
-            writeln!(std::io::stderr(), "skipped: {}: no {name}", std::thread::current().name().unwrap_or_default());
-    }
-    present
-}
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) fn need_simulator() -> bool {
     need("cuda", std::env::var_os("CUDASIM_PTXAS").is_some())
@@ -41,7 +26,7 @@ pub(crate) fn need_program(name: &str, program: &str, argument: &str) -> bool {
 
 pub(crate) fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
-    while started.elapsed() < PATIENCE {
+    while started.elapsed() < TIMEOUT {
         if let Some(value) = attempt() {
             return value;
         }
@@ -54,18 +39,19 @@ pub(crate) fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) 
 pub(crate) struct Machine {
     folder: TempDir,
     variables: Vec<(&'static str, String)>,
-    _turn: Turn,
+    _lock: MachineLock,
 }
 
 impl Machine {
     /// With whatever drivers the tests were given.
     pub(crate) fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), variables: Vec::new(), _turn: Turn::shared() }
+        Self { folder: TempDir::new().unwrap(), variables: Vec::new(), _lock: MachineLock::shared() }
     }
 
     /// Without Vulkan, and with no other test running, since their load would be on its counters.
     pub(crate) fn quiet() -> Self {
-        Self { folder: TempDir::new().unwrap(), variables: Vec::new(), _turn: Turn::alone() }.without_vulkan()
+        Self { folder: TempDir::new().unwrap(), variables: Vec::new(), _lock: MachineLock::exclusive() }
+            .without_vulkan()
     }
 
     pub(crate) fn without_drivers() -> Self {

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Deserialize;
 
+use crate::cli::io::read_text;
 use crate::cli::logging::{Format, Level};
 
 #[derive(Default, Deserialize)]
@@ -55,18 +56,4 @@ impl File {
         super::limits::check_keys(&file.limits)?;
         Ok(file)
     }
-}
-
-/// Reads text as any editor may have saved it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
-pub(in crate::cli) fn read_text(path: &Path) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (units, []) = bytes.as_chunks() else { return None };
-        char::decode_utf16(units.iter().copied().map(unit)).map(Result::ok).collect()
-    };
-    let text = match std::fs::read(path)?.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    };
-    text.context("it is not text; save it as UTF-8")
 }

@@ -12,7 +12,7 @@ pub(in crate::cli) struct Limit<T> {
     /// A key that ends in `_mib` sets a field that counts bytes.
     key: &'static str,
     help: &'static str,
-    most: u64,
+    max: u64,
     field: fn(&mut T) -> &mut u64,
 }
 
@@ -23,11 +23,11 @@ pub(in crate::cli) trait Table: Default + 'static {
 }
 
 const MAX_MIB: u64 = 1 << 30;
-const MOST: u64 = 1 << 20;
+const MAX_COUNT: u64 = 1 << 20;
 const MAX_S: u64 = 1 << 32;
 
-const fn limit<T>(key: &'static str, most: u64, field: fn(&mut T) -> &mut u64, help: &'static str) -> Limit<T> {
-    Limit { key, help, most, field }
+const fn limit<T>(key: &'static str, max: u64, field: fn(&mut T) -> &mut u64, help: &'static str) -> Limit<T> {
+    Limit { key, help, max, field }
 }
 
 #[rustfmt::skip]
@@ -37,15 +37,15 @@ impl Table for http::Limits {
         limit("max_body_mib", MAX_MIB, |all| &mut all.body_bytes, "One request's body"),
         limit("max_body_memory_mib", MAX_MIB, |all| &mut all.body_memory_bytes, "All large requests and answers in transit"),
         limit("max_json_depth", 128, |all| &mut all.json_depth, "Nesting of a JSON body"),
-        limit("max_connections", MOST, |all| &mut all.connections, "Open connections"),
-        limit("max_requests", MOST, |all| &mut all.requests, "Requests being worked on"),
+        limit("max_connections", MAX_COUNT, |all| &mut all.connections, "Open connections"),
+        limit("max_requests", MAX_COUNT, |all| &mut all.requests, "Requests being worked on"),
         limit("client_timeout_s", MAX_S, |all| &mut all.client_timeout_s, "How long a client may idle or stall"),
         limit("drain_timeout_s", MAX_S, |all| &mut all.drain_timeout_s, "How long a stopping service waits for jobs"),
     ];
 }
 
 #[rustfmt::skip]
-impl Table for joulemux_engine::Limits {
+impl Table for joulemux_jobs::Limits {
     const IS_GLOBAL: bool = true;
     const LIMITS: &[Limit<Self>] = &[
         limit("max_tensor_mib", 1024, |all| &mut all.tensor_bytes, "One operand or result"),
@@ -54,7 +54,7 @@ impl Table for joulemux_engine::Limits {
         limit("max_stored_mib", MAX_MIB, |all| &mut all.stored_bytes, "One caller's stored tensors"),
         limit("tensor_cache_mib", MAX_MIB, |all| &mut all.tensor_cache_bytes, "Stored operands kept in memory"),
         limit("tensor_lifetime_s", MAX_S, |all| &mut all.tensor_lifetime_s, "How long an unused tensor is stored"),
-        limit("max_queued_jobs", MOST, |all| &mut all.queued_jobs, "One caller's waiting asynchronous jobs"),
+        limit("max_queued_jobs", MAX_COUNT, |all| &mut all.queued_jobs, "One caller's waiting asynchronous jobs"),
         limit("max_queued_mib", MAX_MIB, |all| &mut all.queued_bytes, "The requests of those jobs"),
         limit("max_running_jobs", 1024, |all| &mut all.running_jobs, "One caller's asynchronous jobs of one operation"),
         limit("max_answers_mib", MAX_MIB, |all| &mut all.answer_bytes, "One caller's stored answers and transcripts"),
@@ -73,7 +73,7 @@ impl<T: Table> Limit<T> {
             .long(&*self.key.replace('_', "-").leak())
             .env(&*format!("JOULEMUX_{}", self.key.to_uppercase()).leak())
             .value_name("N")
-            .value_parser(clap::value_parser!(u64).range(1..=self.most))
+            .value_parser(clap::value_parser!(u64).range(1..=self.max))
             .help(format!("{} [default: {default}]", self.help))
             .help_heading("Limits")
             .hide_short_help(true)
@@ -112,20 +112,21 @@ impl<T: Table> clap::FromArgMatches for LimitFlags<T> {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|flags| *self = flags)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }
 
 pub(super) fn check_keys(file: &BTreeMap<String, u64>) -> Result<()> {
     fn ranges<T: Table>() -> impl Iterator<Item = (&'static str, u64)> {
-        T::LIMITS.iter().map(|limit| (limit.key, limit.most))
+        T::LIMITS.iter().map(|limit| (limit.key, limit.max))
     }
-    let known: BTreeMap<_, _> = ranges::<http::Limits>().chain(ranges::<joulemux_engine::Limits>()).collect();
+    let known: BTreeMap<_, _> = ranges::<http::Limits>().chain(ranges::<joulemux_jobs::Limits>()).collect();
     for (key, value) in file {
-        let Some(&most) = known.get(key.as_str()) else {
+        let Some(&max) = known.get(key.as_str()) else {
             bail!("there is no limit `{key}`, only {}", Vec::from_iter(known.into_keys()).join(", "));
         };
-        ensure!((1..=most).contains(value), "`{key}` is {value}, but must be from 1 to {most}");
+        ensure!((1..=max).contains(value), "`{key}` is {value}, but must be from 1 to {max}");
     }
     Ok(())
 }

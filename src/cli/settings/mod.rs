@@ -5,13 +5,17 @@ mod limits;
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use joulemux_engine::{Config, Limits, is_cluster_fabric_name};
+use joulemux_engine::{Config, SystemFabrics};
+use joulemux_jobs::Limits;
+use joulemux_protocol::is_cluster_fabric_name;
 
-pub(super) use file::{File, read_text};
+pub(super) use file::File;
 pub(super) use limits::LimitFlags;
 
-use super::{UsageError, logging};
+use super::error::UsageError;
+use super::logging;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
@@ -56,6 +60,7 @@ pub(super) struct Flags {
 pub(super) struct Settings {
     /// Without models: each command names those that it needs.
     pub(super) engine: Config,
+    pub(super) limits: Limits,
     pub(super) json: bool,
     pub(super) log: logging::Options,
     /// For the keys that only one command reads.
@@ -64,20 +69,22 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn resolve(flags: Flags) -> Result<Self, UsageError> {
-        let read = |path: PathBuf| {
-            File::read(&path).map_err(|error| UsageError(format!("the config file {}: {error:#}", path.display())))
+        let mut file = match flags.config {
+            Some(path) => File::read(&path)
+                .map_err(|error| UsageError(format!("the config file {}: {error:#}", path.display())))?,
+            None => File::default(),
         };
-        let mut file = flags.config.map(read).transpose()?.unwrap_or_default();
         let data_dir = flags.data.or(file.data.take()).or_else(|| Some(dirs::data_dir()?.join("joulemux")));
-        let mut engine =
-            Config::new(&data_dir.ok_or_else(|| UsageError("there is no home folder; pass --data DIR".into()))?);
+        let data_dir = data_dir.ok_or_else(|| UsageError("there is no home folder; pass --data DIR".into()))?;
+        let mut engine = Config::new(&data_dir);
         engine.sysfs = flags.sysfs.or(file.sysfs.take()).unwrap_or(engine.sysfs);
         engine.fabric = flags.fabric.or(file.fabric.take()).map(fabric_name).transpose()?;
-        engine.threads = flags.threads.or(file.threads).map(Into::into);
-        engine.isa = flags.isa.or(file.isa.take()).map(|name| name.parse()).transpose().map_err(UsageError)?;
-        engine.limits = flags.limits.resolve(&file.limits);
+        engine.fabric_source = Arc::new(SystemFabrics {
+            threads: flags.threads.or(file.threads).map(Into::into),
+            isa: flags.isa.or(file.isa.take()).map(|name| name.parse()).transpose().map_err(UsageError)?,
+        });
         if let Some(rate) = flags.cross_check_rate.or(file.cross_check_rate) {
-            engine.cross_check_ppm = millionths(rate)?;
+            engine.cross_check_ppm = cross_check_ppm(rate)?;
         }
         if let Some(mib) = flags.resident_weights_mib.or(file.resident_weights_mib) {
             engine.resident_weight_bytes = u64::from(mib) << 20;
@@ -86,7 +93,7 @@ impl Settings {
             format: flags.log_format.or(file.log_format).unwrap_or_default(),
             level: flags.log_level.or(file.log_level),
         };
-        Ok(Self { engine, json: flags.json, log, file })
+        Ok(Self { engine, limits: flags.limits.resolve(&file.limits), json: flags.json, log, file })
     }
 }
 
@@ -97,10 +104,12 @@ fn fabric_name(name: String) -> Result<String, UsageError> {
     Err(UsageError(format!("`{name}` is no fabric; use reference, cpu, cuda, webgpu, or an id such as cuda:0")))
 }
 
-/// A tiny rate is not rounded to never.
-fn millionths(rate: f64) -> Result<u32, UsageError> {
-    if (0.0..=1.0).contains(&rate) {
-        return Ok(((rate * 1e6).round() as u32).max((rate > 0.0).into()));
+fn cross_check_ppm(rate: f64) -> Result<u32, UsageError> {
+    if !(0.0..=1.0).contains(&rate) {
+        let fix = "must be from 0 to 1; one job in a hundred is 0.01";
+        return Err(UsageError(format!("the cross-check rate is {rate}, but {fix}")));
     }
-    Err(UsageError(format!("the cross-check rate is {rate}, but must be from 0 to 1; one job in a hundred is 0.01")))
+    let ppm = (rate * 1e6).round() as u32;
+    // A tiny rate is not rounded to never.
+    Ok(if rate > 0.0 { ppm.max(1) } else { 0 })
 }

@@ -8,10 +8,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use joulemux_receipts::Entry;
+use joulemux_testing::need;
 use serde_json::{Value, json};
 
 use super::{History, exported_entries, files_in, fixture_sets, read_json};
-use crate::support::{Machine, need, need_program, statement};
+use crate::support::{Machine, need_program, statement};
 
 pub(super) fn copy_of(set: &Path) -> Machine {
     copy_into(Machine::without_drivers(), set)

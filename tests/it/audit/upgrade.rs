@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::fixtures::{copy_into, copy_of, named};
 use super::{fixture_sets, read_json};
-use crate::desk::{ended, send};
+use crate::client::{ended, send};
 use crate::support::{Machine, Service, need_simulator};
 
 const MODELS: &str = "--model synthetic:tiny --model models/plain --model models/quirky";

@@ -9,8 +9,8 @@ use super::{
     MODEL, Nats, audit, await_each_other, await_settling, await_status, long_generation, machines, on, signal, verify,
 };
 use crate::audit::assert_export_fits_schema;
+use crate::client::{ASYNC, ended, enqueue, send, submit};
 use crate::counters::entries;
-use crate::desk::{ASYNC, ended, enqueue, send, submit};
 use crate::support::{Service, decode, eventually, gemm, with};
 
 /// Streams the long generation from any other node, and calls `midway` with the index of the one that has begun it.

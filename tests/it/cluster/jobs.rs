@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::{MODEL, Nats, audit, long_generation, machines, name_of, on, verify};
 use crate::audit::assert_export_fits_schema;
-use crate::desk::{ASYNC, ended, enqueue, send, submit};
+use crate::client::{ASYNC, ended, enqueue, send, submit};
 use crate::support::{Service, decode, eventually, gemm, tensor, with};
 
 #[test]

@@ -6,7 +6,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use super::{MODEL, Nats, await_each_other, await_status, long_generation, machines, name_of, on, signal};
-use crate::desk::{ASYNC, Reply, submit};
+use crate::client::{ASYNC, Reply, submit};
 use crate::support::{Service, decode, eventually, gemm, with};
 
 const KEY: (&str, &str) = ("idempotency-key", "once");

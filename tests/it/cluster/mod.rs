@@ -14,11 +14,12 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
+use joulemux_testing::need;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::desk::submit;
-use crate::support::{Machine, Service, decode, eventually, need, with};
+use crate::client::submit;
+use crate::support::{Machine, Service, decode, eventually, with};
 
 const MODEL: &str = "--model synthetic:tiny";
 

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value, json};
 
 use super::{MODEL, Nats, await_each_other, machines, name_of, on, signal};
-use crate::desk::{ASYNC, ended, enqueue, submit};
+use crate::client::{ASYNC, ended, enqueue, submit};
 use crate::support::{Service, decode, eventually, gemm, tensor, with};
 
 const SECRET: &str = "the vault opens with 7391";

@@ -3,10 +3,11 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use joulemux_testing::need;
 use serde_json::{Value, json};
 
 use super::small_job;
-use crate::support::{Machine, Service, decode, need, statement, with};
+use crate::support::{Machine, Service, decode, statement, with};
 
 const BOB: u32 = 54321;
 const CAROL: u32 = 54322;
