@@ -1,193 +1,152 @@
-//! Reaches whoever holds the data folder: a running service, or else an engine in this process.
+//! Whoever holds the data folder: a running service, or else an engine in this process. Both give the same types.
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
-use std::{fs, thread};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use joulemux_engine::{Config, Engine, Error, FabricReport, Request, Status, TOKEN_FILE, URL_FILE};
+use anyhow::Result;
+use joulemux_engine::{Config, Engine, EngineError, Job, random_seed};
+use joulemux_jobs::{Limits, run_directly};
+use joulemux_protocol::{
+    BenchRequest, BenchResult, FabricList, FabricReport, FabricStatus, JobBody, JobError, JobResponse,
+};
 use joulemux_receipts::PublicKeys;
-use serde::Deserialize;
-use serde_json::Value;
-use tempfile::NamedTempFile;
-use ureq::http::Response;
-use ureq::{Agent, RequestBuilder};
+use joulemux_storage::StorageError;
 
+use super::client::ServiceClient;
+use super::error::ApiError;
 use super::progress;
 
-const POLL: Duration = Duration::from_millis(100);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const FABRIC_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A wait for the fabrics that lasts this long is explained.
+const SLOW_START: Duration = Duration::from_secs(3);
 
 pub(super) enum Backend {
     Local(Box<Engine>),
-    Service(Service),
-}
-
-/// The service that holds the data folder, reached with an operator's rights.
-pub(super) struct Service {
-    url: String,
-    token: Option<String>,
-    agent: Agent,
-}
-
-impl Service {
-    pub(super) fn get(&self, path: &str) -> Result<String> {
-        text(accepted(self.authorize(self.agent.get(format!("{}{path}", self.url))).call())?)
-    }
-
-    pub(super) fn post(&self, path: &str, json: &str) -> Result<String> {
-        text(self.post_for_stream(path, json)?)
-    }
-
-    /// Returns as soon as the answer begins.
-    pub(super) fn post_for_stream(&self, path: &str, json: &str) -> Result<ureq::Body> {
-        let request = self.authorize(self.agent.post(format!("{}{path}", self.url)));
-        accepted(request.content_type("application/json").send(json))
-    }
-
-    fn authorize<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        match &self.token {
-            Some(token) => request.header("authorization", format!("Bearer {token}")),
-            None => request,
-        }
-    }
-}
-
-/// The files that tell commands which find the folder locked how to reach its service. They go when this is dropped.
-pub(super) struct Signpost(PathBuf);
-
-impl Signpost {
-    pub(super) fn put_up(data_dir: &Path, url: &str, token: Option<&str>) -> Result<Self> {
-        let signpost = Self(data_dir.into());
-        // A temporary file is its owner's alone, and appears whole.
-        let write = |name: &str, text: &str| -> io::Result<()> {
-            let mut file = NamedTempFile::new_in(data_dir)?;
-            file.write_all(text.as_bytes())?;
-            Ok(file.persist(data_dir.join(name)).map(drop)?)
-        };
-        let written = token.map_or(Ok(()), |token| write(TOKEN_FILE, token)).and_then(|()| write(URL_FILE, url));
-        written.with_context(|| format!("cannot write the service's address into {}", data_dir.display()))?;
-        Ok(signpost)
-    }
-}
-
-impl Drop for Signpost {
-    /// A file that stays does no harm, since the next process to lock the folder removes it.
-    fn drop(&mut self) {
-        for name in [URL_FILE, TOKEN_FILE] {
-            let _ = fs::remove_file(self.0.join(name));
-        }
-    }
+    Service(ServiceClient),
 }
 
 impl Backend {
     /// Waits while another command holds the folder.
     pub(super) fn reach(config: &Config) -> Result<Self> {
-        let mut announced = false;
+        let mut is_announced = false;
         loop {
             match Engine::start(config.clone()) {
                 Ok(engine) => return Ok(Self::Local(Box::new(engine))),
-                Err(Error::Locked(_)) => {}
+                Err(EngineError::Storage(StorageError::Locked(_))) => {}
                 Err(error) => return Err(error.into()),
             }
-            if let Some(service) = Self::service(&config.data_dir) {
-                return Ok(service);
+            if let Some(client) = ServiceClient::find(&config.data_dir) {
+                return Ok(Self::Service(client));
             }
-            if !std::mem::replace(&mut announced, true) {
+            if !is_announced {
                 eprintln!("waiting for the joulemux process that holds {}", config.data_dir.display());
+                is_announced = true;
             }
-            thread::sleep(POLL);
+            thread::sleep(LOCK_POLL_INTERVAL);
         }
     }
 
-    /// The service that holds this folder. An address left by a crash may now be another's.
-    fn service(data_dir: &Path) -> Option<Self> {
-        let url = fs::read_to_string(data_dir.join(URL_FILE)).ok()?;
-        let token = fs::read_to_string(data_dir.join(TOKEN_FILE)).ok();
-        let agent: Agent = Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
-        let request = agent.get(format!("{url}/v1/keys")).config().timeout_global(Some(Duration::from_secs(5))).build();
-        let keys: PublicKeys = serde_json::from_str(&text(accepted(request.call()).ok()?).ok()?).ok()?;
-        (keys.origin() == PublicKeys::load(data_dir).ok()?.origin()).then_some(Self::Service(Service {
-            url,
-            token,
-            agent,
-        }))
-    }
-
-    /// Runs a job, and returns the response's JSON.
-    pub(super) fn run(&self, job: &Value) -> Result<String> {
-        let job = job.to_string();
+    /// Runs a job. A service has limits of its own.
+    pub(super) fn run(&self, body: JobBody, limits: &Limits) -> Result<JobResponse> {
         match self {
-            Self::Service(service) => service.post("/v1/jobs", &job),
             Self::Local(engine) => {
-                let request = Request::parse(job.as_bytes()).map_err(|error| refusal(error.code, &error.detail))?;
-                progress::load_models(engine)?;
-                // One job is worth the wait for every candidate: there is no next one to do better.
-                self.fabrics()?;
-                let response = engine.run(request).map_err(|error| refusal(error.code, &error.detail))?;
-                Ok(serde_json::to_string(&response)?)
+                let job = self.local_job(body)?;
+                Ok(run_directly(engine, limits, job).map_err(ApiError)?)
             }
+            Self::Service(client) => client.post("/v1/jobs", &body),
         }
+    }
+
+    /// Checks a job for an engine in this process, and waits until that is ready for it.
+    pub(super) fn local_job(&self, body: JobBody) -> Result<Job> {
+        let job = new_job(body).map_err(ApiError)?;
+        self.load_models()?;
+        // One job is worth the wait for every candidate: there is no next one to do better.
+        self.fabrics()?;
+        Ok(job)
+    }
+
+    /// A service has loaded its own.
+    pub(super) fn load_models(&self) -> Result<()> {
+        if let Self::Local(engine) = self {
+            engine.load_models(&progress::reporter())?;
+        }
+        Ok(())
     }
 
     /// Every fabric of this machine, once none is still starting.
     pub(super) fn fabrics(&self) -> Result<Vec<FabricReport>> {
-        Ok(self.all_fabrics()?.into_iter().filter(|fabric| fabric.node.is_none()).collect())
+        let mut fabrics = self.all_fabrics()?;
+        fabrics.retain(|fabric| fabric.node.is_none());
+        Ok(fabrics)
     }
 
     /// Those, and the fabrics of the other nodes.
     pub(super) fn all_fabrics(&self) -> Result<Vec<FabricReport>> {
-        #[derive(Deserialize)]
-        struct List {
-            fabrics: Vec<FabricReport>,
-        }
-        for poll in 0u32.. {
-            let reports = match self {
-                Self::Local(engine) => engine.fabrics(),
-                Self::Service(service) => serde_json::from_str::<List>(&service.get("/v1/fabrics")?)?.fabrics,
-            };
-            match reports.iter().find(|report| report.status == Status::Starting && report.node.is_none()) {
-                None => return Ok(reports),
-                Some(_) if poll == 300 => {
-                    eprintln!("testing and timing the fabrics; the results are kept for next time")
-                }
-                Some(_) => {}
+        let started = Instant::now();
+        let mut is_announced = false;
+        loop {
+            let fabrics = self.fabric_list()?.fabrics;
+            if !fabrics.iter().any(|fabric| fabric.status == FabricStatus::Starting && fabric.node.is_none()) {
+                return Ok(fabrics);
             }
-            thread::sleep(POLL / 10);
+            if !is_announced && started.elapsed() >= SLOW_START {
+                eprintln!("testing and timing the fabrics; the results are kept for next time");
+                is_announced = true;
+            }
+            thread::sleep(FABRIC_POLL_INTERVAL);
         }
-        bail!("the fabrics never finished starting")
+    }
+
+    /// The fabrics as they are at this moment.
+    pub(super) fn fabric_list(&self) -> Result<FabricList> {
+        match self {
+            Self::Local(engine) => Ok(FabricList {
+                fabrics: engine.fabrics(),
+                calibration_faults: engine.calibration_faults(),
+                cluster: None,
+            }),
+            Self::Service(client) => client.get("/v1/fabrics"),
+        }
+    }
+
+    pub(super) fn readmit(&self, id: &str) -> Result<()> {
+        match self {
+            Self::Local(engine) => engine.readmit(id)?,
+            Self::Service(client) => {
+                client.post_empty::<FabricList>(&format!("/v1/fabrics/{id}/readmit"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns at once. A fabric's `calibrating` shows the progress.
+    pub(super) fn start_calibration(&self) -> Result<()> {
+        match self {
+            Self::Local(engine) => engine.calibrate(),
+            Self::Service(client) => {
+                client.post_empty::<FabricList>("/v1/calibrate")?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn bench(&self, request: &BenchRequest) -> Result<BenchResult> {
+        match self {
+            Self::Local(engine) => Ok(engine.bench(request).map_err(ApiError)?),
+            Self::Service(client) => client.post("/v1/bench", request),
+        }
+    }
+
+    pub(super) fn rotate_keys(&self) -> Result<PublicKeys> {
+        match self {
+            Self::Local(engine) => Ok(engine.log().rotate()?.clone()),
+            Self::Service(client) => client.post_empty("/v1/keys/rotate"),
+        }
     }
 }
 
-/// One of the API's errors, from a service or from an engine in this process.
-#[derive(Debug, Deserialize)]
-pub(super) struct Refused {
-    pub(super) code: String,
-    pub(super) detail: String,
-}
-
-impl std::fmt::Display for Refused {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} ({})", self.detail, self.code)
-    }
-}
-
-impl std::error::Error for Refused {}
-
-pub(super) fn refusal(code: &str, detail: &str) -> anyhow::Error {
-    Refused { code: code.into(), detail: detail.into() }.into()
-}
-
-fn text(mut body: ureq::Body) -> Result<String> {
-    Ok(body.with_config().limit(u64::MAX).read_to_string()?)
-}
-
-fn accepted(response: Result<Response<ureq::Body>, ureq::Error>) -> Result<ureq::Body> {
-    let (head, body) = response.context("cannot reach the service that holds the data folder")?.into_parts();
-    if head.status.is_success() {
-        return Ok(body);
-    }
-    let Refused { code, detail } =
-        serde_json::from_str(&text(body)?).with_context(|| format!("the service answered {}", head.status))?;
-    Err(refusal(&code, &detail))
+fn new_job(body: JobBody) -> Result<Job, JobError> {
+    Job::new(LOCAL_CALLER, body.into_request(random_seed()?)?)
 }

@@ -3,6 +3,7 @@
 mod auditing;
 mod backend;
 mod backup;
+mod client;
 mod devices;
 mod error;
 mod io;

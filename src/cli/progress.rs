@@ -2,13 +2,10 @@
 
 use std::sync::Mutex;
 
-use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use joulemux_engine::{Engine, Progress};
+use joulemux_engine::Progress;
 
-pub(super) fn load_models(engine: &Engine) -> Result<()> {
-    Ok(engine.load_models(&reporter())?)
-}
+use super::logging;
 
 /// Shows a bar for each task, or a line where stderr is no terminal.
 pub(super) fn reporter() -> impl Fn(Progress<'_>) + Sync {
@@ -20,7 +17,7 @@ pub(super) fn reporter() -> impl Fn(Progress<'_>) + Sync {
         if bar.message() != task {
             *bar = ProgressBar::new(total_bytes).with_style(style.clone()).with_message(task.to_owned());
             if bar.is_hidden() {
-                super::logging::announce(task);
+                logging::announce(task);
             }
         }
         bar.set_length(total_bytes);

@@ -4,7 +4,7 @@ mod bench;
 mod fabrics;
 
 use anyhow::Result;
-use joulemux_engine::is_fabric_name;
+use joulemux_protocol::is_fabric_name;
 
 pub(super) use fabrics::describe;
 
@@ -35,14 +35,14 @@ pub(super) enum Action {
 }
 
 fn fabric_id(text: &str) -> Result<String, &'static str> {
-    is_fabric_name(text).then(|| text.into()).ok_or("expected a fabric's id, such as cuda:0")
+    if is_fabric_name(text) { Ok(text.into()) } else { Err("expected a fabric's id, such as cuda:0") }
 }
 
 impl Command {
     pub(super) fn run(self, settings: Settings) -> Result<()> {
         match self {
-            Self::Fabrics { action: None } => fabrics::list(settings),
-            Self::Fabrics { action: Some(Action::Readmit { id }) } => fabrics::readmit(settings, &id),
+            Self::Fabrics { action: None } => fabrics::list(&settings),
+            Self::Fabrics { action: Some(Action::Readmit { id }) } => fabrics::readmit(&settings, &id),
             Self::Conform => fabrics::conform(&settings),
             Self::Bench(args) => bench::bench(settings, args),
             Self::Calibrate => fabrics::calibrate(settings),

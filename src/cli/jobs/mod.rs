@@ -12,7 +12,7 @@ use super::settings::Settings;
 pub(super) enum Command {
     /// Run one job, and show its route and energy
     #[command(subcommand)]
-    Run(Box<run::Job>),
+    Run(Box<run::Args>),
     /// Verify a receipt, compute its job again here, and compare
     Replay(replay::Args),
 }
@@ -20,7 +20,7 @@ pub(super) enum Command {
 impl Command {
     pub(super) fn run(self, settings: Settings) -> Result<()> {
         match self {
-            Self::Run(job) => run::run(settings, *job),
+            Self::Run(args) => run::run(settings, *args),
             Self::Replay(args) => replay::replay(&settings, &args),
         }
     }

@@ -1,57 +1,57 @@
 //! `joulemux run`: one routed job.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use joulemux_engine::{npy_to_operand, output_to_npy};
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use joulemux_protocol::{
+    JobBody, JobOutput, JobResponse, Objective, Op, OutputForm, PromptJson, Seed, Strings, TensorInfo, TensorJson, npy,
+};
+use joulemux_util::fs::parent_dir;
+use serde::Deserialize;
+use serde::de::value::{self, StringDeserializer};
 
 use super::streamed;
 use crate::cli::backend::Backend;
+use crate::cli::io::{print, read, write};
+use crate::cli::report;
 use crate::cli::settings::Settings;
-use crate::cli::{print, read, report};
 
 #[derive(clap::Subcommand)]
-pub(in crate::cli) enum Job {
+pub(in crate::cli) enum Args {
     /// Multiply two .npy matrices: int8 gives int32, and float32 gives float32
     Gemm {
         a: PathBuf,
         b: PathBuf,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Take the softmax of a .npy array along its last axis
     Softmax {
         x: PathBuf,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Generate text with a language model
     Decode {
         #[command(flatten)]
-        decode: Generation,
+        decode: DecodeArgs,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
 }
 
-/// Serializes as the job's options.
-#[derive(clap::Args, Serialize)]
-pub(in crate::cli) struct Common {
+#[derive(clap::Args)]
+pub(in crate::cli) struct CommonArgs {
     /// Write the result here: a .npy file, or a generation's transcript
     #[arg(short, long, value_name = "FILE")]
-    #[serde(skip)]
     output: Option<PathBuf>,
     /// Write the signed receipt here
     #[arg(long, value_name = "FILE")]
-    #[serde(skip)]
     receipt: Option<PathBuf>,
     /// What to minimise
-    #[arg(long, value_parser = ["energy", "latency", "edp"], default_value = "energy")]
-    objective: String,
+    #[arg(long, value_parser = objective_parser(), default_value = "energy")]
+    objective: Objective,
     /// Rule out these fabrics or kinds
     #[arg(long, value_name = "F", value_delimiter = ',')]
     exclude: Vec<String>,
@@ -72,16 +72,15 @@ pub(in crate::cli) struct Common {
     nonce: Option<String>,
 }
 
-/// Serializes as the job's own fields.
-#[derive(clap::Args, Serialize)]
-pub(in crate::cli) struct Generation {
+#[derive(clap::Args)]
+pub(in crate::cli) struct DecodeArgs {
     /// A Hugging Face id, a folder, or synthetic:tiny, synthetic:135m, synthetic:1b, synthetic:8b
     #[arg(long, value_name = "NAME")]
     model: String,
     prompt: String,
     /// Continue the prompt as it is, without the model's chat template
-    #[arg(long = "raw", action = clap::ArgAction::SetFalse)]
-    chat: bool,
+    #[arg(long)]
+    raw: bool,
     /// The most tokens to generate
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
@@ -108,81 +107,129 @@ pub(in crate::cli) struct Generation {
     fabric_schedule: Option<Vec<String>>,
 }
 
+fn objective_parser() -> impl TypedValueParser<Value = Objective> {
+    PossibleValuesParser::new(["energy", "latency", "edp"])
+        .try_map(|name| Objective::deserialize(StringDeserializer::<value::Error>::new(name)))
+}
+
 /// JSON would turn a NaN into null, and so into the default.
 fn finite(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a finite number")
 }
 
-/// The parts of a response that are written to files as they are.
-#[derive(Deserialize)]
-struct Files<'a> {
-    #[serde(borrow)]
-    output: &'a RawValue,
-    receipt: &'a RawValue,
-    transcript: Option<String>,
-}
-
-pub(super) fn run(mut settings: Settings, job: Job) -> Result<()> {
-    let (mut body, op, common) = match job {
-        Job::Gemm { a, b, common } => {
-            (json!({"a": operand(&a)?, "b": operand(&b)?, "output": "base64"}), "gemm", common)
+pub(super) fn run(mut settings: Settings, args: Args) -> Result<()> {
+    let (task, common) = match args {
+        Args::Gemm { a, b, common } => {
+            (JobBody { a: Some(operand(&a)?), b: Some(operand(&b)?), ..tensor_body(Op::Gemm) }, common)
         }
-        Job::Softmax { x, common } => (json!({"x": operand(&x)?, "output": "base64"}), "softmax", common),
-        Job::Decode { decode, common } => {
+        Args::Softmax { x, common } => (JobBody { x: Some(operand(&x)?), ..tensor_body(Op::Softmax) }, common),
+        Args::Decode { decode, common } => {
             settings.engine.models = vec![decode.model.clone()];
-            (json!(decode), "decode", common)
+            (decode_body(decode), common)
         }
     };
-    json!(common).as_object().into_iter().flatten().for_each(|(option, value)| body[option] = value.clone());
-    (body["op"], body["fabric"]) = (json!(op), json!(settings.engine.fabric));
+    let body = JobBody {
+        fabric: settings.engine.fabric.clone(),
+        exclude: Some(Strings::Many(common.exclude)),
+        objective: Some(common.objective),
+        deadline_ms: common.deadline_ms,
+        max_slowdown: common.max_slowdown,
+        cross_check: Some(common.cross_check),
+        measure: Some(common.measure),
+        nonce: common.nonce,
+        ..task
+    };
     ensure!(common.output.is_none() || common.output != common.receipt, "-o and --receipt name the same file");
-    common.output.iter().chain(&common.receipt).try_for_each(|path| check_writable(path))?;
+    for path in common.output.iter().chain(&common.receipt) {
+        check_writable(path)?;
+    }
 
     let backend = Backend::reach(&settings.engine)?;
-    let text = if op == "decode" && !settings.json { streamed::run(&backend, &body) } else { backend.run(&body) }?;
-    let files: Files<'_> = serde_json::from_str(&text)?;
+    let response = if body.op == Op::Decode && !settings.json {
+        streamed::run(&backend, body, &settings.limits)?
+    } else {
+        backend.run(body, &settings.limits)?
+    };
     if let Some(path) = &common.receipt {
-        write(path, files.receipt.get().as_bytes())?;
+        write(path, response.receipt.as_ref().context("the response has no receipt")?.as_str())?;
     }
     if let Some(path) = &common.output {
-        write(
-            path,
-            &files.transcript.map_or_else(|| output_to_npy(files.output.get()), |transcript| Ok(transcript.into()))?,
-        )?;
+        write(path, output_file(&response).context("the response does not hold its output")?)?;
     }
-    if settings.json { print(&text) } else { summarise(&serde_json::from_str(&text)?) }
+    if settings.json { print(serde_json::to_string(&response)?) } else { summarise(&response) }
 }
 
-fn operand(path: &Path) -> Result<Value> {
-    npy_to_operand(&read(path)?).with_context(|| path.display().to_string())
+fn tensor_body(op: Op) -> JobBody {
+    JobBody { op, output: Some(OutputForm::Base64), ..JobBody::default() }
+}
+
+fn decode_body(args: DecodeArgs) -> JobBody {
+    JobBody {
+        op: Op::Decode,
+        model: Some(args.model),
+        prompt: Some(PromptJson::Text(args.prompt)),
+        chat: Some(!args.raw),
+        max_tokens: Some(args.max_tokens),
+        temperature: Some(args.temperature),
+        top_k: Some(args.top_k),
+        top_p: Some(args.top_p),
+        seed: args.seed.map(Seed::Number),
+        stop: Some(Strings::Many(args.stop)),
+        ignore_eos: Some(args.ignore_eos),
+        fabric_schedule: args.fabric_schedule,
+        ..JobBody::default()
+    }
+}
+
+fn operand(path: &Path) -> Result<TensorJson> {
+    TensorJson::from_npy(&read(path)?).with_context(|| path.display().to_string())
 }
 
 /// Finds a mistyped path before the job's energy is spent.
 fn check_writable(path: &Path) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = parent_dir(path);
     ensure!(folder.is_dir(), "cannot write {}: there is no folder {}", path.display(), folder.display());
     ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
     Ok(())
 }
 
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
+/// The subject of the response's receipt: a canonical `.npy` file, or a transcript.
+fn output_file(response: &JobResponse) -> Option<Vec<u8>> {
+    match &response.output {
+        JobOutput::Tensor(output) => Some(npy::write(output.tensor()?)),
+        JobOutput::Decode(_) => Some(response.transcript.as_ref()?.as_str().into()),
+    }
 }
 
-fn summarise(response: &Value) -> Result<()> {
-    for warning in response["warnings"].as_array().into_iter().flatten() {
-        eprintln!("warning: {}", report::text(warning));
+fn summarise(response: &JobResponse) -> Result<()> {
+    let JobResponse { id, fabric, route, energy, timing, .. } = response;
+    for warning in &response.warnings {
+        eprintln!("warning: {}", report::printable(warning));
     }
-    let (output, mut rows) = (&response["output"], report::job_rows(response));
-    rows.insert(0, vec!["digest".into(), report::text(&output["digest"])]);
-    let Some(tokens) = output["tokens"].as_array().map(Vec::len) else {
-        rows.insert(0, vec!["output".into(), format!("{} {}", report::text(&output["dtype"]), output["shape"])]);
-        return print(report::table(&rows));
-    };
-    let microseconds = |field: &str| response["timing"][field].as_f64().unwrap_or(0.0);
-    let rate = (tokens as f64 - 1.0) * 1e6 / (microseconds("run_us") - microseconds("prefill_us"));
-    let rate = if tokens > 1 { format!(", {rate:.1} a second after the first") } else { String::new() };
-    rows.insert(0, vec!["tokens".into(), format!("{tokens}{rate}; seed {}", report::text(&response["seed"]))]);
-    eprintln!("\n{}", report::table(&rows));
-    Ok(())
+    let job_rows = report::job_rows(id, fabric, route, energy, *timing);
+    match &response.output {
+        JobOutput::Tensor(output) => {
+            let TensorInfo { dtype, shape, digest } = &output.info;
+            let sizes: Vec<String> = shape.iter().map(usize::to_string).collect();
+            let rows = [("output", format!("{dtype} [{}]", sizes.join(","))), ("digest", digest.to_string())];
+            print(report::table(&[report::labelled(rows), job_rows].concat()))
+        }
+        // Stdout has the text alone.
+        JobOutput::Decode(output) => {
+            let tokens = describe_tokens(output.tokens.len(), response);
+            let rows = [("tokens", tokens), ("digest", report::printable(&output.digest))];
+            eprintln!("\n{}", report::table(&[report::labelled(rows), job_rows].concat()));
+            Ok(())
+        }
+    }
+}
+
+fn describe_tokens(count: usize, JobResponse { timing, seed, .. }: &JobResponse) -> String {
+    let seed = report::printable(seed.as_deref().unwrap_or_default());
+    if count < 2 {
+        return format!("{count}; seed {seed}");
+    }
+    let decode_us = timing.run_us.saturating_sub(timing.prefill_us.unwrap_or(0));
+    let rate = (count - 1) as f64 * 1e6 / decode_us as f64;
+    format!("{count}, {rate:.1} a second after the first; seed {seed}")
 }

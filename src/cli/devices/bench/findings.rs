@@ -1,6 +1,6 @@
 //! What the results say when they are put side by side.
 
-use joulemux_engine::{BenchResult, FabricReport, Method};
+use joulemux_protocol::{BenchResult, FabricReport, Method};
 use serde::Serialize;
 
 use super::suite::Case;
@@ -59,18 +59,6 @@ pub(super) struct Crossover {
     pub(super) is_certain: bool,
 }
 
-impl Skipped {
-    pub(super) fn new(fabric: &str, case: &Case, reason: &str) -> Self {
-        Self {
-            fabric: fabric.into(),
-            operation: case.operation,
-            size: case.size.clone(),
-            reason: reason.into(),
-            failed: false,
-        }
-    }
-}
-
 impl Row {
     pub(super) fn energy_uj(&self) -> f64 {
         self.result.energy.above_idle_uj as f64
@@ -78,14 +66,14 @@ impl Row {
 }
 
 impl Findings {
+    /// `results` has a list for each case, with an entry for each fabric that ran it.
     pub(super) fn new(
         cases: &[Case],
-        results: Vec<(&Case, BenchResult)>,
+        results: &[Vec<BenchResult>],
         skipped: Vec<Skipped>,
         fabrics: Vec<FabricReport>,
     ) -> Self {
-        let of_case = |case| results.iter().filter(move |(own, _)| std::ptr::eq(*own, case)).map(|(_, result)| result);
-        let groups: Vec<Vec<Row>> = cases.iter().map(|case| rows(case, &of_case(case).collect::<Vec<_>>())).collect();
+        let groups: Vec<Vec<Row>> = cases.iter().zip(results).map(|(case, results)| rows(case, results)).collect();
         let crossovers = groups.windows(2).filter_map(|pair| crossover(&pair[0], &pair[1])).collect();
         let results: Vec<Row> = groups.into_iter().flatten().collect();
         let digests_agree = results.iter().all(|row| row.digests_agree != Some(false));
@@ -93,9 +81,9 @@ impl Findings {
     }
 }
 
-fn rows(case: &Case, results: &[&BenchResult]) -> Vec<Row> {
+fn rows(case: &Case, results: &[BenchResult]) -> Vec<Row> {
     let cheapest = results.iter().min_by_key(|result| result.energy.above_idle_uj);
-    let row = |&result: &&BenchResult| Row {
+    let row = |result: &BenchResult| Row {
         operation: case.operation,
         size: case.size.clone(),
         throughput: case.work.or(result.tokens.map(f64::from)).unwrap_or(1.0) * 1e9 / result.median_ns.max(1) as f64,
@@ -111,35 +99,42 @@ fn rows(case: &Case, results: &[&BenchResult]) -> Vec<Row> {
 }
 
 fn crossover(smaller: &[Row], larger: &[Row]) -> Option<Crossover> {
-    let (before, after) = (smaller.iter().find(|row| row.cheapest)?, larger.iter().find(|row| row.cheapest)?);
+    let before = smaller.iter().find(|row| row.cheapest)?;
+    let after = larger.iter().find(|row| row.cheapest)?;
     if before.operation != after.operation || before.result.fabric == after.result.fabric {
         return None;
     }
-    let rival = |rows: &'_ [Row], winner: &Row| rows.iter().position(|row| row.result.fabric == winner.result.fabric);
-    let losers = rival(smaller, after).zip(rival(larger, before)).map(|(early, late)| (&smaller[early], &larger[late]));
-    let about = losers.map(|(early, late)| {
-        let (lead, lag) = ((early.energy_uj() / before.energy_uj()).ln(), (late.energy_uj() / after.energy_uj()).ln());
-        before.scale * (after.scale / before.scale).powf(lead / (lead + lag).max(f64::MIN_POSITIVE))
-    });
-    let is_clear = |winner: &Row, loser: &Row| {
-        let [low, high] = [winner, loser].map(|row| &row.result.energy);
-        low.method.max(high.method) != Method::Estimated
-            && low.above_idle_uj + low.uncertainty_uj + high.uncertainty_uj < high.above_idle_uj
-    };
-    Some(Crossover {
+    let mut crossover = Crossover {
         operation: before.operation,
         from: before.result.fabric.clone(),
         to: after.result.fabric.clone(),
         between: [before.size.clone(), after.size.clone()],
-        about,
+        about: None,
         unit: before.scale_unit,
-        is_certain: losers.is_some_and(|(early, late)| is_clear(before, early) && is_clear(after, late)),
-    })
+        is_certain: false,
+    };
+    let loser_before = smaller.iter().find(|row| row.result.fabric == crossover.to);
+    let loser_after = larger.iter().find(|row| row.result.fabric == crossover.from);
+    if let (Some(loser_before), Some(loser_after)) = (loser_before, loser_after) {
+        let lead = (loser_before.energy_uj() / before.energy_uj()).ln();
+        let lag = (loser_after.energy_uj() / after.energy_uj()).ln();
+        let share = lead / (lead + lag).max(f64::MIN_POSITIVE);
+        crossover.about = Some(before.scale * (after.scale / before.scale).powf(share));
+        crossover.is_certain = is_clear_win(before, loser_before) && is_clear_win(after, loser_after);
+    }
+    Some(crossover)
+}
+
+fn is_clear_win(winner: &Row, loser: &Row) -> bool {
+    let low = &winner.result.energy;
+    let high = &loser.result.energy;
+    low.method.max(high.method) != Method::Estimated
+        && low.above_idle_uj + low.uncertainty_uj + high.uncertainty_uj < high.above_idle_uj
 }
 
 #[cfg(test)]
 mod tests {
-    use joulemux_engine::{BenchMode, Benchmark};
+    use joulemux_protocol::{BenchMode, Benchmark};
     use serde_json::json;
 
     use super::*;
@@ -153,9 +148,8 @@ mod tests {
                 "max_ns": 1, "energy": energy, "digest": "", "warnings": []});
             serde_json::from_value(result).unwrap()
         };
-        let pairs = cases.iter().zip(energies_uj);
-        let results = pairs.flat_map(|(case, [cpu, gpu])| [(case, result("cpu", cpu)), (case, result("cuda:0", gpu))]);
-        Findings::new(&cases, results.collect(), Vec::new(), Vec::new())
+        let results = energies_uj.map(|[cpu, gpu]| vec![result("cpu", cpu), result("cuda:0", gpu)]);
+        Findings::new(&cases, &results, Vec::new(), Vec::new())
     }
 
     #[test]

@@ -1,11 +1,14 @@
 //! The findings as one page that needs no other file.
 
+use std::ops::Range;
+
 use anyhow::Result;
-use joulemux_engine::Method;
+use joulemux_protocol::Method;
 use plotters::prelude::*;
 
 use super::findings::{Findings, Row};
 use super::text;
+use crate::cli::report;
 
 const PAGE: &str = include_str!("page.html");
 /// Okabe and Ito's colours, which people with a colour deficiency can tell apart.
@@ -28,7 +31,8 @@ const MEASURES: [Measure; 2] = [
     Measure {
         name: "energy",
         figures: |row| {
-            let (energy_uj, uncertainty_uj) = (row.energy_uj(), row.result.energy.uncertainty_uj as f64);
+            let energy_uj = row.energy_uj();
+let uncertainty_uj = row.result.energy.uncertainty_uj as f64;
             // An estimate's interval can reach below zero, which a logarithmic axis cannot show.
             [(energy_uj - uncertainty_uj).max(energy_uj / 4.0), energy_uj, energy_uj + uncertainty_uj]
         },
@@ -45,7 +49,7 @@ fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-fn each(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+fn elements(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     texts.into_iter().map(|text| format!("<{tag}>{}</{tag}>", escape(text.as_ref()))).collect()
 }
 
@@ -67,25 +71,27 @@ pub(super) fn page(findings: &Findings) -> Result<String> {
         ))
     });
     let rows: String =
-        findings.results.iter().map(|row| format!("<tr>{}</tr>\n", each("td", text::cells(row)))).collect();
+        findings.results.iter().map(|row| format!("<tr>{}</tr>\n", elements("td", text::cells(row)))).collect();
     let verdict = if findings.digests_agree { "" } else { "<p class=\"fault\">The fabrics' outputs differ.</p>" };
     let body = format!(
         "{verdict}<ul>{}</ul>\n<div class=\"plots\">{plots}</div>\n<div class=\"scroll\"><table><tr>{}</tr>\n{rows}</table></div>\n<ul>{}</ul>",
-        each("li", devices),
-        each("th", text::HEADER),
-        each("li", text::notes(findings)),
+        elements("li", devices),
+        elements("th", text::HEADER),
+        elements("li", text::notes(findings)),
     );
     Ok(PAGE.replace("{{body}}", &body))
 }
 
+/// The range of a logarithmic axis, with a margin around these values.
+fn axis_range(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
+    let least = values.clone().fold(f64::MAX, f64::min);
+    let greatest = values.fold(0.0, f64::max);
+    least / 1.6..greatest * 1.6
+}
+
 fn plot(rows: &[Row], measure: &Measure, fabrics: &[&str]) -> Result<String> {
-    let span = |values: &mut dyn Iterator<Item = f64>| {
-        let (least, greatest) =
-            values.fold((f64::MAX, 0.0_f64), |(low, high), value| (low.min(value), high.max(value)));
-        (least / 1.6..greatest * 1.6).log_scale()
-    };
-    let (sizes, heights) =
-        (span(&mut rows.iter().map(|row| row.scale)), span(&mut rows.iter().flat_map(measure.figures)));
+    let sizes = axis_range(rows.iter().map(|row| row.scale)).log_scale();
+    let heights = axis_range(rows.iter().flat_map(measure.figures)).log_scale();
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (460, 320)).into_drawing_area();
     let mut chart = ChartBuilder::on(&area)
@@ -101,7 +107,7 @@ fn plot(rows: &[Row], measure: &Measure, fabrics: &[&str]) -> Result<String> {
         .x_desc(format!("size ({})", rows[0].scale_unit))
         .x_label_formatter(&|scale| format!("{}", *scale as f32))
         .y_label_formatter(&|millionths| {
-            crate::cli::report::quantity(&(millionths.round() as u64).into(), measure.unit)
+            report::quantity(millionths.round() as u64, measure.unit)
         })
         .draw()?;
     for (fabric, colour) in fabrics.iter().zip(COLOURS.into_iter().cycle()) {
@@ -110,10 +116,12 @@ fn plot(rows: &[Row], measure: &Measure, fabrics: &[&str]) -> Result<String> {
             continue;
         }
         let is_estimate = measure.unit == "J" && own.iter().any(|row| row.result.energy.method == Method::Estimated);
-        let (points, stroke) = (own.iter().map(|row| (row.scale, (measure.figures)(row)[1])), colour.stroke_width(2));
-        let line = match is_estimate {
-            true => chart.draw_series(DashedLineSeries::new(points, 4, 5, stroke))?,
-            false => chart.draw_series(LineSeries::new(points, stroke))?,
+        let points = own.iter().map(|row| (row.scale, (measure.figures)(row)[1]));
+        let stroke = colour.stroke_width(2);
+        let line = if is_estimate {
+            chart.draw_series(DashedLineSeries::new(points, 4, 5, stroke))?
+        } else {
+            chart.draw_series(LineSeries::new(points, stroke))?
         };
         line.label(format!("{fabric}{}", if is_estimate { " (estimated)" } else { "" }))
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], stroke));

@@ -5,27 +5,29 @@ mod html;
 mod suite;
 mod text;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use joulemux_engine::{BenchMode, BenchRequest, BenchResult, Benchmark, FabricKind, Status};
+use joulemux_protocol::{BenchMode, BenchRequest, Benchmark, ErrorCode, FabricKind, FabricStatus};
 
-use crate::cli::backend::{Backend, Refused};
+use crate::cli::backend::Backend;
+use crate::cli::error::{ApiError, UsageError};
+use crate::cli::io::{print, write};
 use crate::cli::settings::Settings;
-use crate::cli::{print, progress};
 use findings::{Findings, Skipped};
 use suite::Case;
 
 /// The suite leaves out a size whose single run would take longer on a fabric.
-const LONGEST_RUN_MS: u32 = 1000;
+const MAX_RUN_MS: u32 = 1000;
 
 #[derive(clap::Args)]
 #[command(subcommand_precedence_over_arg = true)]
 pub(crate) struct Args {
     /// One case; without it, a suite of about a minute for each fabric
     #[command(subcommand)]
-    case: Option<Subject>,
+    case: Option<Workload>,
     /// The least that a trial lasts; a counter may need longer
     #[arg(long, global = true, value_name = "MS", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(..=60_000))]
     duration_ms: u32,
@@ -38,7 +40,7 @@ pub(crate) struct Args {
 }
 
 #[derive(clap::Subcommand)]
-enum Subject {
+enum Workload {
     /// [M, K] × [K, N], with the right operand resident
     Gemm {
         m: usize,
@@ -61,7 +63,7 @@ enum Subject {
     },
 }
 
-impl Subject {
+impl Workload {
     fn cases(&self) -> Vec<Case> {
         match *self {
             Self::Gemm { m, k, n, ref dtype, repack } => {
@@ -79,31 +81,29 @@ pub(super) fn bench(mut settings: Settings, args: Args) -> Result<()> {
     let files = [&args.csv, &args.html].into_iter().flatten();
     let to_stdout = files.clone().filter(|path| is_stdout(path)).count() + usize::from(settings.json);
     if to_stdout > 1 {
-        return Err(crate::cli::UsageError(
-            "only one of --json, --csv and --html can go to stdout; name a file".into(),
-        )
-        .into());
+        return Err(UsageError("only one of --json, --csv and --html can go to stdout; name a file".into()).into());
     }
+    // A mistyped path is found before the minutes are spent.
     for path in files.filter(|path| !is_stdout(path)) {
-        // A mistyped path is found before the minutes are spent.
-        std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        let opened = File::options().append(true).create(true).open(path);
+        opened.with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if let Some(Subject::Decode { model }) = &args.case {
+    if let Some(Workload::Decode { model }) = &args.case {
         settings.engine.models = vec![model.clone()];
     }
-    let cases = args.case.as_ref().map_or_else(suite::whole, Subject::cases);
+    let cases = args.case.as_ref().map_or_else(suite::whole, Workload::cases);
     let findings = measure(&settings, &args, &cases)?;
 
-    args.csv.iter().try_for_each(|path| write(path, &text::csv(&findings)?))?;
-    args.html.iter().try_for_each(|path| write(path, &html::page(&findings)?))?;
-    match to_stdout {
-        0 => print(text::table(&findings))?,
-        _ if settings.json => print(serde_json::to_string(&findings)?)?,
-        _ => {}
+    if let Some(path) = &args.csv {
+        write_report(path, &text::csv(&findings)?)?;
+    }
+    if let Some(path) = &args.html {
+        write_report(path, &html::page(&findings)?)?;
+    }
+    if settings.json {
+        print(serde_json::to_string(&findings)?)?;
+    } else if to_stdout == 0 {
+        print(text::table(&findings))?;
     }
     ensure!(findings.digests_agree, "the fabrics' outputs differ; run `joulemux conform`");
     if let Some(Skipped { fabric, operation, size, reason, .. }) = findings.skipped.iter().find(|case| case.failed) {
@@ -117,65 +117,59 @@ fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
-    if is_stdout(path) {
-        return print(text.trim_end());
-    }
-    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+fn write_report(path: &Path, text: &str) -> Result<()> {
+    if is_stdout(path) { print(text.trim_end()) } else { write(path, text) }
 }
 
 fn measure(settings: &Settings, args: &Args, cases: &[Case]) -> Result<Findings> {
     let backend = Backend::reach(&settings.engine)?;
-    if let Backend::Local(engine) = &backend {
-        progress::load_models(engine)?;
-    }
+    backend.load_models()?;
     let mut fabrics = backend.fabrics()?;
-    let named = |id: &str, kind: FabricKind| {
-        settings.engine.fabric.as_ref().map(|name| *name == id || *name == kind.to_string())
-    };
-    fabrics.retain(|fabric| named(&fabric.id, fabric.kind).unwrap_or(fabric.kind != FabricKind::Reference));
+    fabrics.retain(|fabric| match &settings.engine.fabric {
+        Some(name) => *name == fabric.id || *name == fabric.kind.to_string(),
+        None => fabric.kind != FabricKind::Reference,
+    });
     let admitted: Vec<&str> =
-        fabrics.iter().filter(|fabric| fabric.status == Status::Admitted).map(|fabric| &*fabric.id).collect();
+        fabrics.iter().filter(|fabric| fabric.status == FabricStatus::Admitted).map(|fabric| &*fabric.id).collect();
     ensure!(!admitted.is_empty(), "no such fabric is admitted; `joulemux fabrics` says why");
 
-    let bar = ProgressBar::new((admitted.len() * cases.len()) as u64)
-        .with_style(ProgressStyle::with_template("{msg:44} {wide_bar} {pos}/{len} {eta}")?);
-    let (mut results, mut skipped) = (Vec::new(), Vec::new());
-    for (&fabric, case) in admitted.iter().flat_map(|fabric| cases.iter().map(move |case| (fabric, case))) {
-        bar.set_message(format!("{fabric}: {} {}", case.operation, case.size));
-        if bar.is_hidden() && cases.len() > 2 {
-            eprintln!("[{}/{}] {}", bar.position() + 1, admitted.len() * cases.len(), bar.message());
+    let total = admitted.len() * cases.len();
+    let style = ProgressStyle::with_template("{msg:44} {wide_bar} {pos}/{len} {eta}")?;
+    let bar = ProgressBar::new(total as u64).with_style(style);
+    let mut results = vec![Vec::new(); cases.len()];
+    let mut skipped = Vec::new();
+    for fabric in admitted {
+        for (case, case_results) in cases.iter().zip(&mut results) {
+            bar.set_message(format!("{fabric}: {} {}", case.operation, case.size));
+            if bar.is_hidden() && cases.len() > 2 {
+                eprintln!("[{}/{total}] {}", bar.position() + 1, bar.message());
+            }
+            let request = BenchRequest {
+                fabric: fabric.into(),
+                benchmark: case.benchmark.clone(),
+                mode: case.mode,
+                duration_ms: args.duration_ms,
+                longest_run_ms: args.case.is_none().then_some(MAX_RUN_MS),
+            };
+            match backend.bench(&request) {
+                Ok(result) => case_results.push(result),
+                Err(error) => skipped.push(skip(fabric, case, error)?),
+            }
+            bar.inc(1);
         }
-        let request = BenchRequest {
-            fabric: fabric.into(),
-            benchmark: case.benchmark.clone(),
-            mode: case.mode,
-            duration_ms: args.duration_ms,
-            longest_run_ms: args.case.is_none().then_some(LONGEST_RUN_MS),
-        };
-        match run(&backend, &request) {
-            Ok(result) => results.push((case, result)),
-            Err(error) => match error.downcast_ref::<Refused>() {
-                Some(Refused { code, detail }) if ["deadline_unreachable", "fabric_unavailable"].contains(&&**code) => {
-                    skipped
-                        .push(Skipped { failed: code != "deadline_unreachable", ..Skipped::new(fabric, case, detail) });
-                }
-                _ => return Err(error),
-            },
-        }
-        bar.inc(1);
     }
     bar.finish_and_clear();
-    Ok(Findings::new(cases, results, skipped, fabrics))
+    Ok(Findings::new(cases, &results, skipped, fabrics))
 }
 
-fn run(backend: &Backend, request: &BenchRequest) -> Result<BenchResult> {
-    match backend {
-        Backend::Local(engine) => {
-            engine.bench(request).map_err(|error| crate::cli::backend::refusal(error.code, &error.detail))
-        }
-        Backend::Service(service) => {
-            Ok(serde_json::from_str(&service.post("/v1/bench", &serde_json::to_string(request)?)?)?)
-        }
-    }
+/// A fabric that is too slow for a case, or fails at it, leaves the rest to run. Any other error ends the command.
+fn skip(fabric: &str, case: &Case, error: anyhow::Error) -> Result<Skipped> {
+    let ApiError(error) = error.downcast()?;
+    let failed = match error.code {
+        ErrorCode::DeadlineUnreachable => false,
+        ErrorCode::FabricUnavailable => true,
+        _ => return Err(ApiError(error).into()),
+    };
+    let size = case.size.clone();
+    Ok(Skipped { fabric: fabric.into(), operation: case.operation, size, reason: error.detail, failed })
 }

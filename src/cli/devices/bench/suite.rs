@@ -1,6 +1,6 @@
 //! What is benchmarked, and how its throughput is counted.
 
-use joulemux_engine::{BenchMode, Benchmark};
+use joulemux_protocol::{BenchMode, Benchmark};
 
 const GEMM_SIDES: [usize; 4] = [16, 128, 512, 2048];
 const SOFTMAX_SIDES: [usize; 3] = [16, 256, 2048];
@@ -28,18 +28,17 @@ impl Case {
             Benchmark::Softmax(sizes) => ("softmax", "G values/s", sizes, 1e-9),
             Benchmark::Decode(model) => return Self::of_model("decode", model.clone(), benchmark),
             Benchmark::Prefill(model) => return Self::of_model("prefill", model.clone(), benchmark),
-            other => unreachable!("{other:?} is in no suite"),
         };
         let product: f64 = sizes.iter().map(|&size| size as f64).product();
         let size = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
-        let (scale, work) = (product.powf(1.0 / sizes.len() as f64), Some(product * billions_per_unit));
+        let scale = product.powf(1.0 / sizes.len() as f64);
+        let work = Some(product * billions_per_unit);
         Self { benchmark, mode, operation, size, scale, scale_unit: "a side", work, rate_unit }
     }
 
     fn of_model(operation: &'static str, size: String, benchmark: Benchmark) -> Self {
         let scale = MODELS.iter().find(|(name, _)| *name == size).map_or(1.0, |(_, millions)| *millions);
-        let (mode, scale_unit, rate_unit) = (BenchMode::Job, "million weights", "tokens/s");
-        Self { benchmark, mode, operation, size, scale, scale_unit, work: None, rate_unit }
+        Self { benchmark, mode: BenchMode::Job, operation, size, scale, scale_unit: "million weights", work: None, rate_unit: "tokens/s" }
     }
 }
 

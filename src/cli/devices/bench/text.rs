@@ -1,11 +1,11 @@
 //! The findings as a table, in words, and as CSV.
 
 use anyhow::Result;
-use joulemux_engine::{Method, Status};
-use serde_json::json;
+use joulemux_protocol::{FabricReport, FabricStatus, Method};
+use serde::Serialize;
 
-use super::findings::{Crossover, Findings, Row};
-use crate::cli::report;
+use super::findings::{Crossover, Findings, Row, Skipped};
+use crate::cli::report::{self, csv_text, joules, name};
 
 pub(super) const HEADER: [&str; 11] = [
     "OPERATION",
@@ -21,28 +21,24 @@ pub(super) const HEADER: [&str; 11] = [
     "DIGESTS",
 ];
 
-pub(super) fn seconds(ns: u64) -> String {
-    report::quantity(&ns.div_ceil(1000).into(), "s")
-}
-
-pub(super) fn joules(uj: u64) -> String {
-    report::quantity(&uj.into(), "J")
-}
-
-fn method(method: Method) -> String {
-    report::text(&json!(method))
+fn seconds(time_ns: u64) -> String {
+    report::seconds(time_ns.div_ceil(1000))
 }
 
 /// A row's cells under [`HEADER`].
 pub(super) fn cells(row: &Row) -> Vec<String> {
-    let (result, energy) = (&row.result, &row.result.energy);
+    let result = &row.result;
+let energy = &result.energy;
     let percent = |part_uj: u64| (100.0 * part_uj as f64 / row.energy_uj()).ceil();
     let spread_uj = energy.trials_uj.iter().map(|trial_uj| trial_uj.abs_diff(energy.above_idle_uj)).max();
     let on_device = result.device_ns.map_or(String::new(), |ns| format!(" ({} resident)", seconds(ns)));
-    let card = (energy.device_method != energy.method).then(|| format!(" (device {})", method(energy.device_method)));
+    let mut method = name(energy.method);
+    if energy.device_method != energy.method {
+        method += &format!(" (device {})", name(energy.device_method));
+    }
     vec![
         row.operation.into(),
-        report::text(&json!(row.size)),
+        report::printable(&row.size),
         format!("{}{}", result.fabric, if row.cheapest && row.digests_agree.is_some() { " *" } else { "" }),
         seconds(result.median_ns) + &on_device,
         format!("{} to {}", seconds(result.min_ns), seconds(result.max_ns)),
@@ -52,7 +48,7 @@ pub(super) fn cells(row: &Row) -> Vec<String> {
             (count @ 2.., Some(spread_uj)) => format!("{count} within {}%", percent(spread_uj)),
             (count, _) => count.to_string(),
         },
-        method(energy.method) + &card.unwrap_or_default(),
+        method,
         row.energy_per_token_uj.map_or("-".into(), joules),
         row.digests_agree.map_or("alone", |agree| if agree { "agree" } else { "DIFFER" }).into(),
     ]
@@ -82,66 +78,89 @@ pub(super) fn notes(findings: &Findings) -> Vec<String> {
     if findings.results.iter().any(|row| row.result.energy.method == Method::Estimated) {
         notes.push("An estimate is time at rated watts, and cannot prove a saving.".into());
     }
-    for fabric in &findings.fabrics {
-        let missing = match &fabric.meter {
-            Some(meter) if fabric.status == Status::Admitted => {
-                meter.reason.as_ref().map(|reason| ("'s meter", reason, &meter.fix))
-            }
-            _ => fabric.reason.as_ref().map(|reason| (" did not run", reason, &fabric.fix)),
-        };
-        notes.extend(missing.map(|(what, reason, fix)| {
-            format!("{}{what}: {reason}. Fix: {}.", fabric.id, fix.as_deref().unwrap_or("none"))
-        }));
+    notes.extend(findings.fabrics.iter().filter_map(describe_missing));
+    for Skipped { fabric, operation, size, reason, .. } in &findings.skipped {
+        notes.push(format!("{fabric} skipped {operation} {size}: {reason}."));
     }
-    let skipped = findings.skipped.iter();
-    notes.extend(
-        skipped.map(|case| format!("{} skipped {} {}: {}.", case.fabric, case.operation, case.size, case.reason)),
-    );
     for Row { operation, size, result, .. } in &findings.results {
-        notes
-            .extend(result.warnings.iter().map(|warning| format!("{}, {operation} {size}: {warning}.", result.fabric)));
+        for warning in &result.warnings {
+            notes.push(format!("{}, {operation} {size}: {warning}.", result.fabric));
+        }
     }
     notes
 }
 
+/// Why a fabric did not run, or has no good meter.
+fn describe_missing(fabric: &FabricReport) -> Option<String> {
+    let (what, reason, fix) = match &fabric.meter {
+        Some(meter) if fabric.status == FabricStatus::Admitted => ("'s meter", &meter.reason, &meter.fix),
+        _ => (" did not run", &fabric.reason, &fabric.fix),
+    };
+    Some(format!("{}{what}: {}. Fix: {}.", fabric.id, reason.as_ref()?, fix.as_deref().unwrap_or("none")))
+}
+
 pub(super) fn table(findings: &Findings) -> String {
-    let rows: Vec<_> =
-        [HEADER.map(String::from).into()].into_iter().chain(findings.results.iter().map(cells)).collect();
+    let mut rows = vec![HEADER.map(String::from).into()];
+    rows.extend(findings.results.iter().map(cells));
     format!("{}\n\n{}", report::table(&rows), notes(findings).join("\n"))
+}
+
+/// A line of the CSV file. The names of its fields are the header.
+#[derive(Serialize)]
+struct CsvRow<'a> {
+    operation: &'a str,
+    size: String,
+    fabric: String,
+    device: String,
+    runs: u64,
+    median_ns: u64,
+    min_ns: u64,
+    max_ns: u64,
+    device_ns: Option<u64>,
+    throughput: f64,
+    throughput_unit: &'a str,
+    method: Method,
+    device_method: Method,
+    above_idle_uj: u64,
+    total_uj: u64,
+    uncertainty_uj: u64,
+    least_trial_uj: Option<&'a u64>,
+    greatest_trial_uj: Option<&'a u64>,
+    energy_per_token_uj: Option<u64>,
+    cheapest: bool,
+    digests_agree: Option<bool>,
+    digest: String,
 }
 
 pub(super) fn csv(findings: &Findings) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    for (index, row) in findings.results.iter().enumerate() {
-        let (result, energy) = (&row.result, &row.result.energy);
-        let columns = [
-            ("operation", json!(row.operation)),
-            ("size", json!(row.size)),
-            ("fabric", json!(result.fabric)),
-            ("device", json!(result.device)),
-            ("runs", json!(result.runs)),
-            ("median_ns", json!(result.median_ns)),
-            ("min_ns", json!(result.min_ns)),
-            ("max_ns", json!(result.max_ns)),
-            ("device_ns", json!(result.device_ns)),
-            ("throughput", json!(row.throughput)),
-            ("throughput_unit", json!(row.throughput_unit)),
-            ("method", json!(energy.method)),
-            ("device_method", json!(energy.device_method)),
-            ("above_idle_uj", json!(energy.above_idle_uj)),
-            ("total_uj", json!(energy.total_uj)),
-            ("uncertainty_uj", json!(energy.uncertainty_uj)),
-            ("least_trial_uj", json!(energy.trials_uj.iter().min())),
-            ("greatest_trial_uj", json!(energy.trials_uj.iter().max())),
-            ("energy_per_token_uj", json!(row.energy_per_token_uj)),
-            ("cheapest", json!(row.cheapest)),
-            ("digests_agree", json!(row.digests_agree)),
-            ("digest", json!(result.digest)),
-        ];
-        if index == 0 {
-            writer.write_record(columns.iter().map(|(name, _)| name))?;
-        }
-        writer.write_record(columns.iter().map(|(_, value)| report::csv_cell(value)))?;
+    for row in &findings.results {
+        let result = &row.result;
+        let energy = &result.energy;
+        writer.serialize(CsvRow {
+            operation: row.operation,
+            size: csv_text(&row.size),
+            fabric: csv_text(&result.fabric),
+            device: csv_text(&result.device),
+            runs: result.runs,
+            median_ns: result.median_ns,
+            min_ns: result.min_ns,
+            max_ns: result.max_ns,
+            device_ns: result.device_ns,
+            throughput: row.throughput,
+            throughput_unit: row.throughput_unit,
+            method: energy.method,
+            device_method: energy.device_method,
+            above_idle_uj: energy.above_idle_uj,
+            total_uj: energy.total_uj,
+            uncertainty_uj: energy.uncertainty_uj,
+            least_trial_uj: energy.trials_uj.iter().min(),
+            greatest_trial_uj: energy.trials_uj.iter().max(),
+            energy_per_token_uj: row.energy_per_token_uj,
+            cheapest: row.cheapest,
+            digests_agree: row.digests_agree,
+            digest: csv_text(&result.digest),
+        })?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
