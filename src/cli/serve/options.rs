@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::BoolishValueParser;
 use joulemux_engine::Config;
 
-use crate::cli::settings::{LimitFlags, Settings, read_text};
-use crate::http::{Access, Limits, Tls, Tokens};
+use crate::cli::io::read_text;
+use crate::cli::settings::{LimitFlags, Settings};
+use crate::http::{self, Access, Tls, Tokens};
 
 const DEFAULT_PORT: u16 = 7878;
 
@@ -42,30 +43,37 @@ pub(in crate::cli) struct Args {
     #[command(flatten)]
     cluster: super::cluster::Flags,
     #[command(flatten)]
-    limits: LimitFlags<Limits>,
+    limits: LimitFlags<http::Limits>,
 }
 
 pub(super) struct Options {
     pub(super) engine: Config,
     pub(super) address: SocketAddr,
     pub(super) access: AccessFiles,
-    pub(super) limits: Limits,
-    pub(super) cluster: Option<joulemux_cluster::Settings>,
+    pub(super) http_limits: http::Limits,
+    pub(super) job_limits: joulemux_jobs::Limits,
+    #[cfg(feature = "cluster")]
+    pub(super) nats: Option<joulemux_cluster::NatsSettings>,
 }
 
 /// Where the rules of the public listener come from. They are read again on SIGHUP.
 pub(super) struct AccessFiles {
-    pub(super) tokens: Option<PathBuf>,
+    tokens: Option<PathBuf>,
     /// The certificate and its key.
-    pub(super) tls: Option<(PathBuf, PathBuf)>,
+    tls: Option<(PathBuf, PathBuf)>,
     hosts: Vec<String>,
 }
 
 impl Options {
-    pub(super) fn resolve(Settings { mut engine, file, .. }: Settings, args: Args) -> Result<Self> {
-        let (node, cluster) = args.cluster.resolve(&file)?.unzip();
-        engine.node = node;
-        let first_given = |flags: Vec<String>, keys| if flags.is_empty() { keys } else { flags };
+    pub(super) fn resolve(Settings { mut engine, limits: job_limits, file, .. }: Settings, args: Args) -> Result<Self> {
+        #[cfg(not(feature = "cluster"))]
+        args.cluster.refuse(&file)?;
+        #[cfg(feature = "cluster")]
+        let nats = {
+            let (node, nats) = args.cluster.resolve(&file)?.unzip();
+            engine.machine_name = node;
+            nats
+        };
         engine.models = first_given(args.models, file.models);
         engine.calibrate_when_idle = !(args.no_idle_calibration || file.no_idle_calibration);
         engine.prefix_cache_bytes = args.prefix_cache_mib.or(file.prefix_cache_mib).map(|mib| u64::from(mib) << 20);
@@ -81,13 +89,25 @@ impl Options {
             address.ip().is_loopback() || tokens.is_some(),
             "{address} is not a loopback address, so callers need tokens; pass --tokens FILE, or listen on 127.0.0.1"
         );
-        let (certificate, key) = (args.tls_cert.or(file.tls_cert), args.tls_key.or(file.tls_key));
+        let certificate = args.tls_cert.or(file.tls_cert);
+let key = args.tls_key.or(file.tls_key);
         ensure!(certificate.is_some() == key.is_some(), "HTTPS needs both --tls-cert and --tls-key");
         let hosts = first_given(args.allow_hosts, file.allow_hosts);
         ensure!(!hosts.concat().contains('/'), "--allow-host takes a name alone, such as joulemux.example");
-        let access = AccessFiles { tokens, tls: certificate.zip(key), hosts };
-        Ok(Self { engine, address, access, limits: args.limits.resolve(&file.limits), cluster })
+        Ok(Self {
+            engine,
+            address,
+            access: AccessFiles { tokens, tls: certificate.zip(key), hosts },
+            http_limits: args.limits.resolve(&file.limits),
+            job_limits,
+            #[cfg(feature = "cluster")]
+            nats,
+        })
     }
+}
+
+fn first_given(from_flags: Vec<String>, from_file: Vec<String>) -> Vec<String> {
+    if from_flags.is_empty() { from_file } else { from_flags }
 }
 
 impl AccessFiles {
@@ -96,16 +116,20 @@ impl AccessFiles {
     }
 
     pub(super) fn read(&self) -> Result<Access> {
-        let tokens = self.tokens.as_ref().map(|path| {
-            Tokens::parse(&read_secret(path)?).with_context(|| format!("the token file {}", path.display()))
-        });
-        let tls = self.tls.as_ref().map(|(certificate, key)| {
-            let chain = read_text(certificate).with_context(|| format!("cannot read {}", certificate.display()))?;
-            Tls::from_pem(&chain, &read_secret(key)?)
-                .with_context(|| format!("cannot serve HTTPS with {} and {}", certificate.display(), key.display()))
-        });
-        Ok(Access { tokens: tokens.transpose()?, tls: tls.transpose()?, hosts: self.hosts.clone() })
+        let tokens = self.tokens.as_deref().map(read_tokens).transpose()?;
+        let tls = self.tls.as_ref().map(|(certificate, key)| read_tls(certificate, key)).transpose()?;
+        Ok(Access { tokens, tls, hosts: self.hosts.clone() })
     }
+}
+
+fn read_tokens(path: &Path) -> Result<Tokens> {
+    Tokens::parse(&read_secret(path)?).with_context(|| format!("the token file {}", path.display()))
+}
+
+fn read_tls(certificate: &Path, key: &Path) -> Result<Tls> {
+    let chain = read_text(certificate).with_context(|| format!("cannot read {}", certificate.display()))?;
+    Tls::from_pem(&chain, &read_secret(key)?)
+        .with_context(|| format!("cannot serve HTTPS with {} and {}", certificate.display(), key.display()))
 }
 
 fn read_secret(path: &Path) -> Result<String> {
