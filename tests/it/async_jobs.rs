@@ -1,14 +1,13 @@
-//! Jobs that outlive their request, over HTTP. The engine's own tests hold a fabric still for the finer points.
+//! Jobs that outlive their request, over HTTP. The job service's own tests hold a fabric still for the finer points.
 
 use std::io::Write;
 use std::net::TcpStream;
-use std::process::Command;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::client::{ASYNC, Reply, ended, enqueue, send, submit};
-use crate::support::{Machine, Service, decode, eventually, gemm, statement, with};
+use crate::support::{Machine, Service, decode, eventually, gemm, statement, wait_until, with};
 
 /// Takes thousands of times as long as a request does.
 fn long_generation() -> Value {
@@ -17,7 +16,8 @@ fn long_generation() -> Value {
 
 /// Sends a job and returns the open connection, without reading from it.
 fn send_and_hold(service: &Service, header: &str, job: &Value) -> TcpStream {
-    let (mut connection, job) = (TcpStream::connect(&service.url["http://".len()..]).unwrap(), job.to_string());
+    let mut connection = TcpStream::connect(&service.url["http://".len()..]).unwrap();
+    let job = job.to_string();
     let head = format!("POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n{header}Content-Length: {}", job.len());
     connection.write_all(format!("{head}\r\n\r\n{job}").as_bytes()).unwrap();
     connection
@@ -31,7 +31,8 @@ fn path_of_newest(service: &Service, count: usize) -> String {
 
 #[track_caller]
 fn assert_receipt_binds_transcript(service: &Service, path: &str) {
-    let (job, (_, transcript)) = (service.get_json(path), service.get(&format!("{path}/transcript")));
+    let job = service.get_json(path);
+    let (_, transcript) = service.get(&format!("{path}/transcript"));
     assert!(statement(&job["receipt"]).contains(&hex::encode(Sha256::digest(transcript))), "{job}");
     assert_eq!(job["receipt"], service.get_json(&path.replace("jobs", "receipts")));
 }
@@ -66,7 +67,9 @@ fn an_asynchronous_job_gives_what_a_synchronous_one_does() {
 fn a_full_queue_says_when_to_retry_and_its_jobs_can_be_cancelled() {
     let machine = Machine::without_drivers();
     let service = machine.serve("--model synthetic:tiny --max-queued-jobs 1 --max-running-jobs 1");
-    let [running, queued] = [(); 2].map(|()| enqueue(&service, &long_generation()));
+    let running = enqueue(&service, &long_generation());
+    wait_until("the first job's start", || service.get_json(&running)["status"] == "running");
+    let queued = enqueue(&service, &long_generation());
     let refused = submit(&service, &[ASYNC], &long_generation());
     assert!(refused.status == 429 && refused.headers.contains_key("retry-after"), "{}", refused.body);
     service.job(&gemm("int8", 2, 2, 2));
@@ -80,15 +83,18 @@ fn a_full_queue_says_when_to_retry_and_its_jobs_can_be_cancelled() {
 
 #[test]
 fn accepted_jobs_survive_sigterm_and_sigkill_with_one_receipt_each() {
-    let (machine, arguments) = (Machine::without_drivers(), "--model synthetic:tiny --max-running-jobs 2");
-    let (job, mut paths) = (with(&decode(60), json!({"seed": null, "ignore_eos": true})), Vec::new());
+    let machine = Machine::without_drivers();
+    let arguments = "--model synthetic:tiny --max-running-jobs 2";
+    let job = with(&decode(60), json!({"seed": null, "ignore_eos": true}));
+    let mut paths = Vec::new();
     let mut seen = Vec::new();
     for signal in ["-KILL", "-TERM", "-KILL"] {
         let mut service = machine.serve(arguments);
         paths.extend([(); 8].map(|()| enqueue(&service, &job)));
-        seen.push((paths[seen.len()].clone(), ended(&service, &paths[seen.len()])));
+        let path = &paths[seen.len()];
+        seen.push((path.clone(), ended(&service, path)));
         paths.push(enqueue(&service, &job));
-        assert!(Command::new("kill").args([signal, &service.child.id().to_string()]).status().unwrap().success());
+        service.signal(signal);
         assert_eq!(service.child.wait().unwrap().success(), signal == "-TERM");
     }
     let service = machine.serve(arguments);
@@ -96,7 +102,9 @@ fn accepted_jobs_survive_sigterm_and_sigkill_with_one_receipt_each() {
         assert_eq!(ended(&service, path)["status"], "succeeded");
         assert_receipt_binds_transcript(&service, path);
     }
-    seen.iter().for_each(|(path, answer)| assert_eq!(service.get_json(path), *answer));
+    for (path, answer) in &seen {
+        assert_eq!(service.get_json(path), *answer);
+    }
     for list in ["jobs", "receipts"] {
         assert_eq!(service.get_json(&format!("/v1/{list}?limit=100"))[list].as_array().unwrap().len(), paths.len());
     }
@@ -104,7 +112,8 @@ fn accepted_jobs_survive_sigterm_and_sigkill_with_one_receipt_each() {
 
 #[test]
 fn a_retry_with_its_key_makes_no_second_job_even_after_sigkill() {
-    let (machine, key) = (Machine::without_drivers(), [("idempotency-key", "order-7")]);
+    let machine = Machine::without_drivers();
+    let key = [("idempotency-key", "order-7")];
     let job = gemm("int8", 2, 2, 2);
     let first = submit(&machine.serve(""), &key, &job);
 
@@ -130,6 +139,8 @@ fn a_client_that_leaves_cancels_its_job_unless_it_sent_a_key() {
 
     let connection = send_and_hold(&service, "", &long_generation());
     let path = path_of_newest(&service, 2);
+    // A job that is cancelled before it reaches a fabric has no receipt.
+    service.wait_until_busy("reference");
     drop(connection);
     let job = ended(&service, &path);
     assert!(job["status"] == "cancelled" && job["receipt"].is_object(), "{job}");
@@ -140,8 +151,8 @@ fn a_caller_has_only_its_own_jobs_and_tensors_and_only_an_operator_may_measure()
     let machine = Machine::without_drivers();
     std::fs::write(machine.path("tokens"), "ann ann-ann-ann-ann-ann\nbob bob-bob-bob-bob-bob\n").unwrap();
     let service = machine.serve("--model synthetic:tiny --tokens tokens");
-    let (ann, bob) =
-        ([("authorization", "Bearer ann-ann-ann-ann-ann")], [("authorization", "Bearer bob-bob-bob-bob-bob")]);
+    let ann = [("authorization", "Bearer ann-ann-ann-ann-ann")];
+    let bob = [("authorization", "Bearer bob-bob-bob-bob-bob")];
     machine.write_matrix("a.npy", &[1, 2, 3, 4]);
     let stored = send(&service, "POST /v1/tensors", &ann, &std::fs::read(machine.path("a.npy")).unwrap()).body;
     let tensor = format!("/v1/tensors/{}", stored["ref"].as_str().unwrap());

@@ -1,10 +1,8 @@
 //! What one caller can make the service hold, and what a refusal leaves behind.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Service, decode, eventually, gemm, with};
+use crate::support::{Machine, Service, decode, gemm, wait_until, with};
 
 const JOBS: &str = "/v1/jobs";
 const CHAT: &str = "/v1/chat/completions";
@@ -22,8 +20,10 @@ fn key(name: &str) -> Option<(&str, &str)> {
 
 #[track_caller]
 fn expect(service: &Service, status: u16, path: &str, header: Option<(&str, &str)>, body: &Value) -> Value {
-    let request = service.agent.post(format!("{}{path}", service.url));
-    let request = header.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+    let mut request = service.agent.post(format!("{}{path}", service.url));
+    if let Some((name, value)) = header {
+        request = request.header(name, value);
+    }
     let mut response = request.send(body.to_string()).unwrap();
     let answer: Value = serde_json::from_slice(&response.body_mut().read_to_vec().unwrap()).unwrap();
     assert_eq!(response.status(), status, "{answer}");
@@ -43,9 +43,10 @@ fn kv_rows_and_inline_operands_count_against_the_memory() {
     let chat = json!({"model": "synthetic:tiny", "messages": [{"role": "user", "content": "Hi"}], "ignore_eos": true});
     assert_eq!(expect(&service, 200, CHAT, None, &chat)["usage"]["completion_tokens"], 2016 / 16);
 
-    let (inline, long) = (gemm("int8", 1, 16_000, 1), json!({"ignore_eos": true, "fabric": "reference"}));
+    let inline = gemm("int8", 1, 16_000, 1);
+    let long = json!({"ignore_eos": true, "fabric": "reference"});
     let running = expect(&service, 202, JOBS, Some(ASYNC), &with(&decode(2000), long));
-    eventually("a refusal", || (service.post("/v1/route", inline.to_string().as_bytes()).0 == 429).then_some(()));
+    wait_until("a refusal", || service.post("/v1/route", inline.to_string().as_bytes()).0 == 429);
     expect(&service, 429, JOBS, None, &inline);
     expect(&service, 429, JOBS, None, &decode(1000));
     let waiting = expect(&service, 202, JOBS, Some(ASYNC), &with(&decode(1), json!({"prompt": vec![1; 600]})));
@@ -54,7 +55,7 @@ fn kv_rows_and_inline_operands_count_against_the_memory() {
 
     let path = |job: &Value| format!("{JOBS}/{}", job["id"].as_str().unwrap());
     service.agent.delete(format!("{}{}", service.url, path(&running))).call().unwrap();
-    eventually("the waiting job", || (service.get_json(&path(&waiting))["status"] == "succeeded").then_some(()));
+    wait_until("the waiting job", || service.get_json(&path(&waiting))["status"] == "succeeded");
     let spelled_out = with(&gemm("int8", 120, 1, 120), json!({"output": "data"}));
     assert_eq!(expect(&service, 200, JOBS, key("k"), &spelled_out)["output"]["data"].as_array().unwrap().len(), 14_400);
 }
@@ -99,7 +100,8 @@ fn stored_answers_give_way_unless_they_were_promised() {
     let (service, _machine) = start("--max-answers-mib 1");
     let large = with(&decode(1), json!({"prompt": vec![1; 300], "score_prompt": true, "logprobs": 20}));
     let status_of = |job: &Value| service.get(&format!("{JOBS}/{}", job["id"].as_str().unwrap())).0;
-    let (kept, unkept) = (expect(&service, 200, JOBS, key("first"), &large), service.job(&large));
+    let kept = expect(&service, 200, JOBS, key("first"), &large);
+    let unkept = service.job(&large);
     assert_eq!(status_of(&unkept), 200);
     let is_refused = |index: &u32| {
         let request = service.agent.post(format!("{}{JOBS}", service.url)).header("idempotency-key", index.to_string());
@@ -131,7 +133,7 @@ fn a_list_of_prompts_is_refused_whole_and_its_key_covers_all_of_it() {
 #[test]
 fn harmless_spellings_and_a_hangup_are_taken_and_a_wrong_word_gets_the_choices() {
     let (service, _machine) = start("");
-    assert!(Command::new("kill").args(["-HUP", &service.child.id().to_string()]).status().unwrap().success());
+    service.signal("-HUP");
     let answer = |messages: Value| {
         let chat = json!({"model": "synthetic:tiny", "messages": messages, "max_tokens": 4, "seed": 7});
         expect(&service, 200, CHAT, None, &chat)["choices"].take()[0]["message"].take()
@@ -146,5 +148,5 @@ fn harmless_spellings_and_a_hangup_are_taken_and_a_wrong_word_gets_the_choices()
         let refusal = expect(&service, 422, JOBS, None, &job);
         assert!(refusal["detail"].as_str().unwrap().contains(choice), "{refusal}");
     }
-    eventually("the note", || service.log().contains("nothing to reload").then_some(()));
+    wait_until("the note", || service.log().contains("nothing to reload"));
 }

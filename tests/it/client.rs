@@ -15,8 +15,10 @@ pub(crate) struct Reply {
 
 pub(crate) fn send(service: &Service, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
     let (method, path) = route.split_once(' ').unwrap();
-    let request = Request::builder().method(method).uri(format!("{}{path}", service.url));
-    let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+    let mut request = Request::builder().method(method).uri(format!("{}{path}", service.url));
+    for &(name, value) in headers {
+        request = request.header(name, value);
+    }
     let (head, mut body) = service.agent.run(request.body(body).unwrap()).unwrap().into_parts();
     let body = serde_json::from_slice(&body.read_to_vec().unwrap()).unwrap_or_default();
     Reply { status: head.status.as_u16(), headers: head.headers, body }

@@ -28,7 +28,7 @@ fn run_goes_through_the_service_that_holds_the_folder() {
 }
 
 #[test]
-fn commands_on_one_folder_take_turns() {
+fn commands_on_one_folder_run_one_at_a_time() {
     let machine = Machine::without_drivers();
     machine.write_matrix("a.npy", &[1, 2, 3, 4]);
     let run = || machine.json("run gemm a.npy a.npy");

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Service, eventually};
+use crate::support::{Machine, Service, wait_until};
 
 /// `tools/fake_rapl.py`, in a machine's sysfs.
 pub(crate) struct FakeRapl(Child);
@@ -20,7 +20,7 @@ impl FakeRapl {
         command.current_dir(machine.path("")).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/fake_rapl.py"));
         command.args(["sys", "--seconds", "900", "--layout", "amd", "--tick-ms", "10"]);
         let fake = Self(command.args(options.split_whitespace()).spawn().unwrap());
-        eventually("the counters", || machine.path("sys/truth.json").exists().then_some(()));
+        wait_until("the counters", || machine.path("sys/truth.json").exists());
         fake
     }
 }

@@ -10,8 +10,8 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::client::{ASYNC, ended, enqueue, submit};
-use crate::support::{Machine, Mounted, Service, decode, eventually, gemm, with};
+use crate::client::{ASYNC, ended, enqueue, send, submit};
+use crate::support::{Machine, Mounted, Service, decode, gemm, wait_until, with};
 
 fn small_job() -> Value {
     gemm("int8", 2, 2, 2)
@@ -23,8 +23,15 @@ fn id_of(job: &Value) -> &str {
 
 /// Files and folders, at any depth.
 fn paths_under(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| [if path.is_dir() { paths_under(&path) } else { Vec::new() }, vec![path]].concat()).collect()
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            paths.extend(paths_under(&path));
+        }
+        paths.push(path);
+    }
+    paths
 }
 
 fn mode(path: &Path) -> u32 {
@@ -77,7 +84,8 @@ fn after_a_clean_stop_the_keys_and_the_log_file_hold_every_receipt() {
 
 #[test]
 fn a_backup_under_load_starts_with_all_that_was_answered_and_finishes_all_that_was_accepted() {
-    let (machine, model) = (Machine::without_drivers(), "--model synthetic:tiny --max-running-jobs 1");
+    let machine = Machine::without_drivers();
+    let model = "--model synthetic:tiny --max-running-jobs 1";
     let service = machine.serve(model);
     let weight = json!({"ref": upload(&machine, &service, &[1, 2, 3, 4]).1["ref"]});
     let product = with(&small_job(), json!({"b": weight, "output": "ref"}));
@@ -87,7 +95,8 @@ fn a_backup_under_load_starts_with_all_that_was_answered_and_finishes_all_that_w
     let endless = enqueue(&service, &with(&decode(2000), json!({"ignore_eos": true, "fabric": "reference"})));
     let waiting = enqueue(&service, &decode(2));
 
-    let (answered, is_done) = (Mutex::new(Vec::new()), AtomicBool::new(false));
+    let answered = Mutex::new(Vec::new());
+    let is_done = AtomicBool::new(false);
     let before = thread::scope(|scope| {
         scope.spawn(|| {
             // The bound ends it if a backup fails.
@@ -100,7 +109,7 @@ fn a_backup_under_load_starts_with_all_that_was_answered_and_finishes_all_that_w
                 }
             }
         });
-        eventually("answers", || (answered.lock().unwrap().len() >= 3).then_some(()));
+        wait_until("answers", || answered.lock().unwrap().len() >= 3);
         let before = ["first", "second"].map(|name| {
             let jobs = answered.lock().unwrap().clone();
             assert!(machine.json(&format!("backup {name}"))["entries"].as_u64().unwrap() > jobs.len() as u64);
@@ -116,7 +125,7 @@ fn a_backup_under_load_starts_with_all_that_was_answered_and_finishes_all_that_w
         let service = machine.serve(&format!("{model} --data {name}"));
         assert_has_receipts(&service, &jobs);
         assert_eq!(submit(&service, &key, &decode(2)).body, keyed);
-        crate::client::send(&service, &format!("DELETE {endless}"), &[], b"");
+        send(&service, &format!("DELETE {endless}"), &[], b"");
         assert_eq!(ended(&service, &waiting)["output"], keyed["output"]);
         let listed = service.get_json("/v1/jobs?limit=1000")["jobs"].take();
         for job in listed.as_array().unwrap().iter().filter(|job| job["op"] == "gemm") {
@@ -145,7 +154,8 @@ fn a_backup_overwrites_nothing_and_a_failed_one_leaves_nothing() {
 
 #[test]
 fn nothing_in_an_open_data_folder_is_open_to_other_users() {
-    let (machine, open) = (Machine::without_drivers(), Permissions::from_mode(0o755));
+    let machine = Machine::without_drivers();
+    let open = Permissions::from_mode(0o755);
     let data = machine.path("data");
     fs::create_dir(&data).unwrap();
     fs::set_permissions(&data, open.clone()).unwrap();
@@ -156,7 +166,9 @@ fn nothing_in_an_open_data_folder_is_open_to_other_users() {
     // A crash leaves the side files too.
     drop(service);
     fs::write(data.join("notes.txt"), "not ours").unwrap();
-    fs::read_dir(&data).unwrap().for_each(|entry| fs::set_permissions(entry.unwrap().path(), open.clone()).unwrap());
+    for entry in fs::read_dir(&data).unwrap() {
+        fs::set_permissions(entry.unwrap().path(), open.clone()).unwrap();
+    }
     let _service = machine.serve("");
     assert_eq!((exposed(&data), mode(&data)), (vec![data.join("notes.txt")], 0o755));
 }
@@ -188,7 +200,9 @@ fn an_address_that_a_crash_left_is_gone_before_any_command_can_trust_it() {
     let machine = Machine::new().without_vulkan();
     fs::create_dir(machine.path("data")).unwrap();
     let left = ["data/service.url", "data/service.token"].map(|name| machine.path(name));
-    left.iter().for_each(|path| fs::write(path, "http://127.0.0.1:9").unwrap());
+    for path in &left {
+        fs::write(path, "http://127.0.0.1:9").unwrap();
+    }
     machine.expect(0, "fabrics --fabric cpu");
     assert_eq!(left.map(|path| path.exists()), [false; 2]);
 }

@@ -87,9 +87,9 @@ fn a_wrong_bit_refuses_a_fabric_until_it_passes_again() {
     let (_, error) = machine.expect(1, "run decode --model synthetic:tiny hi --fabric cuda");
     assert!(error.contains("failed the conformance case") && error.contains("fabric_unavailable"), "{error}");
 
-    let mended = machine.with("CUDASIM_FLIP_FROM", "4000000000");
-    assert_eq!(status(&mended), "refused", "the verdict is kept");
-    let new_driver = mended.with("CUDASIM_DRIVER_VERSION", "12090");
+    let repaired = machine.with("CUDASIM_FLIP_FROM", "4000000000");
+    assert_eq!(status(&repaired), "refused", "the verdict is kept");
+    let new_driver = repaired.with("CUDASIM_DRIVER_VERSION", "12090");
     assert_eq!(status(&new_driver), "admitted", "but only for that driver");
     let old_driver = new_driver.with("CUDASIM_DRIVER_VERSION", "13000");
     old_driver.expect(0, "conform --fabric cuda");

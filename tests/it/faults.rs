@@ -57,7 +57,8 @@ fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again()
         return;
     }
     let machine = turning_bad_at(12);
-    let (service, job) = (machine.serve(""), gemm("float32", 5, 64, 16));
+    let service = machine.serve("");
+    let job = gemm("float32", 5, 64, 16);
     let expected = truth(&service, &job);
     let sound = service.job(&checked(&on_card(&job)));
     assert_eq!((&sound["cross_check"]["agreed"], &sound["output"]), (&json!(true), &expected));
@@ -76,10 +77,10 @@ fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again()
 
     assert!(machine.expect(1, "fabrics readmit cuda:0").1.contains("stays quarantined"));
     drop(service);
-    let mended = machine.with("CUDASIM_FLIP_FROM", "4000000000");
-    let service = mended.serve("");
+    let repaired = machine.with("CUDASIM_FLIP_FROM", "4000000000");
+    let service = repaired.serve("");
     assert_eq!(service.fabric("cuda")["status"], "quarantined", "a restart does not end it");
-    mended.expect(0, "fabrics readmit cuda:0");
+    repaired.expect(0, "fabrics readmit cuda:0");
     assert_eq!(service.job(&on_card(&job))["output"], expected);
     let readmissions = entries(&service, "admission").into_iter().filter(|entry| entry["readmission"] == true);
     assert_eq!(readmissions.map(|mut entry| entry["status"].take()).collect::<Vec<_>>(), ["admitted", "refused"]);
@@ -87,9 +88,13 @@ fn a_flipped_bit_is_caught_and_its_fabric_is_quarantined_until_it_passes_again()
 
 #[test]
 fn the_reference_blames_a_wrong_second_fabric_and_not_the_first() {
-    for dtype in ["float32", "int8"].into_iter().filter(|_| need_simulator()) {
+    if !need_simulator() {
+        return;
+    }
+    for dtype in ["float32", "int8"] {
         let machine = turning_bad_at(1);
-        let (service, job) = (machine.serve(""), gemm(dtype, 5, 64, 16));
+        let service = machine.serve("");
+        let job = gemm(dtype, 5, 64, 16);
         let response = service.job(&with(&checked(&job), json!({"fabric": "cpu"})));
         assert_eq!(response["cross_check"], json!({"fabric": "cuda:0", "agreed": false, "quarantined": ["cuda:0"]}));
         assert_eq!(
@@ -133,7 +138,8 @@ fn a_card_that_turned_bad_between_two_starts_signs_nothing() {
     if !need_simulator() {
         return;
     }
-    let (machine, job) = (tested_machine(), on_card(&gemm("float32", 5, 64, 16)));
+    let machine = tested_machine();
+    let job = on_card(&gemm("float32", 5, 64, 16));
     let service = machine.serve("");
     let earlier = service.job(&job)["id"].take();
     service.stop();
@@ -146,9 +152,9 @@ fn a_card_that_turned_bad_between_two_starts_signs_nothing() {
     assert_eq!(entries(&service, "quarantine")[0]["in_doubt"], json!([earlier]));
     assert_eq!(audit(&machine, service)["in_doubt"][0]["job_ids"], json!([earlier]));
 
-    let mended = machine.with("CUDASIM_FLIP_FROM", "4000000000");
-    assert_eq!(mended.json("fabrics --fabric cuda")["fabrics"][1]["status"], "quarantined");
-    mended.expect(0, "fabrics readmit cuda:0");
+    let repaired = machine.with("CUDASIM_FLIP_FROM", "4000000000");
+    assert_eq!(repaired.json("fabrics --fabric cuda")["fabrics"][1]["status"], "quarantined");
+    repaired.expect(0, "fabrics readmit cuda:0");
 }
 
 #[test]
@@ -180,7 +186,8 @@ fn a_wrong_int8_product_is_never_signed() {
 fn a_job_that_may_move_is_computed_again_after_a_wrong_int8_product() {
     if need_simulator() {
         let machine = turning_bad_at(1).with("CUDASIM_DEVICES", "2").with("CUDASIM_FAULT_DEVICE", "first");
-        let (service, job) = (machine.serve(""), gemm("int8", 5, 64, 16));
+        let service = machine.serve("");
+        let job = gemm("int8", 5, 64, 16);
         let moved = service.job(&on_card(&job));
         assert_eq!((&moved["route"]["reason"], &moved["output"]), (&json!("failover"), &truth(&service, &job)));
         assert!(moved["warnings"][0].as_str().unwrap().contains("wrong result"), "{moved}");
@@ -203,7 +210,9 @@ fn a_card_that_turns_bad_at_work_signs_only_until_its_next_scheduled_check() {
         let serve = |machine: Machine| {
             let machine = machine.with("JOULEMUX_CROSS_CHECK_RATE", "0.000001").with("CUDASIM_TRUTH_FILE", "truth");
             let service = machine.serve("--model synthetic:tiny");
-            (0..sound).for_each(|_| drop(service.job(&request)));
+            for _ in 0..sound {
+                service.job(&request);
+            }
             (service, machine)
         };
         let (rehearsal, healthy) = serve(tested_machine());
@@ -223,7 +232,7 @@ fn a_card_that_turns_bad_at_work_signs_only_until_its_next_scheduled_check() {
 }
 
 #[test]
-fn a_new_cards_results_are_cross_checked_although_the_allowance_is_empty() {
+fn a_new_cards_results_are_cross_checked_although_the_budget_is_empty() {
     if need_simulator() {
         let machine = tested_machine().with("JOULEMUX_CROSS_CHECK_RATE", "0.000001");
         let service = machine.serve("");
@@ -243,7 +252,8 @@ fn a_failed_allocation_moves_a_job_and_a_job_that_cannot_move_leaves_a_receipt()
     let machine = tested_machine().with("CUDASIM_DEVICES", "2");
     // Noise in the timing of two equal cards decides which is tried first, so the fault follows the job.
     let machine = machine.with("CUDASIM_OOM_ABOVE", "6000000").with("CUDASIM_FAULT_DEVICE", "first");
-    let (service, job) = (machine.serve(""), gemm("int8", 1, 1, 500_000));
+    let service = machine.serve("");
+    let job = gemm("int8", 1, 1, 500_000);
     let moved = service.job(&on_card(&job));
     assert_eq!((&moved["route"]["reason"], &moved["output"]), (&json!("failover"), &truth(&service, &job)));
 

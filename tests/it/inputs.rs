@@ -74,11 +74,15 @@ fn a_batch_gives_each_of_its_products() {
 #[test]
 fn json_is_read_with_a_byte_order_mark_crlf_and_any_content_type_or_none() {
     let machine = Machine::without_drivers();
-    let (service, job) = (machine.serve(""), gemm("float32", 2, 3, 2));
-    let (clean, from_windows) = (service.job(&job), format!("\u{feff}{job:#}\n").replace('\n', "\r\n"));
+    let service = machine.serve("");
+    let job = gemm("float32", 2, 3, 2);
+    let clean = service.job(&job);
+    let from_windows = format!("\u{feff}{job:#}\n").replace('\n', "\r\n");
     for content_type in [None, Some("application/x-www-form-urlencoded"), Some("text/plain; charset=utf-8")] {
-        let request = service.agent.post(format!("{}/v1/jobs", service.url));
-        let request = content_type.into_iter().fold(request, |request, name| request.content_type(name));
+        let mut request = service.agent.post(format!("{}/v1/jobs", service.url));
+        if let Some(name) = content_type {
+            request = request.content_type(name);
+        }
         let body = request.send(from_windows.as_bytes()).unwrap().body_mut().read_to_vec().unwrap();
         assert_eq!(serde_json::from_slice::<Value>(&body).unwrap()["output"], clean["output"], "{content_type:?}");
     }

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::counters::{FakeRapl, bench, entries, fabric_cpu_ns, take_card_uj, with_tested_cards};
-use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, statement, with};
+use crate::support::{
+    Machine, Service, decode, eventually, gemm, need_program, need_simulator, statement, wait_until, with,
+};
 
 /// The default of `fake_rapl.py`, in µJ per ns.
 const CORE_UJ_PER_NS: f64 = 0.015;
@@ -143,10 +145,11 @@ fn another_process_is_not_billed_to_a_job() {
     let spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass";
     let mut other = std::process::Command::new("python3").args(["-c", spin]).spawn().unwrap();
     let beside = Score(vec![on_cpu(&service, &long)]);
-    other.kill().and_then(|()| other.wait()).unwrap();
+    other.kill().unwrap();
+    other.wait().unwrap();
     beside.assert_each_within(0.05);
-    let (energy, relative) =
-        (&beside.0[0].0, |energy: &Value| number(&energy["uncertainty_uj"]) / number(&energy["above_idle_uj"]));
+    let energy = &beside.0[0].0;
+    let relative = |energy: &Value| number(&energy["uncertainty_uj"]) / number(&energy["above_idle_uj"]);
     assert!(
         energy["method"] == "apportioned" && relative(energy) > relative(&alone),
         "{energy} beside, and {alone} alone"
@@ -231,8 +234,8 @@ fn four_clients_on_one_card_share_its_counter() {
             .map(|()| scope.spawn(|| service.job(&long)["energy"]["parts"][0].take()))
             .map(|client| client.join().unwrap())
     });
-    let (truth_uj, all_ns) =
-        (take_card_uj(&machine, 0), parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>());
+    let truth_uj = take_card_uj(&machine, 0);
+    let all_ns = parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>();
     let together =
         Score(parts.iter().map(|part| (part.clone(), truth_uj * number(&part["time_ns"]) / all_ns)).collect());
     assert!(parts.iter().all(|part| part["method"] == "apportioned"), "{parts:?}");
@@ -274,7 +277,8 @@ fn a_counter_that_vanishes_gives_no_reading_until_it_is_back() {
     let is_counted = |response: &Value| response["energy"]["parts"][0]["share"].is_object();
     assert!(is_counted(&service.job(&job)));
 
-    let (zones, hidden) = (machine.path("sys/class/powercap"), machine.path("sys/class/hidden"));
+    let zones = machine.path("sys/class/powercap");
+    let hidden = machine.path("sys/class/hidden");
     std::fs::rename(&zones, &hidden).unwrap();
     let blind = service.job(&job);
     assert!(!is_counted(&blind) && blind["energy"]["method"] == "estimated", "{blind}");
@@ -283,7 +287,7 @@ fn a_counter_that_vanishes_gives_no_reading_until_it_is_back() {
             && blind["warnings"][0].as_str().unwrap().contains("cannot read")
     );
     std::fs::rename(&hidden, &zones).unwrap();
-    eventually("the counter's return", || is_counted(&service.job(&job)).then_some(()));
+    wait_until("the counter's return", || is_counted(&service.job(&job)));
 }
 
 #[test]
@@ -293,12 +297,13 @@ fn an_idle_service_calibrates_and_its_receipts_cite_the_signed_entry_after_a_res
     }
     let machine = Machine::quiet();
     let _counters = FakeRapl::start(&machine, "");
-    let (service, job) = (machine.serve("--fabric cpu"), gemm("int8", 128, 128, 128));
+    let service = machine.serve("--fabric cpu");
+    let job = gemm("int8", 128, 128, 128);
     assert_eq!(service.job(&job)["energy"]["method"], "estimated");
     assert_eq!(service.fabric("cpu")["calibrating"], true, "it was ready, and ran a job, before it was calibrated");
-    eventually("calibration", || (!entries(&service, "calibration").is_empty()).then_some(()));
+    wait_until("calibration", || !entries(&service, "calibration").is_empty());
     // The power is in use just after its entry is logged.
-    eventually("its use", || (service.job(&job)["energy"]["method"] == "calibrated").then_some(()));
+    wait_until("its use", || service.job(&job)["energy"]["method"] == "calibrated");
     drop(service);
 
     let service = machine.serve("--fabric cpu");

@@ -18,15 +18,17 @@ use self::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub};
 use crate::support::{Machine, eventually, with};
 
 /// Keeps the machine's own caches, token and proxy out of the test.
-fn apart(machine: Machine) -> Machine {
-    let unset = ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"];
-    let machine = unset.into_iter().fold(machine, |machine, name| machine.with(name, ""));
+fn isolated(mut machine: Machine) -> Machine {
+    for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"] {
+        machine = machine.with(name, "");
+    }
     machine.with("HF_HOME", "hf").with("JOULEMUX_CACHE", "cache").with("NO_PROXY", "127.0.0.1")
 }
 
 #[test]
 fn each_family_gives_one_answer_on_every_fabric() {
-    let (machine, families) = (apart(Machine::new()), FAMILIES.map(Family::read));
+    let machine = isolated(Machine::new());
+    let families = FAMILIES.map(Family::read);
     for (name, family) in FAMILIES.iter().zip(&families) {
         fs::rename(family.checkpoint.write(), machine.path(name)).unwrap();
     }
@@ -52,7 +54,8 @@ fn each_family_gives_one_answer_on_every_fabric() {
 
 #[test]
 fn converted_weights_that_are_damaged_while_serving_harm_no_answer_and_no_fabric() {
-    let (machine, checkpoint) = (apart(Machine::without_drivers()), Checkpoint::new());
+    let machine = isolated(Machine::without_drivers());
+    let checkpoint = Checkpoint::new();
     fs::rename(checkpoint.write(), machine.path("toy")).unwrap();
     let service = machine.serve("--model toy");
     let job = json!({"op": "decode", "model": "toy", "prompt": [3, 9, 14], "max_tokens": 4, "temperature": 0, "fabric": "cpu"});
@@ -73,7 +76,7 @@ const RUN: &str = "run decode --model owner/name w3 --max-tokens 2 --temperature
 fn the_hugging_face_variables_are_honoured() {
     let checkpoint = Checkpoint::new();
     let hub = Hub { token: Some("right-token"), ..Hub::of(checkpoint.write()) };
-    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve());
+    let machine = isolated(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve());
     assert!(machine.expect(1, RUN).1.contains("needs HF_TOKEN"));
     fs::create_dir_all(machine.path("hf")).unwrap();
     fs::write(machine.path("hf/token"), "wrong-token\n").unwrap();
@@ -83,7 +86,8 @@ fn the_hugging_face_variables_are_honoured() {
     let expected = machine.json(RUN)["output"].take();
     assert!(machine.path(&format!("hf/hub/models--owner--name/snapshots/{COMMIT}/model.safetensors")).exists());
 
-    let (machine, requests) = (machine.with("HF_HUB_OFFLINE", "1"), hub.requests_with(""));
+    let machine = machine.with("HF_HUB_OFFLINE", "1");
+    let requests = hub.requests_with("");
     assert_eq!(machine.json(&RUN.replace("/name", &format!("/name@{COMMIT}")))["output"], expected);
     assert!(machine.expect(1, &RUN.replace("/name", "/name@v1")).1.contains("HF_HUB_OFFLINE"));
     assert_eq!(hub.requests_with(""), requests);
@@ -93,7 +97,7 @@ fn the_hugging_face_variables_are_honoured() {
 fn a_download_that_is_killed_goes_on_in_the_next_run() {
     let checkpoint = Checkpoint::new();
     let hub = Hub { fault: Fault::Stall, ..Hub::of(checkpoint.write()) };
-    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve());
+    let machine = isolated(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve());
     let machine = machine.with("HF_HUB_DOWNLOAD_TIMEOUT", "600");
     let mut child = machine.command(RUN).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     eventually("the first bytes of the weights", || {
@@ -111,7 +115,7 @@ fn a_download_that_is_killed_goes_on_in_the_next_run() {
 fn a_proxy_is_never_bypassed() {
     let checkpoint = Checkpoint::new();
     let hub = Hub::of(checkpoint.write());
-    let machine = apart(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve()).with("NO_PROXY", "");
+    let machine = isolated(Machine::without_drivers()).with("HF_ENDPOINT", &hub.serve()).with("NO_PROXY", "");
     let machine = machine.with("ALL_PROXY", "gopher://user:secret@127.0.0.1:70");
     let (_, error) = machine.expect(1, RUN);
     assert!(error.contains("ALL_PROXY is not") && !error.contains("secret"), "{error}");

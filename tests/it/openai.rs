@@ -67,7 +67,8 @@ fn a_completion_is_the_job_that_it_names() {
     let (service, _machine) = start();
     let answer = complete(&service, TEXT, &text(json!({"nonce": "mine", "user": "u", "n": 1})));
     let twin = service.job(&with(&text(json!({"op": "decode"})), json!({"temperature": 1, "max_tokens": 16})));
-    let (usage, job) = (&answer["usage"], ended_job(&service, &answer["id"]));
+    let usage = &answer["usage"];
+    let job = ended_job(&service, &answer["id"]);
     assert_eq!((&answer["choices"][0]["text"], &job["output"]), (&twin["output"]["text"], &twin["output"]));
     assert_eq!([&usage["prompt_tokens"], &usage["completion_tokens"], &usage["total_tokens"]], [5, 16, 21]);
     assert_eq!([&usage["receipt_id"], &usage["energy"], &usage["steps"]], [&job["id"], &job["energy"], &job["steps"]]);
@@ -144,7 +145,8 @@ fn a_prompt_over_the_context_is_refused_as_openai_refuses_it() {
     ] {
         for stream in [false, true] {
             let (status, problem) = service.post(path, with(&body, json!({"stream": stream})).to_string().as_bytes());
-            let (error, words) = (&problem["error"], "This model's maximum context length is 2048 tokens.");
+            let error = &problem["error"];
+            let words = "This model's maximum context length is 2048 tokens.";
             assert_eq!(json!([status, error["code"], error["param"]]), json!([400, "context_length_exceeded", param]));
             assert!([words, counts].iter().all(|part| error["message"].as_str().unwrap().contains(part)), "{error}");
         }
@@ -275,12 +277,15 @@ fn a_client_that_leaves_stops_the_work_and_still_gets_a_receipt() {
     let first_chunk = events(&service, TEXT, &endless()).next().unwrap();
     let streamed = ended_job(&service, &first_chunk["id"]);
 
-    let (body, host) = (endless().to_string(), service.url.trim_start_matches("http://"));
+    let body = endless().to_string();
+    let host = service.url.trim_start_matches("http://");
     let mut socket = TcpStream::connect(host).unwrap();
     write!(socket, "POST {TEXT} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
     let running = eventually("the job's start", || {
         list(&service.get_json("/v1/jobs")["jobs"]).iter().find(|job| job["status"] == "running").cloned()
     });
+    // A job that is cancelled before it reaches a fabric has no receipt.
+    service.wait_until_busy("reference");
     drop(socket);
     for job in [streamed, ended_job(&service, &running["id"])] {
         assert_eq!(job["status"], "cancelled");
@@ -319,9 +324,8 @@ fn run_decode_prints_the_same_text_with_or_without_a_service() {
     let machine = Machine::without_drivers();
     let command = "run decode --model synthetic:tiny hello --max-tokens 30 --temperature 9 --seed 7";
     let expected = format!("{}\n", machine.json(command)["output"]["text"].as_str().unwrap());
-    for _service in
-        [None, Some("--model synthetic:tiny")].into_iter().map(|flags| flags.map(|flags| machine.serve(flags)))
-    {
+    for serve_flags in [None, Some("--model synthetic:tiny")] {
+        let _service = serve_flags.map(|flags| machine.serve(flags));
         for flags in ["--receipt r.json -o t.json", "--cross-check"] {
             let (text, summary) = machine.expect(0, &format!("{command} {flags}"));
             assert_eq!(text, expected);

@@ -1,7 +1,5 @@
 //! Where live jobs go, and how they share a fabric.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
 use serde_json::{Value, json};
 
 use crate::counters::{FakeRapl, with_tested_cards};
@@ -41,7 +39,7 @@ fn assert_all_on(routes: &[Value], fabric: &str) {
 }
 
 #[test]
-fn large_jobs_go_to_a_frugal_gpu_and_tiny_ones_stay() {
+fn large_jobs_go_to_an_efficient_gpu_and_tiny_ones_stay() {
     if need_program("python", "python3", "-V") && need_simulator() {
         // These watts are absurd, so that the slow simulator is truly the cheaper fabric for a large job.
         let [tiny, large] = routes_after_bench("1500", "5");
@@ -51,9 +49,11 @@ fn large_jobs_go_to_a_frugal_gpu_and_tiny_ones_stay() {
 }
 
 #[test]
-fn every_job_stays_off_a_hungry_gpu() {
+fn every_job_stays_off_an_inefficient_gpu() {
     if need_program("python", "python3", "-V") && need_simulator() {
-        routes_after_bench("0.5", "1500").iter().for_each(|routes| assert_all_on(routes, "cpu"));
+        for routes in routes_after_bench("0.5", "1500") {
+            assert_all_on(&routes, "cpu");
+        }
     }
 }
 
@@ -68,7 +68,9 @@ fn live_jobs_revise_the_costs_and_a_restart_keeps_them() {
     };
     let service = machine.serve("");
     let before = samples(&service);
-    (0..60).for_each(|_| drop(service.job(&gemm("int8", 3, 700, 9))));
+    for _ in 0..60 {
+        service.job(&gemm("int8", 3, 700, 9));
+    }
     let after = samples(&service);
     assert!(after > before + 5, "{before} samples, then {after}");
     service.stop();
@@ -101,15 +103,17 @@ fn an_uploaded_weight_stays_packed_within_its_budget() {
 fn short_jobs_pass_a_long_one_on_the_same_fabric() {
     let machine = Machine::without_drivers();
     let service = machine.serve("");
-    let (a, b) = (stored(&service, 1024, 640), stored(&service, 640, 640));
+    let a = stored(&service, 1024, 640);
+    let b = stored(&service, 640, 640);
     let long = json!({"op": "gemm", "a": a, "b": b, "fabric": "reference"});
-    let (short, is_done) = (with(&gemm("int8", 2, 2, 2), json!({"fabric": "reference"})), AtomicBool::new(false));
-    let (sliced, waits_us) = std::thread::scope(|scope| {
-        let running = scope.spawn(|| (service.job(&long), is_done.store(true, SeqCst)).0);
-        let waits =
-            std::iter::from_fn(|| (!is_done.load(SeqCst)).then(|| service.job(&short)["timing"]["queue_us"].as_u64()));
-        let waits_us: Vec<_> = waits.flatten().collect();
-        (running.join().unwrap(), waits_us)
+    let short = with(&gemm("int8", 2, 2, 2), json!({"fabric": "reference"}));
+    let mut waits_us = Vec::new();
+    let sliced = std::thread::scope(|scope| {
+        let running = scope.spawn(|| service.job(&long));
+        while !running.is_finished() {
+            waits_us.push(service.job(&short)["timing"]["queue_us"].as_u64().unwrap());
+        }
+        running.join().unwrap()
     });
     let long_us = sliced["timing"]["run_us"].as_u64().unwrap();
     assert!(waits_us.iter().all(|&wait_us| wait_us < long_us * 3 / 4), "{waits_us:?} beside {long_us}");

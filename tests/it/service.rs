@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Service, decode, eventually, gemm, with};
+use crate::support::{Machine, Service, decode, gemm, wait_until, with};
 
 #[test]
 fn a_bare_machine_serves_jobs_and_says_that_its_figures_are_estimates() {
@@ -91,7 +91,8 @@ fn every_error_is_a_problem_and_harms_nothing() {
         assert_eq!(service.get_json(path)["status"], status);
     }
 
-    let (mut connection, mut answer) = (TcpStream::connect(&service.url["http://".len()..]).unwrap(), [0; 12]);
+    let mut connection = TcpStream::connect(&service.url["http://".len()..]).unwrap();
+    let mut answer = [0; 12];
     connection.write_all(b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000000000\r\n\r\n").unwrap();
     connection.read_exact(&mut answer).unwrap();
     assert_eq!(&answer, b"HTTP/1.1 413", "it is refused before it is sent");
@@ -106,7 +107,9 @@ fn jobs_at_once_get_the_digests_that_they_get_alone() {
     let alone = jobs.each_ref().map(|job| service.job(job)["output"].take());
     std::thread::scope(|scope| {
         for index in (0..3).cycle().take(12) {
-            let (service, job, alone) = (&service, &jobs[index], &alone[index]);
+            let service = &service;
+            let job = &jobs[index];
+            let alone = &alone[index];
             scope.spawn(move || assert_eq!(service.job(job)["output"], *alone));
         }
     });
@@ -114,13 +117,15 @@ fn jobs_at_once_get_the_digests_that_they_get_alone() {
 
 #[test]
 fn keys_receipts_and_costs_outlive_the_service() {
-    let (machine, job) = (Machine::without_drivers(), gemm("int8", 40, 40, 40));
+    let machine = Machine::without_drivers();
+    let job = gemm("int8", 40, 40, 40);
     let route =
         |service: &Service| service.post("/v1/route", job.to_string().as_bytes()).1["route"]["candidates"].take();
     let service = machine.serve("");
-    let (keys, response) = (service.get_json("/v1/keys"), service.job(&job));
+    let keys = service.get_json("/v1/keys");
+    let response = service.job(&job);
     // Until then an idle service times further sizes, which changes its prices.
-    eventually("the end of calibration", || (service.fabric("cpu")["calibrating"] == false).then_some(()));
+    wait_until("the end of calibration", || service.fabric("cpu")["calibrating"] == false);
     let learned = route(&service);
     service.stop();
 

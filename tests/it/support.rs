@@ -35,6 +35,11 @@ pub(crate) fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) 
     panic!("gave up waiting for {what}");
 }
 
+/// Waits until a condition holds.
+pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || condition().then_some(()));
+}
+
 /// A scratch folder that holds a data folder and an empty sysfs.
 pub(crate) struct Machine {
     folder: TempDir,
@@ -86,7 +91,8 @@ impl Machine {
     #[track_caller]
     pub(crate) fn expect(&self, code: i32, arguments: &str) -> (String, String) {
         let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
-        let (stdout, stderr) = (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap());
+        let stdout = String::from_utf8(stdout).unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
         assert!(
             status.code() == Some(code) && !stderr.contains("panicked"),
             "{arguments}: {status}\n{stdout}\n{stderr}"
@@ -109,8 +115,8 @@ impl Machine {
         service.url = eventually("the service", || {
             assert!(service.child.try_wait().unwrap().is_none(), "{}", service.log());
             let log = service.log();
-            log.contains("ready; try")
-                .then(|| log.lines().find_map(|line| line.strip_prefix("listening on ")).unwrap().into())
+            let url = log.lines().find_map(|line| line.strip_prefix("listening on "))?;
+            log.contains("ready; try").then(|| url.into())
         });
         service
     }
@@ -134,7 +140,10 @@ impl Mounted {
         fs::create_dir(folder).unwrap();
         let mount =
             Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"]).arg(folder).output();
-        need("mount", mount.is_ok_and(|output| output.status.success())).then(|| Self(folder.into()))
+        if !need("mount", mount.is_ok_and(|output| output.status.success())) {
+            return None;
+        }
+        Some(Self(folder.into()))
     }
 }
 
@@ -156,9 +165,14 @@ impl Service {
         fs::read_to_string(&self.log).unwrap()
     }
 
+    /// Sends a signal, named as `kill` takes it.
+    pub(crate) fn signal(&self, name: &str) {
+        assert!(Command::new("kill").args([name, &self.child.id().to_string()]).status().unwrap().success());
+    }
+
     /// Ends the service as an operator would.
     pub(crate) fn stop(mut self) {
-        assert!(Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
+        self.signal("-TERM");
         assert!(self.child.wait().unwrap().success(), "{}", self.log());
     }
 
@@ -182,6 +196,14 @@ impl Service {
         let (status, response) = self.post("/v1/jobs", job.to_string().as_bytes());
         assert_eq!(status, 200, "{response}");
         response
+    }
+
+    /// Waits until the fabric with this id has been given work.
+    pub(crate) fn wait_until_busy(&self, id: &str) {
+        wait_until("work on the fabric", || {
+            let loads = self.get_json("/v1/statistics")["fabrics"].take();
+            loads.as_array().unwrap().iter().any(|load| load["fabric"] == id && load["queue_depth"] != 0)
+        });
     }
 
     /// The first fabric of a kind, as `/v1/fabrics` lists it.

@@ -141,7 +141,8 @@ fn a_message_forges_no_turn_with_or_without_a_template() {
 #[test]
 fn the_log_holds_only_the_last_component_of_a_models_path() {
     let machine = machine();
-    let (absolute, parent) = (machine.path(MODEL).display().to_string(), format!("{MODEL}/inner/.."));
+    let absolute = machine.path(MODEL).display().to_string();
+    let parent = format!("{MODEL}/inner/..");
     fs::create_dir(machine.path(MODEL).join("inner")).unwrap();
     let names = [MODEL, &absolute, &format!("{MODEL}/"), &parent];
     let service = machine.serve(&names.map(|name| format!("--model {name}")).join(" "));

@@ -70,7 +70,9 @@ fn the_people_behind_one_caller_share_no_prefix_cache() {
         people.extend(["alice", "bob", ""].map(|name| json!({field: name})));
     }
     for expected in [0, 49] {
-        people.iter().for_each(|fields| assert_eq!(cached(fields), expected, "{fields}"));
+        for fields in &people {
+            assert_eq!(cached(fields), expected, "{fields}");
+        }
     }
     assert_eq!([true, false].map(|wanted| cached(&json!({"cache_prompt": wanted}))), [49, 0]);
 

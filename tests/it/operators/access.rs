@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::{call, signal, small_job};
-use crate::support::{Machine, Service, decode, eventually, need_program, statement, with};
+use super::{call, small_job};
+use crate::support::{Machine, Service, decode, need_program, statement, wait_until, with};
 
 const ALICE: &str = "secret-of-alice-0123456789";
 const OPERATOR: &str = "secret-of-olga-0123456789";
@@ -38,7 +38,9 @@ fn only_the_public_routes_answer_without_a_token() {
             assert_eq!(is_open, operation["security"] == json!([]), "{target}");
             assert_eq!(is_open, call_as(&service, &ALICE[1..], &target, "").0 != 401, "{target}");
             assert_ne!(call_as(&service, ALICE, &target, "").0, 401, "{target}");
-            open.extend(is_open.then_some(target));
+            if is_open {
+                open.push(target);
+            }
         }
     }
     let public = ["/healthz", "/log/checkpoint", "/log/tile/path", "/log/witnessed", "/readyz", "/v1/keys"];
@@ -74,7 +76,7 @@ fn a_caller_is_known_by_its_name_and_keeps_its_prefix_cache_to_itself() {
 
     let signed = statement(&answers[0]["receipt"]);
     assert!(signed.contains(r#""caller":"alice""#) && !signed.contains("secret-of"), "{signed}");
-    eventually("the log", || service.log().contains(r#""caller":"olga""#).then_some(()));
+    wait_until("the log", || service.log().contains(r#""caller":"olga""#));
     assert!(!service.log().contains("secret-of"));
 }
 
@@ -84,8 +86,8 @@ fn a_hangup_revokes_tokens_unless_the_file_is_broken() {
     let service = machine.serve("--tokens tokens");
     let statuses_after = |file: &str, log_line: &str| {
         fs::write(machine.path("tokens"), file).unwrap();
-        signal(&service, "-HUP");
-        eventually(log_line, || service.log().contains(log_line).then_some(()));
+        service.signal("-HUP");
+        wait_until(log_line, || service.log().contains(log_line));
         [ALICE, OPERATOR].map(|token| call_as(&service, token, "GET /v1/fabrics", "").0)
     };
     assert_eq!(statuses_after("", "stay in use"), [200, 200]);
@@ -115,7 +117,8 @@ fn https_serves_callers_while_local_commands_need_no_token_or_trust() {
         return;
     }
     let machine = machine_with_tokens();
-    ["ours", "other"].iter().for_each(|name| make_certificate(&machine, name));
+    make_certificate(&machine, "ours");
+    make_certificate(&machine, "other");
     assert!(machine.expect(2, "serve --tls-cert ours.crt --tls-key other.key").1.contains("the key is not that of"));
 
     let mut service = machine.serve("--tokens tokens --tls-cert ours.crt --tls-key ours.key");

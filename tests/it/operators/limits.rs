@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::json;
 
-use super::{RawClient, call, metric, signal, small_job};
-use crate::support::{Machine, eventually, gemm, with};
+use super::{RawClient, call, metric, small_job};
+use crate::support::{Machine, eventually, gemm, wait_until, with};
 
 const MIB: usize = 1 << 20;
 const BODY_MEMORY: &str = "joulemux_http_body_memory_bytes";
@@ -36,18 +36,19 @@ fn large_bodies_share_a_budget_that_small_jobs_do_not_need() {
     let machine = Machine::without_drivers();
     let service = machine.serve("--max-body-memory-mib 2 --client-timeout-s 600");
     let upload = || RawClient::begin(&service, "POST /v1/tensors", "Content-Length: 2000000\r\nExpect: 100-continue");
-    let (mut silent, mut stalled) = (upload(), upload());
+    let mut silent = upload();
+    let mut stalled = upload();
     assert_eq!([silent.status(), stalled.status()], [100, 100], "an announcement holds no memory");
 
     stalled.send(vec![0; 1_900_000]);
-    eventually("the body", || (metric(&service, BODY_MEMORY) == Some(2e6)).then_some(()));
+    wait_until("the body", || metric(&service, BODY_MEMORY) == Some(2e6));
     assert_eq!(upload().status(), 429);
     silent.send(vec![0; 200_000]);
     assert_eq!(silent.status(), 429);
     service.job(&gemm("int8", 2, 2, 2));
 
     drop(stalled);
-    eventually("the memory", || (metric(&service, BODY_MEMORY) == Some(0.0)).then_some(()));
+    wait_until("the memory", || metric(&service, BODY_MEMORY) == Some(0.0));
     assert_eq!(upload().status(), 100);
 }
 
@@ -66,7 +67,7 @@ fn a_client_that_stalls_anywhere_is_cut_off() {
         RawClient::begin(&service, &format!("GET /v1/tensors/{}", stored.as_str().unwrap()), "Accept: */*");
     assert_eq!((reader.status(), in_body.status()), (200, 408));
     assert_eq!((silent.bytes_until_closed(), in_head.bytes_until_closed()), (0, 0));
-    eventually("the reader's memory", || (metric(&service, BODY_MEMORY) == Some(0.0)).then_some(()));
+    wait_until("the reader's memory", || metric(&service, BODY_MEMORY) == Some(0.0));
     assert!(reader.bytes_until_closed() < 16 * MIB);
 }
 
@@ -76,25 +77,26 @@ fn stalled_clients_cannot_use_up_the_connections() {
     let service = machine.serve("--max-connections 4 --client-timeout-s 600");
     let close = [("Connection", "close")];
     let mut stalled = Vec::new();
-    // They keep their places for a second.
-    eventually("a refusal", || {
+    // They keep their connections for a second.
+    wait_until("a refusal", || {
         stalled = (0..100).map(|_| RawClient::begin(&service, "POST /v1/jobs", "Content-Length: 9")).collect();
         assert_eq!(call(&service, "GET /healthz", &close, "").0, 200);
-        (call(&service, "POST /v1/jobs", &close, &small_job()).1["code"] == "overloaded").then_some(())
+        call(&service, "POST /v1/jobs", &close, &small_job()).1["code"] == "overloaded"
     });
-    eventually("a place", || (call(&service, "POST /v1/jobs", &close, &small_job()).0 == 200).then_some(()));
+    wait_until("a free connection", || call(&service, "POST /v1/jobs", &close, &small_job()).0 == 200);
 }
 
 #[test]
 fn sigterm_lets_a_request_in_flight_finish_and_waits_for_no_idle_client() {
     let machine = Machine::without_drivers();
     let mut service = machine.serve("--client-timeout-s 600 --drain-timeout-s 600");
-    let (_silent, mut idle) = (RawClient::connect(&service), RawClient::begin(&service, "GET /healthz", "Accept: */*"));
+    let _silent = RawClient::connect(&service);
+    let mut idle = RawClient::begin(&service, "GET /healthz", "Accept: */*");
     let head = format!("Content-Length: {}\r\nExpect: 100-continue", small_job().len());
     let mut in_flight = RawClient::begin(&service, "POST /v1/jobs", &head);
     assert_eq!((idle.status(), in_flight.status()), (200, 100));
 
-    signal(&service, "-TERM");
+    service.signal("-TERM");
     idle.bytes_until_closed();
     in_flight.send(small_job());
     assert_eq!(in_flight.status(), 200);

@@ -5,33 +5,30 @@ mod limits;
 mod users;
 mod watching;
 
-pub(crate) use access::make_certificate;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use serde_json::Value;
 
+#[cfg(feature = "cluster")]
+pub(crate) use self::access::make_certificate;
 use crate::support::{Service, gemm};
 
 fn small_job() -> String {
     gemm("int8", 2, 2, 2).to_string()
 }
 
-fn signal(service: &Service, name: &str) {
-    assert!(Command::new("kill").args([name, &service.child.id().to_string()]).status().unwrap().success());
-}
-
 /// Sends `METHOD PATH`, and returns the status and any JSON of the answer.
 fn call(service: &Service, target: &str, headers: &[(&str, &str)], body: &str) -> (u16, Value) {
     let (method, path) = target.split_once(' ').unwrap();
-    let request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", service.url));
-    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    let mut response = match method {
-        "POST" => service.agent.run(request.body(body).unwrap()),
-        _ => service.agent.run(request.body(()).unwrap()),
+    let mut request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", service.url));
+    for &(name, value) in headers {
+        request = request.header(name, value);
     }
-    .unwrap();
+    let mut response = match method {
+        "POST" => service.agent.run(request.body(body).unwrap()).unwrap(),
+        _ => service.agent.run(request.body(()).unwrap()).unwrap(),
+    };
     let body = response.body_mut().read_to_vec().unwrap();
     (response.status().as_u16(), serde_json::from_slice(&body).unwrap_or_default())
 }

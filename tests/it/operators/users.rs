@@ -23,7 +23,10 @@ fn call_as(service: &Service, uid: u32, target: &str, body: &str) -> (u16, Value
     let (method, path) = target.split_once(' ').unwrap();
     let mut curl = curl_as(uid);
     curl.args(["-s", "-w", "%{http_code}", "-H", "Authorization: Bearer unused", "-X", method]);
-    curl.arg(format!("{}{path}", service.url)).args(["-d", body].iter().filter(|_| method == "POST"));
+    curl.arg(format!("{}{path}", service.url));
+    if method == "POST" {
+        curl.args(["-d", body]);
+    }
     let output = curl.output().unwrap().stdout;
     let (answer, status) = output.split_at(output.len() - 3);
     (str::from_utf8(status).unwrap().parse().unwrap(), serde_json::from_slice(answer).unwrap_or_default())

@@ -44,9 +44,12 @@ fn a_json_log_is_all_json_and_the_service_outlasts_its_reader() {
     let mut log = BufReader::new(service.child.stderr.take().unwrap()).lines();
     for line in log.by_ref() {
         let line: Value = serde_json::from_str(&line.unwrap()).unwrap();
-        match line["message"].as_str().unwrap() {
-            "ready" => break,
-            message => message.strip_prefix("listening on ").into_iter().for_each(|url| service.url = url.into()),
+        let message = line["message"].as_str().unwrap();
+        if message == "ready" {
+            break;
+        }
+        if let Some(url) = message.strip_prefix("listening on ") {
+            service.url = url.into();
         }
     }
     // These lines are several times what a pipe holds.
