@@ -5,85 +5,93 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, bail};
-use joulemux_engine::{Engine, JobError, Request};
-use serde_json::{Value, json};
+use joulemux_engine::{Engine, Job, TokenSink};
+use joulemux_jobs::{Limits, run_directly};
+use joulemux_protocol::{JobBody, JobError, JobOutput, JobResponse};
+use joulemux_util::spawn_named_scoped;
 
-use crate::cli::backend::{Backend, Service, refusal};
-use crate::cli::{progress, report};
+use crate::cli::backend::Backend;
+use crate::cli::client::ServiceClient;
+use crate::cli::error::ApiError;
+use crate::cli::io::printed;
+use crate::cli::report;
+use crate::http::openai::{ChoiceContent, CompletionRequest, StreamEvent};
 
-/// Runs a decode job, prints its text, and returns the response's JSON.
-pub(super) fn run(backend: &Backend, job: &Value) -> Result<String> {
-    let mut printer = Printer::default();
+const BROKE_OFF: &str = "the service's answer broke off";
+
+/// Runs a decode job, and prints its text.
+pub(super) fn run(backend: &Backend, body: JobBody, limits: &Limits) -> Result<JobResponse> {
+    let mut printer = Printer { printed_bytes: 0, outcome: Ok(()) };
     let response = match backend {
-        Backend::Service(service) => through_service(service, job, &mut printer),
-        Backend::Local(engine) => {
-            let request = Request::parse(job.to_string().as_bytes()).map_err(refused)?;
-            progress::load_models(engine)?;
-            backend.fabrics()?;
-            here(engine, request, &mut printer)
-        }
+        Backend::Local(engine) => run_locally(engine, limits, backend.local_job(body)?, &mut printer),
+        Backend::Service(client) => run_through_service(client, body, &mut printer),
     };
-    if let Ok(response) = &response {
-        let response: Value = serde_json::from_str(response)?;
-        let text = response["output"]["text"].as_str().unwrap_or_default();
-        printer.print(text.get(printer.printed_bytes..).unwrap_or_default());
+    // A cross-checked job streams nothing, and a cancelled one may have held some text back.
+    if let Ok(JobResponse { output: JobOutput::Decode(output), .. }) = &response {
+        printer.print(output.text.get(printer.printed_bytes..).unwrap_or_default());
     }
     if response.is_ok() || printer.printed_bytes > 0 {
         printer.print("\n");
     }
     let response = response?;
-    printer.fault.map_or(Ok(response), Err).context("cannot print the result")
+    printed(printer.outcome)?;
+    Ok(response)
 }
 
-/// The job has a thread of its own, because a fabric must not wait for a slow terminal.
-fn here(engine: &Engine, request: Request, printer: &mut Printer) -> Result<String> {
-    let (sender, pieces) = mpsc::channel();
-    let end = sender.clone();
-    let request = request.with_listener(move |piece| _ = sender.send(Some(piece.text)));
-    let response = thread::scope(|scope| {
-        scope.spawn(move || pieces.into_iter().map_while(|text| text).for_each(|text| printer.print(&text)));
-        let response = engine.run(request);
-        let _ = { end }.send(None);
-        response
-    });
-    Ok(serde_json::to_string(&response.map_err(refused)?)?)
+/// The text is printed by a thread of its own, because a fabric must not wait for a slow terminal.
+fn run_locally(engine: &Engine, limits: &Limits, mut job: Job, printer: &mut Printer) -> Result<JobResponse> {
+    // A fabric may keep the sink for longer than the job, so the end is a message too.
+    let (sender, texts) = mpsc::channel();
+    let sink_sender = sender.clone();
+    job.sink = Some(TokenSink::new(move |event| _ = sink_sender.send(Some(event.text))));
+    thread::scope(move |scope| {
+        spawn_named_scoped(scope, "print", move || {
+            while let Ok(Some(text)) = texts.recv() {
+                printer.print(&text);
+            }
+        })?;
+        let response = run_directly(engine, limits, job);
+        let _ = sender.send(None);
+        Ok(response.map_err(ApiError)?)
+    })
 }
 
-/// `/v1/completions` takes a job's fields, and is the route that streams.
-fn through_service(service: &Service, job: &Value, printer: &mut Printer) -> Result<String> {
-    let mut completion = job.clone();
-    (completion["op"], completion["stream"]) = (Value::Null, json!(true));
-    let body = service.post_for_stream("/v1/completions", &completion.to_string())?;
-    for line in BufReader::new(body.into_reader()).lines() {
-        let line = line.context("the service's answer broke off")?;
+/// `/v1/completions` is the route that streams.
+fn run_through_service(client: &ServiceClient, body: JobBody, printer: &mut Printer) -> Result<JobResponse> {
+    let events = client.post_for_stream("/v1/completions", &CompletionRequest::streamed(body))?;
+    for line in BufReader::new(events.into_reader()).lines() {
+        let line = line.context(BROKE_OFF)?;
         let Some(data) = line.strip_prefix("data: ") else { continue };
-        let chunk: Value = serde_json::from_str(data)?;
-        if let Some(error) = chunk.get("error") {
-            return Err(refusal(&report::text(&error["code"]), &report::text(&error["message"])));
+        let chunk = match serde_json::from_str(data)? {
+            StreamEvent::Chunk(chunk) => chunk,
+            StreamEvent::Error { error } => {
+                bail!(ApiError(JobError::new(error.code, report::printable(&error.message))))
+            }
+        };
+        for choice in &chunk.choices {
+            if let ChoiceContent::Text(text) = &choice.content {
+                printer.print(text);
+            }
         }
-        printer.print(chunk["choices"][0]["text"].as_str().unwrap_or_default());
-        if let Some(id) = chunk["receipt_id"].as_str() {
-            return service.get(&format!("/v1/jobs/{id}"));
+        if let Some(id) = &chunk.receipt_id {
+            return client.get(&format!("/v1/jobs/{id}"));
         }
     }
-    bail!("the service's answer broke off")
+    bail!(BROKE_OFF)
 }
 
-fn refused(error: JobError) -> anyhow::Error {
-    refusal(error.code, &error.detail)
-}
-
-/// A reader that has seen enough is no fault, and the job still ends with its receipt.
-#[derive(Default)]
+/// It keeps its first error for later, so that the job still ends with its receipt.
 struct Printer {
     printed_bytes: usize,
-    fault: Option<io::Error>,
+    outcome: io::Result<()>,
 }
 
 impl Printer {
     fn print(&mut self, text: &str) {
         self.printed_bytes += text.len();
-        let written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
-        self.fault = self.fault.take().or(written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe));
+        if self.outcome.is_ok() {
+            let mut stdout = io::stdout();
+            self.outcome = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+        }
     }
 }

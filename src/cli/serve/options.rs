@@ -90,7 +90,7 @@ impl Options {
             "{address} is not a loopback address, so callers need tokens; pass --tokens FILE, or listen on 127.0.0.1"
         );
         let certificate = args.tls_cert.or(file.tls_cert);
-let key = args.tls_key.or(file.tls_key);
+        let key = args.tls_key.or(file.tls_key);
         ensure!(certificate.is_some() == key.is_some(), "HTTPS needs both --tls-cert and --tls-key");
         let hosts = first_given(args.allow_hosts, file.allow_hosts);
         ensure!(!hosts.concat().contains('/'), "--allow-host takes a name alone, such as joulemux.example");

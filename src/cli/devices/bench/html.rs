@@ -32,7 +32,7 @@ const MEASURES: [Measure; 2] = [
         name: "energy",
         figures: |row| {
             let energy_uj = row.energy_uj();
-let uncertainty_uj = row.result.energy.uncertainty_uj as f64;
+            let uncertainty_uj = row.result.energy.uncertainty_uj as f64;
             // An estimate's interval can reach below zero, which a logarithmic axis cannot show.
             [(energy_uj - uncertainty_uj).max(energy_uj / 4.0), energy_uj, energy_uj + uncertainty_uj]
         },
@@ -106,9 +106,7 @@ fn plot(rows: &[Row], measure: &Measure, fabrics: &[&str]) -> Result<String> {
         .label_style(("sans-serif", 14))
         .x_desc(format!("size ({})", rows[0].scale_unit))
         .x_label_formatter(&|scale| format!("{}", *scale as f32))
-        .y_label_formatter(&|millionths| {
-            report::quantity(millionths.round() as u64, measure.unit)
-        })
+        .y_label_formatter(&|millionths| report::quantity(millionths.round() as u64, measure.unit))
         .draw()?;
     for (fabric, colour) in fabrics.iter().zip(COLOURS.into_iter().cycle()) {
         let own: Vec<&Row> = rows.iter().filter(|row| row.result.fabric == *fabric).collect();

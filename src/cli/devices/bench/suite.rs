@@ -38,7 +38,16 @@ impl Case {
 
     fn of_model(operation: &'static str, size: String, benchmark: Benchmark) -> Self {
         let scale = MODELS.iter().find(|(name, _)| *name == size).map_or(1.0, |(_, millions)| *millions);
-        Self { benchmark, mode: BenchMode::Job, operation, size, scale, scale_unit: "million weights", work: None, rate_unit: "tokens/s" }
+        Self {
+            benchmark,
+            mode: BenchMode::Job,
+            operation,
+            size,
+            scale,
+            scale_unit: "million weights",
+            work: None,
+            rate_unit: "tokens/s",
+        }
     }
 }
 

@@ -28,7 +28,7 @@ fn seconds(time_ns: u64) -> String {
 /// A row's cells under [`HEADER`].
 pub(super) fn cells(row: &Row) -> Vec<String> {
     let result = &row.result;
-let energy = &result.energy;
+    let energy = &result.energy;
     let percent = |part_uj: u64| (100.0 * part_uj as f64 / row.energy_uj()).ceil();
     let spread_uj = energy.trials_uj.iter().map(|trial_uj| trial_uj.abs_diff(energy.above_idle_uj)).max();
     let on_device = result.device_ns.map_or(String::new(), |ns| format!(" ({} resident)", seconds(ns)));
