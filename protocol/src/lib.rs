@@ -34,6 +34,7 @@ pub use error::*;
 pub use fabric::*;
 pub use jobs::*;
 pub use joulemux_kernels::{Dtype, FabricKind, Logprob};
+pub use joulemux_meter::MeterSource;
 pub use joulemux_scheduler::{Decision, Method, Objective, Operation, Policy};
 pub use log::*;
 pub use names::*;

@@ -20,6 +20,8 @@ const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const FABRIC_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A wait for the fabrics that lasts this long is explained.
 const SLOW_START: Duration = Duration::from_secs(3);
+/// The receipt of a job that came through no service names no caller.
+const NO_CALLER: &str = "";
 
 pub(super) enum Backend {
     Local(Box<Engine>),
@@ -148,5 +150,5 @@ impl Backend {
 }
 
 fn new_job(body: JobBody) -> Result<Job, JobError> {
-    Job::new(LOCAL_CALLER, body.into_request(random_seed()?)?)
+    Job::new(NO_CALLER, body.into_request(random_seed()?)?)
 }
