@@ -36,6 +36,7 @@ pub enum BenchMode {
 /// The body of `POST /v1/bench`.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(examples(json!({"fabric": "cpu", "benchmark": {"gemm_i8": [64, 64, 64]}})))]
 pub struct BenchRequest {
     /// A fabric's id.
     pub fabric: String,
@@ -46,6 +47,7 @@ pub struct BenchRequest {
     pub mode: BenchMode,
     /// The least that a trial lasts. A counter may need longer.
     #[serde(default)]
+    #[schema(maximum = 60000)]
     pub duration_ms: u32,
     /// Refuses with `deadline_unreachable` if one run is expected to take longer.
     pub longest_run_ms: Option<u32>,
@@ -67,8 +69,10 @@ pub struct BenchResult {
     /// The slowest run.
     pub max_ns: u64,
     /// The mean run on the device's own clock, with input and output resident. Only CUDA has one.
+    #[schema(required)]
     pub device_ns: Option<u64>,
     /// The tokens of one run of a model.
+    #[schema(required)]
     pub tokens: Option<u32>,
     /// The energy of one run.
     pub energy: BenchEnergy,

@@ -22,6 +22,19 @@ pub struct Energy {
     pub parts: Vec<EnergyPart>,
 }
 
+/// The figures of some energy, without its parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct EnergySummary {
+    /// The weakest part's method.
+    pub method: Method,
+    /// What the work added to the machine's draw.
+    pub above_idle_uj: u64,
+    /// With the work's share of idle power.
+    pub total_uj: u64,
+    /// The half-width of a 90% interval around `above_idle_uj`.
+    pub uncertainty_uj: u64,
+}
+
 /// What one fabric drew from one domain.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct EnergyPart {

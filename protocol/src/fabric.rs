@@ -47,18 +47,24 @@ pub struct FabricReport {
     /// The kind of fabric.
     pub kind: FabricKind,
     /// The device's name, once it is open.
+    #[schema(required)]
     pub device: Option<String>,
     /// The driver; on the CPU, the instruction set and the threads.
+    #[schema(required)]
     pub driver: Option<String>,
     /// Whether it is given work.
     pub status: FabricStatus,
     /// Why it is not admitted, or why not with its preferred kernels.
+    #[schema(required)]
     pub reason: Option<String>,
     /// What to do about that.
+    #[schema(required)]
     pub fix: Option<String>,
     /// The meter of the silicon that it computes on.
+    #[schema(required)]
     pub meter: Option<MeterInfo>,
     /// The whole of that meter's power over the last second or so, if it has a counter.
+    #[schema(required)]
     pub power_mw: Option<u64>,
     /// Whether a counter has measured its power for every operation.
     pub power_measured: bool,
@@ -69,6 +75,7 @@ pub struct FabricReport {
     /// How many uploaded weights are packed on it.
     pub resident_weights: usize,
     /// Modules and pipelines compiled in this process.
+    #[schema(required)]
     pub compilations: Option<u64>,
 }
 

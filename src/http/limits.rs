@@ -1,4 +1,4 @@
-//! What clients may take of the service. The engine has its own limits on jobs and tensors.
+//! What clients may take of the service. The job service has its own limits on jobs and tensors.
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {

@@ -7,10 +7,14 @@ use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequest, Request};
+use joulemux_protocol::{ErrorCode, is_json_deeper};
+use joulemux_util::Reservation;
+use joulemux_util::text::strip_bom;
 
-use super::memory::Reservation;
-use super::server::Client;
-use super::{Problem, Service};
+use super::client::Client;
+use super::memory::no_room;
+use super::problem::Problem;
+use super::service::Service;
 
 /// A whole body. Any content type is accepted, because `curl -d` claims to send a form.
 pub(super) struct Payload {
@@ -26,29 +30,27 @@ pub(super) struct JsonPayload {
 
 impl Payload {
     async fn read(mut body: Body, service: &Service) -> Result<Self, Problem> {
-        let max_bytes = service.limits.body_bytes;
-        let too_large = || {
-            let fix = "upload tensors one by one, or start the service with a higher --max-body-mib";
-            Problem::new("too_large", format!("the body is over {} MiB; {fix}", max_bytes >> 20))
-        };
+        let limit_bytes = service.limits.body_bytes;
         let announced = body.size_hint();
-        if announced.lower() > max_bytes {
-            return Err(too_large());
+        if announced.lower() > limit_bytes {
+            return Err(too_large(limit_bytes));
         }
-        service.body_memory.check_room(announced.lower())?;
+        // This reserves nothing, so that a client cannot hold memory by announcing a body and not sending it.
+        service.body_memory.check(announced.lower()).map_err(no_room)?;
 
-        let most_bytes = announced.upper().unwrap_or(max_bytes) as usize;
-        let mut payload = Self { bytes: Vec::new(), reservation: Reservation::new(&service.body_memory) };
+        let max_bytes = announced.upper().unwrap_or(limit_bytes) as usize;
+        let mut payload = Self { bytes: Vec::new(), reservation: service.body_memory.empty_reservation() };
         while let Some(frame) = poll_fn(|context| Pin::new(&mut body).poll_frame(context)).await {
-            let frame = frame.map_err(|error| Problem::new("malformed", format!("the body is cut short: {error}")))?;
+            let frame =
+                frame.map_err(|error| Problem::new(ErrorCode::Malformed, format!("the body is cut short: {error}")))?;
             let Some(data) = frame.data_ref() else { continue };
             let length = payload.bytes.len() + data.len();
-            if length > most_bytes {
-                return Err(too_large());
+            if length > max_bytes {
+                return Err(too_large(limit_bytes));
             }
             if length > payload.bytes.capacity() {
-                let capacity = most_bytes.min(2 * length);
-                payload.reservation.grow_to(capacity as u64)?;
+                let capacity = max_bytes.min(2 * length);
+                payload.reservation.grow_to(capacity as u64).map_err(no_room)?;
                 payload.bytes.reserve_exact(capacity - payload.bytes.len());
             }
             payload.bytes.extend_from_slice(data);
@@ -67,29 +69,19 @@ impl Deref for Payload {
 
 impl JsonPayload {
     /// Gives `parser` the text without a byte-order mark, and frees the body's memory afterwards.
-    pub(super) fn parse<T, E: Into<Problem>>(self, parser: impl FnOnce(&[u8]) -> Result<T, E>) -> Result<T, Problem> {
-        let text = self.payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.payload);
-        if is_deeper(text, self.max_depth) {
+    pub(super) fn parse<T>(self, parser: impl FnOnce(&[u8]) -> Result<T, Problem>) -> Result<T, Problem> {
+        let text = strip_bom(&self.payload);
+        if is_json_deeper(text, self.max_depth) {
             let detail = format!("the JSON is nested more than {} deep; send a tensor's data flat", self.max_depth);
-            return Err(Problem::new("malformed", detail));
+            return Err(Problem::new(ErrorCode::Malformed, detail));
         }
-        parser(text).map_err(Into::into)
+        parser(text)
     }
 }
 
-fn is_deeper(json: &[u8], max_depth: u64) -> bool {
-    let (mut depth, mut is_in_string, mut bytes) = (0u64, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match (byte, is_in_string) {
-            (b'"', _) => is_in_string = !is_in_string,
-            (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) if depth == max_depth => return true,
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    false
+fn too_large(limit_bytes: u64) -> Problem {
+    let fix = "upload tensors one by one, or start the service with a higher --max-body-mib";
+    Problem::new(ErrorCode::TooLarge, format!("the body is over {} MiB; {fix}", limit_bytes >> 20))
 }
 
 impl FromRequest<Service> for Payload {
@@ -106,40 +98,5 @@ impl FromRequest<Service> for JsonPayload {
 
     async fn from_request(request: Request, service: &Service) -> Result<Self, Problem> {
         Ok(Self { payload: Payload::from_request(request, service).await?, max_depth: service.limits.json_depth })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use serde_json::Value;
-
-    use super::is_deeper;
-
-    fn depth(value: &Value) -> u64 {
-        match value {
-            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-            _ => 0,
-        }
-    }
-
-    fn values() -> impl Strategy<Value = Value> {
-        const TEXT: &str = r#"[\[\]{}"\\é]{0,6}"#;
-        TEXT.prop_map(Value::from).prop_recursive(8, 64, 4, |inner| {
-            prop_oneof![
-                prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
-                prop::collection::vec((TEXT, inner), 0..4).prop_map(Value::from_iter),
-            ]
-        })
-    }
-
-    proptest! {
-        #![proptest_config(crate::http::seeded())]
-
-        #[test]
-        fn depth_is_that_of_the_parsed_value(value in values(), max_depth in 0..6u64) {
-            prop_assert_eq!(is_deeper(value.to_string().as_bytes(), max_depth), depth(&value) > max_depth);
-        }
     }
 }

@@ -5,123 +5,121 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
-use joulemux_engine::JobError;
-use serde_json::{Value, json};
+use joulemux_protocol::{ErrorCode, JobError, OpenAiError, ProblemDetails};
 
-/// A detail quotes the value at fault, which the caller may have made huge.
-const MAX_DETAIL_BYTES: usize = 2000;
+pub(super) const PROBLEM_JSON: &str = "application/problem+json";
+/// An error quotes the field and the value at fault, which the caller may have made huge.
+const MAX_TEXT_BYTES: usize = 2000;
 
+/// An error with its HTTP status.
 #[derive(Clone, Debug)]
 pub(super) struct Problem {
-    code: &'static str,
-    detail: String,
-    /// On an OpenAI route, the field that holds the prompt.
-    prompt_field: Option<&'static str>,
+    status: StatusCode,
+    error: JobError,
 }
 
-/// Tells the log why a request failed. The detail stays out of the log, since it may quote a prompt.
-#[derive(Clone, Copy)]
-pub(super) struct Code(pub(super) &'static str);
-
 impl Problem {
-    pub(super) fn new(code: &'static str, detail: impl Into<String>) -> Self {
-        let mut detail = detail.into();
-        detail.truncate(detail.floor_char_boundary(MAX_DETAIL_BYTES));
-        Self { code, detail, prompt_field: None }
+    pub(super) fn new(code: ErrorCode, detail: impl Into<String>) -> Self {
+        JobError::new(code, detail).into()
     }
 
     /// As OpenAI would report it. Its clients know a prompt that is too long by the status 400.
-    pub(super) fn on_openai_route(self, prompt_field: &'static str) -> Self {
-        Self { prompt_field: Some(prompt_field), ..self }
-    }
-
-    /// The field at fault, if the detail opens with one, as in `a.shape: …` or `top_p is …`.
-    fn param(&self) -> Option<&str> {
-        if self.code == "context_length_exceeded" {
-            return self.prompt_field.or(Some("prompt"));
+    pub(super) fn on_openai_route(self, prompt_field: &str) -> Self {
+        if self.error.code != ErrorCode::ContextLengthExceeded {
+            return self;
         }
-        let (word, rest) = self.detail.split_once(' ')?;
-        let has_verb = ["is ", "has ", "holds ", "names "].iter().any(|verb| rest.starts_with(verb));
-        let field = word.strip_suffix(':').or(has_verb.then_some(word))?.trim_matches('`');
-        let is_name = field.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'.' | b'[' | b']'));
-        let is_about_a_field = matches!(self.status().as_u16(), 400 | 413 | 422) && self.code != "fabric_unavailable";
-        (is_about_a_field && is_name && !["there", "this", "that", "it"].contains(&field)).then_some(field)
+        Self { status: StatusCode::BAD_REQUEST, error: self.error.with_param(prompt_field) }
     }
 
-    fn status(&self) -> StatusCode {
-        match self.code {
-            "malformed" => StatusCode::BAD_REQUEST,
-            "context_length_exceeded" if self.prompt_field.is_some() => StatusCode::BAD_REQUEST,
-            "unauthorized" => StatusCode::UNAUTHORIZED,
-            "forbidden" => StatusCode::FORBIDDEN,
-            "not_found" => StatusCode::NOT_FOUND,
-            "method_not_allowed" => StatusCode::METHOD_NOT_ALLOWED,
-            "timeout" => StatusCode::REQUEST_TIMEOUT,
-            "conflict" | "cancelled" => StatusCode::CONFLICT,
-            "too_large" => StatusCode::PAYLOAD_TOO_LARGE,
-            "overloaded" => StatusCode::TOO_MANY_REQUESTS,
-            "internal" => StatusCode::INTERNAL_SERVER_ERROR,
-            "unavailable" => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::UNPROCESSABLE_ENTITY,
+    pub(super) fn into_details(self) -> ProblemDetails {
+        let JobError { code, detail, param } = self.error;
+        ProblemDetails {
+            r#type: format!("urn:joulemux:error:{code}"),
+            title: self.status.canonical_reason().unwrap_or_default().into(),
+            status: self.status.as_u16(),
+            code,
+            detail: detail.clone(),
+            error: OpenAiError { message: detail, r#type: openai_type(self.status).into(), code, param },
         }
     }
+}
 
-    /// The body of the answer. A stream that has begun sends it as its last event.
-    pub(super) fn to_json(&self) -> Value {
-        let (Self { code, detail, .. }, status) = (self, self.status());
-        let kind = match status {
-            StatusCode::UNAUTHORIZED => "authentication_error",
-            StatusCode::FORBIDDEN => "permission_error",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            _ if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({
-            "type": format!("urn:joulemux:error:{code}"),
-            "title": status.canonical_reason(),
-            "status": status.as_u16(),
-            "code": code,
-            "detail": detail,
-            "error": {"message": detail, "type": kind, "code": code, "param": self.param()},
-        })
+fn status_of(code: ErrorCode) -> StatusCode {
+    match code {
+        ErrorCode::Malformed => StatusCode::BAD_REQUEST,
+        ErrorCode::Unauthorized => StatusCode::UNAUTHORIZED,
+        ErrorCode::Forbidden => StatusCode::FORBIDDEN,
+        ErrorCode::NotFound => StatusCode::NOT_FOUND,
+        ErrorCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+        ErrorCode::Timeout => StatusCode::REQUEST_TIMEOUT,
+        ErrorCode::Conflict | ErrorCode::Cancelled => StatusCode::CONFLICT,
+        ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        ErrorCode::Invalid
+        | ErrorCode::ShapeMismatch
+        | ErrorCode::UnsupportedDtype
+        | ErrorCode::NonFinite
+        | ErrorCode::AccumulatorBound
+        | ErrorCode::ContextLengthExceeded
+        | ErrorCode::FabricUnavailable
+        | ErrorCode::DeadlineUnreachable
+        | ErrorCode::Unknown => StatusCode::UNPROCESSABLE_ENTITY,
+        ErrorCode::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+        ErrorCode::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+    }
+}
+
+fn openai_type(status: StatusCode) -> &'static str {
+    match status {
+        StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::FORBIDDEN => "permission_error",
+        StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        _ if status.is_server_error() => "server_error",
+        _ => "invalid_request_error",
     }
 }
 
 impl From<JobError> for Problem {
-    fn from(error: JobError) -> Self {
-        Self::new(error.code, error.detail)
+    fn from(mut error: JobError) -> Self {
+        let status = status_of(error.code);
+        // An error may be about a field without being its fault, as when the disk fails under an operand.
+        let blames_request = matches!(status.as_u16(), 400 | 413 | 422) && error.code != ErrorCode::FabricUnavailable;
+        error.param = error.param.filter(|param| blames_request && param.len() <= MAX_TEXT_BYTES);
+        error.detail.truncate(error.detail.floor_char_boundary(MAX_TEXT_BYTES));
+        Self { status, error }
     }
 }
 
 impl From<PathRejection> for Problem {
     fn from(rejection: PathRejection) -> Self {
-        Self::new("malformed", rejection.body_text())
+        Self::new(ErrorCode::Malformed, rejection.body_text())
     }
 }
 
 impl From<QueryRejection> for Problem {
     fn from(rejection: QueryRejection) -> Self {
-        Self::new("malformed", rejection.body_text())
+        Self::new(ErrorCode::Malformed, rejection.body_text())
     }
 }
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        // These details are the service's own words.
-        match self.code {
-            "internal" => tracing::error!("{}", self.detail),
-            "unavailable" => tracing::debug!("{}", self.detail),
+        let code = self.error.code;
+        // These details are the service's own words. Any other may quote a prompt, so only its code is logged.
+        match code {
+            ErrorCode::Internal => tracing::error!("{}", self.error),
+            ErrorCode::Unavailable => tracing::debug!("{}", self.error),
             _ => {}
         }
-        let hint = match self.code {
-            "overloaded" | "unavailable" => Some([(RETRY_AFTER, "1")]),
-            "unauthorized" => Some([(WWW_AUTHENTICATE, "Bearer")]),
+        let hint = match code {
+            ErrorCode::Overloaded | ErrorCode::Unavailable => Some([(RETRY_AFTER, "1")]),
+            ErrorCode::Unauthorized => Some([(WWW_AUTHENTICATE, "Bearer")]),
             // OpenAI's clients would otherwise run the job twice more.
-            "cancelled" | "internal" => Some([(HeaderName::from_static("x-should-retry"), "false")]),
+            ErrorCode::Cancelled | ErrorCode::Internal => Some([(HeaderName::from_static("x-should-retry"), "false")]),
             _ => None,
         };
-        let body = format!("{}\n", self.to_json());
-        (self.status(), hint, Extension(Code(self.code)), [(CONTENT_TYPE, "application/problem+json")], body)
-            .into_response()
+        let status = self.status;
+        let body = serde_json::to_string(&self.into_details()).expect("a problem is plain data") + "\n";
+        (status, hint, Extension(code), [(CONTENT_TYPE, PROBLEM_JSON)], body).into_response()
     }
 }

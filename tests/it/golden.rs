@@ -1,6 +1,7 @@
 //! What users see of the API and the commands, held against the scripts in `tests/golden`.
 //!
 //! A script's lines are steps, and the indented lines under a step are what it gives, with volatile values masked.
+//! Each response must also fit `/openapi.json`.
 //! After adding a step or changing an output on purpose, record the scripts again and read their diff:
 //!
 //! ```sh
@@ -24,7 +25,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
+use joulemux_testing::need;
 use serde_json::{Value, json};
 use ureq::http::{HeaderMap, Request};
 
@@ -112,12 +115,40 @@ fn check(name: &str) {
     } else {
         assert!(differences.is_empty(), "{} differs:\n\n{differences}", path.display());
     }
+    check_against_description(&session.machine, session.description(), &session.responses);
 }
 
 struct Reply {
     status: u16,
     headers: HeaderMap,
     body: Vec<u8>,
+}
+
+impl Reply {
+    fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+
+    fn content_type(&self) -> &str {
+        self.header("content-type").unwrap_or_default()
+    }
+
+    fn json_values(&self) -> Vec<Value> {
+        match self.content_type() {
+            "application/json" | "application/problem+json" => vec![serde_json::from_slice(&self.body).unwrap()],
+            "text/event-stream" => {
+                let events = events(str::from_utf8(&self.body).unwrap()).filter(|&data| data != "[DONE]");
+                events.map(|data| serde_json::from_str(data).unwrap()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// The data of each server-sent event.
+fn events(text: &str) -> impl Iterator<Item = &str> {
+    let events = text.split_terminator("\n\n").filter(|event| !event.starts_with(':'));
+    events.map(|event| event.strip_prefix("data: ").unwrap())
 }
 
 struct Session {
@@ -127,6 +158,8 @@ struct Session {
     last_output: Vec<u8>,
     last_shown: BTreeMap<String, Value>,
     problem_statuses: BTreeSet<u16>,
+    /// Every JSON body and stream event so far, with its request.
+    responses: Vec<Value>,
 }
 
 impl Session {
@@ -146,6 +179,7 @@ impl Session {
             last_output: Vec::new(),
             last_shown: BTreeMap::new(),
             problem_statuses: BTreeSet::new(),
+            responses: Vec::new(),
         }
     }
 
@@ -174,7 +208,7 @@ impl Session {
                 has_ended.then_some(())
             }),
             "status" => return self.send(rest).status.to_string(),
-            "routes" => return operations(&self.service.as_ref().unwrap().get_json("/openapi.json")),
+            "routes" => return operations(&self.description()),
             "joulemux" => return self.run_command(rest),
             _ => {
                 let reply = self.send(&step);
@@ -182,6 +216,10 @@ impl Session {
             }
         }
         String::new()
+    }
+
+    fn description(&self) -> Value {
+        self.service.as_ref().unwrap().get_json("/openapi.json")
     }
 
     fn expand(&self, step: &str) -> String {
@@ -215,7 +253,15 @@ impl Session {
         };
         let (head, mut body) = response.unwrap().into_parts();
         self.last_output = body.read_to_vec().unwrap();
-        Reply { status: head.status.as_u16(), headers: head.headers, body: self.last_output.clone() }
+        let reply = Reply { status: head.status.as_u16(), headers: head.headers, body: self.last_output.clone() };
+        let content_type = reply.content_type();
+        for body in reply.json_values() {
+            let status = reply.status;
+            self.responses.push(
+                json!({"method": method, "path": path, "status": status, "content_type": content_type, "body": body}),
+            );
+        }
+        reply
     }
 
     fn run_command(&mut self, arguments: &str) -> String {
@@ -232,13 +278,12 @@ impl Session {
     }
 
     fn show_reply(&mut self, reply: &Reply) -> String {
-        let header = |name: &str| reply.headers.get(name).map(|value| value.to_str().unwrap());
-        let content_type = header("content-type").unwrap_or_default();
+        let content_type = reply.content_type();
         let is_problem = content_type == "application/problem+json";
         let is_brief = is_problem && !self.problem_statuses.insert(reply.status);
         let mut head = reply.status.to_string();
         for name in HEADERS {
-            if let Some(value) = header(name).filter(|&value| !(is_brief && value == content_type)) {
+            if let Some(value) = reply.header(name).filter(|&value| !(is_brief && value == content_type)) {
                 head += &format!(" [{name}: {}]", mask_text(value));
             }
         }
@@ -250,7 +295,7 @@ impl Session {
             "application/json" | "application/problem+json" => self.show_json(&text),
             "text/event-stream" => self.show_events(&text),
             "application/x-npy" => reply.body.escape_ascii().to_string(),
-            _ if header("vary").is_some() => metric_names(&text),
+            _ if reply.header("vary").is_some() => metric_names(&text),
             _ => String::new(),
         };
         format!("{head}\n{body}")
@@ -258,8 +303,7 @@ impl Session {
 
     fn show_events(&mut self, text: &str) -> String {
         let mut shown = String::new();
-        for event in text.split_terminator("\n\n").filter(|event| !event.starts_with(':')) {
-            let data = event.strip_prefix("data: ").unwrap();
+        for data in events(text) {
             shown += &if data == "[DONE]" { data.into() } else { self.show_json(data) };
             shown.push('\n');
         }
@@ -401,4 +445,17 @@ fn operations(document: &Value) -> String {
         }
     }
     shown
+}
+
+/// Holds each JSON response against the schema that `/openapi.json` gives for its route and status.
+fn check_against_description(machine: &Machine, document: Value, responses: &[Value]) {
+    let import = Command::new("python3").args(["-c", "import jsonschema"]).output();
+    if !need("jsonschema", import.is_ok_and(|output| output.status.success())) {
+        return;
+    }
+    let path = machine.path("responses.json");
+    fs::write(&path, json!({"document": document, "responses": responses}).to_string()).unwrap();
+    let checker = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/check_responses.py");
+    let output = Command::new("python3").arg(checker).arg(path).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

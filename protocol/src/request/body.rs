@@ -18,6 +18,15 @@ use crate::{ErrorCode, JobError, Op, OutputForm, TensorJson};
 /// A job. A field that does not belong to its `op` is refused.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(examples(
+    json!({
+        "op": "gemm",
+        "a": {"dtype": "int8", "shape": [2, 2], "data": [1, 2, 3, 4]},
+        "b": {"dtype": "int8", "shape": [2, 2], "data": [5, 6, 7, 8]}
+    }),
+    json!({"op": "softmax", "x": {"dtype": "float32", "shape": [3], "data": [1, 2, "-inf"]}}),
+    json!({"op": "decode", "model": "synthetic:tiny", "prompt": "Hello", "max_tokens": 4})
+))]
 pub struct JobBody {
     /// What to compute.
     #[serde(deserialize_with = "word")]
@@ -38,12 +47,14 @@ pub struct JobBody {
 
     /// decode: the name of a served model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(examples("synthetic:tiny"))]
     pub model: Option<String>,
     /// decode: a text or token ids. Give this or `messages`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prompt: Option<PromptJson>,
     /// decode: a conversation, which is put into the model's chat template.
-    #[serde(default, deserialize_with = "optional_objects", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "optional_messages", skip_serializing_if = "Option::is_none")]
+    #[schema(min_items = 1)]
     pub messages: Option<Vec<MessageJson>>,
     /// decode: whether `prompt` is a user's message.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -61,6 +72,7 @@ pub struct JobBody {
     pub score_prompt: Option<bool>,
     /// decode: the most tokens to generate. The default is 16.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(default = 16)]
     pub max_tokens: Option<u32>,
     /// decode: whether `max_tokens` shrinks to what the context has room for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -82,30 +94,36 @@ pub struct JobBody {
     /// decode: decides the draws. The default is random.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed: Option<Seed>,
-    /// decode: the text ends before the first of these.
+    /// decode: the text ends before the first of these, of which there may be 16.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop: Option<Strings>,
     /// decode: tokens that end it, beside the model's own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(max_items = 1024)]
     pub stop_token_ids: Option<Vec<u32>>,
     /// decode: whether it goes on after the model's end tokens.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ignore_eos: Option<bool>,
     /// decode: whether it may use and leave KV rows of your prompts. The default is true.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(default = true)]
     pub prefix_cache: Option<bool>,
     /// decode: only jobs with the same salt share KV rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(max_length = 1024)]
     pub cache_salt: Option<String>,
     /// decode: if false, nothing but the receipt is kept on disk.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(default = true)]
     pub store: Option<bool>,
     /// decode: the fabrics that its steps take in turn.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(min_items = 1, max_items = 1024)]
     pub fabric_schedule: Option<Vec<String>>,
 
     /// Only this fabric, or only fabrics of this kind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(examples("cpu", "cuda:0", "gpu-1/cuda:0"))]
     pub fabric: Option<String>,
     /// None of these fabrics or kinds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -118,6 +136,7 @@ pub struct JobBody {
     pub deadline_ms: Option<u32>,
     /// Only fabrics that are expected to be at most this many times slower than the fastest. The default is 10, and 0 is no cap.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 0, default = 10)]
     pub max_slowdown: Option<f64>,
     /// Whether a second fabric checks the result before it is answered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -127,6 +146,7 @@ pub struct JobBody {
     pub measure: Option<bool>,
     /// Your own text, which the receipt repeats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(max_length = 1024)]
     pub nonce: Option<String>,
 }
 
@@ -193,7 +213,8 @@ fn word<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Resu
     Ok(Word::deserialize(deserializer)?.0)
 }
 
-fn optional_word<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+/// For `deserialize_with`: reads one of an enum's words, and names them all if it finds anything else.
+pub fn optional_word<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     Ok(Option::<Word<T>>::deserialize(deserializer)?.map(|word| word.0))
 }
 
@@ -239,7 +260,8 @@ fn optional_object<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<
     Ok(Option::<Object<TensorJson>>::deserialize(deserializer)?.map(|object| object.0))
 }
 
-fn optional_objects<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<MessageJson>>, D::Error> {
+/// For `deserialize_with`: reads messages, each of which must be an object.
+pub fn optional_messages<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<MessageJson>>, D::Error> {
     let objects = Option::<Vec<Object<MessageJson>>>::deserialize(deserializer)?;
     Ok(objects.map(|objects| objects.into_iter().map(|object| object.0).collect()))
 }

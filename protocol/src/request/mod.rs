@@ -5,11 +5,11 @@ mod prompt;
 mod size;
 mod validate;
 
-pub use body::{JobBody, Seed, Strings};
+pub use body::{JobBody, Seed, Strings, optional_messages, optional_word};
 use joulemux_scheduler::Policy;
 pub use prompt::{ChatMessage, ChatRole, MessageJson, Prompt, PromptJson};
 use serde::{Deserialize, Serialize};
-pub use size::check_json_size;
+pub use size::{check_json_size, is_json_deeper};
 
 use crate::{JobError, Op, Scoring, TensorTask};
 

@@ -46,7 +46,7 @@ pub struct ChatMessage {
 }
 
 /// Who speaks in a turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[expect(missing_docs, reason = "named as in chat templates")]
 pub enum ChatRole {

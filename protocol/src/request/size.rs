@@ -19,6 +19,20 @@ pub fn check_json_size(json: &[u8], copies: usize) -> Result<(), JobError> {
     counts.check(copies as u64)
 }
 
+/// Whether lists and objects are nested more than `max_depth` deep.
+pub fn is_json_deeper(json: &[u8], max_depth: u64) -> bool {
+    let mut depth = 0;
+    for byte in outside_strings(json) {
+        match byte {
+            b'[' | b'{' if depth == max_depth => return true,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    false
+}
+
 /// Only tensors are read without a copy many times their size, so only they may make a job's body large.
 pub(super) fn check_body_size(json: &[u8]) -> Result<(), JobError> {
     #[derive(Default, Deserialize)]
@@ -62,14 +76,10 @@ struct JsonCounts {
 impl JsonCounts {
     /// `json` begins outside any string.
     fn add(&mut self, json: &[u8]) {
-        let mut is_in_string = false;
-        let mut bytes = json.iter();
-        while let Some(byte) = bytes.next() {
-            match (byte, is_in_string) {
-                (b'"', _) => is_in_string = !is_in_string,
-                (b'\\', true) => _ = bytes.next(),
-                (b'[' | b'{' | b':', false) => self.parts += 1,
-                (b',', false) => self.values += 1,
+        for byte in outside_strings(json) {
+            match byte {
+                b'[' | b'{' | b':' => self.parts += 1,
+                b',' => self.values += 1,
                 _ => {}
             }
         }
@@ -85,5 +95,54 @@ impl JsonCounts {
             }
         }
         Ok(())
+    }
+}
+
+/// The bytes of `json`, with only the opening quote of each string.
+fn outside_strings(json: &[u8]) -> impl Iterator<Item = u8> {
+    let mut bytes = json.iter().copied();
+    std::iter::from_fn(move || {
+        let byte = bytes.next()?;
+        if byte == b'"' {
+            while bytes.find(|&byte| byte == b'"' || byte == b'\\')? != b'"' {
+                bytes.next();
+            }
+        }
+        Some(byte)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::Value;
+
+    use super::is_json_deeper;
+
+    fn depth(value: &Value) -> u64 {
+        match value {
+            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+            _ => 0,
+        }
+    }
+
+    fn values() -> impl Strategy<Value = Value> {
+        const TEXT: &str = r#"[\[\]{}"\\é]{0,6}"#;
+        TEXT.prop_map(Value::from).prop_recursive(8, 64, 4, |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
+                prop::collection::vec((TEXT, inner), 0..4).prop_map(Value::from_iter),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(joulemux_testing::proptest_config(256))]
+
+        #[test]
+        fn depth_is_that_of_the_parsed_value(value in values(), max_depth in 0..6u64) {
+            prop_assert_eq!(is_json_deeper(value.to_string().as_bytes(), max_depth), depth(&value) > max_depth);
+        }
     }
 }

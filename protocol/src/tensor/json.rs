@@ -20,13 +20,15 @@ const MAX_LISTED_AXES: usize = 64;
 /// An operand: `{dtype, shape, data}`, `{dtype, shape, base64}` or `{ref}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(examples(json!({"dtype": "int8", "shape": [2, 2], "data": [1, 2, 3, 4]})))]
 pub struct TensorJson {
     /// A NumPy integer type, float16, float32 or float64.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(pattern = "^(u?int(8|16|32|64)|float(16|32|64))$")]
     dtype: Option<String>,
     /// The size of each axis.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<Vec<usize>>)]
+    #[schema(value_type = Option<Vec<usize>>, max_items = 8)]
     shape: Option<Axes>,
     /// The values, flat or nested. A softmax takes "-inf" as a mask.
     // They stay text until they are read into one flat list.
@@ -38,6 +40,7 @@ pub struct TensorJson {
     base64: Option<String>,
     /// The name of a stored tensor.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<TensorRef>)]
     r#ref: Option<String>,
     /// An output can be passed on as an input, so its digest is accepted, and checked.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,7 +125,10 @@ impl TensorJson {
         let operand = find(name)?;
         let (dtype, shape) = (operand.tensor.dtype(), operand.tensor.shape());
         if self.shape.as_ref().is_some_and(|Axes(claimed)| claimed != shape) {
-            return Err(JobError::new(ErrorCode::ShapeMismatch, format!("{name} has shape {shape:?}; leave out the shape")));
+            return Err(JobError::new(
+                ErrorCode::ShapeMismatch,
+                format!("{name} has shape {shape:?}; leave out the shape"),
+            ));
         }
         if self.dtype.as_ref().is_some_and(|claimed| *claimed != dtype.to_string()) {
             return Err(JobError::invalid(format!("{name} is {dtype}; leave out the dtype")));
@@ -193,7 +199,8 @@ impl<'de> Visitor<'de> for Axes {
 /// Reads flat or nested numbers. Nested lists must follow the shape.
 fn flatten(data: &RawValue, shape: &[usize]) -> Result<Vec<f64>, JobError> {
     let is_flat = data.get().strip_prefix('[').is_some_and(|rest| !rest.trim_start().starts_with('['));
-    let mut flat = Flat { numbers: Vec::new(), needed: Tensor::element_count(shape)?, given: 0, code: ErrorCode::Invalid };
+    let mut flat =
+        Flat { numbers: Vec::new(), needed: Tensor::element_count(shape)?, given: 0, code: ErrorCode::Invalid };
     // A flat list of the wrong length is reported below, with both lengths.
     let sizes = if is_flat { vec![None] } else { shape.iter().copied().map(Some).collect() };
     let read = Level { sizes: &sizes, flat: &mut flat }.deserialize(data);
@@ -288,4 +295,3 @@ impl<'de> Visitor<'de> for Level<'_> {
         }
     }
 }
-

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
+use joulemux_protocol::{ErrorCode, JobRequest};
 
-use crate::http::Problem;
+use crate::http::problem::Problem;
 
 /// The name of the service's own user, which no token may have.
 pub(super) const LOCAL: &str = "local";
@@ -48,10 +49,10 @@ impl Caller {
 
     /// A user of this machine. No token's name has a colon, and a uid means somebody else on another node.
     pub(super) fn of_user(uid: u32, node: Option<&str>) -> Self {
-        // SAFETY: `geteuid` takes no arguments and cannot fail.
-        let own_uid = unsafe { libc::geteuid() };
+        if uid == 0 || uid == rustix::process::geteuid().as_raw() {
+            return Self::local();
+        }
         match node {
-            _ if uid == own_uid || uid == 0 => Self::local(),
             Some(node) => Self::new(&format!("uid:{uid}@{node}"), &[]),
             None => Self::new(&format!("uid:{uid}"), &[]),
         }
@@ -66,12 +67,17 @@ impl Caller {
         self.roles.contains(&role)
     }
 
+    /// Only an operator may ask for a job that holds up every other.
+    pub(in crate::http) fn authorize(&self, request: &JobRequest) -> Result<(), Problem> {
+        if request.measure { self.require(Role::Operator) } else { Ok(()) }
+    }
+
     pub(in crate::http) fn require(&self, role: Role) -> Result<(), Problem> {
         if self.has(role) {
             return Ok(());
         }
         let detail = format!("this needs the role `{}`, which the caller {} lacks", role.name(), self.name);
-        Err(Problem::new("forbidden", detail))
+        Err(Problem::new(ErrorCode::Forbidden, detail))
     }
 }
 
@@ -79,6 +85,10 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = Problem;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
-        request.extensions.get().cloned().ok_or_else(super::tokens::missing)
+        request.extensions.get().cloned().ok_or_else(missing_token)
     }
+}
+
+pub(super) fn missing_token() -> Problem {
+    Problem::new(ErrorCode::Unauthorized, "this route needs a token; send the header `Authorization: Bearer TOKEN`")
 }

@@ -7,13 +7,15 @@ mod tls;
 mod tokens;
 
 use axum::http::HeaderMap;
+use joulemux_protocol::ErrorCode;
 use tokio::net::TcpStream;
 
 pub(super) use caller::{Caller, Role};
 pub(crate) use tls::Tls;
 pub(crate) use tokens::Tokens;
 
-use super::Problem;
+use self::origin::Links;
+use super::problem::Problem;
 
 /// The rules of one listener.
 #[derive(Default)]
@@ -29,13 +31,14 @@ impl Access {
     /// Without tokens, the caller of every request on a new connection. `node` is this one's name in a cluster.
     pub(super) fn local_user(&self, socket: &TcpStream, node: Option<&str>) -> Result<Caller, Problem> {
         if self.tokens.is_some() {
-            return Err(tokens::missing());
+            return Err(caller::missing_token());
         }
-        let unknown = |error| {
+        let uid = peer::peer_uid(socket).map_err(|error| {
             let cause = format!("the service cannot tell which user this connection belongs to, as {error}");
-            Problem::new("forbidden", format!("{cause}; connect from its own machine, or start it with --tokens FILE"))
-        };
-        peer::peer_uid(socket).map(|uid| Caller::of_user(uid, node)).map_err(unknown)
+            let fix = "connect from its own machine, or start it with --tokens FILE";
+            Problem::new(ErrorCode::Forbidden, format!("{cause}; {fix}"))
+        })?;
+        Ok(Caller::of_user(uid, node))
     }
 
     /// The caller of a request to `route`, or `None` on an open route.
@@ -49,9 +52,13 @@ impl Access {
             Some(_) if is_open(route) => Ok(None),
             Some(tokens) => tokens.identify(headers).map(Some),
             None if is_health_check(route) => Ok(None),
+            None if is_open(route) => {
+                origin::check(headers, &self.hosts, Links::Allowed)?;
+                Ok(None)
+            }
             None => {
-                origin::check(headers, &self.hosts, is_open(route))?;
-                (!is_open(route)).then(|| local_user.clone()).transpose()
+                origin::check(headers, &self.hosts, Links::Refused)?;
+                local_user.clone().map(Some)
             }
         }
     }

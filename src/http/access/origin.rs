@@ -7,26 +7,39 @@ use std::net::IpAddr;
 
 use axum::http::HeaderMap;
 use axum::http::uri::Authority;
+use joulemux_protocol::ErrorCode;
 
-use crate::http::Problem;
+use crate::http::problem::Problem;
 
-/// `may_be_linked` lets another site link to the route, which then cannot read the answer.
-pub(super) fn check(headers: &HeaderMap, other_hosts: &[String], may_be_linked: bool) -> Result<(), Problem> {
+/// Whether another site may link to a route. It cannot read the response either way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Links {
+    Allowed,
+    Refused,
+}
+
+pub(super) fn check(headers: &HeaderMap, other_hosts: &[String], links: Links) -> Result<(), Problem> {
     let header = |name: &str| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let host = header("host");
     if let Some(host) = host.as_deref().filter(|host| !is_ours(host, other_hosts)) {
         let fix = "use localhost, or start the service with --tokens FILE or --allow-host NAME";
-        return Err(Problem::new("forbidden", format!("the Host {host:?} is not a name of this machine; {fix}")));
+        return Err(Problem::new(
+            ErrorCode::Forbidden,
+            format!("the Host {host:?} is not a name of this machine; {fix}"),
+        ));
     }
     let is_foreign = match header("origin") {
         Some(origin) => {
             origin.split_once("://").zip(host).is_none_or(|((_, origin), host)| !origin.eq_ignore_ascii_case(&host))
         }
         // An image or a script is fetched without an `Origin`.
-        None => !may_be_linked && header("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none"),
+        None => {
+            links == Links::Refused
+                && header("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none")
+        }
     };
     if is_foreign {
-        return Err(Problem::new("forbidden", "a web page from another origin may not use this service"));
+        return Err(Problem::new(ErrorCode::Forbidden, "a web page from another origin may not use this service"));
     }
     Ok(())
 }

@@ -3,24 +3,26 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{FromRawFd, OwnedFd};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
 use tokio::net::TcpStream;
 
 /// `ESTABLISHED`, and the two `FIN_WAIT` states of a client that has only stopped sending.
 const CONNECTED_STATES: [u8; 3] = [1, 4, 5];
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const NLM_F_REQUEST: u16 = 1;
+const IPPROTO_TCP: u8 = 6;
 const LOOPBACK_INTERFACE: u32 = 1;
 
 /// What the kernel says of one TCP socket.
 #[derive(Debug, PartialEq, Eq)]
-struct Entry {
+struct SocketInfo {
     state: u8,
     uid: u32,
     inode: u64,
 }
 
-impl Entry {
+impl SocketInfo {
     /// A socket that its process has closed has no inode, and the kernel then reports uid 0, which is root's.
     fn owner(&self) -> Option<u32> {
         (self.inode != 0 && CONNECTED_STATES.contains(&self.state)).then_some(self.uid)
@@ -29,7 +31,8 @@ impl Entry {
 
 /// The user who opened the other end of an accepted connection.
 pub(in crate::http) fn peer_uid(socket: &TcpStream) -> io::Result<u32> {
-    let (ours, theirs) = (canonical(socket.local_addr()?), canonical(socket.peer_addr()?));
+    let ours = canonical(socket.local_addr()?);
+    let theirs = canonical(socket.peer_addr()?);
     // Sandboxes often lack sock_diag. The tables are everywhere, but take longer the more sockets there are.
     let entry = ask_sock_diag(theirs, ours).or_else(|_| search_tables(theirs, ours))?;
     // This fails after a reset, when the addresses may have passed to another user's connection.
@@ -42,20 +45,20 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 }
 
 /// Looks up one socket by its addresses. The layouts are those of sock_diag(7).
-fn ask_sock_diag(local: SocketAddr, remote: SocketAddr) -> io::Result<Entry> {
+fn ask_sock_diag(local: SocketAddr, remote: SocketAddr) -> io::Result<SocketInfo> {
     let padded = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(ip) => ip.octets(),
     };
-    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let request: [&[u8]; _] = [
         // nlmsghdr: length, type, flags, and no sequence number or port.
         &72u32.to_ne_bytes(),
         &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+        &NLM_F_REQUEST.to_ne_bytes(),
         &[0; 8],
         // inet_diag_req_v2: family, protocol, no extensions, and any state.
-        &[family as u8, libc::IPPROTO_TCP as u8, 0, 0],
+        &[family.as_raw() as u8, IPPROTO_TCP, 0, 0],
         &[0xFF; 4],
         // inet_diag_sockid: ports, addresses, interface, and no cookie.
         &local.port().to_be_bytes(),
@@ -73,35 +76,34 @@ fn ask_sock_diag(local: SocketAddr, remote: SocketAddr) -> io::Result<Entry> {
         return Err(io::ErrorKind::NotFound.into());
     }
     let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|index| reply[at + index]));
-    Ok(Entry { state: reply[17], uid: word(80), inode: word(84).into() })
+    Ok(SocketInfo { state: reply[17], uid: word(80), inode: word(84).into() })
 }
 
 /// The kernel answers during the write, so a read never has to wait.
 fn open_sock_diag() -> io::Result<File> {
-    let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-    // SAFETY: `socket` takes no pointers.
-    let descriptor = unsafe { libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_SOCK_DIAG) };
-    if descriptor < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor has just been opened, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) }.into())
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(netlink::SOCK_DIAG))?.into())
 }
 
 /// An IPv6 socket can reach an IPv4 address, so both tables may hold it.
-fn search_tables(local: SocketAddr, remote: SocketAddr) -> io::Result<Entry> {
-    let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"].into_iter().flat_map(fs::read_to_string);
-    let search = |table: String| table.lines().find_map(|row| read_row(row, local, remote));
-    tables.filter_map(search).next().ok_or_else(|| io::Error::other("the kernel lists no socket for its other end"))
+fn search_tables(local: SocketAddr, remote: SocketAddr) -> io::Result<SocketInfo> {
+    for path in ["/proc/self/net/tcp", "/proc/self/net/tcp6"] {
+        let table = fs::read_to_string(path).unwrap_or_default();
+        if let Some(entry) = table.lines().find_map(|row| read_row(row, local, remote)) {
+            return Ok(entry);
+        }
+    }
+    Err(io::Error::other("the kernel lists no socket for its other end"))
 }
 
 /// The entry in a row of those tables, if it has these addresses.
-fn read_row(row: &str, local: SocketAddr, remote: SocketAddr) -> Option<Entry> {
+fn read_row(row: &str, local: SocketAddr, remote: SocketAddr) -> Option<SocketInfo> {
     let columns: Vec<&str> = row.split_whitespace().collect();
     let [_, row_local, row_remote, state, _, _, _, uid, _, inode, ..] = columns[..] else { return None };
-    let entry =
-        Entry { state: u8::from_str_radix(state, 16).ok()?, uid: uid.parse().ok()?, inode: inode.parse().ok()? };
-    (read_address(row_local)? == local && read_address(row_remote)? == remote).then_some(entry)
+    if read_address(row_local)? != local || read_address(row_remote)? != remote {
+        return None;
+    }
+    Some(SocketInfo { state: u8::from_str_radix(state, 16).ok()?, uid: uid.parse().ok()?, inode: inode.parse().ok()? })
 }
 
 /// Such as `0100007F:1EC6`: the address as 32-bit words in the machine's byte order, and the port.
@@ -120,13 +122,15 @@ mod tests {
 
     use super::*;
 
-    type Lookup = fn(SocketAddr, SocketAddr) -> io::Result<Entry>;
+    type Lookup = fn(SocketAddr, SocketAddr) -> io::Result<SocketInfo>;
 
     #[test]
     fn only_a_socket_that_is_open_and_connected_has_an_owner() {
         let own_uid = tempfile::tempfile().unwrap().metadata().unwrap().uid();
         let mut lookups: Vec<Lookup> = vec![search_tables];
-        lookups.extend(open_sock_diag().map(|_| ask_sock_diag as Lookup));
+        if open_sock_diag().is_ok() {
+            lookups.push(ask_sock_diag);
+        }
         let ways = [("127.0.0.1", "127.0.0.1"), ("127.0.0.1", "::ffff:127.0.0.1"), ("::1", "::1")];
         let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
         for (listen_on, connect_to) in ways.into_iter().take(if has_ipv6 { 3 } else { 1 }) {

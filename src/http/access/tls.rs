@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{Error, ServerConfig};
 
-pub(crate) struct Tls(pub(in crate::http) TlsAcceptor);
+pub(crate) struct Tls(TlsAcceptor);
 
 impl Tls {
     /// The chain starts with the service's own certificate.
@@ -22,10 +22,14 @@ impl Tls {
         let builder = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
         let mut config = match builder.with_single_cert(chain, key) {
-            Err(Error::InconsistentKeys(_)) => Err(anyhow!("the key is not that of the first certificate")),
-            other => Ok(other?),
-        }?;
+            Err(Error::InconsistentKeys(_)) => bail!("the key is not that of the first certificate"),
+            other => other?,
+        };
         config.alpn_protocols = vec![b"http/1.1".into()];
         Ok(Self(Arc::new(config).into()))
+    }
+
+    pub(in crate::http) fn acceptor(&self) -> TlsAcceptor {
+        self.0.clone()
     }
 }

@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
+use joulemux_protocol::ErrorCode;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::caller::LOCAL;
-use super::{Caller, Role};
-use crate::http::Problem;
+use super::caller::{Caller, LOCAL, Role, missing_token};
+use crate::http::problem::Problem;
 
 const MIN_TOKEN_BYTES: usize = 16;
 const MAX_NAME_BYTES: usize = 64;
@@ -40,18 +40,20 @@ impl Tokens {
 
     pub(super) fn identify(&self, headers: &HeaderMap) -> Result<Caller, Problem> {
         let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (_, token) = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(missing)?;
+        let (_, token) =
+            credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(missing_token)?;
         // Digests all have one length, and each is compared whole, so the time tells nothing of any token.
         let digest = Sha256::digest(token.trim());
-        let matching =
-            self.0.iter().filter(|(known, _)| known.ct_eq(&digest).into()).fold(None, |_, entry| Some(entry));
-        let unknown = || Problem::new("unauthorized", "this token is not known here; ask the operator for another");
-        matching.map(|(_, caller)| caller.clone()).ok_or_else(unknown)
+        let mut identified = None;
+        for (known, caller) in &self.0 {
+            if known.ct_eq(&digest).into() {
+                identified = Some(caller);
+            }
+        }
+        identified.cloned().ok_or_else(|| {
+            Problem::new(ErrorCode::Unauthorized, "this token is not known here; ask the operator for another")
+        })
     }
-}
-
-pub(super) fn missing() -> Problem {
-    Problem::new("unauthorized", "this route needs a token; send the header `Authorization: Bearer TOKEN`")
 }
 
 fn parse_entry(words: &[&str]) -> Result<([u8; 32], Caller)> {
@@ -62,14 +64,15 @@ fn parse_entry(words: &[&str]) -> Result<([u8; 32], Caller)> {
         "a name has up to {MAX_NAME_BYTES} letters, digits and `._@-`"
     );
     ensure!(*name != LOCAL, "the name `{LOCAL}` is the service's own user's, whose jobs it would open; choose another");
-    let mut digest = Sha256::digest(token).into();
-    match token.strip_prefix("sha256:") {
-        Some(text) => digest = hex::FromHex::from_hex(text).ok().context("`sha256:` needs 64 hex digits after it")?,
-        None => ensure!(
+    let digest = if let Some(digits) = token.strip_prefix("sha256:") {
+        hex::FromHex::from_hex(digits).ok().context("`sha256:` needs 64 hex digits after it")?
+    } else {
+        ensure!(
             token.len() >= MIN_TOKEN_BYTES && token.bytes().all(|byte| byte.is_ascii_graphic()),
             "a token has {MIN_TOKEN_BYTES} or more ASCII characters; `openssl rand -hex 32` makes one"
-        ),
-    }
+        );
+        Sha256::digest(token).into()
+    };
     let roles: Option<Vec<Role>> =
         roles.iter().map(|word| Role::ALL.into_iter().find(|role| role.name() == *word)).collect();
     Ok((digest, Caller::new(name, &roles.context("the only roles are `operator` and `auditor`")?)))
@@ -87,7 +90,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::http::seeded())]
+        #![proptest_config(joulemux_testing::proptest_config(256))]
 
         #[test]
         fn each_token_names_its_caller_and_no_other_text_does(
@@ -97,11 +100,13 @@ mod tests {
             line_end in "( # a note)?\r?\n(# a line\n|\n)?",
         ) {
             let digest = |token| format!("sha256:{}", hex::encode(Sha256::digest(token)));
-            let lines = entries.iter().map(|(token, (name, roles, is_hashed))| {
+            let mut file = String::new();
+            for (token, (name, roles, is_hashed)) in &entries {
+                let secret = if *is_hashed { digest(token) } else { token.clone() };
                 let roles = roles.iter().map(|role| role.name()).collect::<Vec<_>>().join(&gap);
-                [name, &gap, &if *is_hashed { digest(token) } else { token.clone() }, &gap, &roles, &line_end].map(String::as_str).concat()
-            });
-            let tokens = Tokens::parse(&lines.collect::<String>()).unwrap();
+                file += &format!("{name}{gap}{secret}{gap}{roles}{line_end}");
+            }
+            let tokens = Tokens::parse(&file).unwrap();
             for (token, (name, roles, _)) in &entries {
                 prop_assert_eq!(tokens.identify(&bearing(token)).unwrap(), Caller::new(name, roles));
                 for wrong in [&token[1..], &format!("{token}0"), &digest(token), name, ""] {

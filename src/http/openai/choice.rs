@@ -1,15 +1,17 @@
 //! One choice of a completion, written whole or a token at a time.
 
-use joulemux_engine::{Detokenizer, Logprob, Piece, Vocabulary};
-use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
 
-use super::request::{Api, Form};
-use super::run::Job;
+use joulemux_generation::{Detokenizer, Vocabulary};
+use joulemux_protocol::{ChatRole, FinishReason, Logprob, TokenEvent, Transcript};
+
+use super::response::{ChatLogprob, Choice, ChoiceContent, ChoiceLogprobs, TokenLogprob};
+use super::translate::{Endpoint, ResponseFormat};
 
 /// Remembers how much of its choice has been written.
-pub(super) struct Choice {
+pub(super) struct ChoiceWriter {
     index: usize,
-    form: Form,
+    format: ResponseFormat,
     vocabulary: Option<Vocabulary>,
     tokens_written: usize,
     bytes_written: usize,
@@ -19,18 +21,17 @@ pub(super) struct Choice {
 }
 
 /// A token as `logprobs` lists it. The first of a prompt has no log-probability.
-struct Entry<'a> {
+struct ScoredToken<'a> {
     token: u32,
     logprob: Option<&'a Logprob>,
     text_offset: usize,
 }
 
-impl Choice {
-    pub(super) fn new(index: usize, form: &Form, vocabulary: Option<&Vocabulary>) -> Self {
-        let (form, vocabulary) = (form.clone(), vocabulary.cloned());
+impl ChoiceWriter {
+    pub(super) fn new(index: usize, format: ResponseFormat, vocabulary: Option<Vocabulary>) -> Self {
         Self {
             index,
-            form,
+            format,
             vocabulary,
             tokens_written: 0,
             bytes_written: 0,
@@ -39,39 +40,46 @@ impl Choice {
         }
     }
 
-    pub(super) fn token(&mut self, piece: &Piece) -> Value {
+    pub(super) fn token(&mut self, event: TokenEvent) -> Choice {
         self.tokens_written += 1;
-        self.bytes_written += piece.text.len();
-        let entry =
-            Entry { token: piece.token, logprob: piece.logprob.as_ref(), text_offset: self.advance(piece.token) };
-        self.write(&piece.text, &[entry], None)
+        self.bytes_written += event.text.len();
+        let text_offset = self.advance(event.token);
+        self.write(
+            event.text,
+            &[ScoredToken { token: event.token, logprob: event.logprob.as_ref(), text_offset }],
+            None,
+        )
     }
 
-    /// All that has not been written yet.
-    pub(super) fn end(&mut self, job: &Job) -> Value {
-        let output = &job.output;
-        let (mut text, mut offsets) = if self.form.echo { self.echo(job) } else { Default::default() };
+    /// All that has not been written yet. `prompt_text` is the prompt as it was sent, if an echo gives that back.
+    pub(super) fn end(&mut self, transcript: &Transcript, prompt_text: Option<&str>) -> Choice {
+        let output = &transcript.output;
+        let (mut text, mut offsets) =
+            if self.format.echo { self.echo(&transcript.prompt, prompt_text) } else { Default::default() };
         text += output.text.get(self.bytes_written..).unwrap_or_default();
-        let generated = output.tokens.get(self.tokens_written..).unwrap_or_default();
-        offsets.extend(generated.iter().map(|&token| self.advance(token)));
+        for &token in output.tokens.iter().skip(self.tokens_written) {
+            offsets.push(self.advance(token));
+        }
 
         // Log-probabilities belong to the last tokens, so the lists are matched from their ends.
+        let tokens = transcript.prompt.iter().chain(&output.tokens).rev();
         let mut logprobs = output.logprobs.iter().rev();
-        let tokens = job.prompt.iter().chain(&output.tokens).rev().zip(offsets.into_iter().rev());
-        let mut entries: Vec<_> =
-            tokens.map(|(&token, text_offset)| Entry { token, logprob: logprobs.next(), text_offset }).collect();
-        entries.reverse();
-        self.write(&text, &entries, Some(&output.finish_reason))
+        let mut scored = Vec::new();
+        for (&token, text_offset) in tokens.zip(offsets.into_iter().rev()) {
+            scored.push(ScoredToken { token, logprob: logprobs.next(), text_offset });
+        }
+        scored.reverse();
+        self.write(text, &scored, Some(output.finish_reason))
     }
 
     fn vocabulary(&self) -> &Vocabulary {
-        self.vocabulary.as_ref().expect("an answer that shows tokens has one")
+        self.vocabulary.as_ref().expect("a response that shows tokens has one")
     }
 
     /// Where the token starts in the text, in characters.
     fn advance(&mut self, token: u32) -> usize {
         let start = self.characters;
-        if self.form.logprobs {
+        if self.format.logprobs {
             let spelling = self.vocabulary().spelling(token);
             self.characters += self.detokenizer.push(&spelling, false).chars().count();
         }
@@ -79,20 +87,21 @@ impl Choice {
     }
 
     /// The prompt's text, and where each of its tokens starts.
-    fn echo(&mut self, job: &Job) -> (String, Vec<usize>) {
-        let (text, offsets) = match &job.prompt_text {
-            Some(text) => (text.clone(), self.locate(text, &job.prompt)),
-            None => {
-                (self.vocabulary().text(&job.prompt), job.prompt.iter().map(|&token| self.advance(token)).collect())
-            }
+    fn echo(&mut self, prompt: &[u32], prompt_text: Option<&str>) -> (String, Vec<usize>) {
+        let text = prompt_text.map_or_else(|| self.vocabulary().text(prompt), String::from);
+        let offsets = match prompt_text {
+            Some(text) => self.locate(text, prompt),
+            None => prompt.iter().map(|&token| self.advance(token)).collect(),
         };
-        (self.detokenizer, self.characters) = (Detokenizer::default(), text.chars().count());
+        self.detokenizer = Detokenizer::default();
+        self.characters = text.chars().count();
         (text, offsets)
     }
 
     /// The tokenizer may have added a start token and a space to `text`, and read special tokens in it.
     fn locate(&self, text: &str, tokens: &[u32]) -> Vec<usize> {
-        let (mut rest, mut characters) = (text.as_bytes(), 0);
+        let mut rest = text.as_bytes();
+        let mut characters = 0;
         let mut offsets = Vec::new();
         for &token in tokens {
             let label = self.vocabulary().label(token);
@@ -106,51 +115,60 @@ impl Choice {
         offsets
     }
 
-    fn write(&self, text: &str, entries: &[Entry<'_>], finish_reason: Option<&str>) -> Value {
-        let mut choice = json!({"index": self.index, "logprobs": null, "finish_reason": finish_reason});
-        match self.form.api {
-            Api::Text => choice["text"] = json!(text),
-            Api::Chat if !self.form.stream => {
-                choice["message"] = json!({"role": "assistant", "content": text, "refusal": null});
+    fn write(&self, text: String, tokens: &[ScoredToken<'_>], finish_reason: Option<FinishReason>) -> Choice {
+        let content = match self.format.endpoint {
+            Endpoint::Text => ChoiceContent::Text(text),
+            Endpoint::Chat if !self.format.stream => {
+                ChoiceContent::Message { role: ChatRole::Assistant, content: text, refusal: None }
             }
-            Api::Chat if text.is_empty() && finish_reason.is_some() => choice["delta"] = json!({}),
-            Api::Chat => choice["delta"] = json!({"content": text}),
-        }
-        if self.form.logprobs && !(self.form.stream && entries.is_empty()) {
-            choice["logprobs"] = match self.form.api {
-                Api::Chat => self.chat_logprobs(entries),
-                Api::Text => self.text_logprobs(entries),
-            };
-        }
-        choice
+            Endpoint::Chat if text.is_empty() && finish_reason.is_some() => {
+                ChoiceContent::Delta { role: None, content: None }
+            }
+            Endpoint::Chat => ChoiceContent::Delta { role: None, content: Some(text) },
+        };
+        Choice { index: self.index, content, logprobs: self.logprobs(tokens), finish_reason, usage: None }
     }
 
-    fn chat_logprobs(&self, entries: &[Entry<'_>]) -> Value {
-        let describe = |token: u32, logprob_q16: i64| {
-            let bytes = Some(self.vocabulary().spelling(token)).filter(|bytes| !bytes.is_empty());
-            json!({"token": self.name(token), "logprob": nats(logprob_q16), "bytes": bytes})
-        };
-        let content = entries.iter().filter_map(|&Entry { token, logprob, .. }| {
-            let mut entry = describe(token, logprob?.logprob_q16);
-            entry["top_logprobs"] = logprob?.top.iter().map(|&(id, logprob_q16)| describe(id, logprob_q16)).collect();
-            Some(entry)
-        });
-        json!({"content": content.collect::<Value>(), "refusal": null})
-    }
-
-    fn text_logprobs(&self, entries: &[Entry<'_>]) -> Value {
-        // The token that came is always listed. Where two ids read alike, the likelier is kept.
-        let top = |entry: &Entry<'_>| {
-            let Logprob { logprob_q16, top } = entry.logprob?;
-            let unlikeliest_first = [(entry.token, *logprob_q16)].into_iter().chain(top.iter().copied().rev());
-            Some(unlikeliest_first.map(|(id, q16)| (self.name(id), json!(nats(q16)))).collect::<Map<_, _>>())
-        };
-        json!({
-            "tokens": entries.iter().map(|entry| self.name(entry.token)).collect::<Value>(),
-            "token_logprobs": entries.iter().map(|entry| Some(nats(entry.logprob?.logprob_q16))).collect::<Value>(),
-            "top_logprobs": entries.iter().map(top).collect::<Value>(),
-            "text_offset": entries.iter().map(|entry| entry.text_offset).collect::<Value>(),
+    fn logprobs(&self, tokens: &[ScoredToken<'_>]) -> Option<ChoiceLogprobs> {
+        if !self.format.logprobs || (self.format.stream && tokens.is_empty()) {
+            return None;
+        }
+        Some(match self.format.endpoint {
+            Endpoint::Chat => ChoiceLogprobs::Chat {
+                content: tokens.iter().filter_map(|scored| self.chat_logprob(scored)).collect(),
+                refusal: None,
+            },
+            Endpoint::Text => ChoiceLogprobs::Text {
+                tokens: tokens.iter().map(|scored| self.name(scored.token)).collect(),
+                token_logprobs: tokens.iter().map(|scored| Some(nats(scored.logprob?.logprob_q16))).collect(),
+                top_logprobs: tokens.iter().map(|scored| self.likeliest_by_name(scored)).collect(),
+                text_offset: tokens.iter().map(|scored| scored.text_offset).collect(),
+            },
         })
+    }
+
+    fn chat_logprob(&self, scored: &ScoredToken<'_>) -> Option<ChatLogprob> {
+        let logprob = scored.logprob?;
+        Some(ChatLogprob {
+            chosen: self.token_logprob(scored.token, logprob.logprob_q16),
+            top_logprobs: logprob.top.iter().map(|&(token, q16)| self.token_logprob(token, q16)).collect(),
+        })
+    }
+
+    fn token_logprob(&self, token: u32, logprob_q16: i64) -> TokenLogprob {
+        let spelling = self.vocabulary().spelling(token);
+        let bytes = if spelling.is_empty() { None } else { Some(spelling) };
+        TokenLogprob { token: self.name(token), logprob: nats(logprob_q16), bytes }
+    }
+
+    /// The token that came is always listed. Where two ids read alike, the likelier is kept.
+    fn likeliest_by_name(&self, scored: &ScoredToken<'_>) -> Option<BTreeMap<String, f64>> {
+        let logprob = scored.logprob?;
+        let mut by_name = BTreeMap::from([(self.name(scored.token), nats(logprob.logprob_q16))]);
+        for &(token, logprob_q16) in logprob.top.iter().rev() {
+            by_name.insert(self.name(token), nats(logprob_q16));
+        }
+        Some(by_name)
     }
 
     /// Part of a character is written as OpenAI writes it: `bytes:\xe2\x80`.

@@ -1,254 +1,283 @@
-//! Turns a request in OpenAI's form into decode jobs, one for each prompt.
+//! Requests in OpenAI's form. Their doc comments are what users read in OpenAPI.
 
-use joulemux_engine::{JobError, Request};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
+use joulemux_protocol::{
+    JobBody, JobError, MessageJson, Objective, PromptJson, Seed, Strings, optional_messages, optional_word,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
 
-use super::lenient::{whole_number, within_range, without_lone_surrogates};
+use super::fields::Fields;
 
-/// A million tokens of text take about a quarter of this.
-const MAX_BODY_BYTES: usize = 16 << 20;
-/// Each prompt's job gets a copy of the options.
-const MAX_OPTIONS_BYTES: usize = 64 << 10;
 const MAX_PROMPTS: usize = 256;
-/// For a list of prompts. One prompt is bounded by the model's context.
-const MAX_LOGPROBS: u64 = 1 << 21;
-const MAX_TOP_LOGPROBS: u32 = 20;
-const DEFAULT_TEXT_TOKENS: u32 = 16;
-/// The `max_tokens` of a job that runs until its context is full.
-const NO_LIMIT: u32 = u32::MAX;
 
-/// Fields that mean what they do in a job.
-const JOB_OPTIONS: &str = "model top_p top_k temperature seed stop stop_token_ids ignore_eos prefix_cache store chat \
-    chat_template_kwargs fabric fabric_schedule exclude objective deadline_ms max_slowdown cross_check measure nonce";
-/// Requests that differ in any of these share no prefix cache.
-const CACHE_DIVIDERS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
-/// Fields that cannot change an answer.
-const IGNORED: &str =
-    "metadata service_tier prompt_cache_retention prompt_cache_options keep_alive parallel_tool_calls";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Api {
-    Chat,
-    Text,
+/// A conversation to answer. A null is an absent field, and any other field that could change the answer is refused.
+#[derive(ToSchema)]
+#[schema(examples(json!({"model": "synthetic:tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8})))]
+pub(super) struct ChatCompletionRequest {
+    #[serde(flatten)]
+    pub(super) options: CompletionOptions,
+    #[serde(flatten)]
+    #[schema(inline)]
+    pub(super) chat: ChatFields,
+    #[serde(flatten)]
+    pub(super) job: JobOptions,
 }
 
-impl Api {
-    pub(super) fn route(self) -> &'static str {
-        match self {
-            Self::Chat => "/v1/chat/completions",
-            Self::Text => "/v1/completions",
-        }
-    }
+/// Prompts to continue or score. A null is an absent field, and any other field that could change the answer is refused.
+#[derive(Serialize, ToSchema)]
+#[schema(examples(json!({"model": "synthetic:tiny", "prompt": "Hello", "max_tokens": 0, "echo": true, "logprobs": 1})))]
+pub(crate) struct CompletionRequest {
+    #[serde(flatten)]
+    pub(super) options: CompletionOptions,
+    /// What to go on from.
+    pub(super) prompt: Prompts,
+    #[serde(flatten)]
+    #[schema(inline)]
+    pub(super) text: TextFields,
+    #[serde(flatten)]
+    pub(super) job: JobOptions,
 }
 
-/// A request whose own fields are sound. The engine checks the jobs.
-#[derive(Debug)]
-pub(super) struct Completion {
-    pub(super) form: Form,
-    /// As `POST /v1/jobs` takes them.
-    pub(super) jobs: Vec<Value>,
+#[derive(Deserialize, ToSchema)]
+pub(super) struct ChatFields {
+    /// The conversation, which is put into the model's chat template.
+    #[serde(deserialize_with = "optional_messages")]
+    #[schema(value_type = Vec<MessageJson>, min_items = 1)]
+    pub(super) messages: Option<Vec<MessageJson>>,
+    /// Reports each token's log-probability.
+    pub(super) logprobs: Option<bool>,
+    /// Lists this many of the likeliest tokens with each.
+    #[schema(maximum = 20)]
+    pub(super) top_logprobs: Option<u32>,
 }
 
-/// How the answer is to be written.
-#[derive(Clone, Debug)]
-pub(super) struct Form {
-    pub(super) api: Api,
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(super) struct TextFields {
+    /// Begins the answer with the prompt. With `logprobs`, the prompt's tokens are scored too.
+    pub(super) echo: Option<bool>,
+    /// Reports each token's log-probability, with this many of the likeliest tokens.
+    #[schema(maximum = 20)]
+    pub(super) logprobs: Option<u32>,
+}
+
+/// One prompt, or a list of up to 256, each of which is a job with a receipt of its own.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub(super) enum Prompts {
+    One(PromptJson),
+    Many(Vec<PromptJson>),
+}
+
+/// What both kinds of completion take.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(super) struct CompletionOptions {
+    /// The name of a served model.
+    #[schema(examples("synthetic:tiny"))]
     pub(super) model: String,
-    pub(super) choices: usize,
-    pub(super) stream: bool,
+    /// The most tokens to generate, or -1 for no limit. By default a chat has none, and a text has 16.
+    #[schema(value_type = Option<i64>, minimum = -1)]
+    pub(super) max_tokens: Option<u32>,
+    /// The same. If both are set, the smaller holds.
+    #[schema(value_type = Option<i64>, minimum = -1)]
+    pub(super) max_completion_tokens: Option<u32>,
+    /// Sends the answer as server-sent events.
+    pub(super) stream: Option<bool>,
+    #[schema(inline)]
+    pub(super) stream_options: Option<StreamOptions>,
+    /// llama.cpp's name for `prefix_cache`.
+    pub(super) cache_prompt: Option<bool>,
+    /// Requests that differ in this share no prefix cache.
+    #[schema(value_type = Option<String>)]
+    pub(super) user: Option<Value>,
+    /// As `user`.
+    #[schema(value_type = Option<String>)]
+    pub(super) safety_identifier: Option<Value>,
+    /// As `user`.
+    #[schema(value_type = Option<String>)]
+    pub(super) prompt_cache_key: Option<Value>,
+    /// As `user`.
+    #[schema(value_type = Option<String>)]
+    pub(super) cache_salt: Option<Value>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(from = "Map<String, Value>")]
+pub(super) struct StreamOptions {
+    /// Sends `usage` in a last chunk of its own, and not with the last choice.
+    #[schema(value_type = Option<bool>)]
     pub(super) include_usage: bool,
-    pub(super) echo: bool,
-    pub(super) logprobs: bool,
-    /// Whether the answer carries its transcript, because the service keeps none.
-    pub(super) with_transcript: bool,
 }
 
-/// The jobs that either route would run for this body.
-pub(crate) fn jobs_of(body: &[u8]) -> Result<Vec<Value>, JobError> {
-    let fields = Fields::parse(body)?;
-    let api = if fields.0.contains_key("messages") { Api::Chat } else { Api::Text };
-    Ok(fields.completion(api)?.jobs)
-}
-
-impl Completion {
-    pub(super) fn parse(api: Api, body: &[u8]) -> Result<Self, JobError> {
-        Fields::parse(body)?.completion(api)
+impl From<Map<String, Value>> for StreamOptions {
+    fn from(options: Map<String, Value>) -> Self {
+        Self { include_usage: options.get("include_usage") == Some(&Value::Bool(true)) }
     }
 }
 
-/// Each field is taken by what uses it, so what is left is unsupported. A null is an absent field.
-struct Fields(Map<String, Value>);
+/// Fields that mean what they do in a job. Absent sampling fields take the model's defaults.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(super) struct JobOptions {
+    /// 0 is greedy.
+    #[schema(minimum = 0, maximum = 256)]
+    pub(super) temperature: Option<f64>,
+    /// Keeps this many of the likeliest tokens. 0 and -1 keep all.
+    #[schema(value_type = Option<i64>, minimum = -1)]
+    pub(super) top_k: Option<u32>,
+    /// Keeps the likeliest tokens that make up this share.
+    #[schema(minimum = 0, maximum = 1)]
+    pub(super) top_p: Option<f64>,
+    /// Decides the draws. -1 is a random seed, and any other negative one counts back from 2^64.
+    pub(super) seed: Option<Seed>,
+    /// The text ends before the first of these.
+    pub(super) stop: Option<Strings>,
+    /// Tokens that end it, beside the model's own.
+    #[schema(max_items = 1024)]
+    pub(super) stop_token_ids: Option<Vec<u32>>,
+    /// Whether it goes on after the model's end tokens.
+    pub(super) ignore_eos: Option<bool>,
+    /// Whether `prompt` is a user's message.
+    pub(super) chat: Option<bool>,
+    /// Variables of the chat template, such as `enable_thinking`, and its `date`.
+    #[schema(value_type = Option<Object>)]
+    pub(super) chat_template_kwargs: Option<Map<String, Value>>,
+    /// Whether it may use and leave KV rows of your prompts.
+    #[schema(default = true)]
+    pub(super) prefix_cache: Option<bool>,
+    /// If false, only the receipt is kept, and `usage` holds the transcript.
+    #[schema(default = true)]
+    pub(super) store: Option<bool>,
+    /// Only this fabric, or only fabrics of this kind.
+    #[schema(examples("cpu"))]
+    pub(super) fabric: Option<String>,
+    /// The fabrics that its steps take in turn.
+    pub(super) fabric_schedule: Option<Vec<String>>,
+    /// None of these fabrics or kinds.
+    pub(super) exclude: Option<Strings>,
+    /// What the router minimises. The default is `energy`.
+    #[serde(default, deserialize_with = "optional_word")]
+    pub(super) objective: Option<Objective>,
+    /// Only fabrics that are expected to finish in this time.
+    pub(super) deadline_ms: Option<u32>,
+    /// Only fabrics that are expected to be at most this many times slower than the fastest. 0 is no cap.
+    #[schema(minimum = 0, default = 10)]
+    pub(super) max_slowdown: Option<f64>,
+    /// Whether a second fabric checks the result before any of it is sent.
+    pub(super) cross_check: Option<bool>,
+    /// Whether the job is repeated alone until a counter resolves it. Only an operator may ask.
+    pub(super) measure: Option<bool>,
+    /// Your own text, which the receipt repeats.
+    #[schema(max_length = 1024)]
+    pub(super) nonce: Option<String>,
+}
 
-impl Fields {
-    fn parse(body: &[u8]) -> Result<Self, JobError> {
-        if body.len() > MAX_BODY_BYTES {
-            let detail = format!("the body has {} bytes; a completion takes at most {MAX_BODY_BYTES}", body.len());
-            return Err(JobError::new("too_large", detail));
+impl ChatCompletionRequest {
+    pub(super) fn read(mut fields: Fields) -> Result<Self, JobError> {
+        fields.require("model")?;
+        let options = fields.take()?;
+        fields.require("messages")?;
+        let request = Self { options, chat: fields.take()?, job: fields.take()? };
+        fields.finish()?;
+        Ok(request)
+    }
+}
+
+impl CompletionRequest {
+    /// Asks for the text of a decode job that has a `prompt`, as a stream.
+    pub(crate) fn streamed(job: JobBody) -> Self {
+        Self {
+            options: CompletionOptions {
+                model: job.model.unwrap_or_default(),
+                max_tokens: job.max_tokens,
+                stream: Some(true),
+                ..CompletionOptions::default()
+            },
+            prompt: Prompts::One(job.prompt.unwrap_or(PromptJson::Tokens(Vec::new()))),
+            text: TextFields::default(),
+            job: JobOptions {
+                temperature: job.temperature,
+                top_k: job.top_k,
+                top_p: job.top_p,
+                seed: job.seed,
+                stop: job.stop,
+                stop_token_ids: job.stop_token_ids,
+                ignore_eos: job.ignore_eos,
+                chat: job.chat,
+                chat_template_kwargs: job.chat_template_kwargs,
+                prefix_cache: job.prefix_cache,
+                store: job.store,
+                fabric: job.fabric,
+                fabric_schedule: job.fabric_schedule,
+                exclude: job.exclude,
+                objective: job.objective,
+                deadline_ms: job.deadline_ms,
+                max_slowdown: job.max_slowdown,
+                cross_check: job.cross_check,
+                measure: job.measure,
+                nonce: job.nonce,
+            },
         }
-        Request::check_json_size(body, 1)?;
-        let body = without_lone_surrogates(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-        match serde_json::from_slice(&body) {
-            Ok(Value::Object(fields)) => {
-                let present = fields.into_iter().filter(|(_, value)| !value.is_null());
-                Ok(Self(present.map(|(name, value)| (name, whole_number(value))).collect()))
-            }
-            Ok(_) => Err(JobError::new("invalid", "the body is not a JSON object; send one with a `model`")),
-            Err(error) => Err(JobError::new("malformed", format!("the body is not JSON: {error}"))),
+    }
+
+    pub(super) fn read(mut fields: Fields) -> Result<Self, JobError> {
+        #[derive(Deserialize)]
+        struct PromptField {
+            prompt: Value,
         }
+        fields.require("model")?;
+        let options = fields.take()?;
+        fields.require("prompt")?;
+        let prompt = Prompts::read(fields.take::<PromptField>()?.prompt)?;
+        let text = fields.take()?;
+        let job = fields.take().map_err(|error| blame_prompt(error, 0, prompt.len()))?;
+        fields.finish()?;
+        Ok(Self { options, prompt, text, job })
     }
+}
 
-    fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, JobError> {
-        self.0.remove(name).map(|value| serde_json::from_value(value).map_err(|error| invalid(name, error))).transpose()
-    }
-
-    fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, JobError> {
-        self.take(name)?.ok_or_else(|| invalid(name, "it is missing, and this route needs it"))
-    }
-
-    fn completion(mut self, api: Api) -> Result<Completion, JobError> {
-        let model: String = self.require("model")?;
-        let (prompt_field, prompts, echo) = match api {
-            Api::Chat => ("messages", vec![self.require("messages")?], false),
-            Api::Text => ("prompt", prompts(self.require("prompt")?)?, self.take("echo")?.unwrap_or(false)),
+impl Prompts {
+    /// An untagged enum could not say which prompt of a list is at fault.
+    fn read(value: Value) -> Result<Self, JobError> {
+        let list = match value {
+            Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => list,
+            one => return read_prompt(one).map(Self::One),
         };
-        let (limit, top) = (self.token_limit(api)?, self.top_logprobs(api)?);
-        let max_tokens = limit.unwrap_or(if api == Api::Chat { NO_LIMIT } else { DEFAULT_TEXT_TOKENS });
-        let stream_options: Map<String, Value> = self.take("stream_options")?.unwrap_or_default();
-        let form = Form {
-            api,
-            choices: prompts.len(),
-            stream: self.take("stream")?.unwrap_or(false),
-            include_usage: stream_options.get("include_usage").is_some_and(|wanted| wanted == true),
-            echo,
-            logprobs: top.is_some(),
-            with_transcript: self.0.get("store").is_some_and(|store| store == false),
-            model,
-        };
-        let mut job = self.options()?;
-        (job["op"], job["model"]) = (json!("decode"), json!(form.model));
-        (job["max_tokens"], job["fit_context"]) =
-            (json!(max_tokens), json!(limit.is_none_or(|limit| limit == NO_LIMIT)));
-        (job["logprobs"], job["score_prompt"]) = (json!(top), json!(max_tokens == 0 || (echo && form.logprobs)));
-        check_size(&job, &prompts, top)?;
-        let with_prompt = |prompt| {
-            let mut job = job.clone();
-            job[prompt_field] = prompt;
-            job
-        };
-        Ok(Completion { form, jobs: prompts.into_iter().map(with_prompt).collect() })
+        let count = list.len();
+        if count > MAX_PROMPTS {
+            return Err(
+                JobError::invalid(format!("it lists {count} prompts; use at most {MAX_PROMPTS}")).in_field("prompt")
+            );
+        }
+        let mut prompts = Vec::new();
+        for (index, value) in list.into_iter().enumerate() {
+            prompts.push(read_prompt(value).map_err(|error| blame_prompt(error, index, count))?);
+        }
+        Ok(Self::Many(prompts))
     }
 
-    fn token_limit(&mut self, api: Api) -> Result<Option<u32>, JobError> {
-        let mut limits = Vec::new();
-        for name in ["max_tokens", "max_completion_tokens"] {
-            // llama.cpp and Ollama write "no limit" so.
-            if let Some(limit) = self.0.get_mut(name).filter(|limit| **limit == -1) {
-                *limit = json!(NO_LIMIT);
-            }
-            match self.take::<u32>(name)? {
-                Some(0) if api == Api::Chat => return Err(invalid(name, "it is 0; use 1 or more")),
-                limit => limits.extend(limit),
-            }
-        }
-        Ok(limits.into_iter().min())
-    }
-
-    /// How many of the likeliest tokens to list, if log-probabilities are wanted at all.
-    fn top_logprobs(&mut self, api: Api) -> Result<Option<u32>, JobError> {
-        let name = if api == Api::Chat { "top_logprobs" } else { "logprobs" };
-        self.0.retain(|field, value| field != "logprobs" || *value != false);
-        let top = self.take::<u32>(name)?;
-        if let Some(top) = top.filter(|&top| top > MAX_TOP_LOGPROBS) {
-            return Err(invalid(name, format!("it is {top}; use 0 to {MAX_TOP_LOGPROBS}")));
-        }
-        match (api, self.take("logprobs")?, top) {
-            (Api::Text, ..) => Ok(top),
-            (Api::Chat, Some(true), _) => Ok(top.or(Some(0))),
-            (Api::Chat, _, Some(1..)) => Err(invalid(name, "it needs `logprobs: true`")),
-            (Api::Chat, ..) => Ok(None),
+    fn len(&self) -> usize {
+        match self {
+            Self::One(_) => 1,
+            Self::Many(prompts) => prompts.len(),
         }
     }
 
-    /// A digest, so that a value of any type and length will do.
-    fn cache_salt(&mut self) -> Option<String> {
-        let dividers = CACHE_DIVIDERS.map(|name| self.0.remove(name));
-        dividers.iter().any(Option::is_some).then(|| hex::encode(Sha256::digest(json!(dividers).to_string())))
-    }
-
-    /// What is left, as a job's options, with the model's defaults and OpenAI's wider ranges.
-    fn options(mut self) -> Result<Value, JobError> {
-        let mut options = json!({"model_defaults": true, "cache_salt": self.cache_salt()});
-        // This is llama.cpp's name for it.
-        if self.take("cache_prompt")? == Some(false) {
-            self.0.insert("prefix_cache".into(), json!(false));
+    pub(super) fn into_vec(self) -> Vec<PromptJson> {
+        match self {
+            Self::One(prompt) => vec![prompt],
+            Self::Many(prompts) => prompts,
         }
-        for (name, value) in self.0 {
-            let is_among = |names: &str| names.split_whitespace().any(|listed| listed == name);
-            if is_among(JOB_OPTIONS) {
-                options[&name] = within_range(&name, value);
-            } else if !is_among(IGNORED) {
-                check_neutral(&name, &value)?;
-            }
-        }
-        Ok(options)
     }
 }
 
-/// Clients often spell out the value that turns a feature off.
-fn check_neutral(name: &str, value: &Value) -> Result<(), JobError> {
-    let neutral = match name {
-        "n" | "best_of" | "repetition_penalty" => json!(1),
-        "frequency_penalty" | "presence_penalty" | "min_p" => json!(0),
-        "tool_choice" | "function_call" if value == "auto" => return Ok(()),
-        "tool_choice" | "function_call" => json!("none"),
-        "tools" | "functions" => json!([]),
-        "logit_bias" => json!({}),
-        "response_format" => json!({"type": "text"}),
-        "modalities" => json!(["text"]),
-        "suffix" => json!(""),
-        "echo" => json!(false),
-        _ => return Err(invalid(name, "this route does not support it, and it may change the answer; leave it out")),
-    };
-    if *value == neutral || (value.is_number() && value.as_f64() == neutral.as_f64()) {
-        return Ok(());
+fn read_prompt(value: Value) -> Result<PromptJson, JobError> {
+    if value.is_null() {
+        return Err(JobError::invalid_field("prompt", "is missing; give it, or messages"));
     }
-    Err(invalid(name, format!("it would change the answer, and is not supported; leave it out, or use {neutral}")))
+    PromptJson::deserialize(value).map_err(|error| JobError::invalid(error.to_string()).in_field("prompt"))
 }
 
-/// `prompt` is a text, a list of ids, or a list of either.
-fn prompts(prompt: Value) -> Result<Vec<Value>, JobError> {
-    match prompt {
-        Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => {
-            if list.len() > MAX_PROMPTS {
-                return Err(invalid("prompt", format!("it lists {} prompts; use at most {MAX_PROMPTS}", list.len())));
-            }
-            Ok(list)
-        }
-        single => Ok(vec![single]),
-    }
-}
-
-fn check_size(job: &Value, prompts: &[Value], top: Option<u32>) -> Result<(), JobError> {
-    let too_large = |detail: String| Err(JobError::new("too_large", detail));
-    let options = job.to_string();
-    if options.len() > MAX_OPTIONS_BYTES {
-        return too_large(format!("the fields beside the prompt take over {MAX_OPTIONS_BYTES} bytes; shorten them"));
-    }
-    Request::check_json_size(options.as_bytes(), prompts.len())?;
-    // A text has about four bytes to a token.
-    let length = |prompt: &Value| prompt.as_array().map_or(prompt.as_str().map_or(0, |text| text.len() / 4), Vec::len);
-    let scored = |prompt| if job["score_prompt"] == true { length(prompt) as u64 } else { 0 };
-    let positions: u64 = prompts.iter().map(|prompt| scored(prompt) + job["max_tokens"].as_u64().unwrap_or(0)).sum();
-    match top.map(|top| positions * u64::from(top + 1)) {
-        Some(count) if prompts.len() > 1 && count > MAX_LOGPROBS => too_large(format!(
-            "logprobs: the answer could hold {count} of them; send fewer prompts, for {MAX_LOGPROBS}"
-        )),
-        _ => Ok(()),
-    }
-}
-
-fn invalid(field: &str, detail: impl std::fmt::Display) -> JobError {
-    JobError::new("invalid", format!("{field}: {detail}"))
+/// Says which prompt an error is about, if there are several.
+pub(super) fn blame_prompt(error: JobError, index: usize, prompt_count: usize) -> JobError {
+    if prompt_count > 1 { error.in_field(&format!("prompt[{index}]")) } else { error }
 }

@@ -1,181 +1,214 @@
-//! Runs a completion's jobs through the desk.
+//! Runs a completion's jobs through the job service.
 
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-use joulemux_engine::{Cancel, Desk, IdempotencyKey, JobError, Logprob, Piece, Request, Vocabulary};
-use serde::Deserialize;
-use serde_json::Value;
+use joulemux_engine::{Cancel, Job, TokenSink, random_seed};
+use joulemux_generation::Vocabulary;
+use joulemux_jobs::{CheckedJob, IdempotencyKey, JobService};
+use joulemux_protocol::{
+    ErrorCode, JobBody, JobError, JobOutcome, JobResponse, PromptJson, TokenEvent, TranscriptText,
+};
+use joulemux_util::spawn_named_scoped;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::request::{Api, Completion, Form};
-use crate::http::{Caller, Problem, Role, Service};
+use super::fields::Fields;
+use super::request::blame_prompt;
+use super::response::{JobUsage, TokenCounts};
+use super::translate::{Endpoint, ResponseFormat, Translation, translate};
+use crate::http::access::Caller;
+use crate::http::problem::Problem;
+use crate::http::service::Service;
 
 /// The most prompts of a list that run at once, and so share passes over the weights.
-const LANES: usize = 8;
+const MAX_CONCURRENCY: usize = 8;
 
-/// A completion whose jobs are all well formed.
-pub(super) struct Order {
-    pub(super) form: Form,
-    /// Present if the answer shows tokens.
+/// The jobs of a completion, which are all well formed.
+pub(super) struct CompletionJobs {
+    pub(super) format: ResponseFormat,
+    /// Present if the response shows tokens.
     pub(super) vocabulary: Option<Vocabulary>,
-    /// The first job's.
-    pub(super) id: String,
-    tickets: Vec<Ticket>,
-    lanes: usize,
+    choices: Vec<PendingChoice>,
+    concurrency: usize,
     cancel: Cancel,
 }
 
-struct Ticket {
-    request: Request,
+/// A choice whose job has yet to run.
+struct PendingChoice {
+    index: usize,
+    job: PendingJob,
     key: Option<IdempotencyKey>,
-    /// The prompt as it was written, if that is what `echo` gives back.
-    echo: Option<String>,
+    /// The prompt as it was sent, if that is what `echo` gives back.
+    prompt_text: Option<String>,
+}
+
+enum PendingJob {
+    /// The only one, so running it is check enough.
+    Unchecked(Box<Job>),
+    Checked(Box<CheckedJob>),
 }
 
 /// What happens to the choice with this index.
-pub(super) enum Event {
-    Token(usize, Piece),
-    End(usize, Result<Box<Job>, Problem>),
+pub(super) enum ChoiceEvent {
+    Token(usize, TokenEvent),
+    End(usize, Result<Box<FinishedChoice>, Problem>),
 }
 
 /// What a completion shows of a job's response.
-#[derive(Deserialize)]
-pub(super) struct Job {
-    pub(super) id: String,
-    pub(super) fabric: String,
-    pub(super) energy: Value,
-    pub(super) steps: Value,
-    pub(super) seed: String,
-    pub(super) warnings: Vec<String>,
-    pub(super) cached_tokens: u64,
-    pub(super) cross_check: Option<Value>,
-    pub(super) output: Output,
-    pub(super) transcript: String,
-    status: String,
-    #[serde(skip)]
-    pub(super) prompt: Vec<u32>,
-    #[serde(skip)]
+pub(super) struct FinishedChoice {
+    pub(super) transcript: TranscriptText,
+    pub(super) usage: JobUsage,
     pub(super) prompt_text: Option<String>,
-    /// Whether it is the answer to an earlier request with the same idempotency key.
-    #[serde(skip)]
+    /// Whether an earlier request with the same idempotency key ran it.
     pub(super) is_repeat: bool,
 }
 
-#[derive(Deserialize)]
-pub(super) struct Output {
-    pub(super) text: String,
-    pub(super) tokens: Vec<u32>,
-    pub(super) finish_reason: String,
-    pub(super) digest: String,
-    /// Of the last tokens of the prompt and the output together.
-    #[serde(default)]
-    pub(super) logprobs: Vec<Logprob>,
-}
-
-impl Order {
+impl CompletionJobs {
     pub(super) fn new(
         service: &Service,
         caller: &Caller,
-        api: Api,
+        endpoint: Endpoint,
         body: &[u8],
         key: Option<&[u8]>,
         cancel: Cancel,
     ) -> Result<Self, Problem> {
-        let Completion { form, jobs } = Completion::parse(api, body)?;
-        let key = key.map(|key| IdempotencyKey::new(key, api.route(), body)).transpose()?;
-        service.engine.model_context(&form.model)?;
-        let vocabulary = (form.logprobs || form.echo).then(|| service.engine.vocabulary(&form.model)).transpose()?;
-        let (mut tickets, mut lanes) = (Vec::new(), form.choices.min(LANES));
-        for (index, job) in jobs.into_iter().enumerate() {
-            let (text, key) = (job.to_string(), key.map(|key| key.of_job(index)));
-            let blame = |error| of_prompt(error, index, &form);
-            let parse = || match service.engine.parse(text.as_bytes()) {
-                Ok(request) => Ok(request.with_caller(caller.name().into())),
-                Err(error) => Err(blame(without_position(error))),
-            };
-            let request = parse()?.with_cancel(cancel.clone());
-            if request.needs_operator() {
-                caller.require(Role::Operator)?;
-            }
+        let Translation { format, jobs } = translate(endpoint, Fields::parse(body)?)?;
+        let key = key.map(|key| IdempotencyKey::new(key, endpoint.route(), body)).transpose()?;
+        service.api.model_context(&format.model)?;
+        let vocabulary =
+            if format.logprobs || format.echo { Some(service.api.vocabulary(&format.model)?) } else { None };
+
+        let mut choices = Vec::new();
+        let mut concurrency = format.choice_count.min(MAX_CONCURRENCY);
+        for (index, body) in jobs.into_iter().enumerate() {
+            let blame = |error| blame_prompt(error, index, format.choice_count);
+            let key = key.map(|key| key.of_job(index));
+            let prompt_text = if format.echo { text_prompt(&body) } else { None };
+            let request = body.into_request(random_seed()?).map_err(blame)?;
+            caller.authorize(&request)?;
+            let job = Job { cancel: cancel.clone(), ..Job::new(caller.name(), request)? };
             // A list is refused whole, before any of it has a receipt or has taken its key.
-            if form.choices > 1 {
-                lanes = lanes.min(service.desk.check(parse()?, key).map_err(blame)?);
-            }
-            let echo = job["prompt"].as_str().filter(|_| form.echo && job["chat"] != true).map(String::from);
-            tickets.push(Ticket { request, key, echo });
+            let job = if format.choice_count > 1 {
+                let checked = service.jobs.check(job, key).map_err(blame)?;
+                concurrency = concurrency.min(checked.max_parallel());
+                PendingJob::Checked(checked.into())
+            } else {
+                PendingJob::Unchecked(job.into())
+            };
+            choices.push(PendingChoice { index, job, key, prompt_text });
         }
-        Ok(Self { form, vocabulary, id: tickets[0].request.id().into(), tickets, lanes, cancel })
+        Ok(Self { format, vocabulary, choices, concurrency, cancel })
     }
 
-    /// Returns when every job has ended. The channel is unbounded because a fabric must never wait
-    /// for a reader; it holds at most the tokens of the answer.
-    pub(super) fn run(self, desk: &Desk, events: &UnboundedSender<Event>) {
-        let Self { form, tickets, lanes, cancel, .. } = self;
-        // A prompt's log-probabilities come with the job's end, and an echo must come first.
-        let is_heard = form.stream && !form.echo;
-        let queue = Mutex::new(tickets.into_iter().enumerate());
+    pub(super) fn first_id(&self) -> &str {
+        &self.choices[0].job.job().id
+    }
+
+    /// Returns when every job has ended.
+    pub(super) fn run(mut self, service: &JobService, events: &UnboundedSender<ChoiceEvent>) {
+        let queue = Mutex::new(std::mem::take(&mut self.choices).into_iter());
         let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let lane = || {
-            while let Some((index, mut ticket)) = next().filter(|&(index, _)| index == 0 || !cancel.is_cancelled()) {
-                if is_heard {
-                    let events = events.clone();
-                    let hear = move |piece| _ = events.send(Event::Token(index, piece));
-                    ticket.request = ticket.request.with_listener(hear);
+        let span = tracing::Span::current();
+        let work = || {
+            let _in_span = span.enter();
+            while let Some(choice) = next() {
+                if choice.index > 0 && self.cancel.is_cancelled() {
+                    break;
                 }
-                // A retry would get a keyed job's cancellation, and never its answer.
-                let is_keyed = ticket.key.is_some();
-                let job = ticket.run(desk).map_err(|error| Problem::from(of_prompt(error, index, &form)));
-                let has_failed = job.is_err();
-                // The cause is sent before the cancellations that follow from it.
-                let _ = events.send(Event::End(index, job));
-                if has_failed && !is_keyed {
-                    cancel.cancel();
-                }
+                run_choice(choice, &self.format, &self.cancel, service, events);
             }
         };
-        let span = tracing::Span::current();
         thread::scope(|scope| {
-            for _ in 1..lanes {
-                // A lane that cannot start leaves its prompts to the others.
-                let _ = thread::Builder::new().spawn_scoped(scope, || span.in_scope(lane));
+            for _ in 1..self.concurrency {
+                // A thread that cannot start leaves its prompts to the others.
+                let _ = spawn_named_scoped(scope, "prompt", work);
             }
-            lane();
+            work();
         });
     }
 }
 
-impl Ticket {
-    fn run(self, desk: &Desk) -> Result<Box<Job>, JobError> {
-        #[derive(Deserialize)]
-        struct Transcript {
-            prompt: Vec<u32>,
-        }
-        let unreadable = |error| JobError::new("internal", format!("the job's answer cannot be read: {error}"));
-        let is_stored = self.request.is_stored();
-        let answer = desk.run(self.request, self.key)?;
-        let job: Job = serde_json::from_slice(answer.as_ref()).map_err(unreadable)?;
-        if job.status != "succeeded" {
+fn run_choice(
+    mut choice: PendingChoice,
+    format: &ResponseFormat,
+    cancel: &Cancel,
+    service: &JobService,
+    events: &UnboundedSender<ChoiceEvent>,
+) {
+    let index = choice.index;
+    // A prompt's log-probabilities come with the job's end, and an echo must come first.
+    if format.stream && !format.echo {
+        let events = events.clone();
+        choice.job.set_sink(TokenSink::new(move |token| _ = events.send(ChoiceEvent::Token(index, token))));
+    }
+    let is_keyed = choice.key.is_some();
+    let finished = choice.run(service).map_err(|error| blame_prompt(error, index, format.choice_count).into());
+    let has_failed = finished.is_err();
+    // The cause is sent before the cancellations that follow from it.
+    let _ = events.send(ChoiceEvent::End(index, finished));
+    // A retry would get a keyed job's cancellation, and never its answer.
+    if has_failed && !is_keyed {
+        cancel.cancel();
+    }
+}
+
+impl PendingChoice {
+    fn run(self, service: &JobService) -> Result<Box<FinishedChoice>, JobError> {
+        let is_stored = self.job.job().request.is_stored();
+        let answer = match self.job {
+            PendingJob::Unchecked(job) => service.run(*job, self.key)?,
+            PendingJob::Checked(checked) => service.run_checked(*checked)?,
+        };
+        if answer.body.status != JobOutcome::Succeeded {
             // OpenAI has no finish reason for this, and part of an answer must not pass for all of it.
             let kept = if is_stored { "its text so far and its receipt" } else { "its receipt" };
-            let detail = format!("the job was cancelled; GET /v1/jobs/{} has {kept}", job.id);
-            return Err(JobError::new("cancelled", detail));
+            let detail = format!("the job was cancelled; GET /v1/jobs/{} has {kept}", answer.body.id);
+            return Err(JobError::new(ErrorCode::Cancelled, detail));
         }
-        let Transcript { prompt } = serde_json::from_str(&job.transcript).map_err(unreadable)?;
-        Ok(Box::new(Job { prompt, prompt_text: self.echo, is_repeat: answer.is_repeat(), ..job }))
+        let Some(transcript) = answer.body.transcript.clone() else {
+            return Err(JobError::new(ErrorCode::Internal, "the job's answer has no transcript"));
+        };
+        let usage = job_usage(answer.body, &transcript);
+        Ok(Box::new(FinishedChoice { transcript, usage, prompt_text: self.prompt_text, is_repeat: answer.is_repeat }))
     }
 }
 
-/// Says which prompt of a list an error is about.
-fn of_prompt(mut error: JobError, index: usize, form: &Form) -> JobError {
-    if form.choices > 1 {
-        error.detail.insert_str(0, &format!("prompt[{index}]: "));
+impl PendingJob {
+    fn job(&self) -> &Job {
+        match self {
+            Self::Unchecked(job) => job,
+            Self::Checked(checked) => checked.job(),
+        }
     }
-    error
+
+    fn set_sink(&mut self, sink: TokenSink) {
+        match self {
+            Self::Unchecked(job) => job.sink = Some(sink),
+            Self::Checked(checked) => checked.set_sink(sink),
+        }
+    }
 }
 
-/// A line and column of the job would mean nothing to who wrote the completion.
-fn without_position(mut error: JobError) -> JobError {
-    error.detail.truncate(error.detail.rfind(" at line 1 column ").unwrap_or(error.detail.len()));
-    error
+/// The prompt, if it is a text that the model reads as it stands.
+fn text_prompt(job: &JobBody) -> Option<String> {
+    match &job.prompt {
+        Some(PromptJson::Text(text)) if job.chat != Some(true) => Some(text.clone()),
+        _ => None,
+    }
+}
+
+fn job_usage(response: JobResponse, transcript: &TranscriptText) -> JobUsage {
+    let cached_tokens = response.cached_tokens.unwrap_or(0) as usize;
+    JobUsage {
+        tokens: TokenCounts::new(transcript.prompt.len(), transcript.output.tokens.len(), cached_tokens),
+        energy: response.energy,
+        receipt_id: response.id,
+        digest: transcript.output.digest.clone(),
+        fabric: response.fabric,
+        steps: response.steps.unwrap_or_default(),
+        seed: transcript.sampling.seed.clone(),
+        warnings: response.warnings,
+        cross_check: response.cross_check,
+        transcript: None,
+    }
 }

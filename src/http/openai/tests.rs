@@ -1,13 +1,12 @@
 //! Properties of the two request parsers: OpenAI's form, and the job that it becomes.
 
-use joulemux_engine::{JobError, Request};
+use joulemux_protocol::{ErrorCode, JobBody, JobError, JobRequest};
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::jobs_of;
-use super::request::{Api, Completion};
+use super::fields::Fields;
+use super::translate::{Endpoint, jobs_of, translate};
 
 const FIELDS: &str = "model prompt messages max_tokens max_completion_tokens temperature top_p top_k seed stop echo \
     logprobs top_logprobs stream stream_options n tools chat chat_template_kwargs fabric fabric_schedule exclude \
@@ -44,20 +43,28 @@ fn parse_all(body: &[u8]) -> Result<(), JobError> {
     parse_jobs(jobs_of(body)?)
 }
 
-fn parse_jobs(jobs: Vec<Value>) -> Result<(), JobError> {
-    jobs.iter().try_for_each(|job| Request::parse(job.to_string().as_bytes()).map(drop))
+fn parse_jobs(jobs: Vec<JobBody>) -> Result<(), JobError> {
+    for job in jobs {
+        job.into_request(0)?;
+    }
+    Ok(())
+}
+
+fn jobs_as_json(body: &str) -> Value {
+    json!(jobs_of(body.as_bytes()).unwrap())
 }
 
 /// The fault is the sender's, and the message names the field or one that it clashes with.
-fn blames(outcome: Result<(), JobError>, field: &str) -> bool {
+fn blames<T>(outcome: Result<T, JobError>, field: &str) -> bool {
     outcome.err().is_none_or(|error| {
         let related = [field, "prompt", "messages", "logprobs", " is missing"];
-        ["invalid", "too_large"].contains(&error.code) && related.iter().any(|name| error.detail.contains(name))
+        [ErrorCode::Invalid, ErrorCode::TooLarge].contains(&error.code)
+            && related.iter().any(|name| error.detail.contains(name))
     })
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(joulemux_testing::proptest_config(1500))]
 
     #[test]
     fn any_value_in_any_field_is_taken_or_refused_by_name(
@@ -65,21 +72,22 @@ proptest! {
         field in select(FIELDS.split_whitespace().collect::<Vec<_>>()),
         value in any_json(),
     ) {
-        let api = if body.get("messages").is_some() { Api::Chat } else { Api::Text };
-        let mut job = jobs_of(body.to_string().as_bytes()).unwrap().remove(0);
-        (body[field], job[field]) = (value.clone(), value);
-        let completion = Completion::parse(api, body.to_string().as_bytes());
-        prop_assert!(blames(completion.and_then(|completion| parse_jobs(completion.jobs)), field), "{body}");
-        prop_assert!(blames(Request::parse(job.to_string().as_bytes()).map(drop), field), "{job}");
+        let endpoint = if body.get("messages").is_some() { Endpoint::Chat } else { Endpoint::Text };
+        let mut job = jobs_as_json(&body.to_string())[0].take();
+        body[field] = value.clone();
+        job[field] = value;
+        let translation = translate(endpoint, Fields::parse(body.to_string().as_bytes()).unwrap());
+        prop_assert!(blames(translation.and_then(|translation| parse_jobs(translation.jobs)), field), "{body}");
+        prop_assert!(blames(JobRequest::parse(job.to_string().as_bytes(), 0), field), "{job}");
     }
 
     #[test]
     fn a_damaged_body_is_the_senders_fault(body in sound_body(), at: Index, byte: u8) {
         let mut bytes = body.to_string().into_bytes();
         let at = at.index(bytes.len());
-        prop_assert_eq!(parse_all(&bytes[..at]).unwrap_err().code, "malformed");
+        prop_assert_eq!(parse_all(&bytes[..at]).unwrap_err().code, ErrorCode::Malformed);
         bytes[at] = byte;
-        prop_assert!(parse_all(&bytes).err().is_none_or(|error| ["malformed", "invalid"].contains(&error.code)));
+        prop_assert!(parse_all(&bytes).err().is_none_or(|error| [ErrorCode::Malformed, ErrorCode::Invalid].contains(&error.code)));
     }
 
     #[test]
@@ -93,8 +101,10 @@ proptest! {
         ], 0..=14),
     ) {
         let mut padded = body.clone();
-        extras.into_iter().for_each(|(field, value)| padded[field] = value);
-        prop_assert_eq!(jobs_of(format!("\u{feff}{padded:#}\r\n").as_bytes()), jobs_of(body.to_string().as_bytes()));
+        for (field, value) in extras {
+            padded[field] = value;
+        }
+        prop_assert_eq!(jobs_as_json(&format!("\u{feff}{padded:#}\r\n")), jobs_as_json(&body.to_string()));
         prop_assert_eq!(parse_all(padded.to_string().as_bytes()), Ok(()));
     }
 }

@@ -2,7 +2,6 @@
 
 mod connection;
 mod exchange;
-mod pace;
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,18 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use joulemux_engine::Membership;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-pub(super) use connection::Client;
-
-use super::{Access, Service};
+use super::access::Access;
+use super::client::{Client, LagTracker};
+use super::routes;
+use super::service::Service;
 
 /// Connections beyond the limit, which are kept just long enough for a health check or a refusal.
 const SURPLUS_CONNECTIONS: usize = 64;
-/// At the limit, a client that is this far behind loses its place to a new one.
+/// At the limit, a client that is this far behind is closed to make room for a new one.
 const EVICTION_LAG: Duration = Duration::from_secs(1);
 const BACKLOG: u32 = 1024;
 
@@ -42,44 +41,24 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 impl Server {
     pub(crate) fn new(service: Service) -> Self {
-        let front = axum::middleware::from_fn_with_state(service.clone(), exchange::handle);
-        let router = super::router().layer(front).with_state(service.clone());
+        let middleware = axum::middleware::from_fn_with_state(service.clone(), exchange::handle);
+        let router = routes::router().layer(middleware).with_state(service.clone());
         Self { service, router, stopping: watch::Sender::new(false) }
     }
 
     /// Answers on `listener` until [`Server::stop`]. New rules apply to open connections too.
     pub(crate) fn listen(&self, listener: TcpListener, access: watch::Receiver<Access>) {
-        let (router, limits, mut stopping) = (self.router.clone(), &self.service.limits, self.stopping.subscribe());
-        let timeout = Duration::from_secs(limits.client_timeout_s);
-        let mut places = Places { taken: Vec::new(), limit: limits.connections as usize };
-        let membership = self.service.engine.membership();
-        tokio::spawn(async move {
-            loop {
-                let accepted = tokio::select! {
-                    accepted = listener.accept() => accepted,
-                    _ = stopping.changed() => return,
-                };
-                match accepted {
-                    Ok((socket, peer)) => {
-                        let (is_surplus, access, pace) = (!places.make_room(), access.clone(), pace::Pace::new());
-                        let local_user = access.borrow().local_user(&socket, membership.as_ref().map(Membership::node));
-                        let owes_body = false.into();
-                        let client =
-                            Arc::new(Client { peer, local_user, access, is_surplus, pace, timeout, owes_body });
-                        let task = connection::serve(socket, Arc::clone(&client), router.clone(), stopping.clone());
-                        places.taken.push((client, tokio::spawn(task).abort_handle()));
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot accept a connection");
-                        tokio::time::sleep(Duration::from_millis(500)).await;
-                    }
-                }
-            }
-        });
+        let acceptor = Acceptor {
+            service: self.service.clone(),
+            router: self.router.clone(),
+            access,
+            stopping: self.stopping.subscribe(),
+            connections: Vec::new(),
+        };
+        tokio::spawn(acceptor.run(listener));
     }
 
-    /// Closes the listeners and the idle connections, and each other connection after its answer.
+    /// Closes the listeners and the idle connections, and each other connection after its response.
     pub(crate) fn stop(&self) {
         self.stopping.send_replace(true);
     }
@@ -91,32 +70,76 @@ impl Server {
     }
 }
 
-/// The connections of one listener, oldest first.
-struct Places {
-    taken: Vec<(Arc<Client>, AbortHandle)>,
-    limit: usize,
+/// Accepts the connections of one listener.
+struct Acceptor {
+    service: Service,
+    router: Router,
+    access: watch::Receiver<Access>,
+    stopping: watch::Receiver<bool>,
+    /// The oldest first.
+    connections: Vec<Connection>,
 }
 
-impl Places {
+struct Connection {
+    client: Arc<Client>,
+    task: AbortHandle,
+}
+
+impl Acceptor {
+    async fn run(mut self, listener: TcpListener) {
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                _ = self.stopping.changed() => return,
+            };
+            match accepted {
+                Ok((socket, peer)) => self.serve(socket, peer),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+            }
+        }
+    }
+
+    fn serve(&mut self, socket: TcpStream, peer: SocketAddr) {
+        let is_surplus = !self.make_room();
+        let client = Arc::new(Client {
+            peer,
+            local_user: self.access.borrow().local_user(&socket, self.service.node_name()),
+            access: self.access.clone(),
+            is_surplus,
+            lag: LagTracker::new(),
+            timeout: Duration::from_secs(self.service.limits.client_timeout_s),
+            has_unread_body: false.into(),
+        });
+        let serving = connection::serve(socket, Arc::clone(&client), self.router.clone(), self.stopping.clone());
+        self.connections.push(Connection { client, task: tokio::spawn(serving).abort_handle() });
+    }
+
     /// Whether a new connection is within the limit. If not, there is room for it as a surplus one.
     fn make_room(&mut self) -> bool {
-        self.taken.retain(|(_, task)| !task.is_finished());
-        let clients = |is_surplus| {
-            self.taken
-                .iter()
-                .map(|(client, _)| client)
-                .enumerate()
-                .filter(move |(_, client)| client.is_surplus == is_surplus)
-        };
-        if clients(false).count() < self.limit {
+        self.connections.retain(|connection| !connection.task.is_finished());
+        let clients = self.connections.iter().map(|connection| &connection.client).enumerate();
+        let regular = clients.clone().filter(|(_, client)| !client.is_surplus);
+        if regular.clone().count() < self.service.limits.connections as usize {
             return true;
         }
-        let slowest = clients(false).map(|(index, client)| (client.pace.lag(), index)).max();
-        let laggard = slowest.filter(|(lag, _)| *lag >= EVICTION_LAG).map(|(_, index)| index);
-        let oldest_surplus = clients(true).nth_back(SURPLUS_CONNECTIONS - 1).map(|(index, _)| index);
-        if let Some(index) = laggard.or(oldest_surplus) {
-            self.taken.remove(index).1.abort();
+        if let Some((lag, slowest)) = regular.map(|(index, client)| (client.lag.current(), index)).max()
+            && lag >= EVICTION_LAG
+        {
+            self.close(slowest);
+            return true;
         }
-        laggard.is_some()
+        let mut surplus = clients.filter(|(_, client)| client.is_surplus);
+        if let Some((oldest, _)) = surplus.nth_back(SURPLUS_CONNECTIONS - 1) {
+            self.close(oldest);
+        }
+        false
+    }
+
+    fn close(&mut self, index: usize) {
+        self.connections.remove(index).task.abort();
     }
 }

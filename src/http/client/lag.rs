@@ -1,4 +1,4 @@
-//! One rule for every kind of slow client.
+//! A minimum rate: one rule for every kind of slow client.
 //!
 //! A client falls behind for as long as the service waits for it: for a handshake, a request, the
 //! rest of a body, or room to write. Each byte that moves wins some of that time back. So a large
@@ -14,9 +14,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 /// A client that moves this much in a second falls no further behind.
-pub(super) const BYTES_PER_SECOND: u64 = 16 << 10;
+pub(super) const MIN_BYTES_PER_SECOND: u64 = 16 << 10;
 
-pub(super) struct Pace(Mutex<State>);
+pub(in crate::http) struct LagTracker(Mutex<State>);
 
 struct State {
     lag: Duration,
@@ -25,8 +25,8 @@ struct State {
     awaits_room: bool,
 }
 
-impl Pace {
-    pub(super) fn new() -> Self {
+impl LagTracker {
+    pub(in crate::http) fn new() -> Self {
         Self(Mutex::new(State {
             lag: Duration::ZERO,
             counted_until: Instant::now(),
@@ -36,29 +36,32 @@ impl Pace {
     }
 
     /// Zero while it is the client that waits.
-    pub(super) fn lag(&self) -> Duration {
-        self.update(|state| if state.awaits_input || state.awaits_room { state.lag } else { Duration::ZERO })
+    pub(in crate::http) fn current(&self) -> Duration {
+        self.update(|state| if state.is_waiting() { state.lag } else { Duration::ZERO })
     }
 
-    pub(super) async fn lags_by(&self, limit: Duration) {
-        while let Some(left) = limit.checked_sub(self.lag()) {
+    pub(in crate::http) async fn exceeds(&self, limit: Duration) {
+        while let Some(left) = limit.checked_sub(self.current()) {
             tokio::time::sleep(left).await;
         }
     }
 
-    pub(super) fn await_input(&self) {
+    pub(in crate::http) fn await_input(&self) {
         self.update(|state| state.awaits_input = true);
     }
 
-    pub(super) fn input_has_come(&self) {
-        self.update(|state| (state.awaits_input, state.lag) = (false, Duration::ZERO));
+    pub(in crate::http) fn input_received(&self) {
+        self.update(|state| {
+            state.awaits_input = false;
+            state.lag = Duration::ZERO;
+        });
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.0.lock().unwrap();
         let now = Instant::now();
         let elapsed = now - std::mem::replace(&mut state.counted_until, now);
-        if state.awaits_input || state.awaits_room {
+        if state.is_waiting() {
             state.lag += elapsed;
         }
         change(&mut state)
@@ -66,29 +69,33 @@ impl Pace {
 }
 
 impl State {
+    fn is_waiting(&self) -> bool {
+        self.awaits_input || self.awaits_room
+    }
+
     fn credit(&mut self, bytes: usize) {
-        self.lag = self.lag.saturating_sub(Duration::from_micros(bytes as u64 * 1_000_000 / BYTES_PER_SECOND));
+        self.lag = self.lag.saturating_sub(Duration::from_micros(bytes as u64 * 1_000_000 / MIN_BYTES_PER_SECOND));
     }
 }
 
-/// A socket that reports to a [`Pace`].
-pub(super) struct Paced<'a> {
-    pub(super) socket: &'a mut TcpStream,
-    pub(super) pace: &'a Pace,
+/// A socket that reports to a [`LagTracker`].
+pub(in crate::http) struct TrackedSocket<'a> {
+    pub(in crate::http) socket: &'a mut TcpStream,
+    pub(in crate::http) lag: &'a LagTracker,
 }
 
-impl AsyncRead for Paced<'_> {
+impl AsyncRead for TrackedSocket<'_> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let filled_before = buffer.filled().len();
         let read = Pin::new(&mut *self.socket).poll_read(context, buffer);
         if read.is_ready() {
-            self.pace.update(|state| state.credit(buffer.filled().len() - filled_before));
+            self.lag.update(|state| state.credit(buffer.filled().len() - filled_before));
         }
         read
     }
 }
 
-impl AsyncWrite for Paced<'_> {
+impl AsyncWrite for TrackedSocket<'_> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
@@ -99,7 +106,7 @@ impl AsyncWrite for Paced<'_> {
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut *self.socket).poll_write_vectored(context, slices);
-        self.pace.update(|state| {
+        self.lag.update(|state| {
             state.awaits_room = written.is_pending();
             if let Poll::Ready(Ok(bytes)) = written {
                 state.credit(bytes);

@@ -8,11 +8,22 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use joulemux_protocol::{TensorPage, UploadedTensor};
 use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::jobs::page_entries;
-use super::{Answer, Caller, Payload, Routes, Service, json};
+use super::page::page_entries;
+use crate::http::access::Caller;
+use crate::http::payload::Payload;
+use crate::http::reply::{Reply, json};
+use crate::http::service::{Routes, Service};
+
+/// What `numpy.save` writes.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code, reason = "it only describes a body")]
+struct NpyFile(Vec<u8>);
 
 pub(super) fn routes() -> Routes {
     Routes::default().routes(routes!(upload_tensor, list_tensors)).routes(routes!(download_tensor, delete_tensor))
@@ -20,32 +31,33 @@ pub(super) fn routes() -> Routes {
 
 /// Store a `.npy` file
 #[utoipa::path(post, path = "/v1/tensors", tag = "tensors",
-    request_body(content = ref("#/components/schemas/NpyFile"), content_type = "application/octet-stream"),
-    responses((status = 200, description = "Its ref", body = ref("#/components/schemas/StoredTensor"))))]
-async fn upload_tensor(State(service): State<Service>, caller: Caller, body: Payload) -> Answer {
-    service.blocking(move |service| Ok(json(&service.engine.upload_tensor(caller.name(), &body)?))).await
+    request_body(content = inline(NpyFile), content_type = "application/octet-stream"),
+    responses((status = 200, description = "Its ref", body = UploadedTensor)))]
+async fn upload_tensor(State(service): State<Service>, caller: Caller, body: Payload) -> Reply {
+    service.blocking(move |service| Ok(json(&service.jobs.upload_tensor(caller.name(), &body)?))).await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct TensorQuery {
+    /// The `next_cursor` of the page before
     cursor: Option<String>,
+    /// 100 by default, and at most 1,000
+    #[param(value_type = Option<usize>, minimum = 1)]
     limit: Option<NonZeroUsize>,
 }
 
 /// List your tensors, and see your quota
-#[utoipa::path(get, path = "/v1/tensors", tag = "tensors",
-    params(
-        ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
-        ("limit" = Option<usize>, Query, minimum = 1, description = "100 by default, and at most 1,000")),
-    responses((status = 200, description = "A page", body = ref("#/components/schemas/TensorPage"))))]
+#[utoipa::path(get, path = "/v1/tensors", tag = "tensors", params(TensorQuery),
+    responses((status = 200, description = "A page", body = TensorPage)))]
 async fn list_tensors(
     State(service): State<Service>,
     caller: Caller,
     query: Result<Query<TensorQuery>, QueryRejection>,
-) -> Answer {
+) -> Reply {
     let Query(TensorQuery { cursor, limit }) = query?;
     let list = move |service: &Service| {
-        Ok(json(&service.engine.tensors(caller.name(), cursor.as_deref(), page_entries(limit))?))
+        Ok(json(&service.jobs.tensors(caller.name(), cursor.as_deref(), page_entries(limit))?))
     };
     service.blocking(list).await
 }
@@ -57,9 +69,9 @@ async fn download_tensor(
     State(service): State<Service>,
     caller: Caller,
     name: Result<Path<String>, PathRejection>,
-) -> Answer {
+) -> Reply {
     let Path(name) = name?;
-    let file = service.blocking(move |service| Ok(service.engine.tensor(caller.name(), &name)?)).await?;
+    let file = service.blocking(move |service| Ok(service.jobs.tensor(caller.name(), &name)?)).await?;
     Ok(([(CONTENT_TYPE, "application/x-npy")], Bytes::from_owner(file)).into_response())
 }
 
@@ -70,8 +82,8 @@ async fn delete_tensor(
     State(service): State<Service>,
     caller: Caller,
     name: Result<Path<String>, PathRejection>,
-) -> Answer {
+) -> Reply {
     let Path(name) = name?;
-    service.blocking(move |service| Ok(service.engine.delete_tensor(caller.name(), &name)?)).await?;
+    service.blocking(move |service| Ok(service.api.delete_tensor(caller.name(), &name)?)).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
