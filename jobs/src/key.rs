@@ -1,9 +1,8 @@
 //! The `Idempotency-Key` header.
 
+use joulemux_protocol::{ErrorCode, JobError};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-
-use crate::JobError;
 
 const MAX_KEY_BYTES: usize = 255;
 
@@ -12,21 +11,23 @@ const MAX_KEY_BYTES: usize = 255;
 pub struct IdempotencyKey {
     pub(crate) name: [u8; 32],
     /// Of the request, so that a key used for another one is noticed.
-    pub(super) fingerprint: [u8; 32],
+    pub(crate) fingerprint: [u8; 32],
 }
 
 impl IdempotencyKey {
     /// Reads the header's value, bare or as an RFC 8941 string, for a request with this route and body.
     pub fn new(header_value: &[u8], route: &str, body: &[u8]) -> Result<Self, JobError> {
-        let is_fit = |key: &Vec<u8>| {
-            (1..=MAX_KEY_BYTES).contains(&key.len()) && key.iter().all(|byte| (b' '..=b'~').contains(byte))
-        };
-        let key = unquote(header_value.trim_ascii()).filter(is_fit).ok_or_else(|| {
+        let key = unquote(header_value.trim_ascii()).filter(|key| is_valid(key)).ok_or_else(|| {
             let fix = format!("use 1 to {MAX_KEY_BYTES} printable ASCII characters, bare or in double quotes");
             JobError::new(ErrorCode::Malformed, format!("Idempotency-Key is `{}`; {fix}", header_value.escape_ascii()))
         })?;
         let fingerprint = Sha256::new_with_prefix(Sha256::digest(route)).chain_update(body).finalize().into();
         Ok(Self { name: Sha256::digest(key).into(), fingerprint })
+    }
+
+    /// A digest of the header's value.
+    pub fn name(&self) -> [u8; 32] {
+        self.name
     }
 
     /// The key of one of the request's several jobs. The first job has the request's own.
@@ -38,7 +39,7 @@ impl IdempotencyKey {
     }
 
     /// Refuses a key that `first` took for another request.
-    pub(super) fn check_repeats(&self, first: Option<Self>) -> Result<(), JobError> {
+    pub fn check_repeats(&self, first: Option<Self>) -> Result<(), JobError> {
         if first != Some(*self) {
             return Err(JobError::invalid("this Idempotency-Key was used for a different request; use a new key"));
         }
@@ -46,9 +47,14 @@ impl IdempotencyKey {
     }
 }
 
+fn is_valid(key: &[u8]) -> bool {
+    (1..=MAX_KEY_BYTES).contains(&key.len()) && key.iter().all(|byte| (b' '..=b'~').contains(byte))
+}
+
 fn unquote(value: &[u8]) -> Option<Vec<u8>> {
     let Some(quoted) = value.strip_prefix(b"\"") else { return Some(value.into()) };
-    let (mut key, mut bytes) = (Vec::new(), quoted.iter().copied());
+    let mut key = Vec::new();
+    let mut bytes = quoted.iter().copied();
     loop {
         match bytes.next()? {
             b'"' => return bytes.next().is_none().then_some(key),

@@ -7,9 +7,9 @@ use joulemux_kernels::MAX_TENSOR_BYTES;
 const GIB: u64 = 1 << 30;
 const DAY_S: u64 = 24 * 60 * 60;
 /// A longer lifetime is as good as for ever, and would overflow a date.
-const LONGEST_LIFETIME_S: u64 = 36_500 * DAY_S;
+const MAX_LIFETIME_S: u64 = 36_500 * DAY_S;
 
-/// The stated limits of an engine.
+/// The stated limits of a service.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Limits {
@@ -58,10 +58,10 @@ impl Default for Limits {
 
 impl Limits {
     pub(crate) fn tensor_lifetime(&self) -> Duration {
-        Duration::from_secs(self.tensor_lifetime_s.min(LONGEST_LIFETIME_S))
+        Duration::from_secs(self.tensor_lifetime_s.min(MAX_LIFETIME_S))
     }
 
     pub(crate) fn job_lifetime(&self) -> Duration {
-        Duration::from_secs(self.job_lifetime_s.min(LONGEST_LIFETIME_S))
+        Duration::from_secs(self.job_lifetime_s.min(MAX_LIFETIME_S))
     }
 }

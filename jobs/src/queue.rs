@@ -1,216 +1,259 @@
-//! Asynchronous jobs: accepting them, running them in turn, and taking them up after a restart.
+//! Queued jobs: accepting them, running them in turn, and taking them up after a restart.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::answers::{Answer, Found, read};
-use super::ledger::{Record, Survive, Unfinished};
-use super::record::{Ending, Head, Order};
-use super::roster::{Place, Turn};
-use super::run::{Admission, still_running, store_large_result};
-use super::{CANCEL_WAIT, Desk, IdempotencyKey, JobStatus, JobSummary, Shared, cancelled, warn_of};
-use crate::data_folder::Purpose;
-use crate::jobs::Task;
-use crate::nodes::{Accepted, HANDED_OVER, Question};
-use crate::tensors::Hold;
-use crate::{JobError, Request};
+use joulemux_engine::{Engine, Job, log_error};
+use joulemux_protocol::{ErrorCode, JobError, JobRequest, JobState, JobStatus, JobSummary};
+use joulemux_util::fs::Durability;
+use joulemux_util::spawn_named;
+
+use crate::active::{DequeuedJob, JobHandle};
+use crate::error::{cancelled, still_running, warn_on_error};
+use crate::executor::{ExecuteError, JobMode, QueuedJob};
+use crate::key::IdempotencyKey;
+use crate::prepare::Preparer;
+use crate::record::{Ending, JobMetadata, QueueEntry};
+use crate::recorder::JobRecorder;
+use crate::registry::{FoundJob, JobRegistry, Registration};
+use crate::spool::RequestSpool;
+use crate::store::UnfinishedRow;
 
 /// A job that was running at this many crashes may be their cause, and is not started again.
 const MAX_STARTS: u32 = 10;
 /// How often a job looks whether the model, memory or disk space that it waits for is there.
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
-impl Desk {
-    /// Checks a job, which was parsed from `json`, and returns once it is durably queued. With a
-    /// key, a repeat gets the first job.
-    pub fn enqueue(&self, request: Request, json: &[u8], key: Option<IdempotencyKey>) -> Result<JobSummary, JobError> {
-        self.accept(request, json, key, None)
+/// A job to be queued. Only its caller's bytes and the seed are stored, and are parsed again when its turn comes.
+#[derive(Debug)]
+pub struct Submission<'a> {
+    /// What `json` and `seed` were parsed to.
+    pub job: Job,
+    /// The caller's own bytes.
+    pub json: &'a [u8],
+    /// The seed, if `json` names none.
+    pub seed: u64,
+    /// With a key, a repeat gets the first job.
+    pub key: Option<IdempotencyKey>,
+}
+
+/// Gives each queued job a thread when its turn comes.
+pub(crate) struct JobQueue {
+    spool: RequestSpool,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    registry: Arc<JobRegistry>,
+    preparer: Preparer,
+    engine: Arc<Engine>,
+}
+
+impl JobQueue {
+    pub(crate) fn new(spool: RequestSpool, registry: Arc<JobRegistry>, preparer: Preparer, engine: Arc<Engine>) -> Self {
+        Self { spool, threads: Mutex::default(), registry, preparer, engine }
     }
 
-    /// Queues a job that the node `home` accepted.
-    pub(crate) fn adopt(
-        &self,
-        request: Request,
-        json: &[u8],
-        key: Option<IdempotencyKey>,
-        home: &str,
-    ) -> Result<(), JobError> {
-        let id = request.id.clone();
-        let is_queued = self.accept(request, json, key, Some(home))?.id == id;
-        if is_queued { Ok(()) } else { Err(JobError::new(ErrorCode::Conflict, "another job here has its key")) }
-    }
-
-    fn accept(
-        &self,
-        mut request: Request,
-        json: &[u8],
-        key: Option<IdempotencyKey>,
-        home: Option<&str>,
+    /// Checks a job, and returns once it is durably queued. `accepted_by` is the machine that it is adopted from.
+    pub(crate) fn accept(
+        self: &Arc<Self>,
+        Submission { mut job, json, seed, key }: Submission<'_>,
+        accepted_by: Option<&str>,
     ) -> Result<JobSummary, JobError> {
-        if !request.is_stored() {
-            let cause = "store is false, but a queued job must be stored until it is fetched";
-            return Err(JobError::invalid(format!("{cause}; leave out one of the two")));
+        let Preparer { executor, tensors, limits, .. } = &self.preparer;
+        if !job.request.is_stored() {
+            let fault = "is false, but a queued job must be stored until it is fetched; leave out one of the two";
+            return Err(JobError::invalid_field("store", fault));
         }
-        let (desk, store, request_bytes) = (&self.shared, &self.shared.engine.store, json.len() as u64);
-        let place = match desk
-            .admit(&request, key, || desk.roster.reserve(&request, key, request_bytes, &store.limits))?
-        {
-            Admission::New(place) => place,
-            Admission::Repeat(Found::Unfinished(job)) if !job.is_accepted => return Err(still_running(&job.head.id)),
-            Admission::Repeat(found) => return Ok(desk.summary(&found)),
+        let request_bytes = json.len() as u64;
+        let registration =
+            self.registry.register(&job.caller, key, |active| active.add_to_queue(&job, key, request_bytes, limits))?;
+        let handle = match registration {
+            Registration::New(handle) => handle,
+            Registration::Repeat(FoundJob::Unfinished(first)) if !first.is_accepted => {
+                return Err(still_running(&first.metadata.id));
+            }
+            Registration::Repeat(first) => return Ok(self.registry.summary(&first)),
         };
-        if let Some(summary) = desk.repeat_elsewhere(&place.head, key.filter(|_| home.is_none()), true)? {
-            return read(&summary);
-        }
-        let (seed, mut needs) = (request.seed, desk.needs(&mut request)?);
-        desk.make_room_for_answer(&request.caller, true)?;
-        needs.store_if_large();
-        let lease = store.lease(&request.caller, &needs)?;
-        // Routing makes every check that running would.
-        self.route(request)?;
-
-        let _room = store.disk.claim(request_bytes, Purpose::Job)?;
-        let request_checksum = Some(desk.spool.put(&place.head.id, json)?);
-        let order = Order { seed, request_bytes, request_checksum, needs, home: home.map(String::from) };
-        if let Err(error) = desk.ledger.accept(&place.head, &order) {
-            warn_of("remove a request", desk.spool.remove(&place.head.id));
-            return Err(error);
-        }
-        let summary = place.head.summary(JobStatus::Queued, None);
-        if let Some(nodes) = desk.nodes().filter(|_| home.is_none()) {
-            let (caller, operands) = (&place.head.caller, &order.needs.refs);
-            if let Err(error) =
-                nodes.hold(&desk.engine, &Accepted { summary: &summary, caller, key, seed, json, operands })
-            {
-                tracing::info!(%error, "no other node can take this job over");
+        let metadata = &handle.metadata;
+        let summary = metadata.summary(JobStatus::Queued, None);
+        if let (Some(key), None) = (key, accepted_by) {
+            match executor.claim_key(&metadata.caller, key, &summary, JobMode::Queued)? {
+                None => {}
+                Some(JobState::Summary(first)) => return Ok(first),
+                Some(_) => return Err(JobError::new(ErrorCode::Internal, "a queued job's repeat got no summary")),
             }
         }
-        place.queue(order, lease);
-        desk.start_queued();
+
+        let mut prepared = None;
+        let mut estimate = self.preparer.estimate(&mut job, &mut prepared)?;
+        let mut recorder = JobRecorder::new(&self.registry, tensors, &handle, &job.request, JobMode::Queued);
+        recorder.make_room(limits)?;
+        recorder.store_large_result(&mut job.request.task, &mut estimate);
+        let lease = self.preparer.lease(&metadata.caller, &estimate)?;
+        self.preparer.route(&mut job, &estimate, prepared.as_ref())?;
+        drop(job);
+
+        let _disk = tensors.reserve_disk(request_bytes)?;
+        let request_checksum = Some(self.spool.write(&metadata.id, json)?);
+        let entry =
+            QueueEntry { seed, request_bytes, request_checksum, estimate, accepted_by: accepted_by.map(String::from) };
+        if let Err(error) = self.registry.store.insert_queued(metadata, &entry) {
+            warn_on_error("remove a request", self.spool.remove(&metadata.id));
+            return Err(error);
+        }
+        if accepted_by.is_none() {
+            let operands = &entry.estimate.stored_operands;
+            executor.job_queued(QueuedJob { summary: &summary, caller: &metadata.caller, key, json, seed, operands });
+        }
+        handle.enqueue(entry, lease);
+        self.start_ready_jobs();
         Ok(summary)
     }
 
-    /// Stops a job, and returns it as [`Desk::job`] would. One that has ended stays as it is.
-    pub fn cancel(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
-        let question = Question::Cancel { caller: caller.into(), id: id.into() };
-        self.shared.or_elsewhere(self.cancel_own(caller, id), question, |json| Answer::relayed(json, Hold::default()))
-    }
-
-    pub(crate) fn cancel_own(&self, caller: &str, id: &str) -> Result<Answer, JobError> {
-        let desk = &self.shared;
-        if let Found::Unfinished(job) = desk.find_id(caller, id)? {
-            desk.ledger.withdraw(&job.head)?;
-            desk.roster.withdraw(&job.head);
-            desk.start_queued();
-            desk.roster.wait_for_end(&job.head, CANCEL_WAIT);
-        }
-        self.own_job(caller, id)
-    }
-}
-
-impl Shared {
-    pub(super) fn recover(&self) -> Result<(), JobError> {
-        let mut queued = Vec::new();
-        for Unfinished { record: Record { head, status, .. }, order, starts } in self.ledger.unfinished()? {
-            let end = |error| self.ledger.end(&head, &Ending::Failed(error), Survive::PowerCut);
-            match order {
-                _ if self.has_receipt(&head.id)? => self.ledger.confirm(&head)?,
-                Err(damage) => end(damage)?,
-                // Its caller has had no answer, and sends it again.
-                Ok(None) => self.ledger.forget(&head)?,
-                Ok(Some(_)) if status == JobStatus::Cancelled => end(cancelled())?,
+    /// Settles each job that the last process left unfinished, or queues it again.
+    pub(crate) fn recover(&self) -> Result<(), JobError> {
+        let store = &self.registry.store;
+        let mut queued_ids = Vec::new();
+        for UnfinishedRow { row, entry, starts } in store.unfinished()? {
+            let metadata = row.metadata;
+            match entry {
+                _ if self.registry.has_receipt(&metadata.id)? => store.confirm_draft(&metadata)?,
+                Err(damage) => self.fail(&metadata, damage)?,
+                // It was synchronous. Its caller has had no answer, and sends it again.
+                Ok(None) => store.forget(&metadata)?,
+                Ok(Some(_)) if row.status == JobStatus::Cancelled => self.fail(&metadata, cancelled())?,
                 Ok(Some(_)) if starts >= MAX_STARTS => {
-                    end(JobError::new(
-                        ErrorCode::Internal,
-                        format!("the service crashed {starts} times while it ran this job"),
-                    ))?;
+                    let detail = format!("the service crashed {starts} times while it ran this job");
+                    self.fail(&metadata, JobError::new(ErrorCode::Internal, detail))?;
                 }
-                Ok(Some(order)) => {
-                    if status != JobStatus::Queued {
-                        self.ledger.requeue(&head)?;
+                Ok(Some(entry)) => {
+                    if row.status != JobStatus::Queued {
+                        store.discard_draft(&metadata)?;
                     }
-                    let lease = self.engine.store.restore_lease(&head.caller, &order.needs)?;
-                    queued.push(head.id.clone());
-                    self.roster.restore(head, order, lease);
+                    let operands = &entry.estimate.stored_operands;
+                    let lease =
+                        self.preparer.tensors.restore_lease(&metadata.caller, operands, entry.estimate.stored_bytes())?;
+                    queued_ids.push(metadata.id.clone());
+                    self.registry.active.restore(metadata, entry, lease);
                 }
             }
         }
-        if !queued.is_empty() {
-            tracing::info!(jobs = queued.len(), "taking up the queue of the last process");
+        if !queued_ids.is_empty() {
+            tracing::info!(jobs = queued_ids.len(), "taking up the queue of the last process");
         }
-        self.spool.keep_only(&queued)
+        self.spool.keep_only(&queued_ids)
     }
 
     /// Gives a thread to each job whose turn has come.
-    pub(super) fn start_queued(self: &Arc<Self>) {
-        let mut runners = self.runners.lock().unwrap();
-        runners.retain(|runner| !runner.is_finished());
-        while let Some(turn) = self.roster.next_turn(self.engine.store.limits.running_jobs) {
-            let desk = Arc::clone(self);
-            let run = move || {
-                desk.take_turn(turn);
-                desk.start_queued();
-            };
-            match thread::Builder::new().name("queued-job".into()).spawn(run) {
-                Ok(runner) => runners.push(runner),
-                Err(error) => return tracing::error!(%error, "no thread for a job, so it waits for the next start"),
+    pub(crate) fn start_ready_jobs(self: &Arc<Self>) {
+        let mut threads = self.threads.lock().unwrap();
+        threads.retain(|thread| !thread.is_finished());
+        while let Some(job) = self.registry.active.dequeue(self.preparer.limits.running_jobs) {
+            let queue = Arc::clone(self);
+            let spawned = spawn_named("queued-job", move || {
+                queue.run_to_end(job);
+                queue.start_ready_jobs();
+            });
+            match spawned {
+                Ok(thread) => threads.push(thread),
+                Err(error) => {
+                    tracing::error!(%error, "no thread for a job, so it waits for the next start");
+                    return;
+                }
             }
         }
     }
 
-    fn take_turn(&self, turn: Turn) {
-        let (place, head) = (&turn.place, &*turn.place.head);
-        let _span = tracing::info_span!("job", job_id = head.id).entered();
-        let result = catch_unwind(AssertUnwindSafe(|| self.run_order(place, &turn.order)));
-        let bug = || Err(JobError::new(ErrorCode::Internal, "the job hit a bug; the service's log has the details"));
-        let ended = match result.unwrap_or_else(|_| bug()) {
+    /// Waits for the jobs that have started. The active jobs must be closed, so that no other starts.
+    pub(crate) fn join(&self) {
+        let threads = std::mem::take(&mut *self.threads.lock().unwrap());
+        for thread in threads {
+            // A panic there has already been printed.
+            _ = thread.join();
+        }
+    }
+
+    /// The request of an unfinished job, checked against its checksum.
+    pub(crate) fn request(&self, id: &str) -> Result<Vec<u8>, JobError> {
+        let entry = self.registry.store.queue_entry(id)?;
+        self.spool.read(id, &entry.ok_or_else(|| JobError::new(ErrorCode::NotFound, format!("{id} is not queued")))?)
+    }
+
+    /// However the job ends, it leaves the queue, unless the service's stopping cut it short.
+    fn run_to_end(&self, job: DequeuedJob) {
+        let metadata = &job.handle.metadata;
+        let _span = tracing::info_span!("job", job_id = metadata.id).entered();
+        let result = catch_unwind(AssertUnwindSafe(|| self.run(&job.handle, &job.entry))).unwrap_or_else(|_| {
+            Err(JobError::new(ErrorCode::Internal, "the job hit a bug; the service's log has the details").into())
+        });
+        let recorded = match result {
             Ok(()) => Ok(()),
-            Err(_) if place.is_interrupted() => return,
-            Err(error) if error.code == HANDED_OVER => self.ledger.forget(head),
-            Err(error) => {
-                tracing::info!(code = error.code, "a queued job ended without running");
-                self.ledger.end(head, &Ending::Failed(error), Survive::PowerCut)
+            Err(_) if job.handle.is_interrupted() => return,
+            Err(ExecuteError::HandedOver) => self.registry.store.forget(metadata),
+            Err(ExecuteError::Job(error)) => {
+                tracing::info!(code = %error.code, "a queued job ended without running");
+                self.fail(metadata, error)
             }
         };
-        warn_of("record a job's end", ended.and_then(|()| self.spool.remove(&head.id)));
-        self.nodes().into_iter().for_each(|nodes| nodes.release(&head.id));
+        warn_on_error("record a job's end", recorded.and_then(|()| self.spool.remove(&metadata.id)));
+        self.preparer.executor.job_ended(&metadata.id);
     }
 
-    /// The request of an unfinished asynchronous job, checked against its checksum.
-    pub(super) fn queued_request(&self, id: &str) -> Result<Vec<u8>, JobError> {
-        let order = self.ledger.order(id)?.ok_or_else(|| JobError::new(ErrorCode::NotFound, format!("{id} is not queued")))?;
-        self.spool.read(id, &order)
-    }
-
-    fn run_order(&self, place: &Place, order: &Order) -> Result<(), JobError> {
-        let head: &Head = &place.head;
-        self.nodes().map_or(Ok(()), |nodes| nodes.check_owned(&head.id))?;
-        let memory_bytes = order.request_bytes + order.needs.memory_bytes();
-        let _memory = retry_while("overloaded", place, || self.engine.store.hold_memory(memory_bytes))?;
-        let request = self.engine.parse_seeded(&self.queued_request(&head.id)?, order.seed)?;
-        let request = order.home.iter().fold(request, |request, home| request.accepted_on(home));
-        let mut request =
-            request.with_id(head.id.clone()).with_caller(head.caller.clone()).with_cancel(place.cancel.clone());
-        let mut needs = match request.task {
-            // Its model may still be loading, or on a node that is away.
-            Task::Decode(_) => retry_while("unavailable", place, || self.needs(&mut request))?,
-            Task::Tensor(_) => self.needs(&mut request)?,
-        };
-        let form = store_large_result(&mut request, &mut needs);
+    /// The steps of `JobService::run`, but the job waits where that would refuse it. It fails if there is no receipt.
+    fn run(&self, handle: &JobHandle, entry: &QueueEntry) -> Result<(), ExecuteError> {
+        let Preparer { executor, tensors, memory, .. } = &self.preparer;
+        let metadata = &handle.metadata;
+        executor.check_owned(&metadata.id)?;
+        let memory_bytes = entry.request_bytes + entry.estimate.memory_bytes();
+        let _memory = retry_while(ErrorCode::Overloaded, handle, || memory.reserve(memory_bytes))?;
+        let mut job = self.read_job(handle, entry)?;
         // A full disk would otherwise fail the whole queue, one job after another.
-        retry_while("unavailable", place, || Ok(self.engine.log().check_writable()?))?;
+        retry_while(ErrorCode::Unavailable, handle, || self.engine.log().check_writable().map_err(log_error))?;
 
-        self.ledger.add_starts(head, 1)?;
-        self.run_kept(place, request, form, true)
-            .map(drop)
-            .inspect_err(|_| warn_of("note a stop", self.ledger.add_starts(head, -1)))
+        let mut prepared = None;
+        let mut estimate = if metadata.has_transcript() {
+            // Its model may still be loading, or on a machine that is away.
+            retry_while(ErrorCode::Unavailable, handle, || self.preparer.estimate(&mut job, &mut prepared))?
+        } else {
+            self.preparer.estimate(&mut job, &mut prepared)?
+        };
+        let mut recorder = JobRecorder::new(&self.registry, tensors, handle, &job.request, JobMode::Queued);
+        recorder.store_large_result(&mut job.request.task, &mut estimate);
+
+        self.registry.store.add_starts(metadata, 1)?;
+        let signed = self.preparer.prepare(&mut job, prepared).map_err(ExecuteError::Job).and_then(|prepared| {
+            let mut ended = executor.execute(job, prepared, JobMode::Queued)?;
+            recorder.store_answer(&mut *ended)?;
+            Ok(ended.sign()?)
+        });
+        if let Err(error) = recorder.confirm(signed) {
+            warn_on_error("note a stop", self.registry.store.add_starts(metadata, -1));
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    fn read_job(&self, handle: &JobHandle, entry: &QueueEntry) -> Result<Job, JobError> {
+        let JobMetadata { id, caller, .. } = &*handle.metadata;
+        let request = JobRequest::parse(&self.request(id)?, entry.seed)?;
+        let mut job = Job { id: id.clone(), caller: caller.clone(), request, cancel: handle.cancel.clone(), sink: None };
+        if let Some(machine) = &entry.accepted_by {
+            self.preparer.executor.restore_adopted(&mut job, machine);
+        }
+        Ok(job)
+    }
+
+    fn fail(&self, metadata: &JobMetadata, error: JobError) -> Result<(), JobError> {
+        self.registry.store.end(metadata, &Ending::Failed(error), Durability::Durable)
     }
 }
 
-fn retry_while<T>(code: &str, place: &Place, mut attempt: impl FnMut() -> Result<T, JobError>) -> Result<T, JobError> {
-    while !place.cancel.is_cancelled() {
+fn retry_while<T>(
+    code: ErrorCode,
+    handle: &JobHandle,
+    mut attempt: impl FnMut() -> Result<T, JobError>,
+) -> Result<T, JobError> {
+    while !handle.cancel.is_cancelled() {
         match attempt() {
             Err(error) if error.code == code => thread::sleep(RETRY_PERIOD),
             result => return result,
