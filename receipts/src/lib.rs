@@ -67,5 +67,5 @@ pub use rotation::KeyRotation;
 pub use statement::Statement;
 pub use store::{Filter, Listed};
 pub use trust::Trust;
-pub use verify::{Verified, verify};
+pub use verify::{Verified, unverified_predicate, verify};
 pub use witness::{Challenge, Extension, Introduction, Witness, WitnessError};
