@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use joulemux_receipts::{Log, Reader};
+use joulemux_util::fs::{parent_dir, sync_dir};
 use rusqlite::backup::StepResult;
 use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
@@ -20,9 +21,9 @@ use crate::folder::{JOBS_DB, KEYS, LOG_DB, PEERS, QUEUE, STATE_DB, TENSORS, crea
 use crate::{StorageError, database};
 
 /// A busy service leaves few gaps between its commits.
-const LOG_WAIT: Duration = Duration::from_secs(300);
+const LOG_TIMEOUT: Duration = Duration::from_secs(300);
 /// The log is held meanwhile, and its writer gives up after twice as long.
-const OTHER_WAIT: Duration = Duration::from_secs(5);
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A file up to this size waits for its turn in memory, since open files are limited.
 const SMALL_FILE_BYTES: u64 = 256 << 10;
 
@@ -37,10 +38,14 @@ pub struct Backup {
 
 /// Writes a data folder that can be started. `target` appears whole and durable, or not at all.
 pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, StorageError> {
-    drop(Reader::open(data_dir)?);
+    // What has no log is no data folder.
+    Reader::open(data_dir)?;
     let target = &std::path::absolute(target).map_err(StorageError::file(target))?;
     if target.exists() && fs::read_dir(target).map_err(StorageError::file(target))?.next().is_some() {
-        return Err(StorageError::File { path: target.clone(), detail: "it is not empty; back up into a new folder".into() });
+        return Err(StorageError::File {
+            path: target.clone(),
+            detail: "it is not empty; back up into a new folder".into(),
+        });
     }
     let parent = target.parent().unwrap_or(target);
     create_private_dir(parent).map_err(StorageError::file(parent))?;
@@ -57,12 +62,15 @@ pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, StorageError> {
     })?;
     let backup = Backup { origin: log.public_keys().origin().into(), entries: log.reader().size()? };
     drop(log);
-    let finish = || {
-        sync_tree(staging.path())?;
-        fs::rename(staging.path(), target)?;
-        File::open(parent)?.sync_all()
-    };
-    finish().map(|()| backup).map_err(StorageError::file(target))
+    publish(staging.path(), target, parent).map_err(StorageError::file(target))?;
+    Ok(backup)
+}
+
+/// Makes a folder durable, and then gives it its name in `parent`.
+fn publish(staging: &Path, target: &Path, parent: &Path) -> io::Result<()> {
+    sync_tree(staging)?;
+    fs::rename(staging, target)?;
+    sync_dir(parent)
 }
 
 fn copy_folder(source: &Path, target: &Path) -> Result<(), StorageError> {
@@ -77,7 +85,8 @@ fn copy_folder(source: &Path, target: &Path) -> Result<(), StorageError> {
         }
     }
 
-    let pause = [hold_writes(&source.join(LOG_DB), LOG_WAIT)?, hold_writes(&source.join(JOBS_DB), OTHER_WAIT)?];
+    let pause =
+        [hold_writes(&source.join(LOG_DB), LOG_TIMEOUT)?, hold_writes(&source.join(JOBS_DB), DATABASE_TIMEOUT)?];
     let snapshots = [LOG_DB, JOBS_DB, STATE_DB].map(|name| (name, snapshot(&source.join(name))));
     // Keys change only under the log's write lock, and an unfinished job's files stay until `jobs.db` has its end.
     let present = list(source, &[KEYS, PEERS, TENSORS, QUEUE])?;
@@ -85,34 +94,46 @@ fn copy_folder(source: &Path, target: &Path) -> Result<(), StorageError> {
     drop(pause);
 
     for (name, snapshot) in snapshots {
-        snapshot?.map_or(Ok(()), |snapshot| copy_database(&snapshot, &source.join(name), &target.join(name)))?;
+        if let Some(snapshot) = snapshot? {
+            copy_database(&snapshot, &source.join(name), &target.join(name))?;
+        }
     }
     for file in late_files {
-        file?.map_or(Ok(()), |file| file.copy_to(target))?;
+        if let Some(file) = file? {
+            file.copy_to(target)?;
+        }
     }
-    let mut gone = copied.difference(&present).map(|name| target.join(name));
-    gone.try_for_each(|path| fs::remove_file(&path).map_err(StorageError::file(&path)))
+    for name in copied.difference(&present) {
+        let path = target.join(name);
+        fs::remove_file(&path).map_err(StorageError::file(&path))?;
+    }
+    Ok(())
 }
 
 /// No other process commits until this is dropped.
-fn hold_writes(path: &Path, patience: Duration) -> Result<Option<Connection>, StorageError> {
-    begin(path, patience, "BEGIN IMMEDIATE")
+fn hold_writes(path: &Path, timeout: Duration) -> Result<Option<Connection>, StorageError> {
+    begin(path, timeout, "BEGIN IMMEDIATE")
 }
 
 /// The connection sees the database as it is now, whatever is written later.
 fn snapshot(path: &Path) -> Result<Option<Connection>, StorageError> {
-    begin(path, OTHER_WAIT, "BEGIN; SELECT 1 FROM sqlite_schema WHERE name = ''")
+    begin(path, DATABASE_TIMEOUT, "BEGIN; SELECT 1 FROM sqlite_schema WHERE name = ''")
 }
 
 /// `None` if there is no such database. Only a service makes `jobs.db`.
-fn begin(path: &Path, patience: Duration, sql: &str) -> Result<Option<Connection>, StorageError> {
+fn begin(path: &Path, timeout: Duration, sql: &str) -> Result<Option<Connection>, StorageError> {
+    if !path.exists() {
+        return Ok(None);
+    }
     let absolute = std::path::absolute(path).map_err(StorageError::file(path))?;
-    let connect = || {
-        let connection = Connection::open_with_flags(absolute, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
-        connection.busy_timeout(patience)?;
-        connection.execute_batch(sql).map(|()| connection)
-    };
-    path.exists().then(connect).transpose().map_err(|error| not_copied(path, error))
+    connect(&absolute, timeout, sql).map(Some).map_err(|error| not_copied(path, error))
+}
+
+fn connect(path: &Path, timeout: Duration, sql: &str) -> rusqlite::Result<Connection> {
+    let connection = Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
+    connection.busy_timeout(timeout)?;
+    connection.execute_batch(sql)?;
+    Ok(connection)
 }
 
 fn copy_database(snapshot: &Connection, source: &Path, target: &Path) -> Result<(), StorageError> {
@@ -147,33 +168,34 @@ impl OpenFile {
     /// `None` if it has been deleted since it was listed.
     fn open(source: &Path, name: &Path) -> Result<Option<Self>, StorageError> {
         let path = source.join(name);
-        let open = || -> io::Result<Self> {
-            let mut file = File::open(&path)?;
-            let metadata = file.metadata()?;
-            let contents: Box<dyn Read> = if metadata.len() <= SMALL_FILE_BYTES {
-                let mut bytes = Vec::new();
-                file.read_to_end(&mut bytes)?;
-                Box::new(Cursor::new(bytes))
-            } else {
-                Box::new(file)
-            };
-            Ok(Self { name: name.into(), contents, modified: metadata.modified()? })
-        };
-        match open() {
+        match File::open(&path).and_then(|file| Self::new(name, file)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             opened => opened.map(Some).map_err(|error| not_copied(&path, error)),
         }
     }
 
-    fn copy_to(mut self, target: &Path) -> Result<(), StorageError> {
-        let path = target.join(&self.name);
-        let mut copy = || {
-            create_private_dir(path.parent().expect("a file is inside a folder"))?;
-            let mut file = private_file().create_new(true).open(&path)?;
-            io::copy(&mut self.contents, &mut file)?;
-            file.set_modified(self.modified)
+    fn new(name: &Path, mut file: File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        let contents: Box<dyn Read> = if metadata.len() <= SMALL_FILE_BYTES {
+            let mut bytes = Vec::new();
+            file.read_to_end(&mut bytes)?;
+            Box::new(Cursor::new(bytes))
+        } else {
+            Box::new(file)
         };
-        copy().map_err(StorageError::file(&path))
+        Ok(Self { name: name.into(), contents, modified: metadata.modified()? })
+    }
+
+    fn copy_to(self, target: &Path) -> Result<(), StorageError> {
+        let path = target.join(&self.name);
+        self.write(&path).map_err(StorageError::file(&path))
+    }
+
+    fn write(mut self, path: &Path) -> io::Result<()> {
+        create_private_dir(parent_dir(path))?;
+        let mut file = private_file().create_new(true).open(path)?;
+        io::copy(&mut self.contents, &mut file)?;
+        file.set_modified(self.modified)
     }
 }
 
@@ -201,7 +223,9 @@ fn list(root: &Path, folders: &[&str]) -> Result<BTreeSet<PathBuf>, StorageError
 
 fn sync_tree(path: &Path) -> io::Result<()> {
     if path.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
+        for entry in fs::read_dir(path)? {
+            sync_tree(&entry?.path())?;
+        }
     }
     File::open(path)?.sync_all()
 }

@@ -63,7 +63,6 @@ fn remove_old_address(data_dir: &Path) -> Result<(), StorageError> {
 
 /// The folder itself keeps its mode, because it may hold more than what is ours.
 fn shut_out_other_users(data_dir: &Path) -> Result<(), StorageError> {
-    let with_side_files = |database| ["", "-wal", "-shm"].map(|suffix| format!("{database}{suffix}"));
     let databases = [LOG_DB, JOBS_DB, STATE_DB].into_iter().flat_map(with_side_files);
     for name in databases.chain([LOCK, KEYS, PEERS, QUEUE, TENSORS].map(String::from)) {
         let path = data_dir.join(name);
@@ -74,6 +73,10 @@ fn shut_out_other_users(data_dir: &Path) -> Result<(), StorageError> {
         }
     }
     Ok(())
+}
+
+fn with_side_files(database: &str) -> [String; 3] {
+    ["", "-wal", "-shm"].map(|suffix| format!("{database}{suffix}"))
 }
 
 fn make_private(path: &Path) -> io::Result<()> {
