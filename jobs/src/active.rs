@@ -236,7 +236,12 @@ impl ActiveJobs {
     }
 
     fn handle(&self, job: &ActiveJob) -> JobHandle {
-        JobHandle { jobs: self.clone(), metadata: Arc::clone(&job.metadata), cancel: job.cancel.clone(), is_queued: false }
+        JobHandle {
+            jobs: self.clone(),
+            metadata: Arc::clone(&job.metadata),
+            cancel: job.cancel.clone(),
+            is_queued: false,
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -49,7 +49,12 @@ pub(crate) struct JobQueue {
 }
 
 impl JobQueue {
-    pub(crate) fn new(spool: RequestSpool, registry: Arc<JobRegistry>, preparer: Preparer, engine: Arc<Engine>) -> Self {
+    pub(crate) fn new(
+        spool: RequestSpool,
+        registry: Arc<JobRegistry>,
+        preparer: Preparer,
+        engine: Arc<Engine>,
+    ) -> Self {
         Self { spool, threads: Mutex::default(), registry, preparer, engine }
     }
 
@@ -131,8 +136,11 @@ impl JobQueue {
                         store.discard_draft(&metadata)?;
                     }
                     let operands = &entry.estimate.stored_operands;
-                    let lease =
-                        self.preparer.tensors.restore_lease(&metadata.caller, operands, entry.estimate.stored_bytes())?;
+                    let lease = self.preparer.tensors.restore_lease(
+                        &metadata.caller,
+                        operands,
+                        entry.estimate.stored_bytes(),
+                    )?;
                     queued_ids.push(metadata.id.clone());
                     self.registry.active.restore(metadata, entry, lease);
                 }
@@ -236,7 +244,8 @@ impl JobQueue {
     fn read_job(&self, handle: &JobHandle, entry: &QueueEntry) -> Result<Job, JobError> {
         let JobMetadata { id, caller, .. } = &*handle.metadata;
         let request = JobRequest::parse(&self.request(id)?, entry.seed)?;
-        let mut job = Job { id: id.clone(), caller: caller.clone(), request, cancel: handle.cancel.clone(), sink: None };
+        let mut job =
+            Job { id: id.clone(), caller: caller.clone(), request, cancel: handle.cancel.clone(), sink: None };
         if let Some(machine) = &entry.accepted_by {
             self.preparer.executor.restore_adopted(&mut job, machine);
         }

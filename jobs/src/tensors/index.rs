@@ -81,7 +81,13 @@ impl TensorIndex {
         self.entries.values().map(|entry| entry.used_at).min()
     }
 
-    pub(super) fn page(&self, after: Option<TensorRef>, limit: usize, lifetime: Duration, quota_bytes: u64) -> TensorPage {
+    pub(super) fn page(
+        &self,
+        after: Option<TensorRef>,
+        limit: usize,
+        lifetime: Duration,
+        quota_bytes: u64,
+    ) -> TensorPage {
         let mut rest = self.entries.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let tensors: Vec<_> = rest.by_ref().take(limit).map(|(&name, entry)| entry.describe(name, lifetime)).collect();
         let has_more = rest.next().is_some();

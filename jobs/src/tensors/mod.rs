@@ -13,9 +13,7 @@ use std::time::SystemTime;
 
 use joulemux_engine::UnsignedJob;
 use joulemux_kernels::Tensor;
-use joulemux_protocol::{
-    ErrorCode, JobError, Operand, TensorPage, TensorRef, UploadedTensor, check_tensor_size, npy,
-};
+use joulemux_protocol::{ErrorCode, JobError, Operand, TensorPage, TensorRef, UploadedTensor, check_tensor_size, npy};
 use joulemux_storage::{Disk, DiskReservation, DiskUse, StorageError, TENSORS, create_private_dir};
 use joulemux_util::LruCache;
 use joulemux_util::fs::{AtomicFile, Durability, FileMode, parent_dir, sync_dir};
@@ -176,7 +174,12 @@ impl TensorStore {
     }
 
     /// Pins a job's operands, and reserves room for a result of `result_bytes`.
-    pub(crate) fn lease(&self, caller: &str, operands: &[TensorRef], result_bytes: u64) -> Result<TensorLease, JobError> {
+    pub(crate) fn lease(
+        &self,
+        caller: &str,
+        operands: &[TensorRef],
+        result_bytes: u64,
+    ) -> Result<TensorLease, JobError> {
         let lease = TensorLease::new(self.index(Owner::of(caller)), operands, result_bytes, self.limits.stored_bytes)?;
         if result_bytes == 0 {
             return Ok(lease);

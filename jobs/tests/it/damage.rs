@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use joulemux_engine::JobError;
+use joulemux_jobs::JobApi;
+use joulemux_protocol::{ErrorCode, JobError};
 use serde_json::json;
 
-use super::{Office, gemm, id_of, parsed, softmax};
-use crate::{decode, files_in, with};
+use crate::harness::{Harness, files_in};
+use crate::requests::{decode, gemm, id_of, parsed, softmax, with};
 
 #[track_caller]
 fn assert_damaged<T: std::fmt::Debug>(result: Result<T, JobError>) {
@@ -35,65 +36,81 @@ fn a_damaged_answer_is_an_error_by_every_way_to_it() {
         // As in a row from before there were checksums.
         "answer = replace(answer, 'a mark', 'a marj'), ending_checksum = NULL",
     ] {
-        let office = Office::new(|_| ());
-        let [first, other] = ["k", "other"].map(|key| parsed(office.run("ann", &job, Some(key))));
-        let office = office.restart(&format!("UPDATE jobs SET {change} WHERE id = '{}'", id_of(&first)));
-        assert_damaged(office.desk.job("ann", id_of(&first)));
-        assert_damaged(office.desk.transcript("ann", id_of(&first)));
-        assert_damaged(office.run("ann", &job, Some("k")));
-        assert_eq!(office.job("ann", id_of(&other)), other);
+        let harness = Harness::new();
+        let [first, other] = ["k", "other"].map(|key| parsed(harness.run("ann", &job, Some(key))));
+        let harness = harness.restart(&format!("UPDATE jobs SET {change} WHERE id = '{}'", id_of(&first)));
+        assert_damaged(harness.service.job("ann", id_of(&first)));
+        assert_damaged(harness.service.transcript("ann", id_of(&first)));
+        assert_damaged(harness.run("ann", &job, Some("k")));
+        assert_eq!(harness.job("ann", id_of(&other)), other);
+    }
+}
+
+#[test]
+fn an_answer_without_a_checksum_is_believed_only_as_far_as_its_receipt_vouches_for_it() {
+    let harness = Harness::new();
+    let answers =
+        [decode(json!({})), softmax()].map(|job| harness.ended("ann", &harness.enqueue("ann", &job, None).unwrap()));
+    let harness = harness.restart("UPDATE jobs SET ending_checksum = NULL");
+    for answer in &answers {
+        assert_eq!(harness.job("ann", id_of(answer)), *answer);
+    }
+    let harness = harness.restart("UPDATE jobs SET answer = json_set(answer, '$.timing.run_us', 0)");
+    for answer in &answers {
+        assert_damaged(harness.service.job("ann", id_of(answer)));
     }
 }
 
 #[test]
 fn damage_to_a_callers_name_gives_its_answer_to_nobody_else() {
-    let office = Office::new(|_| ());
-    let job = parsed(office.run("ann", &decode(json!({})), None));
-    assert_damaged(office.restart("UPDATE jobs SET caller = 'ano'").desk.job("ano", id_of(&job)));
+    let harness = Harness::new();
+    let job = parsed(harness.run("ann", &decode(json!({})), None));
+    assert_damaged(harness.restart("UPDATE jobs SET caller = 'ano'").service.job("ano", id_of(&job)));
 }
 
 #[test]
 fn an_answer_is_not_returned_without_its_receipt() {
-    let office = Office::new(|_| ());
-    let job = parsed(office.run("ann", &softmax(), Some("k")));
-    let log = rusqlite::Connection::open(office.folder.path().join("log.db")).unwrap();
+    let harness = Harness::new();
+    let job = parsed(harness.run("ann", &softmax(), Some("k")));
+    let log = rusqlite::Connection::open(harness.folder.path().join("log.db")).unwrap();
     log.execute("UPDATE entries SET id = 'lost' WHERE id = ?1", [id_of(&job)]).unwrap();
-    assert_damaged(office.desk.job("ann", id_of(&job)));
+    assert_damaged(harness.service.job("ann", id_of(&job)));
 }
 
 #[test]
-fn a_queued_job_with_a_damaged_request_or_order_fails_alone_and_signs_nothing() {
-    let office = Office::new(|limits| limits.running_jobs = 1);
+fn a_queued_job_with_a_damaged_request_or_queue_entry_fails_alone_and_signs_nothing() {
+    let harness = Harness::with_limits(|limits| limits.running_jobs = 1);
     let job = decode(json!({"temperature": 1}));
-    let [request, order, row, sound] = office.stop_with_unfinished(&job);
-    flip_a_bit(&office.folder.path().join(format!("queue/{request}.json")), b"Hello");
-    let office = office.restart(&format!(
-        "UPDATE jobs SET queue_order = json_set(queue_order, '$.seed', 5) WHERE id = '{order}';
+    let [request, entry, row, sound] = harness.stop_with_unfinished(&job);
+    flip_a_bit(&harness.folder.path().join(format!("queue/{request}.json")), b"Hello");
+    let harness = harness.restart(&format!(
+        "UPDATE jobs SET queue_order = json_set(queue_order, '$.seed', 5) WHERE id = '{entry}';
          UPDATE jobs SET status = 'queuee' WHERE id = '{row}'"
     ));
-    let office = office.loaded();
-    assert_eq!(office.ended("ann", &sound)["status"], "succeeded");
-    for id in [&request, &order] {
-        let error = office.ended("ann", id)["error"].take();
+    let harness = harness.loaded();
+    assert_eq!(harness.ended("ann", &sound)["status"], "succeeded");
+    for id in [&request, &entry] {
+        let error = harness.ended("ann", id)["error"].take();
         assert!(error["code"] == "internal" && error["detail"].as_str().unwrap().contains("damaged"), "{error}");
     }
-    assert!(office.desk.job("ann", &row).is_err());
-    assert!([request, order, row].iter().all(|id| !office.has_receipt(id)));
+    assert!(harness.service.job("ann", &row).is_err());
+    assert!([request, entry, row].iter().all(|id| !harness.has_receipt(id)));
 }
 
 #[test]
 fn a_result_replaces_its_damaged_copy_and_a_damaged_shape_is_not_believed() {
-    let office = Office::new(|_| ());
-    let tensors = office.folder.path().join("tensors");
+    let harness = Harness::new();
+    let tensors = harness.folder.path().join("tensors");
     let job = with(softmax(), json!({"output": "ref"}));
-    let result = parsed(office.run("ann", &job, None))["output"].take();
+    let result = parsed(harness.run("ann", &job, None))["output"].take();
     let file = files_in(&tensors).remove(0);
     let sound = fs::read(&file).unwrap();
     flip_a_bit(&file, &0.5f32.to_le_bytes());
-    office.run("ann", &job, None).unwrap();
-    assert_eq!(office.desk.engine().tensor("ann", result["ref"].as_str().unwrap()).unwrap().as_ref(), sound);
+    harness.run("ann", &job, None).unwrap();
+    assert_eq!(harness.service.tensor("ann", result["ref"].as_str().unwrap()).unwrap().as_ref(), sound);
 
     flip_a_bit(&file, b"'shape': (2");
-    let (office, operand) = (office.restart(""), json!({"ref": result["ref"]}));
-    assert_eq!(office.run("ann", &gemm(&operand, &operand), None).unwrap_err().code, "not_found");
+    let harness = harness.restart("");
+    let operand = json!({"ref": result["ref"]});
+    assert_eq!(harness.run("ann", &gemm(&operand, &operand), None).unwrap_err().code, ErrorCode::NotFound);
 }

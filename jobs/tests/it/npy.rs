@@ -1,90 +1,113 @@
 use std::fs;
 
-use joulemux_engine::{npy_to_operand, output_to_npy};
+use joulemux_protocol::{ErrorCode, JobError, TensorJson};
+use joulemux_testing::proptest_config;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::{Rig, files_in, npy, seeded, with};
+use crate::harness::{Harness, files_in};
+use crate::requests::{npy, parsed, with};
 
-fn upload(rig: &Rig, file: &[u8]) -> Value {
-    with(json!(rig.engine.upload_tensor("", file).unwrap()), json!({"expires_at": null}))
+fn npy_to_operand(file: &[u8]) -> Result<Value, JobError> {
+    Ok(json!(TensorJson::from_npy(file)?))
+}
+
+fn output_to_npy(text: &str) -> Result<Vec<u8>, JobError> {
+    let json: TensorJson = serde_json::from_str(text).map_err(|error| JobError::invalid(error.to_string()))?;
+    Ok(joulemux_protocol::npy::write(json.to_output()?.tensor().unwrap()))
+}
+
+fn upload(harness: &Harness, file: &[u8]) -> Value {
+    with(json!(harness.service.upload_tensor("", file).unwrap()), json!({"expires_at": null}))
 }
 
 #[test]
 fn a_ref_is_the_digest_of_what_numpy_saves() {
-    let rig = Rig::new();
-    let stored = upload(&rig, &npy(1, "'<i4'", "False", "(2, 2)", &[19, 22, 43, 50].map(i32::to_le_bytes).concat()));
+    let harness = Harness::new();
+    let stored =
+        upload(&harness, &npy(1, "'<i4'", "False", "(2, 2)", &[19, 22, 43, 50].map(i32::to_le_bytes).concat()));
     assert_eq!(stored["ref"], "sha256:f155d0b726dcce07b4b2e03c0848789884110b67cfef125f9ca4e2e8d5ef3508");
-    assert_eq!(rig.engine.tensor("", stored["ref"].as_str().unwrap()).unwrap().as_ref().len(), 144);
+    assert_eq!(harness.service.tensor("", stored["ref"].as_str().unwrap()).unwrap().as_ref().len(), 144);
 }
 
 #[test]
 fn every_ordinary_file_is_stored_as_its_clean_twin() {
-    let rig = Rig::new();
-    let (row_major, column_major): ([u8; 12], [u8; 12]) =
-        (std::array::from_fn(|i| i as u8), [0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11]);
-    let file = |version, descr, order, data: Vec<u8>| upload(&rig, &npy(version, descr, order, "(2, 3, 2)", &data));
+    let harness = Harness::new();
+    let row_major: [u8; 12] = std::array::from_fn(|i| i as u8);
+    let column_major: [u8; 12] = [0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11];
+    let file = |version, descr, order, data: Vec<u8>| upload(&harness, &npy(version, descr, order, "(2, 3, 2)", &data));
     let integers = file(1, "'|i1'", "False", row_major.into());
     assert_eq!(file(2, "'|u1'", "True", column_major.into()), integers);
     assert_eq!(file(3, "'>i8'", "True", column_major.map(|v| i64::from(v).to_be_bytes()).concat()), integers);
     assert_eq!(file(1, "'<i2'", "False", row_major.map(|v| i16::from(v).to_le_bytes()).concat()), integers);
 
-    assert_eq!(upload(&rig, &npy(1, "'|i1'", "False", "(2L, 3L, 2L)", &row_major)), integers, "as Python 2 wrote it");
+    assert_eq!(
+        upload(&harness, &npy(1, "'|i1'", "False", "(2L, 3L, 2L)", &row_major)),
+        integers,
+        "as Python 2 wrote it"
+    );
 
     let floats = file(1, "'<f4'", "False", row_major.map(|v| f32::from(v).to_le_bytes()).concat());
     assert_eq!(file(1, "'>f4'", "True", column_major.map(|v| f32::from(v).to_be_bytes()).concat()), floats);
     assert_eq!(file(1, "'<f2'", "False", row_major.map(|v| half::f16::from(v).to_le_bytes()).concat()), floats);
     let rounded = file(1, "'<f8'", "False", row_major.map(|v| f64::from(v).to_le_bytes()).concat());
-    assert_eq!((&rounded["ref"], &rounded["warnings"]), (&floats["ref"], &json!(["float64 was rounded to float32"])));
+    assert_eq!(rounded["ref"], floats["ref"]);
+    assert_eq!(rounded["warnings"], json!(["float64 was rounded to float32"]));
 }
 
 #[test]
 fn a_bad_file_is_refused_with_its_cause() {
-    let rig = Rig::new();
+    let harness = Harness::new();
     let plain = |descr, shape, data: &[u8]| npy(1, descr, "False", shape, data);
     for (file, code, cause) in [
-        (b"1,2\n3,4\n".to_vec(), "malformed", "does not start with"),
-        (b"PK\x03\x04".to_vec(), "malformed", ".npz"),
-        (b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(), "malformed", "cut short"),
-        (plain("'|O'", "(1,)", &[0x80; 8]), "unsupported_dtype", "pickle"),
-        (plain("'<c8'", "(1,)", &[0; 8]), "unsupported_dtype", "complex"),
-        (plain("[('x', '<i4')]", "(1,)", &[0; 4]), "unsupported_dtype", "record"),
-        (plain("'<f4'", "(0, 3)", &[]), "shape_mismatch", "zero dimension"),
-        (plain("'<f4'", "(2,)", &[0; 9]), "shape_mismatch", "needs 8 bytes, but 9"),
-        (plain("'<f4'", "(4294967296, 4294967296)", &[]), "too_large", "--max-tensor-mib"),
-        (plain("'<f4'", "(100000, 100000)", &[0; 4]), "too_large", "at least 40000000000 bytes"),
-        (plain("'<f4'", &format!("({}1,)", "-".repeat(9001)), &[]), "malformed", "not a .npy file"),
-        (plain("'<f4'", "(1LL,)", &[0; 4]), "malformed", "header"),
-        (plain("'<f4'", "(-1,)", &[]), "malformed", "shape"),
-        (plain("'<f4'", &"(".repeat(5000), &[]), "malformed", "header"),
-        (plain("'<i8'", "(1,)", &(1i64 << 40).to_le_bytes()), "unsupported_dtype", "[0] is 1099511627776"),
+        (b"1,2\n3,4\n".to_vec(), ErrorCode::Malformed, "does not start with"),
+        (b"PK\x03\x04".to_vec(), ErrorCode::Malformed, ".npz"),
+        (b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(), ErrorCode::Malformed, "cut short"),
+        (plain("'|O'", "(1,)", &[0x80; 8]), ErrorCode::UnsupportedDtype, "pickle"),
+        (plain("'<c8'", "(1,)", &[0; 8]), ErrorCode::UnsupportedDtype, "complex"),
+        (plain("[('x', '<i4')]", "(1,)", &[0; 4]), ErrorCode::UnsupportedDtype, "record"),
+        (plain("'<f4'", "(0, 3)", &[]), ErrorCode::ShapeMismatch, "zero dimension"),
+        (plain("'<f4'", "(2,)", &[0; 9]), ErrorCode::ShapeMismatch, "needs 8 bytes, but 9"),
+        (plain("'<f4'", "(4294967296, 4294967296)", &[]), ErrorCode::TooLarge, "--max-tensor-mib"),
+        (plain("'<f4'", "(100000, 100000)", &[0; 4]), ErrorCode::TooLarge, "at least 40000000000 bytes"),
+        (plain("'<f4'", &format!("({}1,)", "-".repeat(9001)), &[]), ErrorCode::Malformed, "not a .npy file"),
+        (plain("'<f4'", "(1LL,)", &[0; 4]), ErrorCode::Malformed, "header"),
+        (plain("'<f4'", "(-1,)", &[]), ErrorCode::Malformed, "shape"),
+        (plain("'<f4'", &"(".repeat(5000), &[]), ErrorCode::Malformed, "header"),
+        (plain("'<i8'", "(1,)", &(1i64 << 40).to_le_bytes()), ErrorCode::UnsupportedDtype, "[0] is 1099511627776"),
     ] {
-        let error = rig.engine.upload_tensor("", &file).unwrap_err();
+        let error = harness.service.upload_tensor("", &file).unwrap_err();
         assert!(error.code == code && error.detail.contains(cause), "{error:?}");
     }
-    assert_eq!(fs::read_dir(rig.folder.path().join("tensors")).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(harness.folder.path().join("tensors")).unwrap().count(), 0);
 }
 
 #[test]
 fn a_damaged_stored_tensor_is_never_used_and_an_upload_mends_it() {
-    let (rig, file) = (Rig::new(), npy(1, "'<f4'", "False", "(1,)", &[0; 4]));
-    let job = json!({"op": "softmax", "x": {"ref": upload(&rig, &file)["ref"]}});
-    fs::write(&files_in(&rig.folder.path().join("tensors"))[0], npy(1, "'<f4'", "False", "(2,)", &[0; 8])).unwrap();
-    assert!(rig.run(job.clone()).unwrap_err().detail.contains("damaged"));
-    upload(&rig, &file);
-    assert_eq!(rig.run(job).unwrap()["output"]["data"], json!([1.0]));
+    let harness = Harness::new();
+    let file = npy(1, "'<f4'", "False", "(1,)", &[0; 4]);
+    let job = json!({"op": "softmax", "x": {"ref": upload(&harness, &file)["ref"]}});
+    fs::write(&files_in(&harness.folder.path().join("tensors"))[0], npy(1, "'<f4'", "False", "(2,)", &[0; 8])).unwrap();
+    assert!(harness.run("", &job, None).unwrap_err().detail.contains("damaged"));
+    upload(&harness, &file);
+    assert_eq!(parsed(harness.run("", &job, None))["output"]["data"], json!([1.0]));
 }
 
 proptest! {
-    #![proptest_config(seeded(500))]
+    #![proptest_config(proptest_config(500))]
 
     #[test]
     fn an_edited_file_is_read_whole_or_refused(edits in prop::collection::vec((0..80usize, any::<u8>()), 1..4)) {
         let mut file = npy(1, "'<i2'", "True", "(2, 3)", &[1; 12]);
-        edits.into_iter().for_each(|(at, byte)| file[at] = byte);
+        for (at, byte) in edits {
+            file[at] = byte;
+        }
         match npy_to_operand(&file) {
             Ok(operand) => prop_assert_eq!(operand["base64"].as_str().unwrap().len(), 16),
-            Err(error) => prop_assert!(["malformed", "unsupported_dtype", "shape_mismatch", "too_large"].contains(&error.code)),
+            Err(error) => prop_assert!(matches!(
+                error.code,
+                ErrorCode::Malformed | ErrorCode::UnsupportedDtype | ErrorCode::ShapeMismatch | ErrorCode::TooLarge
+            )),
         }
     }
 
@@ -140,8 +163,8 @@ proptest! {
         let count: usize = shape.iter().product();
         prop_assert_eq!(&read(nested(&values[..count])).unwrap()[128..], bytemuck::cast_slice::<_, u8>(&values[..count]));
         for wrong in [&values[..count - 1], &values[..count + 1]] {
-            prop_assert_eq!(read(nested(wrong)).unwrap_err().code, "shape_mismatch");
-            prop_assert_eq!(read(json!(wrong)).unwrap_err().code, "shape_mismatch");
+            prop_assert_eq!(read(nested(wrong)).unwrap_err().code, ErrorCode::ShapeMismatch);
+            prop_assert_eq!(read(json!(wrong)).unwrap_err().code, ErrorCode::ShapeMismatch);
         }
     }
 
@@ -150,7 +173,9 @@ proptest! {
         edits in prop::collection::vec((0..62usize, prop::sample::select(&b"[]{},:\"-.e0199 "[..])), 1..4),
     ) {
         let mut text = br#"{"dtype":"int32","shape":[2,3],"data":[[10,20,30],[40,50,60]]}"#.to_vec();
-        edits.into_iter().for_each(|(at, byte)| text[at] = byte);
+        for (at, byte) in edits {
+            text[at] = byte;
+        }
         match output_to_npy(std::str::from_utf8(&text).unwrap()) {
             Ok(file) => {
                 let sent: Value = serde_json::from_slice(&text).unwrap();
@@ -158,7 +183,7 @@ proptest! {
                 let sent: Vec<u8> = sent.flat_map(|value| (value.as_f64().unwrap() as i32).to_le_bytes()).collect();
                 prop_assert_eq!(&file[128..], sent);
             }
-            Err(error) => prop_assert_ne!(error.code, "internal"),
+            Err(error) => prop_assert_ne!(error.code, ErrorCode::Internal),
         }
     }
 }
