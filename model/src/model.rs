@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
+use joulemux_kernels::Arithmetic;
 use joulemux_kernels::decode::Plan;
 use sha2::{Digest, Sha256};
 
@@ -118,6 +119,17 @@ impl Model {
             sampling_defaults,
             digests,
         })
+    }
+
+    /// The same model in the arithmetic that a receipt names.
+    ///
+    /// # Panics
+    ///
+    /// If a fabric already has its plan.
+    #[must_use]
+    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Self {
+        let plan = Arc::into_inner(self.plan).expect("no fabric has the plan");
+        Self { plan: Arc::new(plan.with_arithmetic(arithmetic)), ..self }
     }
 
     /// The decode step.

@@ -16,14 +16,17 @@ pub(crate) const KIND: &str = "key_rotation";
 /// The predicate of urn:joulemux:key_rotation:v1, which each of the two keys signs
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct KeyRotation {
-    id: String,
+    /// The entry's id in the log
+    pub id: String,
     #[schema(inline)]
     signer: RotationSigner,
     /// By the node's own clock
     #[schema(format = DateTime)]
-    rotated_at: String,
-    old_key: KeyRange,
-    new_key: KeyRange,
+    pub rotated_at: String,
+    /// The key whose range ends
+    pub old_key: KeyRange,
+    /// The key whose range begins
+    pub new_key: KeyRange,
 }
 
 /// Which of the two keys signed this entry

@@ -136,7 +136,8 @@ impl TensorJson {
         self.check_digest(operand)
     }
 
-    fn inline(&self, warnings: &mut Vec<String>) -> Result<Arc<Operand>, JobError> {
+    /// Reads the values that it holds itself, which must match its digest if it has one.
+    pub fn inline(&self, warnings: &mut Vec<String>) -> Result<Arc<Operand>, JobError> {
         let (element, shape) = self.inline_type(MAX_TENSOR_BYTES as u64)?;
         let tensor = match (&self.data, &self.base64) {
             (Some(data), None) => element.convert(shape.into(), flatten(data, shape)?.iter().copied(), warnings)?,
