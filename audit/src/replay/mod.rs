@@ -7,21 +7,22 @@ use std::fmt;
 use std::time::Duration;
 
 use joulemux_fabrics::{Fabric, FabricKind, RunError, Unavailable};
-use joulemux_kernels::ARITHMETIC_VERSION;
+use joulemux_kernels::Arithmetic;
 use joulemux_model::Progress;
+use joulemux_protocol::{EntryKind, JobBody, JobError, JobOutcome, JobRequest, Op, Receipt, Task};
 use joulemux_receipts::{Trust, Verified};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use crate::{Config, JobError, Request, VerificationError, verify_receipt};
+use crate::entry::{LogEntry, ReceiptVersions};
+use crate::verify::{SignedFile, VerificationError, VerifiedEntry};
 
 /// What the auditor has of a job.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Evidence<'a> {
+pub struct ReplayFiles<'a> {
     /// The job's response, or its receipt alone.
     pub response: &'a [u8],
-    /// The job as it was sent. Of several, such as the prompts of one completion, any may be the one.
-    pub requests: &'a [Vec<u8>],
+    /// What the caller sent.
+    pub request: Option<&'a SentRequest>,
     /// A generation's transcript, if the response does not hold it.
     pub transcript: Option<&'a [u8]>,
     /// `.npy` files: the tensors that the request names by `ref`, or without a request the operands in order.
@@ -30,19 +31,37 @@ pub struct Evidence<'a> {
     pub model: Option<&'a str>,
 }
 
+/// What a caller sent.
+#[derive(Clone, Debug)]
+pub enum SentRequest {
+    /// The body of `POST /v1/jobs`.
+    Job(Vec<u8>),
+    /// The jobs of a completion, one for each of its prompts. Any may be the receipt's.
+    Completion(Vec<JobBody>),
+}
+
 /// A job that came out as its receipt says.
 #[derive(Debug)]
-pub struct Replayed {
-    /// The receipt's claims.
-    pub predicate: Value,
+pub struct ReplayReport {
+    /// What was signed.
+    pub receipt: Receipt,
     /// The fabric that computed it here.
     pub fabric: String,
     /// Of the output.
     pub digest: String,
     /// Of the computation, without loading the model.
     pub duration: Duration,
-    /// A generation's counts of prompt tokens and generated ones.
-    pub tokens: Option<(usize, usize)>,
+    /// Present for a generation.
+    pub tokens: Option<TokenCounts>,
+}
+
+/// The length of a generation.
+#[derive(Clone, Copy, Debug)]
+pub struct TokenCounts {
+    /// Of its prompt.
+    pub prompt: usize,
+    /// Of its output.
+    pub generated: usize,
 }
 
 /// What can differ between a receipt and its replay.
@@ -53,15 +72,21 @@ pub enum Difference {
     Input,
     /// The model here is not the job's.
     Model,
-    /// This build defines the operations otherwise.
+    /// This build does not have the job's arithmetic.
     ArithmeticVersion,
     /// The same job gives another result.
     Output,
 }
 
+impl Difference {
+    fn because(self, detail: impl Into<String>) -> ReplayError {
+        ReplayError::Differs(self, detail.into())
+    }
+}
+
 impl fmt::Display for Difference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
             Self::Input => "input",
             Self::Model => "model",
             Self::ArithmeticVersion => "arithmetic version",
@@ -72,7 +97,6 @@ impl fmt::Display for Difference {
 
 /// Why a replay does not bear a receipt out.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ReplayError {
     /// The receipt itself is not sound.
     #[error(transparent)]
@@ -103,86 +127,108 @@ impl From<Unavailable> for ReplayError {
     }
 }
 
-/// Verifies the receipt, and computes its job on the fabric that `config` names, or else on `cpu`.
+/// Verifies the receipt, and computes its job in the arithmetic that it names.
+///
+/// `open_fabric` gives a fabric and its id. It is called only for a sound receipt that has an output.
 pub fn replay(
-    evidence: Evidence<'_>,
+    files: ReplayFiles<'_>,
     trust: &Trust,
-    config: &Config,
+    open_fabric: impl FnOnce() -> Result<(String, Box<dyn Fabric>), Unavailable>,
     progress: &(dyn Fn(Progress<'_>) + Sync),
-) -> Result<Replayed, ReplayError> {
-    #[derive(Deserialize)]
-    struct Response {
-        transcript: String,
-    }
+) -> Result<ReplayReport, ReplayError> {
+    let file = SignedFile::open(files.response, trust)?;
+    let arithmetic = signed_arithmetic(&file.signed)?;
     // A response's own transcript is checked with it, and one given beside it as its output file.
-    let own_transcript = serde_json::from_slice(evidence.response).ok().map(|Response { transcript }| transcript);
-    let transcript = evidence.transcript.or(own_transcript.as_deref().map(str::as_bytes));
-    let Verified { predicate_type, predicate, .. } = verify_receipt(evidence.response, trust, transcript)?.receipt;
-    if predicate_type != "urn:joulemux:receipt:v1" {
-        return Err(ReplayError::Impossible(format!("it is a {predicate_type:?}, not a job's receipt")));
-    }
-    if predicate["arithmetic_version"] != ARITHMETIC_VERSION {
-        let detail = format!(
-            "the receipt has {} and this build has {ARITHMETIC_VERSION}; replay with {}",
-            predicate["arithmetic_version"], predicate["software"]
-        );
-        return Err(ReplayError::Differs(Difference::ArithmeticVersion, detail));
-    }
-    let has_output =
-        if predicate["op"] == "decode" { predicate["status"] != "failed" } else { predicate["output"].is_object() };
+    let own_transcript = file.transcript().map(String::from);
+    let transcript = files.transcript.or(own_transcript.as_deref().map(str::as_bytes));
+    let VerifiedEntry { signed, entry, .. } = file.check(transcript)?;
+    let LogEntry::Receipt(receipt) = entry else {
+        return Err(ReplayError::Impossible(format!("it is a {:?}, not a job's receipt", signed.predicate_type)));
+    };
+    let has_output = match receipt.op {
+        Op::Decode => receipt.status != JobOutcome::Failed,
+        Op::Gemm | Op::Softmax => receipt.output.is_some(),
+    };
     if !has_output && transcript.is_none() {
-        return Err(ReplayError::Impossible(format!(
-            "the job's status is {}, so it has no output",
-            predicate["status"]
-        )));
+        let status = as_json(&receipt.status);
+        return Err(ReplayError::Impossible(format!("the job's status is {status}, so it has no output")));
     }
-    let (fabric_id, fabric) = open_fabric(config)?;
-    let case = Case { evidence: Evidence { transcript, ..evidence }, predicate, fabric_id, fabric };
-    if case.predicate["op"] == "decode" { case.replay_decode(progress) } else { case.replay_tensor() }
+
+    let (fabric_id, fabric) = open_fabric()?;
+    let job =
+        SignedJob { receipt: *receipt, arithmetic, files: ReplayFiles { transcript, ..files }, fabric_id, fabric };
+    match job.receipt.op {
+        Op::Decode => decode::replay(job, progress),
+        Op::Gemm | Op::Softmax => tensor::replay(job),
+    }
 }
 
-/// A verified receipt, and the means to test it.
-struct Case<'a> {
-    evidence: Evidence<'a>,
-    predicate: Value,
+/// It is read before the rest of the receipt, which a later arithmetic may have given another shape.
+fn signed_arithmetic(signed: &Verified) -> Result<Arithmetic, ReplayError> {
+    let is_receipt = EntryKind::of(&signed.predicate_type) == Some(EntryKind::Receipt);
+    match ReceiptVersions::deserialize(&signed.predicate) {
+        Ok(ReceiptVersions { arithmetic_version, software, .. }) if is_receipt => {
+            Arithmetic::from_version(arithmetic_version).ok_or_else(|| {
+                Difference::ArithmeticVersion.because(format!(
+                    "the receipt has {arithmetic_version} and this build has {}; replay with {}",
+                    Arithmetic::CURRENT.version(),
+                    as_json(&software)
+                ))
+            })
+        }
+        // Such a file is refused next, with its reason.
+        _ => Ok(Arithmetic::CURRENT),
+    }
+}
+
+/// A verified receipt, and the means to compute its job.
+struct SignedJob<'a> {
+    receipt: Receipt,
+    arithmetic: Arithmetic,
+    files: ReplayFiles<'a>,
     fabric_id: String,
     fabric: Box<dyn Fabric>,
 }
 
-impl Case<'_> {
-    /// Reads a request, and checks what every job has. `seed` stands in for one that it leaves out.
-    fn request(&self, json: &[u8], seed: u64) -> Result<Request, ReplayError> {
-        let request = Request::parse_seeded(json, seed).map_err(|error| error.in_field("the request"))?;
-        if request.nonce.as_deref() != self.predicate["nonce"].as_str() && !self.evidence.requests.is_empty() {
-            return Err(other_input("the request's nonce is not the receipt's"));
-        }
-        Ok(request)
-    }
-
-    fn other_op(&self) -> ReplayError {
-        other_input(format!("the receipt is for a {}, and the request is not", self.predicate["op"]))
-    }
-
-    fn other_output(&self, detail: impl fmt::Display) -> ReplayError {
-        // No admission has tested the fabric here.
-        let doubt = match &*self.fabric_id {
-            "reference" => String::new(),
-            id => format!("; it was computed on {id}, and --fabric reference has the last word"),
+impl SignedJob<'_> {
+    /// What was asked for, if the request is at hand. `seed` stands in for one that it leaves out.
+    fn requested_tasks(&self, seed: u64) -> Result<Vec<Task>, ReplayError> {
+        let requests = match self.files.request {
+            None => Vec::new(),
+            Some(SentRequest::Job(json)) => vec![JobRequest::parse(json, seed)],
+            Some(SentRequest::Completion(jobs)) => jobs.iter().map(|job| job.clone().into_request(seed)).collect(),
         };
-        ReplayError::Differs(Difference::Output, format!("{detail}{doubt}"))
+        let mut tasks = Vec::new();
+        for request in requests {
+            let request = request.map_err(|error| error.about("the request"))?;
+            if request.nonce != self.receipt.nonce {
+                return Err(Difference::Input.because("the request's nonce is not the receipt's"));
+            }
+            tasks.push(request.task);
+        }
+        Ok(tasks)
     }
 
-    fn agreed(self, digest: String, duration: Duration, tokens: Option<(usize, usize)>) -> Replayed {
-        Replayed { predicate: self.predicate, fabric: self.fabric_id, digest, duration, tokens }
+    fn op_differs(&self) -> ReplayError {
+        Difference::Input.because(format!("the receipt is for a {}, and the request is not", as_json(&self.receipt.op)))
+    }
+
+    /// A difference that may be the fault of the fabric here, which no admission has tested.
+    fn computed_output_differs(&self, detail: impl fmt::Display) -> ReplayError {
+        let id = &self.fabric_id;
+        if *id == FabricKind::Reference.to_string() {
+            return Difference::Output.because(detail.to_string());
+        }
+        Difference::Output
+            .because(format!("{detail}; it was computed on {id}, and --fabric reference has the last word"))
+    }
+
+    fn into_report(self, digest: String, duration: Duration, tokens: Option<TokenCounts>) -> ReplayReport {
+        ReplayReport { receipt: self.receipt, fabric: self.fabric_id, digest, duration, tokens }
     }
 }
 
-fn other_input(detail: impl Into<String>) -> ReplayError {
-    ReplayError::Differs(Difference::Input, detail.into())
-}
-
-fn open_fabric(config: &Config) -> Result<(String, Box<dyn Fabric>), Unavailable> {
-    let named = FabricKind::ALL.into_iter().find(|&kind| config.fabric.is_some() && config.wants(kind));
-    let (id, open) = config.devices(named.unwrap_or(FabricKind::Cpu))?.swap_remove(0);
-    Ok((id, open()?))
+/// A value for a message, spelled as in a receipt.
+fn as_json(value: &impl Serialize) -> String {
+    serde_json::to_value(value).expect("it is plain data").to_string()
 }

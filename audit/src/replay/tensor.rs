@@ -1,58 +1,71 @@
 //! Replaying a GEMM or a softmax.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use joulemux_fabrics::{RunError, run_tensor};
-use serde_json::json;
+use joulemux_protocol::{
+    ErrorCode, JobError, Op, Operand, Task, TensorInputs, TensorJson, TensorOperands, TensorRef, npy,
+};
 
-use super::{Case, ReplayError, Replayed, other_input};
-use crate::jobs::Task;
-use crate::npy_to_operand;
-use crate::tensors::{CheckedTask, TensorRef};
+use super::{Difference, ReplayError, ReplayReport, SignedJob, as_json};
 
-impl Case<'_> {
-    pub(super) fn replay_tensor(self) -> Result<Replayed, ReplayError> {
-        let request = match self.evidence.requests.first() {
-            Some(json) => self.request(json, 0)?,
-            None => self.request(self.request_of_files()?.as_bytes(), 0)?,
-        };
-        let Task::Tensor(task) = request.task else { return Err(self.other_op()) };
-        let task = CheckedTask::offline(task, self.evidence.inputs)?;
-        if self.predicate["op"] != task.op {
-            return Err(self.other_op());
+pub(super) fn replay(job: SignedJob<'_>) -> Result<ReplayReport, ReplayError> {
+    let receipt = &job.receipt;
+    let operands = match job.requested_tasks(0)?.into_iter().next() {
+        Some(Task::Tensor(task)) => task.operands,
+        Some(Task::Decode(_)) => return Err(job.op_differs()),
+        None => operands_of_files(receipt.op, job.files.inputs)?,
+    };
+    let inputs = read_operands(&operands, job.files.inputs)?;
+    if operands.op() != receipt.op {
+        return Err(job.op_differs());
+    }
+    for (field, given) in inputs.describe() {
+        let signed = receipt.inputs.as_ref().and_then(|signed| signed.get(&field));
+        if signed != Some(&given) {
+            let detail = format!("{field} is {}, but the receipt has {}", as_json(&given), as_json(&signed));
+            return Err(Difference::Input.because(detail));
         }
-        for (name, given) in task.describe_inputs() {
-            let signed = &self.predicate["inputs"][&name];
-            if ["dtype", "shape", "digest"].iter().any(|field| given[field] != signed[field]) {
-                return Err(other_input(format!("{name} is {given}, but the receipt has {signed}")));
-            }
-        }
-
-        let started = Instant::now();
-        let tensor = run_tensor(&*self.fabric, &task.plan).map_err(|error| match error {
-            RunError::Refused(refusal) => self.other_output(format!("these inputs have no result: {refusal}")),
-            fault => fault.into(),
-        })?;
-        let (duration, digest) = (started.elapsed(), TensorRef::of(&tensor).to_string());
-        let signed = &self.predicate["output"]["digest"];
-        if *signed != digest {
-            return Err(self.other_output(format!("the result is \"{digest}\", but the receipt has {signed}")));
-        }
-        Ok(self.agreed(digest, duration, None))
     }
 
-    /// A job of `joulemux run` has files, and no request.
-    fn request_of_files(&self) -> Result<String, ReplayError> {
-        let op = &self.predicate["op"];
-        let names: &[&str] = if op == "gemm" { &["a", "b"] } else { &["x"] };
-        if names.len() != self.evidence.inputs.len() {
-            let files: Vec<_> = names.iter().map(|name| format!("--input {}.npy", name.to_uppercase())).collect();
-            return Err(ReplayError::Impossible(format!("give the job's request, or {}", files.join(" "))));
-        }
-        let mut job = json!({"op": op});
-        for (name, file) in names.iter().zip(self.evidence.inputs) {
-            job[name] = npy_to_operand(file).map_err(|error| error.in_field(name))?;
-        }
-        Ok(job.to_string())
+    let plan = Arc::unwrap_or_clone(inputs.plan).with_arithmetic(job.arithmetic);
+    let started = Instant::now();
+    let tensor = run_tensor(&*job.fabric, &plan).map_err(|error| match error {
+        RunError::Refused(refusal) => job.computed_output_differs(format!("these inputs have no result: {refusal}")),
+        fault => fault.into(),
+    })?;
+    let duration = started.elapsed();
+
+    let digest = TensorRef::of(&tensor);
+    let signed = receipt.output.as_ref().map(|output| output.digest);
+    if signed != Some(digest) {
+        let detail = format!("the result is {}, but the receipt has {}", as_json(&digest), as_json(&signed));
+        return Err(job.computed_output_differs(detail));
     }
+    Ok(job.into_report(digest.to_string(), duration, None))
+}
+
+/// A job of `joulemux run` has files, and no request.
+fn operands_of_files(op: Op, files: &[Vec<u8>]) -> Result<TensorOperands, ReplayError> {
+    let operand = |field, file| TensorJson::from_npy(file).map_err(|error| error.in_field(field));
+    let flags = match (op, files) {
+        (Op::Gemm, [a, b]) => return Ok(TensorOperands::Gemm(Box::new([operand("a", a)?, operand("b", b)?]))),
+        (Op::Gemm, _) => "--input A.npy --input B.npy",
+        (_, [x]) => return Ok(TensorOperands::Softmax(Box::new(operand("x", x)?))),
+        _ => "--input X.npy",
+    };
+    Err(ReplayError::Impossible(format!("give the job's request, or {flags}")))
+}
+
+/// The files stand in for the caller's stored tensors.
+fn read_operands(operands: &TensorOperands, files: &[Vec<u8>]) -> Result<TensorInputs, JobError> {
+    let mut stored = Vec::new();
+    for file in files {
+        stored.push(Operand::new(npy::read(file, &mut Vec::new())?, None));
+    }
+    operands.read(&|name| match stored.iter().find(|operand| operand.digest() == name) {
+        Some(operand) => Ok(Arc::clone(operand)),
+        None => Err(JobError::new(ErrorCode::NotFound, format!("no file holds the tensor {name}; add --input FILE"))),
+    })
 }

@@ -4,12 +4,12 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::printable;
+use crate::untrusted::printable;
 
 /// A report lists this many. It counts the rest.
 const MAX_LISTED: usize = 100;
 
-/// A signed claim that cannot be true.
+/// A signed entry that cannot be true.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
 #[error("{fault} at entry {entry}{}: {detail}", log.as_ref().map(|log| format!(" of {log}")).unwrap_or_default())]
 pub struct Finding {
@@ -27,7 +27,6 @@ pub struct Finding {
 /// The kinds of [`Finding`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum FindingKind {
     /// The entry fails one of the checks that `verify` makes.
     FalseClaim,
@@ -51,14 +50,14 @@ impl fmt::Display for FindingKind {
 }
 
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct FindingList {
     pub(super) listed: Vec<Finding>,
     pub(super) count: u64,
     /// The log that is being read, if there are several.
     pub(super) log: Option<String>,
 }
 
-impl Findings {
+impl FindingList {
     pub(super) fn add(&mut self, fault: FindingKind, entry: u64, detail: &str) {
         self.count += 1;
         if self.listed.len() < MAX_LISTED {
