@@ -1,79 +1,141 @@
-//! Taking up the asynchronous jobs of nodes that have gone.
+//! Taking up the queued jobs of nodes that have gone, and keeping this node's own ready for that.
 
-use super::held::Hold;
-use super::{Bucket, Node, Table, Unreachable};
-use crate::JobError;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-impl Node {
-    /// Stops answering for the jobs that others took while this node was away.
-    pub(super) fn let_go(&self) -> Result<(), Unreachable> {
-        let nodes = self.nodes();
-        for Hold { id, record, .. } in nodes.network()?.rows(Table::Held)?.into_iter().filter_map(Hold::of) {
-            if record.owner != nodes.name && (record.has_ended || nodes.peers.is_live(&record.owner)) {
-                self.desk.hurry(&record.caller, &id);
-            }
-        }
-        Ok(())
+use joulemux_protocol::{ErrorCode, JobError};
+
+use crate::context::NodeContext;
+use crate::machine::{LocalJobs, Orphan};
+use crate::ownership::Ownership;
+use crate::transport::{Bucket, TransportError};
+
+const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+
+pub(crate) struct Adopter {
+    context: Arc<NodeContext>,
+    jobs: Arc<dyn LocalJobs>,
+    /// The start of the connection in which this node has let go of what others adopted.
+    reconciled_since: Option<Instant>,
+    last_sweep: Option<Sweep>,
+}
+
+struct Sweep {
+    at: Instant,
+    live_peers: Vec<String>,
+}
+
+impl Adopter {
+    pub(crate) fn new(context: &Arc<NodeContext>, jobs: &Arc<dyn LocalJobs>) -> Self {
+        Self { context: Arc::clone(context), jobs: Arc::clone(jobs), reconciled_since: None, last_sweep: None }
     }
 
-    /// Adopts each job whose owner has gone, and keeps this node's own jobs ready for adoption.
-    pub(super) fn sweep(&self) -> Result<(), Unreachable> {
-        let nodes = self.nodes();
-        let holds = nodes.network()?.rows(Table::Held)?.into_iter().filter_map(Hold::of);
-        for hold in holds.filter(|hold| !hold.record.has_ended) {
-            let (id, is_own) = (hold.id.clone(), hold.record.owner == nodes.name);
-            if !nodes.peers.is_settled() || nodes.guests.is_closed() {
+    /// Sweeps when a node has come or gone, and now and then. A node that `is_stopping` adopts nothing.
+    pub(crate) fn tick(&mut self, is_stopping: &dyn Fn() -> bool) -> Result<(), TransportError> {
+        let network = &self.context.network;
+        if let Some(connection) = network.registry.connection()
+            && self.reconciled_since != Some(connection.since)
+        {
+            self.let_go_of_adopted_jobs()?;
+            self.reconciled_since = Some(connection.since);
+        }
+        if !network.registry.is_settled() || self.context.machine.check_ready().is_err() {
+            self.last_sweep = None;
+            return Ok(());
+        }
+        let live_peers = network.registry.live_peers();
+        if let Some(last) = &self.last_sweep
+            && network.clock.elapsed(last.at) <= SWEEP_PERIOD
+            && last.live_peers == live_peers
+        {
+            return Ok(());
+        }
+        for record in self.context.ownership.read_all()? {
+            if !network.registry.is_settled() || is_stopping() {
                 break;
             }
-            match self.desk.has_ended(&hold.record.caller, &id) {
-                Some(true) if is_own => nodes.release(&id),
-                Some(false) if is_own => self.refresh(&hold),
-                // It takes the record when its turn comes.
-                Some(_) => {}
-                None if !is_own && nodes.peers.is_live(&hold.record.owner) => {}
-                None => match self.adopt(hold) {
-                    Ok(true) => tracing::info!(job_id = id, "adopted a job whose node has gone"),
-                    Ok(false) => {}
-                    Err(error) => tracing::info!(job_id = id, code = error.code, "left a job for its own node"),
-                },
+            if !record.has_ended {
+                self.sweep(record);
+            }
+        }
+        self.last_sweep = Some(Sweep { at: network.clock.now(), live_peers });
+        Ok(())
+    }
+
+    /// Stops answering for the jobs that others took while this node was away.
+    fn let_go_of_adopted_jobs(&self) -> Result<(), TransportError> {
+        for record in self.context.ownership.read_all()? {
+            if self.context.ownership.is_taken_over(&record) {
+                self.jobs.start_now(&record.caller, record.job_id());
             }
         }
         Ok(())
     }
 
-    fn refresh(&self, Hold { id, record, .. }: &Hold) {
-        let json = || self.desk.queued_request(id).map_err(|error| Unreachable(error.detail));
-        if let Err(error) = self.nodes().share_inputs(self.desk.engine(), record, &json) {
-            tracing::debug!(job_id = id, %error, "no other node can take this job over");
-        }
-        // Its inputs may have been removed just before they were sent again.
-        if self.desk.has_ended(&record.caller, id) != Some(false) {
-            self.nodes().release(id);
+    fn sweep(&self, record: Ownership) {
+        let network = &self.context.network;
+        let job_id = record.job_id().to_owned();
+        let is_own = record.owner == network.name;
+        match self.jobs.has_ended(&record.caller, &job_id) {
+            Some(true) if is_own => self.context.ownership.release(&job_id),
+            Some(false) if is_own => self.refresh_inputs(&record),
+            // It takes the record when its turn comes.
+            Some(_) => {}
+            None if !is_own && network.registry.is_live(&record.owner) => {}
+            None => match self.adopt(record) {
+                Ok(true) => tracing::info!(job_id, "adopted a job whose node has gone"),
+                Ok(false) => {}
+                Err(error) => tracing::info!(job_id, code = error.code.to_string(), "left a job for its own node"),
+            },
         }
     }
 
-    /// A job that cannot run without its node, such as one that is pinned there, stays that node's.
-    fn adopt(&self, mut hold: Hold) -> Result<bool, JobError> {
-        let (nodes, unavailable) = (self.nodes(), |Unreachable(cause)| JobError::new(ErrorCode::Unavailable, cause));
-        let json = nodes.network().and_then(|network| network.get_object(Bucket::Requests, &hold.id));
-        let json =
-            json.map_err(unavailable)?.ok_or_else(|| JobError::new(ErrorCode::NotFound, "the broker lacks the request"))?;
-        let (id, record) = (hold.id.clone(), &hold.record);
-        let (home, caller, seed, key) = (record.home.clone(), record.caller.clone(), record.seed, record.key);
-        let request = || {
-            let request = self.desk.engine().parse_seeded(&json, seed)?.accepted_on(&home);
-            Ok::<_, JobError>(request.with_id(id.clone()).with_caller(caller.clone()))
+    fn refresh_inputs(&self, record: &Ownership) {
+        let job_id = record.job_id();
+        let json = || self.jobs.queued_request(job_id).map_err(|error| TransportError(error.detail));
+        if let Err(error) = self.context.ownership.share_inputs(record, &json) {
+            tracing::debug!(job_id, %error, "no other node can take this job over");
+        }
+        // Its inputs may have been removed just before they were sent again.
+        if self.jobs.has_ended(&record.caller, job_id) != Some(false) {
+            self.context.ownership.release(job_id);
+        }
+    }
+
+    /// Returns `false` if another node was first.
+    fn adopt(&self, mut record: Ownership) -> Result<bool, JobError> {
+        let NodeContext { network, ownership, .. } = &*self.context;
+        let json = network.broker().and_then(|broker| broker.get_object(Bucket::Requests, record.job_id()));
+        let Some(json) = json.map_err(unavailable)? else {
+            return Err(JobError::new(ErrorCode::NotFound, "the broker lacks the request"));
         };
-        self.desk.route(request()?)?;
-        hold.record.was_adopted = true;
-        let earlier_owner = std::mem::replace(&mut hold.record.owner, nodes.name.clone());
-        if !nodes.rewrite(&mut hold).map_err(unavailable)? {
+        self.jobs.check_adoptable(&orphan(&record, &json))?;
+        record.was_adopted = true;
+        let earlier_owner = std::mem::replace(&mut record.owner, network.name.clone());
+        if !ownership.update(&mut record).map_err(unavailable)? {
             return Ok(false);
         }
-        self.desk.adopt(request()?, &json, key, &home).map(|()| true).inspect_err(|_| {
-            hold.record.owner = earlier_owner;
+        if let Err(error) = self.jobs.adopt(&orphan(&record, &json)) {
+            record.owner = earlier_owner;
             // If this fails too, the next sweep finds the record and tries again.
-            let _ = nodes.rewrite(&mut hold);
-        })
+            let _ = ownership.update(&mut record);
+            return Err(error);
+        }
+        Ok(true)
     }
+}
+
+fn orphan<'a>(record: &'a Ownership, json: &'a [u8]) -> Orphan<'a> {
+    Orphan {
+        id: record.job_id(),
+        caller: &record.caller,
+        key: record.key,
+        json,
+        seed: record.seed,
+        accepted_by: &record.accepted_by,
+    }
+}
+
+fn unavailable(TransportError(cause): TransportError) -> JobError {
+    JobError::new(ErrorCode::Unavailable, cause)
 }

@@ -1,150 +1,215 @@
-//! The side of an engine that a [`Network`] calls.
+//! One node of a cluster, as its transport sees it: what it does with heartbeats, messages and work items, and its
+//! background tasks.
 
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
-use std::thread::{self, Thread};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::card::Pulse;
-use super::keeper::Watch;
-use super::letter::{Letter, Says, read, unpack};
-use super::{Network, Nodes, Unreachable};
-use crate::{Desk, JobError};
+use joulemux_protocol::{ErrorCode, JobError, is_node_name};
 
-const CHORE_PERIOD: Duration = Duration::from_secs(1);
+use crate::adoption::Adopter;
+use crate::cleanup::remove_leftovers;
+use crate::clock::Monitor;
+use crate::context::NodeContext;
+use crate::descriptor::{Heartbeat, PROTOCOL_VERSION};
+use crate::discovery::{DescriptorPublisher, fetch_descriptors};
+use crate::locks::NamedLocks;
+use crate::machine::{LocalJobs, MachineStatus};
+use crate::message::{Message, MessageBody, Question, WorkItem, decode};
+use crate::transport::{Delivery, Recipient, TransportError};
+use crate::worker::RemoteWorker;
+
+const TASK_PERIOD: Duration = Duration::from_secs(1);
 /// Each has a thread. Beyond this many, a question is answered with `overloaded`.
-const MAX_QUESTIONS: usize = 256;
-/// How long attempts that were stopped get to leave their receipts.
-const LAST_WORDS: Duration = Duration::from_secs(10);
+const MAX_OPEN_QUESTIONS: usize = 256;
 
-/// One node of a cluster. Its threads end when it is dropped.
-pub struct Node {
-    pub(super) desk: Arc<Desk>,
-    card_keeper: OnceLock<Thread>,
-    answering: AtomicUsize,
+/// Its background tasks end when it is dropped.
+pub(crate) struct Node {
+    context: Arc<NodeContext>,
+    jobs: Arc<dyn LocalJobs>,
+    worker: RemoteWorker,
+    /// Names the descriptor that was last published.
+    descriptor_digest: Mutex<String>,
+    /// Set to have descriptors exchanged at once.
+    discovery_is_due: Arc<Monitor<bool>>,
+    /// The last cleanup must not pass over what an earlier one is still removing.
+    cleanup_lock: NamedLocks,
+    open_questions: AtomicUsize,
 }
 
 impl Node {
-    /// The desk's engine must have been given a [`Config::node`](crate::Config::node), and no other `Node`.
-    pub fn new(desk: Arc<Desk>, network: Arc<dyn Network>) -> Arc<Self> {
-        let node = Arc::new(Self { desk, card_keeper: OnceLock::new(), answering: AtomicUsize::new(0) });
-        assert!(node.nodes().network.set(network).is_ok(), "an engine is one node");
-        let (mut published, mut watch) = (None, Watch::default());
-        let cards = node.keep("cards", move |node| node.publish_card(&mut published).and_then(|()| node.fetch_cards()));
-        node.card_keeper.get_or_init(|| cards);
-        node.keep("cosign", Self::cosign);
-        node.keep("clean", Self::remove_leftovers);
-        node.keep("adopt", move |node| node.watch_over_jobs(&mut watch));
-        node
+    pub(crate) fn start(context: Arc<NodeContext>, jobs: Arc<dyn LocalJobs>) -> io::Result<Arc<Self>> {
+        let clock = &context.network.clock;
+        let mut publisher = DescriptorPublisher::default();
+        let mut adopter = Adopter::new(&context, &jobs);
+        let node = Arc::new(Self {
+            worker: RemoteWorker::new(&context, &jobs),
+            descriptor_digest: Mutex::default(),
+            discovery_is_due: Arc::new(Monitor::new(clock, false)),
+            cleanup_lock: NamedLocks::new(clock, 1),
+            open_questions: AtomicUsize::new(0),
+            context,
+            jobs,
+        });
+        node.spawn_triggered_task("discovery", Arc::clone(&node.discovery_is_due), move |node| {
+            node.exchange_descriptors(&mut publisher)
+        })?;
+        node.spawn_task("cleanup", Self::remove_leftovers)?;
+        node.spawn_task("adoption", move |node| {
+            node.worker.stop_abandoned();
+            node.context.network.registry.forget_gone_peers();
+            adopter.tick(&|| node.worker.is_stopping())
+        })?;
+        Ok(node)
     }
 
-    /// Its name in the cluster.
-    pub fn name(&self) -> &str {
-        &self.nodes().name
+    pub(crate) fn name(&self) -> &str {
+        &self.context.network.name
     }
 
-    /// What to write under its name in the registry, every second.
-    pub fn pulse(&self) -> Vec<u8> {
-        serde_json::to_vec(&Pulse::of(self.desk.engine(), self.nodes())).expect("a pulse is plain data")
-    }
-
-    /// Whether this is a pulse of its own, perhaps from before a restart, and not that of a namesake.
-    pub fn is_own_pulse(&self, pulse: &[u8]) -> bool {
-        read::<Pulse>(pulse).is_ok_and(|pulse| pulse.origin == self.desk.engine().log().public_keys().origin())
-    }
-
-    /// Takes another node's pulse, or its removal. It never blocks.
-    pub fn hear_pulse(&self, name: &str, pulse: Option<&[u8]>) {
-        let pulse = pulse.map(|pulse| read(pulse).unwrap_or_default());
-        if name != self.name() && super::is_node_name(name) && self.nodes().peers.hear(name, pulse) {
-            self.card_keeper.get().map(Thread::unpark);
-        }
-    }
-
-    /// Takes the time that its own pulse took, or why it is apart from the others.
-    pub fn note_link(&self, round_trip: Result<Duration, Unreachable>) {
-        let was_apart = self.nodes().peers.link().is_none();
-        self.nodes().peers.note_link(round_trip);
-        self.card_keeper.get().filter(|_| was_apart).map(Thread::unpark);
-    }
-
-    /// Takes a letter. It never blocks.
-    pub fn hear(self: &Arc<Self>, letter: Vec<u8>) {
-        let Ok((letter, body)) = unpack::<Letter>(letter) else { return };
-        let (nodes, Letter { from, topic, .. }) = (self.nodes(), &letter);
-        match letter.says {
-            Says::Nudge { heard, is_cancelled } => nodes.hear_nudge(from, topic, heard, is_cancelled),
-            Says::Stop => nodes.guests.stop(|running| running == topic),
-            Says::Question(_) if *from == nodes.name => {}
-            Says::Question(_) | Says::Cosigned => self.attend_to(Letter { body, ..letter }),
-            _ => nodes.mailboxes.deliver(Letter { body, ..letter }),
-        }
-    }
-
-    /// Takes no more orders, and gives those that run `grace` to end. The rest go back to their owners.
-    pub fn drain(&self, grace: Duration) {
-        let guests = &self.nodes().guests;
-        guests.close();
-        if !guests.wait_until_idle(grace) {
-            guests.stop(|_| true);
-            guests.wait_until_idle(LAST_WORDS);
-        }
-    }
-
-    /// Removes from the broker what the last jobs have left there, before the node leaves.
-    pub fn clean_up(&self) {
-        if let Err(error) = self.remove_leftovers() {
-            tracing::warn!(%error, "the last jobs stay on the broker until they expire");
-        }
-    }
-
-    pub(super) fn nodes(&self) -> &Nodes {
-        self.desk.engine().fleet.nodes.as_ref().expect("a node's engine has a name")
-    }
-
-    /// For the letters that need the disk.
-    fn attend_to(self: &Arc<Self>, Letter { from, topic, says, body }: Letter) {
-        let (node, asker, about) = (Arc::clone(self), from.clone(), topic.clone());
-        let attend = move || {
-            let nodes = node.nodes();
-            if let Says::Question(question) = says {
-                let (error, answer) =
-                    node.answer(question).map_or_else(|error| (Some(error), Vec::new()), |body| (None, body));
-                nodes.tell(Some(&from), &topic, Says::Answer(error), &answer);
-            } else {
-                let origin = nodes.peers.all().get(&from).map(|peer| peer.pulse.origin.clone()).unwrap_or_default();
-                if let Err(error) = nodes.witness.accept(&origin, String::from_utf8_lossy(&body).into()) {
-                    tracing::warn!(%error, "cannot keep a cosignature");
-                }
-            }
-            node.answering.fetch_sub(1, SeqCst);
+    /// What to write under its name in the registry.
+    pub(crate) fn heartbeat(&self) -> Heartbeat {
+        let machine = &self.context.machine;
+        let MachineStatus { origin, checkpoint, queues } = machine.status();
+        let closed = if self.worker.is_stopping() {
+            Some("its node is stopping".into())
+        } else {
+            machine.check_ready().err().map(|error| format!("its node is {}", error.detail))
         };
-        let has_room = self.answering.fetch_add(1, SeqCst) < MAX_QUESTIONS;
-        if !has_room || thread::Builder::new().name("jmx-answer".into()).spawn(attend).is_err() {
-            self.answering.fetch_sub(1, SeqCst);
-            let busy = JobError::new(ErrorCode::Overloaded, format!("the node {} is busy; try again shortly", self.name()));
-            self.nodes().tell(Some(&asker), &about, Says::Answer(Some(busy)), &[]);
+        Heartbeat {
+            protocol: PROTOCOL_VERSION,
+            origin,
+            started_us: self.context.network.started_us,
+            descriptor_digest: self.descriptor_digest.lock().unwrap().clone(),
+            checkpoint,
+            closed,
+            queues,
         }
     }
 
-    /// Does a chore every second, and when its thread is unparked.
-    fn keep(
+    /// Whether this is a heartbeat of its own, perhaps from before a restart, and not that of a namesake.
+    pub(crate) fn is_own_heartbeat(&self, heartbeat: &Heartbeat) -> bool {
+        heartbeat.origin == self.context.machine.status().origin
+    }
+
+    pub(crate) fn on_heartbeat_sent(&self, round_trip: Duration) {
+        let registry = &self.context.network.registry;
+        let has_just_joined = registry.connection().is_none();
+        registry.record_round_trip(round_trip);
+        if has_just_joined {
+            self.discovery_is_due.update(|is_due| *is_due = true);
+        }
+    }
+
+    pub(crate) fn on_disconnected(&self, cause: TransportError) {
+        self.context.network.registry.record_disconnection(cause);
+    }
+
+    /// It never blocks.
+    pub(crate) fn on_heartbeat(&self, name: &str, heartbeat: Heartbeat) {
+        if name != self.name() && is_node_name(name) && self.context.network.registry.record_heartbeat(name, heartbeat)
+        {
+            self.discovery_is_due.update(|is_due| *is_due = true);
+        }
+    }
+
+    pub(crate) fn on_departure(&self, name: &str) {
+        self.context.network.registry.record_departure(name);
+    }
+
+    /// It never blocks. A message of another protocol is dropped.
+    pub(crate) fn on_message(self: &Arc<Self>, bytes: &[u8]) {
+        let Ok(message) = decode::<Message>(bytes) else { return };
+        match message.body {
+            MessageBody::KeepAlive(keep_alive) => self.worker.on_keep_alive(&message.from, &message.topic, keep_alive),
+            MessageBody::Stop => self.worker.stop(&message.topic),
+            MessageBody::Question(_) if message.from == self.name() => {}
+            MessageBody::Question(question) => self.reply_in_background(&message.from, &message.topic, question),
+            _ => self.context.network.deliver(message),
+        }
+    }
+
+    /// Returns once the item may be acknowledged.
+    pub(crate) fn run_work_item(&self, bytes: Vec<u8>, delivery: Delivery) {
+        let item = decode::<WorkItem<'_>>(&bytes);
+        drop(bytes);
+        match item {
+            Ok(item) => self.worker.run(item, delivery),
+            Err(error) => tracing::warn!(%error, "dropped a work item"),
+        }
+    }
+
+    /// Takes no more work from other nodes, and gives what it has `grace` to end.
+    pub(crate) fn drain(&self, grace: Duration) {
+        self.worker.drain(grace);
+    }
+
+    pub(crate) fn remove_leftovers(&self) -> Result<(), TransportError> {
+        let _lock = self.cleanup_lock.lock("cleanup");
+        remove_leftovers(&self.context, &*self.jobs)
+    }
+
+    /// Runs `task` every second on a thread of its own, so that no task waits for another.
+    pub(crate) fn spawn_task(
         self: &Arc<Self>,
         name: &'static str,
-        mut chore: impl FnMut(&Self) -> Result<(), Unreachable> + Send + 'static,
-    ) -> Thread {
-        let (own, mut last_fault) = (Arc::downgrade(self), None);
-        let keeper = thread::Builder::new().name(format!("jmx-{name}")).spawn(move || {
-            while let Some(fault) =
-                own.upgrade().map(|node| chore(&node).err().filter(|_| node.nodes().network().is_ok()))
-            {
-                if let Some(error) = fault.as_ref().filter(|_| fault != last_fault) {
-                    tracing::warn!(chore = name, %error, "a chore of the cluster failed, and will be tried again");
+        task: impl FnMut(&Self) -> Result<(), TransportError> + Send + 'static,
+    ) -> io::Result<()> {
+        self.spawn_triggered_task(name, Arc::new(Monitor::new(&self.context.network.clock, false)), task)
+    }
+
+    /// The same, and also as soon as `is_due` is set.
+    fn spawn_triggered_task(
+        self: &Arc<Self>,
+        name: &'static str,
+        is_due: Arc<Monitor<bool>>,
+        mut task: impl FnMut(&Self) -> Result<(), TransportError> + Send + 'static,
+    ) -> io::Result<()> {
+        let weak_node = Arc::downgrade(self);
+        let repeat = move || {
+            let mut last_error = None;
+            while let Some(node) = weak_node.upgrade() {
+                // A lost connection has been reported already.
+                let error = task(&node).err().filter(|_| node.context.network.broker().is_ok());
+                drop(node);
+                if let Some(cause) = &error
+                    && error != last_error
+                {
+                    tracing::warn!(task = name, error = %cause, "a task of the cluster failed, and will be tried again");
                 }
-                last_fault = fault;
-                thread::park_timeout(CHORE_PERIOD);
+                last_error = error;
+                is_due.wait_until(TASK_PERIOD, std::mem::take);
             }
-        });
-        keeper.expect("the system has room for one more thread").thread().clone()
+        };
+        self.context.network.clock.spawn(name, Box::new(repeat))
+    }
+
+    fn exchange_descriptors(&self, publisher: &mut DescriptorPublisher) -> Result<(), TransportError> {
+        let NodeContext { network, machine, .. } = &*self.context;
+        if let Some(digest) = publisher.publish(network, &**machine)? {
+            *self.descriptor_digest.lock().unwrap() = digest;
+        }
+        fetch_descriptors(network, &**machine)
+    }
+
+    /// A reply may need the disk.
+    fn reply_in_background(self: &Arc<Self>, from: &str, topic: &str, question: Question) {
+        let network = &self.context.network;
+        let node = Arc::clone(self);
+        let asker = from.to_owned();
+        let reply_topic = topic.to_owned();
+        let reply = move || {
+            let reply = node.jobs.reply(&asker, question);
+            node.context.network.send(Recipient::Node(&asker), &reply_topic, MessageBody::Reply(reply));
+            node.open_questions.fetch_sub(1, SeqCst);
+        };
+        let has_room = self.open_questions.fetch_add(1, SeqCst) < MAX_OPEN_QUESTIONS;
+        if !has_room || network.clock.spawn("reply", Box::new(reply)).is_err() {
+            self.open_questions.fetch_sub(1, SeqCst);
+            let busy =
+                JobError::new(ErrorCode::Overloaded, format!("the node {} is busy; try again shortly", self.name()));
+            network.send(Recipient::Node(from), topic, MessageBody::Reply(Err(busy)));
+        }
     }
 }

@@ -1,7 +1,8 @@
-//! The object store, and how a value of any size fits into a message.
+//! The object stores, and how a value of any size fits into a message.
 
 use std::time::{Duration, SystemTime};
 
+use async_nats::Client;
 use async_nats::jetstream::object_store::{GetErrorKind, InfoErrorKind, ObjectStore};
 use async_nats::jetstream::stream::Stream;
 use base64::prelude::{BASE64_URL_SAFE, Engine as _};
@@ -10,30 +11,30 @@ use sha2::{Digest, Sha256};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-use crate::layout::{Fault, Layout};
+use super::NatsError;
 
 /// An object that is replaced or expires while it is read sends no more chunks, and no error.
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(10);
-/// A larger message would hold up the pulses and tokens behind it.
+/// A larger message would hold up the heartbeats and tokens behind it.
 const MAX_INLINE_BYTES: usize = 256 << 10;
 /// For a message's headers.
 const HEADROOM_BYTES: usize = 1024;
-/// A message that begins with this holds only the name of its parcel.
-const PARCEL_MARK: &str = "@";
+/// A message that begins with this holds only the name of the object that has its payload.
+const REFERENCE_PREFIX: &str = "@";
 
-pub(crate) struct Objects {
+pub(super) struct Objects {
     bucket: &'static str,
     store: ObjectStore,
     stream: Stream,
 }
 
 impl Objects {
-    pub(crate) fn new(bucket: &'static str, store: ObjectStore, stream: Stream) -> Self {
+    pub(super) fn new(bucket: &'static str, store: ObjectStore, stream: Stream) -> Self {
         Self { bucket, store, stream }
     }
 
     /// Whether it is there, with at least half of its life left.
-    pub(crate) async fn is_fresh(&self, name: &str) -> Result<bool, Fault> {
+    pub(super) async fn is_fresh(&self, name: &str) -> Result<bool, NatsError> {
         let info = match self.store.info(name).await {
             Err(error) if error.kind() == InfoErrorKind::NotFound => return Ok(false),
             info => info?,
@@ -44,19 +45,21 @@ impl Objects {
         Ok(!info.deleted && (lifetime.is_zero() || age.is_some_and(|age| age < lifetime / 2)))
     }
 
-    pub(crate) async fn put(&self, name: &str, mut contents: &[u8]) -> Result<(), Fault> {
+    pub(super) async fn put(&self, name: &str, mut contents: &[u8]) -> Result<(), NatsError> {
         // The chunks of an object that does not fit would take up the room that is left, until they expire.
         if contents.len() > MAX_INLINE_BYTES {
             let info = self.stream.get_info().await?;
-            let free_bytes = u64::try_from(info.config.max_bytes).map(|most| most.saturating_sub(info.state.bytes));
+            let free_bytes =
+                u64::try_from(info.config.max_bytes).map(|max_bytes| max_bytes.saturating_sub(info.state.bytes));
             if free_bytes.is_ok_and(|free_bytes| free_bytes < (contents.len() + contents.len() / 100) as u64) {
                 return Err(format!("{} has no room for {} bytes", self.bucket, contents.len()).into());
             }
         }
-        Ok(self.store.put(name, &mut contents).await.map(drop)?)
+        self.store.put(name, &mut contents).await?;
+        Ok(())
     }
 
-    pub(crate) async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+    pub(super) async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, NatsError> {
         let mut object = match self.store.get(name).await {
             Err(error) if error.kind() == GetErrorKind::NotFound => return Ok(None),
             object => object?,
@@ -68,7 +71,7 @@ impl Objects {
     }
 
     /// The library's own deletion first writes a marker, which a full stream refuses and which then takes room.
-    pub(crate) async fn delete(&self, name: &str) -> Result<(), Fault> {
+    pub(super) async fn delete(&self, name: &str) -> Result<(), NatsError> {
         let info = match self.store.info(name).await {
             Err(error) if error.kind() == InfoErrorKind::NotFound => return Ok(()),
             info => info?,
@@ -82,45 +85,55 @@ impl Objects {
     }
 }
 
-fn parcel_name(message: &[u8]) -> Option<&str> {
-    str::from_utf8(message.strip_prefix(PARCEL_MARK.as_bytes())?).ok()
+/// Keeps whatever is too large for a message, which then only names it.
+pub(super) struct LargePayloads {
+    client: Client,
+    objects: Objects,
 }
 
-impl Layout {
-    pub(crate) fn fits_inline(&self, value: &[u8]) -> bool {
-        let most_bytes = MAX_INLINE_BYTES.min(self.client.max_payload().saturating_sub(HEADROOM_BYTES));
-        value.len() <= most_bytes && !value.starts_with(PARCEL_MARK.as_bytes())
+impl LargePayloads {
+    pub(super) fn new(client: Client, objects: Objects) -> Self {
+        Self { client, objects }
+    }
+
+    pub(super) fn fits_inline(&self, value: &[u8]) -> bool {
+        let max_bytes = MAX_INLINE_BYTES.min(self.client.max_payload().saturating_sub(HEADROOM_BYTES));
+        value.len() <= max_bytes && !value.starts_with(REFERENCE_PREFIX.as_bytes())
     }
 
     /// The message for a value: the value itself, or the digest under which it is now stored.
-    pub(crate) async fn wrap(&self, value: &[u8]) -> Result<Bytes, Fault> {
+    pub(super) async fn wrap(&self, value: &[u8]) -> Result<Bytes, NatsError> {
         if self.fits_inline(value) {
             return Ok(Bytes::copy_from_slice(value));
         }
         let name = format!("sha256-{}", hex::encode(Sha256::digest(value)));
-        if !self.parcels.is_fresh(&name).await? {
-            self.parcels.put(&name, value).await?;
+        if !self.objects.is_fresh(&name).await? {
+            self.objects.put(&name, value).await?;
         }
-        Ok(format!("{PARCEL_MARK}{name}").into())
+        Ok(format!("{REFERENCE_PREFIX}{name}").into())
     }
 
-    pub(crate) fn is_inline(message: &[u8]) -> bool {
-        parcel_name(message).is_none()
-    }
-
-    /// `None` if its parcel is gone.
-    pub(crate) async fn unwrap(&self, message: &[u8]) -> Result<Option<Vec<u8>>, Fault> {
-        match parcel_name(message) {
-            Some(name) => self.parcels.get(name).await,
+    /// The value of a message. `None` if it was stored, and is gone.
+    pub(super) async fn resolve(&self, message: &[u8]) -> Result<Option<Vec<u8>>, NatsError> {
+        match payload_name(message) {
+            Some(name) => self.objects.get(name).await,
             None => Ok(Some(message.into())),
         }
     }
 
-    /// Removes the parcel of a message that nobody will read again.
-    pub(crate) async fn discard(&self, message: &[u8]) -> Result<(), Fault> {
-        match parcel_name(message) {
-            Some(name) => self.parcels.delete(name).await,
+    /// Removes the payload of a message that nobody will read again.
+    pub(super) async fn discard(&self, message: &[u8]) -> Result<(), NatsError> {
+        match payload_name(message) {
+            Some(name) => self.objects.delete(name).await,
             None => Ok(()),
         }
     }
+}
+
+pub(super) fn is_inline(message: &[u8]) -> bool {
+    payload_name(message).is_none()
+}
+
+fn payload_name(message: &[u8]) -> Option<&str> {
+    str::from_utf8(message.strip_prefix(REFERENCE_PREFIX.as_bytes())?).ok()
 }

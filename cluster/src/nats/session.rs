@@ -1,4 +1,4 @@
-//! One spell in touch with the broker: taking the node's name, its pulse, and the others' pulses and letters.
+//! One unbroken contact with the broker: taking the node's name, its heartbeat, and the others' heartbeats and messages.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,78 +6,88 @@ use std::time::{Duration, Instant};
 
 use async_nats::jetstream::kv::{self, Operation};
 use async_nats::{Client, Event, Subscriber};
+use bytes::Bytes;
 use futures_util::StreamExt;
-use joulemux_engine::{EXPIRY, Node, Unreachable};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::Settings;
-use crate::broker::{Broker, Session};
-use crate::layout::{self, Fault, Layout};
-use crate::orders::Queue;
+use super::layout::{self, Layout};
+use super::queue::WorkQueue;
+use super::transport::{NatsTransport, OutgoingMessage, Session};
+use super::{NatsError, NatsSettings, objects};
+use crate::descriptor::Heartbeat;
+use crate::message::{decode, encode};
+use crate::node::Node;
+use crate::transport::{ABSENT, HEARTBEAT_PERIOD, Recipient, SILENCE_TIMEOUT, TransportError};
 
-const PULSE_PERIOD: Duration = Duration::from_secs(1);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
 /// Well under the time for which the others wait for a node.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
-/// Beyond this many waiting letters, more are dropped.
-const OUTBOX_LETTERS: usize = 65_536;
+/// Beyond this many waiting messages, more are dropped.
+const MAX_OUTBOX_MESSAGES: usize = 65_536;
 
 /// Returns when the node has left.
-pub(crate) async fn keep_joined(
+pub(super) async fn stay_joined(
     node: Arc<Node>,
-    broker: Arc<Broker>,
-    settings: Settings,
+    transport: Arc<NatsTransport>,
+    settings: NatsSettings,
     mut is_leaving: watch::Receiver<bool>,
 ) {
-    let sessions = async {
-        let (mut pause, mut last_cause) = (FIRST_PAUSE, String::new());
-        loop {
-            let Err(cause) = session(&node, &broker, &settings).await;
-            let cause = format!("NATS at {} {cause}", settings.servers);
-            node.note_link(Err(Unreachable(cause.clone())));
-            let had_joined = broker.session.send_replace(None).is_some();
-            if had_joined || cause != last_cause {
-                tracing::warn!("serving with this node's own fabrics, and trying again, because {cause}");
-            }
-            (pause, last_cause) = (if had_joined { FIRST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) }, cause);
-            sleep(pause).await;
-        }
-    };
     tokio::select! {
-        () = sessions => {}
+        () = run_sessions(&node, &transport, &settings) => {}
         _ = is_leaving.changed() => {}
     }
-    node.note_link(Err(Unreachable("this node is stopping".into())));
-    if let Some(Session { layout, .. }) = broker.session.send_replace(None) {
-        // If this fails, the pulse expires.
-        let _ = layout.registry.delete(node.name()).await;
+    node.on_disconnected(TransportError("this node is stopping".into()));
+    if let Some(session) = transport.session.send_replace(None) {
+        // If this fails, the heartbeat expires.
+        let _ = session.layout.registry.delete(node.name()).await;
+    }
+}
+
+async fn run_sessions(node: &Arc<Node>, transport: &NatsTransport, settings: &NatsSettings) {
+    let mut backoff = MIN_BACKOFF;
+    let mut last_cause = String::new();
+    loop {
+        let Err(cause) = run_session(node, transport, settings).await;
+        let cause = format!("NATS at {} {cause}", settings.servers);
+        node.on_disconnected(TransportError(cause.clone()));
+        let had_joined = transport.session.send_replace(None).is_some();
+        if had_joined || cause != last_cause {
+            tracing::warn!("serving with this node's own fabrics, and trying again, because {cause}");
+        }
+        last_cause = cause;
+        backoff = if had_joined { MIN_BACKOFF } else { MAX_BACKOFF.min(2 * backoff) };
+        sleep(backoff).await;
     }
 }
 
 /// The error goes on from "NATS at HOST".
-async fn session(node: &Arc<Node>, broker: &Broker, settings: &Settings) -> Result<Infallible, String> {
-    let lost = Arc::new(Notify::new());
-    let client =
-        connect(node, settings, Arc::clone(&lost)).await.map_err(|cause| format!("cannot be reached: {cause}"))?;
-    let run = async {
-        let joined = timeout(JOIN_TIMEOUT, Joined::new(node, client, settings.replicas)).await;
-        let joined = joined.map_err(Fault::from).flatten().map_err(|cause| format!("cannot be joined: {cause}"))?;
+async fn run_session(
+    node: &Arc<Node>,
+    transport: &NatsTransport,
+    settings: &NatsSettings,
+) -> Result<Infallible, String> {
+    let closed = Arc::new(Notify::new());
+    let client = connect(node.name(), settings, Arc::clone(&closed)).await;
+    let client = client.map_err(|cause| format!("cannot be reached: {cause}"))?;
+    let session = async {
+        let joined = timeout(JOIN_TIMEOUT, JoinedSession::join(node, client, settings.replicas)).await;
+        let joined = joined.map_err(NatsError::from).flatten().map_err(|cause| format!("cannot be joined: {cause}"))?;
         tracing::info!(node = node.name(), "joined the cluster");
-        joined.run(node, broker).await.map_err(|cause| format!("failed: {cause}"))
+        joined.run(node, transport).await.map_err(|cause| format!("failed: {cause}"))
     };
     tokio::select! {
-        ended = run => ended,
-        () = lost.notified() => Err("closed the connection".into()),
+        ended = session => ended,
+        () = closed.notified() => Err("closed the connection".into()),
     }
 }
 
-async fn connect(node: &Node, settings: &Settings, lost: Arc<Notify>) -> Result<Client, Fault> {
-    let options = settings.options()?.name(format!("joulemux {}", node.name())).event_callback(move |event| {
+async fn connect(node: &str, settings: &NatsSettings, closed: Arc<Notify>) -> Result<Client, NatsError> {
+    let options = settings.options()?.name(format!("joulemux {node}")).event_callback(move |event| {
         match event {
-            Event::Disconnected | Event::Closed => lost.notify_one(),
+            Event::Disconnected | Event::Closed => closed.notify_one(),
             Event::ServerError(error) => tracing::warn!("the NATS server says: {error}"),
             _ => {}
         }
@@ -86,116 +96,139 @@ async fn connect(node: &Node, settings: &Settings, lost: Arc<Notify>) -> Result<
     Ok(options.connect(settings.servers.addresses()).await?)
 }
 
-struct Joined {
+struct JoinedSession {
     layout: Arc<Layout>,
-    /// Of the node's own pulse, with the time that it took.
-    revision: (u64, Duration),
-    pulses: kv::Watch,
-    letters: [Subscriber; 2],
-    queue: Queue,
+    first_heartbeat: SentHeartbeat,
+    heartbeats: kv::Watch,
+    direct_messages: Subscriber,
+    broadcasts: Subscriber,
+    queue: WorkQueue,
 }
 
-impl Joined {
-    async fn new(node: &Arc<Node>, client: Client, replicas: usize) -> Result<Self, Fault> {
+struct SentHeartbeat {
+    revision: u64,
+    round_trip: Duration,
+}
+
+impl JoinedSession {
+    async fn join(node: &Arc<Node>, client: Client, replicas: usize) -> Result<Self, NatsError> {
         if !client.server_info().jetstream {
             return Err("it has no JetStream; start it with --jetstream".into());
         }
-        let (layout, name) = (Layout::open(client, replicas).await?, node.name());
-        // A namesake must get none of the letters and orders of the node that has the name.
-        let taken = layout.registry.entry(name).await?;
-        if taken.as_ref().is_some_and(|entry| entry.operation == Operation::Put && !node.is_own_pulse(&entry.value)) {
+        let layout = Layout::open(client, replicas).await?;
+        let name = node.name();
+        // A namesake must get none of the messages and work items of the node that has the name.
+        let entry = layout.registry.entry(name).await?;
+        if entry.as_ref().and_then(read_heartbeat).is_some_and(|heartbeat| !node.is_own_heartbeat(&heartbeat)) {
             return Err(format!("another node is named {name}; give each its own --node").into());
         }
-        let revision = pulse(&layout, node, taken.map_or(0, |entry| entry.revision)).await?;
-        let own = layout.client.subscribe(layout::letters_to(name)).await?;
-        let letters = [own, layout.client.subscribe(layout::LETTERS_TO_ALL).await?];
-        let mut pulses = layout.registry.watch_with_history(">").await?;
-        while !hear_pulse(&mut pulses, node).await? {}
-        Ok(Self { queue: Queue::open(&layout, name).await?, layout: Arc::new(layout), revision, pulses, letters })
+        let first_heartbeat = send_heartbeat(&layout, node, entry.map_or(ABSENT, |entry| entry.revision)).await?;
+        let direct_messages = layout.client.subscribe(layout::message_subject(Recipient::Node(name))).await?;
+        let broadcasts = layout.client.subscribe(layout::message_subject(Recipient::All)).await?;
+        let mut heartbeats = layout.registry.watch_with_history(">").await?;
+        while !receive_heartbeat(&mut heartbeats, node).await? {}
+        let queue = WorkQueue::open(&layout, name).await?;
+        Ok(Self { layout: Arc::new(layout), first_heartbeat, heartbeats, direct_messages, broadcasts, queue })
     }
 
-    async fn run(self, node: &Arc<Node>, broker: &Broker) -> Result<Infallible, Fault> {
-        let Self { layout, revision: (mut revision, mut round_trip), mut pulses, letters, queue } = self;
-        let (outbox, unsent) = mpsc::channel(OUTBOX_LETTERS);
-        broker.session.send_replace(Some(Session { layout: Arc::clone(&layout), outbox }));
-        let own_pulses = async {
-            loop {
-                node.note_link(Ok(round_trip));
-                sleep(PULSE_PERIOD).await;
-                (revision, round_trip) = timeout(EXPIRY - PULSE_PERIOD, pulse(&layout, node, revision)).await??;
-            }
-        };
-        // The node's own pulses come back too, so a silent watch is a broken one.
-        let other_pulses = async {
-            loop {
-                timeout(EXPIRY, hear_pulse(&mut pulses, node)).await??;
-            }
-        };
+    async fn run(self, node: &Arc<Node>, transport: &NatsTransport) -> Result<Infallible, NatsError> {
+        let Self { layout, first_heartbeat, heartbeats, direct_messages, broadcasts, queue } = self;
+        let (outbox, unsent) = mpsc::channel(MAX_OUTBOX_MESSAGES);
+        transport.session.send_replace(Some(Session { layout: Arc::clone(&layout), outbox }));
         tokio::select! {
             biased;
-            ended = own_pulses => ended,
-            ended = other_pulses => ended,
-            ended = send_letters(&layout, unsent) => ended,
-            ended = hear_letters(&layout, letters, node) => ended,
+            ended = send_heartbeats(&layout, node, first_heartbeat) => ended,
+            ended = receive_heartbeats(heartbeats, node) => ended,
+            ended = send_messages(&layout, unsent) => ended,
+            ended = receive_messages(&layout, direct_messages, broadcasts, node) => ended,
             ended = queue.serve(&layout, node) => ended,
         }
     }
 }
 
-/// Returns the pulse's revision, and the time that it took.
-async fn pulse(layout: &Layout, node: &Arc<Node>, revision: u64) -> Result<(u64, Duration), Fault> {
-    let own = Arc::clone(node);
-    let (pulse, sent) = (spawn_blocking(move || own.pulse()).await?, Instant::now());
-    Ok((layout.registry.update(node.name(), pulse.into(), revision).await?, sent.elapsed()))
+async fn send_heartbeats(layout: &Layout, node: &Arc<Node>, mut last: SentHeartbeat) -> Result<Infallible, NatsError> {
+    loop {
+        node.on_heartbeat_sent(last.round_trip);
+        sleep(HEARTBEAT_PERIOD).await;
+        last = timeout(SILENCE_TIMEOUT - HEARTBEAT_PERIOD, send_heartbeat(layout, node, last.revision)).await??;
+    }
 }
 
-/// Returns whether all that was in the registry has now been heard.
-async fn hear_pulse(pulses: &mut kv::Watch, node: &Node) -> Result<bool, Fault> {
-    let entry = pulses.next().await.ok_or("the registry was removed")??;
-    node.hear_pulse(&entry.key, (entry.operation == Operation::Put).then_some(&entry.value));
+async fn send_heartbeat(layout: &Layout, node: &Arc<Node>, last_revision: u64) -> Result<SentHeartbeat, NatsError> {
+    let sender = Arc::clone(node);
+    let heartbeat = spawn_blocking(move || encode(&sender.heartbeat())).await?;
+    let sent_at = Instant::now();
+    let revision = layout.registry.update(node.name(), heartbeat.into(), last_revision).await?;
+    Ok(SentHeartbeat { revision, round_trip: sent_at.elapsed() })
+}
+
+/// The node's own heartbeats come back too, so a silent watch is a broken one.
+async fn receive_heartbeats(mut heartbeats: kv::Watch, node: &Node) -> Result<Infallible, NatsError> {
+    loop {
+        timeout(SILENCE_TIMEOUT, receive_heartbeat(&mut heartbeats, node)).await??;
+    }
+}
+
+/// Returns whether all that was in the registry has been received.
+async fn receive_heartbeat(heartbeats: &mut kv::Watch, node: &Node) -> Result<bool, NatsError> {
+    let entry = heartbeats.next().await.ok_or("the registry was removed")??;
+    match read_heartbeat(&entry) {
+        Some(heartbeat) => node.on_heartbeat(&entry.key, heartbeat),
+        None => node.on_departure(&entry.key),
+    }
     Ok(entry.seen_current)
 }
 
-/// A large letter goes its own way, so that it holds up no other.
-async fn send_letters(
+/// `None` if the entry was deleted. One that cannot be read is of no known protocol.
+fn read_heartbeat(entry: &kv::Entry) -> Option<Heartbeat> {
+    (entry.operation == Operation::Put).then(|| decode(&entry.value).unwrap_or_default())
+}
+
+/// A large message gets a task of its own, so that it holds up no other.
+async fn send_messages(
     layout: &Arc<Layout>,
-    mut unsent: mpsc::Receiver<(String, Vec<u8>)>,
-) -> Result<Infallible, Fault> {
+    mut unsent: mpsc::Receiver<OutgoingMessage>,
+) -> Result<Infallible, NatsError> {
     loop {
-        let (subject, letter) = unsent.recv().await.ok_or("the session has ended")?;
-        if layout.fits_inline(&letter) {
-            layout.client.publish(subject, letter.into()).await?;
+        let message = unsent.recv().await.ok_or("the session has ended")?;
+        if layout.payloads.fits_inline(&message.bytes) {
+            layout.client.publish(message.subject, message.bytes.into()).await?;
         } else {
-            let layout = Arc::clone(layout);
-            tokio::spawn(
-                async move { Ok::<_, Fault>(layout.client.publish(subject, layout.wrap(&letter).await?).await?) },
-            );
+            tokio::spawn(send_large_message(Arc::clone(layout), message));
         }
     }
 }
 
-async fn hear_letters(
+async fn send_large_message(layout: Arc<Layout>, message: OutgoingMessage) -> Result<(), NatsError> {
+    let reference = layout.payloads.wrap(&message.bytes).await?;
+    Ok(layout.client.publish(message.subject, reference).await?)
+}
+
+async fn receive_messages(
     layout: &Arc<Layout>,
-    [mut own, mut all]: [Subscriber; 2],
+    mut direct_messages: Subscriber,
+    mut broadcasts: Subscriber,
     node: &Arc<Node>,
-) -> Result<Infallible, Fault> {
+) -> Result<Infallible, NatsError> {
     loop {
-        let letter = tokio::select! {
-            letter = own.next() => letter,
-            letter = all.next() => letter,
+        let message = tokio::select! {
+            message = direct_messages.next() => message,
+            message = broadcasts.next() => message,
         };
-        let letter = letter.ok_or("the connection was closed")?.payload;
-        if Layout::is_inline(&letter) {
-            node.hear(letter.into());
+        let message = message.ok_or("the connection was closed")?.payload;
+        if objects::is_inline(&message) {
+            node.on_message(&message);
         } else {
-            let (layout, node) = (Arc::clone(layout), Arc::clone(node));
-            tokio::spawn(async move {
-                if let Ok(Some(contents)) = layout.unwrap(&letter).await {
-                    node.hear(contents);
-                }
-                // A parcel that stays expires soon.
-                let _ = layout.discard(&letter).await;
-            });
+            tokio::spawn(receive_large_message(Arc::clone(layout), Arc::clone(node), message));
         }
     }
+}
+
+async fn receive_large_message(layout: Arc<Layout>, node: Arc<Node>, reference: Bytes) {
+    if let Ok(Some(message)) = layout.payloads.resolve(&reference).await {
+        // Reading it here would hold up the heartbeats.
+        spawn_blocking(move || node.on_message(&message));
+    }
+    // A payload that stays expires soon.
+    let _ = layout.payloads.discard(&reference).await;
 }

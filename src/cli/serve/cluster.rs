@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
-use joulemux_cluster::{Access, Settings};
-use joulemux_engine::is_node_name;
+use joulemux_cluster::{NatsCredentials, NatsSettings};
+use joulemux_protocol::is_node_name;
 
 use crate::cli::settings::File;
 
@@ -46,34 +46,42 @@ pub(super) struct Flags {
 
 impl Flags {
     /// The node's name and its way to the others, if it is to have any.
-    pub(super) fn resolve(self, file: &File) -> Result<Option<(String, Settings)>> {
-        let (urls, node) = match (self.nats.or(file.nats.clone()), self.node.or(file.node.clone())) {
-            (Some(urls), Some(node)) => (urls, node),
-            (None, None) => return Ok(None),
-            _ => bail!("a node of a cluster needs both --nats URL and --node NAME"),
+    pub(super) fn resolve(self, file: &File) -> Result<Option<(String, NatsSettings)>> {
+        let urls = self.nats.or(file.nats.clone());
+        let node = self.node.or(file.node.clone());
+        if urls.is_none() && node.is_none() {
+            return Ok(None);
+        }
+        let (Some(urls), Some(node)) = (urls, node) else {
+            bail!("a node of a cluster needs both --nats URL and --node NAME");
         };
         ensure!(is_node_name(&node), "--node is `{node}`; use up to 63 letters, digits, `-` and `_`, such as gpu-1");
         let servers = urls.parse().map_err(|cause: String| anyhow!(cause)).context("--nats is not usable")?;
         let replicas = self.nats_replicas.or(file.nats_replicas).unwrap_or(1);
         ensure!((1..=MAX_REPLICAS).contains(&replicas), "--nats-replicas is {replicas}; use 1 to {MAX_REPLICAS}");
 
-        let (certificate, key) = (self.nats_cert.or(file.nats_cert.clone()), self.nats_key.or(file.nats_key.clone()));
+        let certificate = self.nats_cert.or(file.nats_cert.clone());
+        let key = self.nats_key.or(file.nats_key.clone());
         ensure!(certificate.is_some() == key.is_some(), "a client certificate needs both --nats-cert and --nats-key");
-        // Secrets have no flag, since other users can read a command line.
-        let [user, password, token] = ["NATS_USER", "NATS_PASSWORD", "NATS_TOKEN"]
-            .map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+        let user = read_secret("NATS_USER");
+        let password = read_secret("NATS_PASSWORD");
         ensure!(user.is_some() == password.is_some(), "set both NATS_USER and NATS_PASSWORD, or NATS_TOKEN alone");
-        let access = Access {
+        let credentials = NatsCredentials {
             user_and_password: user.zip(password),
-            token,
+            token: read_secret("NATS_TOKEN"),
             creds: self.nats_creds.or(file.nats_creds.clone()),
             nkey: self.nats_nkey.or(file.nats_nkey.clone()),
             ca: self.nats_ca.or(file.nats_ca.clone()),
             certificate_and_key: certificate.zip(key),
         };
         let allows_plaintext = self.nats_plaintext || file.nats_plaintext;
-        let settings = Settings { servers, access, replicas: replicas.into(), allows_plaintext };
+        let settings = NatsSettings { servers, credentials, replicas: replicas.into(), allows_plaintext };
         settings.check().map_err(|cause| anyhow!(cause))?;
         Ok(Some((node, settings)))
     }
+}
+
+/// Secrets have no flag, since other users can read a command line.
+fn read_secret(variable: &str) -> Option<String> {
+    std::env::var(variable).ok().filter(|value| !value.is_empty())
 }
