@@ -2,21 +2,24 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use super::{Nats, machines};
 use crate::operators::make_certificate;
-use crate::support::{Machine, Service, eventually, gemm, need_program};
+use crate::support::{Machine, Service, gemm, need_program, wait_until};
 
-/// Waits until the node has joined, or is apart for this cause.
+/// Waits until the node has joined, or is disconnected for this cause.
 #[track_caller]
-fn await_standing(service: &Service, cause: Option<&str>) {
-    let fits = |cluster: &Value| {
-        cause.map_or(cluster["joined"] == true, |cause| cluster["reason"].to_string().contains(cause))
-    };
-    eventually(cause.unwrap_or("the node to join"), || {
-        Some(service.get_json("/v1/fabrics")["cluster"].take()).filter(fits)
+fn wait_for_membership(service: &Service, cause: Option<&str>) {
+    wait_until(cause.unwrap_or("the node to join"), || {
+        let cluster = service.get_json("/v1/fabrics")["cluster"].take();
+        match cause {
+            Some(cause) => cluster["reason"].to_string().contains(cause),
+            None => cluster["joined"] == true,
+        }
     });
+}
+
+fn serve_as_a(nats: &Nats, machine: &Machine, credentials: &str) -> Service {
+    machine.serve(&format!("--nats nats://{credentials}127.0.0.1:{} --node a --no-idle-calibration", nats.port))
 }
 
 #[test]
@@ -49,25 +52,22 @@ fn wrong_settings_are_refused_by_name() {
 fn a_node_that_is_not_let_in_says_why_and_serves_alone() {
     let Some(nats) = Nats::start("-js --user joule --pass s3/cret") else { return };
     let [first, second] = machines();
-    let join = |machine: &Machine, credentials: &str| {
-        machine.serve(&format!("--nats nats://{credentials}127.0.0.1:{} --node a --no-idle-calibration", nats.port))
-    };
-    let refused = join(&first, "joule:mistaken@");
-    await_standing(&refused, Some("authorization violation"));
+    let refused = serve_as_a(&nats, &first, "joule:mistaken@");
+    wait_for_membership(&refused, Some("authorization violation"));
     assert!(refused.job(&gemm("int8", 2, 2, 2))["fabric"] == "cpu" && !refused.log().contains("mistaken"));
     drop(refused);
 
-    let named = join(&first, "joule:s3%2Fcret@");
-    await_standing(&named, None);
+    let named = serve_as_a(&nats, &first, "joule:s3%2Fcret@");
+    wait_for_membership(&named, None);
     let second = second.with("NATS_USER", "joule").with("NATS_PASSWORD", "s3/cret");
-    let namesake = join(&second, "");
-    await_standing(&namesake, Some("another node is named a"));
+    let namesake = serve_as_a(&nats, &second, "");
+    wait_for_membership(&namesake, Some("another node is named a"));
     named.stop();
-    await_standing(&namesake, None);
+    wait_for_membership(&namesake, None);
     drop(namesake);
 
     let plain = Nats::start("").unwrap();
-    await_standing(&plain.node(&first, "a", ""), Some("no JetStream"));
+    wait_for_membership(&plain.node(&first, "a", ""), Some("no JetStream"));
 }
 
 #[test]
@@ -76,7 +76,8 @@ fn tls_checks_both_sides_and_a_token_may_stand_in_the_url() {
     if !need_program("openssl", "openssl", "version") {
         return;
     }
-    ["server", "client"].iter().for_each(|name| make_certificate(&machine, name));
+    make_certificate(&machine, "server");
+    make_certificate(&machine, "client");
     let [certificate, key, client] =
         ["server.crt", "server.key", "client.crt"].map(|name| machine.path(name).display().to_string());
     let flags = format!("-js --auth t0ken --tlsverify --tlscert {certificate} --tlskey {key} --tlscacert {client}");
@@ -87,6 +88,6 @@ fn tls_checks_both_sides_and_a_token_may_stand_in_the_url() {
             "nats = '{url}'\nnode = 'a'\nnats_ca = '{authority}'\nnats_cert = 'client.crt'\nnats_key = 'client.key'"
         );
         fs::write(machine.path("node.toml"), config).unwrap();
-        await_standing(&machine.serve("--config node.toml --no-idle-calibration"), cause);
+        wait_for_membership(&machine.serve("--config node.toml --no-idle-calibration"), cause);
     }
 }

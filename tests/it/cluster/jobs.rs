@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::{MODEL, Nats, audit, long_generation, machines, name_of, on, verify};
 use crate::audit::assert_export_fits_schema;
 use crate::client::{ASYNC, ended, enqueue, send, submit};
-use crate::support::{Service, decode, eventually, gemm, tensor, with};
+use crate::support::{Service, decode, gemm, tensor, wait_until, with};
 
 #[test]
 fn every_node_gives_the_same_digest_and_a_receipt_that_any_nodes_keys_verify() {
@@ -23,7 +23,8 @@ fn every_node_gives_the_same_digest_and_a_receipt_that_any_nodes_keys_verify() {
             let id = format!("{}/cpu", name_of(runner));
             let response = nodes[asked].job(&on(&id, &job));
             assert_eq!(response["output"], expected, "{id}");
-            let (fabric, sent_by) = if asked == runner { ("cpu", None) } else { (&*id, Some(name_of(asked))) };
+            let fabric = if asked == runner { "cpu" } else { &*id };
+            let sent_by = (asked != runner).then(|| name_of(asked));
             let place = ["fabric", "node", "attempt", "sent_by"].map(|field| response[field].clone());
             assert_eq!(place, [json!(fabric), json!(name_of(runner)), json!(1), json!(sent_by)]);
             if asked == 0 {
@@ -113,14 +114,15 @@ fn a_job_can_be_polled_cancelled_and_retried_on_another_node_even_one_without_th
     assert_eq!(oldest["next_cursor"], Value::Null);
 
     let key = ("idempotency-key", "once");
-    let (first, again) = (submit(&a, &[key], &decode(4)), submit(&b, &[key], &decode(4)));
+    let first = submit(&a, &[key], &decode(4));
+    let again = submit(&b, &[key], &decode(4));
     assert!(again.body == first.body && again.headers.contains_key("idempotent-replayed"), "{}", again.body);
     assert_eq!(submit(&c, &[key, ASYNC], &decode(4)).body["id"], first.body["id"]);
     assert_eq!(submit(&b, &[key], &decode(5)).status, 422);
 
     let slow = with(&long_generation(), json!({"fabric_schedule": ["b/cpu", "b/reference"]}));
     let path = enqueue(&a, &slow);
-    eventually("the attempt", || (b.get_json("/v1/statistics")["fabrics"][0]["kv_tokens"] != 0).then_some(()));
+    wait_until("the attempt", || b.get_json("/v1/statistics")["fabrics"][0]["kv_tokens"] != 0);
     let cancelled = send(&c, &format!("DELETE {path}"), &[], b"").body;
     assert_eq!((&cancelled["status"], &verify(&machines[2], &cancelled)["node"]), (&json!("cancelled"), &json!("b")));
 

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::client::submit;
-use crate::support::{Machine, Service, decode, eventually, with};
+use crate::support::{Machine, Service, decode, eventually, wait_until, with};
 
 const MODEL: &str = "--model synthetic:tiny";
 
@@ -34,8 +34,8 @@ struct Nats {
 impl Nats {
     /// `None` if the test is to be skipped. Debian puts the server where only root looks.
     fn start(flags: &str) -> Option<Self> {
-        let runs = |program: &&str| Command::new(program).arg("-v").output().is_ok();
-        let program = ["nats-server", "/usr/sbin/nats-server"].into_iter().find(runs);
+        let candidates = ["nats-server", "/usr/sbin/nats-server"];
+        let program = candidates.into_iter().find(|program| Command::new(program).arg("-v").output().is_ok());
         need("nats", program.is_some());
         Some(Self::run(program?, flags))
     }
@@ -49,7 +49,9 @@ impl Nats {
         let reserved = [(); 3].map(|()| TcpListener::bind("127.0.0.2:0").unwrap());
         let routes = reserved.map(|listener| format!("nats://{}", listener.local_addr().unwrap()));
         Some(std::array::from_fn(|index| {
-            let (name, own, all) = (name_of(index), &routes[index], routes.join(","));
+            let name = name_of(index);
+            let own = &routes[index];
+            let all = routes.join(",");
             Self::run(&program, &format!("-js --name {name} --cluster_name test --cluster {own} --routes {all}"))
         }))
     }
@@ -63,7 +65,8 @@ impl Nats {
 
     /// On the same port and the same store as before.
     fn resume(&mut self) {
-        let (log, port) = (self.folder.path().join("nats.log"), self.port.to_string());
+        let log = self.folder.path().join("nats.log");
+        let port = self.port.to_string();
         let mut command = Command::new(&self.program);
         command
             .args(["-a", "127.0.0.1", "-p", &port, "-sd"])
@@ -73,7 +76,9 @@ impl Nats {
         self.port = eventually("the NATS server", || {
             let text = fs::read_to_string(&log).unwrap();
             assert!(self.child.as_mut().unwrap().try_wait().unwrap().is_none(), "{text}");
-            text.contains("Server is ready").then_some(())?;
+            if !text.contains("Server is ready") {
+                return None;
+            }
             text.split_once("client connections on 127.0.0.1:")?.1.lines().next()?.parse().ok()
         });
     }
@@ -94,10 +99,18 @@ impl Nats {
         serde_json::from_str(&answer).unwrap()
     }
 
-    /// Has a stream refuse every message, as it does while it has no leader, or take them again.
-    fn set_refusing(&self, stream: &str, refuses: bool) {
+    /// Has a stream refuse every message, as it does while it has no leader.
+    fn refuse_writes(&self, stream: &str) {
+        self.set_max_message_bytes(stream, 1);
+    }
+
+    fn accept_writes(&self, stream: &str) {
+        self.set_max_message_bytes(stream, -1);
+    }
+
+    fn set_max_message_bytes(&self, stream: &str, max_bytes: i32) {
         let mut config = self.ask(&format!("STREAM.INFO.{stream}"), "")["config"].take();
-        config["max_msg_size"] = json!(if refuses { 1 } else { -1 });
+        config["max_msg_size"] = json!(max_bytes);
         let answer = self.ask(&format!("STREAM.UPDATE.{stream}"), &config.to_string());
         assert_eq!(answer["config"], config, "{answer}");
     }
@@ -110,10 +123,12 @@ impl Nats {
     /// Starts the nodes a, b and so on, and waits until each may send work to every other.
     fn nodes<const N: usize>(&self, machines: &[Machine; N], flags: [&str; N]) -> [Service; N] {
         let services = thread::scope(|scope| {
-            let start = |index: usize| scope.spawn(move || self.node(&machines[index], name_of(index), flags[index]));
-            std::array::from_fn(start).map(|starting| starting.join().unwrap())
+            let threads: [_; N] = std::array::from_fn(|index| {
+                scope.spawn(move || self.node(&machines[index], name_of(index), flags[index]))
+            });
+            threads.map(|thread| thread.join().unwrap())
         });
-        await_each_other(&services);
+        wait_for_each_other(&services);
         services
     }
 }
@@ -132,15 +147,15 @@ fn machines<const N: usize>() -> [Machine; N] {
     std::array::from_fn(|_| Machine::without_drivers())
 }
 
-fn await_each_other(services: &[Service]) {
+fn wait_for_each_other(services: &[Service]) {
     for (index, service) in services.iter().enumerate() {
         for other in (0..services.len()).filter(|&other| other != index) {
-            await_status(service, &format!("{}/cpu", name_of(other)), "admitted");
+            wait_for_status(service, &format!("{}/cpu", name_of(other)), "admitted");
         }
     }
 }
 
-fn await_status(service: &Service, id: &str, status: &str) -> Value {
+fn wait_for_status(service: &Service, id: &str, status: &str) -> Value {
     eventually(&format!("{id} to be {status}"), || {
         let fabrics = service.get_json("/v1/fabrics")["fabrics"].take();
         fabrics.as_array().unwrap().iter().find(|fabric| fabric["id"] == id && fabric["status"] == status).cloned()
@@ -148,10 +163,9 @@ fn await_status(service: &Service, id: &str, status: &str) -> Value {
 }
 
 /// Only then does a node conclude anything from another's absence.
-fn await_settling(service: &Service) {
-    eventually("the node to settle", || {
-        (submit(service, &[], &with(&decode(1), json!({"model": "x"}))).status == 404).then_some(())
-    });
+fn wait_until_settled(service: &Service) {
+    let job = with(&decode(1), json!({"model": "x"}));
+    wait_until("the node to settle", || submit(service, &[], &job).status == 404);
 }
 
 fn on(fabric: &str, job: &Value) -> Value {
@@ -163,21 +177,17 @@ fn long_generation() -> Value {
     with(&decode(2000), json!({"ignore_eos": true}))
 }
 
-/// Sends a signal to a node that the test started.
-fn signal(service: &Service, name: &str) {
-    assert!(Command::new("kill").args([name, &service.child.id().to_string()]).status().unwrap().success());
-}
-
 /// Audits the logs of these machines together, with the keys that the first one exports.
 fn audit(machines: &[&Machine], code: i32) -> Value {
-    let exports = machines.iter().map(|machine| {
+    let mut exports = Vec::new();
+    for machine in machines {
         machine.expect(0, "log export export");
-        machine.path("export").display().to_string()
-    });
-    let exports = exports.collect::<Vec<_>>().join(" ");
+        exports.push(machine.path("export").display().to_string());
+    }
     machines[0].expect(0, "keys export trust");
-    serde_json::from_str(&machines[0].expect(code, &format!("audit {exports} --trust trust --allow-behind --json")).0)
-        .unwrap()
+    let (report, _) =
+        machines[0].expect(code, &format!("audit {} --trust trust --allow-behind --json", exports.join(" ")));
+    serde_json::from_str(&report).unwrap()
 }
 
 /// Verifies a response on a machine that has met its node.

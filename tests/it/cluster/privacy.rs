@@ -6,9 +6,9 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value, json};
 
-use super::{MODEL, Nats, await_each_other, machines, name_of, on, signal};
+use super::{MODEL, Nats, machines, name_of, on, wait_for_each_other};
 use crate::client::{ASYNC, ended, enqueue, submit};
-use crate::support::{Service, decode, eventually, gemm, tensor, with};
+use crate::support::{Service, decode, gemm, tensor, wait_until, with};
 
 const SECRET: &str = "the vault opens with 7391";
 const STREAMS_OF_JOBS: [&str; 6] = [
@@ -37,13 +37,17 @@ fn secret_job() -> Value {
     on("b/cpu", &with(&decode(4), json!({"prompt": SECRET})))
 }
 
+fn softmax(x: &Value, output: &str) -> Value {
+    on("b/cpu", &json!({"op": "softmax", "x": x, "output": output}))
+}
+
 fn info(nats: &Nats, stream: &str) -> Value {
     nats.ask(&format!("STREAM.INFO.{stream}"), "")
 }
 
-fn await_empty(nats: &Nats, streams: &[&str]) {
+fn wait_until_empty(nats: &Nats, streams: &[&str]) {
     for stream in streams {
-        eventually(&format!("{stream} to be empty"), || (info(nats, stream)["state"]["messages"] == 0).then_some(()));
+        wait_until(&format!("{stream} to be empty"), || info(nats, stream)["state"]["messages"] == 0);
     }
 }
 
@@ -54,15 +58,14 @@ fn run_every_kind_of_job(nats: &Nats, a: &Service) {
     let values = b"7391".repeat(1 << 18);
     let by_ref = json!({"ref": a.post("/v1/tensors", &[&header[..], &values].concat()).1["ref"]});
     let inline = json!({"dtype": "float32", "shape": [256, 1024], "base64": BASE64_STANDARD.encode(&values)});
-    let softmax = |x: &Value, output: &str| on("b/cpu", &json!({"op": "softmax", "x": x, "output": output}));
     a.job(&softmax(&inline, "base64"));
     a.job(&softmax(&by_ref, "ref"));
     let product = json!({"op": "gemm", "a": tensor("float32", 1, 256), "b": by_ref});
     for job in [secret_job(), on("cpu", &secret_job()), softmax(&inline, "ref"), product] {
         assert_eq!(ended(a, &enqueue(a, &job))["status"], "succeeded");
     }
-    await_empty(nats, &STREAMS_OF_JOBS);
-    assert!(holds(nats.folder.path(), b"synthetic:tiny"), "the cards are on this disk");
+    wait_until_empty(nats, &STREAMS_OF_JOBS);
+    assert!(holds(nats.folder.path(), b"synthetic:tiny"), "the descriptors are on this disk");
     assert!(!holds_prompt(nats.folder.path()));
 }
 
@@ -73,15 +76,16 @@ fn a_job_that_has_ended_leaves_nothing_on_the_broker() {
     let [a, _b] = nats.nodes(&machines, [MODEL; 2]);
     run_every_kind_of_job(&nats, &a);
     assert!(holds_prompt(&machines[0].path("")) && !holds_prompt(&machines[1].path("")));
-    eventually("the operand's bytes to leave the disk", || (!holds(nats.folder.path(), b"73917391")).then_some(()));
+    wait_until("the operand's bytes to leave the disk", || !holds(nats.folder.path(), b"73917391"));
 }
 
 #[test]
-fn nor_on_three_replicas() {
+fn a_job_that_has_ended_leaves_nothing_on_three_replicas() {
     let Some(servers) = Nats::start_three() else { return };
-    let (machines, flags) = (machines::<2>(), format!("{MODEL} --nats-replicas 3"));
+    let machines = machines::<2>();
+    let flags = format!("{MODEL} --nats-replicas 3");
     let nodes = [0, 1].map(|index| servers[index].node(&machines[index], name_of(index), &flags));
-    await_each_other(&nodes);
+    wait_for_each_other(&nodes);
     run_every_kind_of_job(&servers[0], &nodes[0]);
     assert!(!servers.iter().any(|server| holds_prompt(server.folder.path())));
 }
@@ -91,26 +95,27 @@ fn a_job_that_is_not_stored_is_on_no_disk() {
     let Some(nats) = Nats::start("-js") else { return };
     let machines = machines::<2>();
     let [a, b] = nats.nodes(&machines, [MODEL; 2]);
-    let (job, key) = (with(&secret_job(), json!({"store": false})), ("idempotency-key", "once"));
+    let job = with(&secret_job(), json!({"store": false}));
+    let key = ("idempotency-key", "once");
     for headers in [&[][..], &[key]] {
         let answer = submit(&a, headers, &job).body;
         assert!(answer["fabric"] == "b/cpu" && answer["transcript"].is_string(), "{answer}");
     }
     assert_eq!(submit(&b, &[key], &job).status, 409);
     assert_eq!(submit(&a, &[ASYNC], &job).status, 422);
-    await_empty(&nats, &STREAMS_OF_JOBS);
+    wait_until_empty(&nats, &STREAMS_OF_JOBS);
     assert!(!holds_prompt(nats.folder.path()) && !machines.iter().any(|machine| holds_prompt(&machine.path(""))));
 }
 
 #[test]
-fn the_order_for_a_node_that_is_gone_is_withdrawn() {
+fn the_work_item_for_a_node_that_is_gone_is_withdrawn() {
     let Some(nats) = Nats::start("-js") else { return };
     let machines = machines::<2>();
     let [a, b] = nats.nodes(&machines, [MODEL; 2]);
-    signal(&b, "-KILL");
+    b.signal("-KILL");
     assert_eq!(submit(&a, &[], &secret_job()).status, 503);
     assert_ne!(info(&nats, "joulemux-orders")["state"]["last_seq"], 0);
-    await_empty(&nats, &["joulemux-orders"]);
+    wait_until_empty(&nats, &["joulemux-orders"]);
 }
 
 #[test]

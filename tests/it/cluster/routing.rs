@@ -6,18 +6,18 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use super::{MODEL, Nats, audit, await_status, machines, on, verify};
+use super::{MODEL, Nats, audit, machines, on, verify, wait_for_status};
 use crate::counters::{after_start, entries, with_tested_cards};
-use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, statement, tensor, with};
+use crate::support::{Machine, Service, decode, eventually, gemm, need_simulator, statement, tensor, wait_until, with};
 
 /// Just enough of the NATS protocol to copy what a node publishes.
-struct Wire(BufReader<TcpStream>);
+struct RawClient(BufReader<TcpStream>);
 
-impl Wire {
+impl RawClient {
     fn subscribe(nats: &Nats, subject: &str) -> Self {
-        let mut wire = Self(BufReader::new(TcpStream::connect(format!("127.0.0.1:{}", nats.port)).unwrap()));
-        write!(wire.0.get_mut(), "CONNECT {{\"verbose\": false}}\r\nSUB {subject} 1\r\n").unwrap();
-        wire
+        let mut client = Self(BufReader::new(TcpStream::connect(format!("127.0.0.1:{}", nats.port)).unwrap()));
+        write!(client.0.get_mut(), "CONNECT {{\"verbose\": false}}\r\nSUB {subject} 1\r\n").unwrap();
+        client
     }
 
     fn next(&mut self) -> Value {
@@ -54,42 +54,57 @@ fn candidate(route: &Value, id: &str) -> Value {
         .unwrap_or_default()
 }
 
+fn energy_uj(service: &Service, job: &Value, id: &str) -> u64 {
+    candidate(&route(service, job), id)["energy_uj"].as_u64().unwrap()
+}
+
+/// A copy of a node, under another name.
+struct FakeNode {
+    name: &'static str,
+    descriptor: Value,
+    heartbeat: Value,
+}
+
 #[test]
 fn the_router_counts_transfers_and_resident_weights_and_says_why_a_node_is_left_out() {
     let Some(nats) = Nats::start("-js") else { return };
-    let mut cards = Wire::subscribe(&nats, "$KV.joulemux-cards.b");
+    let mut descriptors = RawClient::subscribe(&nats, "$KV.joulemux-cards.b");
     let machines = machines::<2>();
     let [a, _b] = nats.nodes(&machines, [MODEL; 2]);
-    let energy_uj = |job: &Value, id: &str| candidate(&route(&a, job), id)["energy_uj"].as_u64().unwrap();
     let tiny = gemm("int8", 2, 2, 2);
-    assert!(route(&a, &tiny)["fabric"] == "cpu" && energy_uj(&tiny, "b/cpu") > 2 * energy_uj(&tiny, "cpu"));
+    assert!(route(&a, &tiny)["fabric"] == "cpu" && energy_uj(&a, &tiny, "b/cpu") > 2 * energy_uj(&a, &tiny, "cpu"));
     assert_eq!(a.job(&with(&tiny, json!({"exclude": "cpu"})))["fabric"], "b/cpu");
 
     let header = b"\x93NUMPY\x01\x00\x44\x00{'descr': '|i1', 'fortran_order': False, 'shape': (1024, 2048), }  \n";
     let weight = json!({"ref": a.post("/v1/tensors", &[&header[..], &vec![3; 1 << 21]].concat()).1["ref"]});
     let job = json!({"op": "gemm", "a": tensor("int8", 1, 1024), "b": weight});
-    let cold_uj = energy_uj(&job, "b/cpu");
+    let cold_uj = energy_uj(&a, &job, "b/cpu");
     a.job(&on("b/cpu", &job));
-    eventually("the weight", || (await_status(&a, "b/cpu", "admitted")["resident_weights"] == 1).then_some(()));
-    assert!(2 * energy_uj(&job, "b/cpu") < cold_uj, "{cold_uj}");
+    wait_until("the weight", || wait_for_status(&a, "b/cpu", "admitted")["resident_weights"] == 1);
+    assert!(2 * energy_uj(&a, &job, "b/cpu") < cold_uj, "{cold_uj}");
 
     // Copies of b, each changed in one way.
-    let card =
-        std::iter::repeat_with(|| cards.next()).find(|card| card["fabrics"][0]["weights"][0].is_string()).unwrap();
-    let mut wire = Wire::subscribe(&nats, "$KV.joulemux-nodes.b");
-    let mut copies = ["older", "other", "newer", "thrifty"].map(|name| (name, card.clone(), wire.next()));
-    copies[0].1["arithmetic_version"] = json!(0);
-    copies[1].1["models"]["synthetic:tiny"]["sha256"]["weights"] = json!("f00d");
-    copies[2].2["protocol"] = json!(99);
-    copies[3].1["host"]["active_mw"] = json!(1);
+    let descriptor = std::iter::repeat_with(|| descriptors.next())
+        .find(|descriptor| descriptor["fabrics"][0]["weights"][0].is_string())
+        .unwrap();
+    let mut client = RawClient::subscribe(&nats, "$KV.joulemux-nodes.b");
+    let mut copies = ["older", "other", "newer", "thrifty"].map(|name| FakeNode {
+        name,
+        descriptor: descriptor.clone(),
+        heartbeat: client.next(),
+    });
+    copies[0].descriptor["arithmetic_version"] = json!(0);
+    copies[1].descriptor["models"]["synthetic:tiny"]["sha256"]["weights"] = json!("f00d");
+    copies[2].heartbeat["protocol"] = json!(99);
+    copies[3].descriptor["host"]["active_mw"] = json!(1);
     let job = with(&decode(2000), json!({"max_slowdown": 0}));
     let routed = eventually("the copies", || {
-        for (name, card, pulse) in &copies {
-            wire.put("cards", name, card);
-            wire.put("nodes", name, pulse);
+        for FakeNode { name, descriptor, heartbeat } in &copies {
+            client.put("cards", name, descriptor);
+            client.put("nodes", name, heartbeat);
         }
         Some(route(&a, &job))
-            .filter(|route| copies.iter().all(|(name, ..)| candidate(route, &format!("{name}/cpu")).is_object()))
+            .filter(|route| copies.iter().all(|copy| candidate(route, &format!("{}/cpu", copy.name)).is_object()))
     });
     assert_eq!((&routed["fabric"], &routed["reason"]), (&json!("thrifty/cpu"), &json!("cheapest")));
     for (id, status, cause) in [
@@ -97,7 +112,7 @@ fn the_router_counts_transfers_and_resident_weights_and_says_why_a_node_is_left_
         ("other/cpu", "admitted", "the weights digest is \"f00d\""),
         ("newer/cpu", "refused", "cluster protocol 99"),
     ] {
-        for reason in [&candidate(&routed, id)["excluded"], &await_status(&a, id, status)["reason"]] {
+        for reason in [&candidate(&routed, id)["excluded"], &wait_for_status(&a, id, status)["reason"]] {
             assert!(reason.as_str().unwrap().contains(cause), "{reason}");
         }
     }
@@ -132,35 +147,41 @@ fn a_cross_check_uses_another_node_which_signs_for_its_energy() {
     );
 }
 
+fn machine_with_faulty_gpu() -> Machine {
+    let machine = with_tested_cards(Machine::new().without_vulkan());
+    // Each keeps the verdicts, and makes a log of its own.
+    fs::remove_dir_all(machine.path("data/keys")).unwrap();
+    for suffix in ["", "-wal", "-shm"] {
+        // A side file may not be there.
+        let _ = fs::remove_file(machine.path(&format!("data/log.db{suffix}")));
+    }
+    // Costs belong to a log, so the GPU is timed again while it is still right.
+    machine.serve("").stop();
+    machine.with("CUDASIM_FLIP_FROM", &after_start(12))
+}
+
+fn cross_checked(job: &Value, fabric: &str, exclude: [&str; 2]) -> Value {
+    with(job, json!({"fabric": fabric, "exclude": exclude, "cross_check": true}))
+}
+
 #[test]
-fn a_card_that_flips_a_bit_is_quarantined_by_its_own_node_whichever_side_of_the_check_it_is_on() {
+fn a_gpu_that_flips_a_bit_is_quarantined_by_its_own_node_whichever_side_of_the_check_it_is_on() {
     let Some(nats) = Nats::start("-js").filter(|_| need_simulator()) else { return };
-    let faulty = || {
-        let machine = with_tested_cards(Machine::new().without_vulkan());
-        // Each keeps the verdicts, and makes a log of its own.
-        fs::remove_dir_all(machine.path("data/keys")).unwrap();
-        ["", "-wal", "-shm"].iter().for_each(|end| drop(fs::remove_file(machine.path(&format!("data/log.db{end}")))));
-        // Costs belong to a log, so the card is timed again while it is still right.
-        machine.serve("").stop();
-        machine.with("CUDASIM_FLIP_FROM", &after_start(12))
-    };
-    let machines = [faulty(), faulty()];
+    let machines = [machine_with_faulty_gpu(), machine_with_faulty_gpu()];
     let [a, b] = nats.nodes(&machines, [""; 2]);
     let job = gemm("float32", 5, 64, 16);
     let expected = a.job(&on("reference", &job))["output"].take();
     for node in [&a, &b] {
-        eventually("a wrong result", || (node.job(&on("cuda:0", &job))["output"] != expected).then_some(()));
+        wait_until("a wrong result", || node.job(&on("cuda:0", &job))["output"] != expected);
     }
-    let checked =
-        |fabric, exclude| a.job(&with(&job, json!({"fabric": fabric, "exclude": exclude, "cross_check": true})));
     for (response, second, wrong) in [
-        (checked("cpu", ["cuda:0", "b/cpu"]), "b/cuda:0", "b/cuda:0"),
-        (checked("cuda:0", ["cpu", "b/cuda"]), "b/cpu", "cuda:0"),
+        (a.job(&cross_checked(&job, "cpu", ["cuda:0", "b/cpu"])), "b/cuda:0", "b/cuda:0"),
+        (a.job(&cross_checked(&job, "cuda:0", ["cpu", "b/cuda"])), "b/cpu", "cuda:0"),
     ] {
         assert_eq!(response["cross_check"], json!({"fabric": second, "agreed": false, "quarantined": [wrong]}));
         assert_eq!(response["output"], expected);
         verify(&machines[0], &response);
-        await_status(&a, wrong, "quarantined");
+        wait_for_status(&a, wrong, "quarantined");
     }
     audit(&machines.each_ref(), 0);
 }

@@ -5,11 +5,11 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::{Nats, audit, await_status, machines, on, verify};
-use crate::support::{Machine, Service, eventually, gemm};
+use super::{Nats, audit, machines, on, verify, wait_for_status};
+use crate::support::{Machine, Service, eventually, gemm, wait_until};
 
 /// Waits until the service's latest checkpoint has this many cosignatures, and returns its size.
-fn await_cosignatures(service: &Service, count: usize) -> u64 {
+fn wait_for_cosignatures(service: &Service, count: usize) -> u64 {
     eventually("cosignatures", || {
         let note = String::from_utf8(service.get("/log/checkpoint").1).unwrap();
         (note.matches('\u{2014}').count() == 1 + count).then(|| note.lines().nth(1).unwrap().parse().unwrap())
@@ -23,21 +23,25 @@ fn copy(machine: &Machine, from: &str, to: &str) {
 #[test]
 fn a_node_that_rewrites_its_log_is_shut_out_and_fails_the_audit() {
     let Some(nats) = Nats::start("-js") else { return };
-    let (machines, job) = (machines::<3>(), gemm("int8", 2, 2, 2));
+    let machines = machines::<3>();
+    let job = gemm("int8", 2, 2, 2);
     let [a, b, c] = nats.nodes(&machines, [""; 3]);
     let before = a.job(&on("b/cpu", &job));
     machines[1].expect(0, "keys rotate");
     let key = b.get_json("/v1/keys")["receipt_key"].take();
-    eventually("the new key", || {
-        c.get_json("/v1/keys")["peers"].as_array()?.iter().any(|peer| peer["receipt_key"] == key).then_some(())
+    wait_until("the new key", || {
+        let keys = c.get_json("/v1/keys");
+        keys["peers"].as_array().is_some_and(|peers| peers.iter().any(|peer| peer["receipt_key"] == key))
     });
-    [before, a.job(&on("b/cpu", &job))].iter().for_each(|response| drop(verify(&machines[2], response)));
+    let after = a.job(&on("b/cpu", &job));
+    verify(&machines[2], &before);
+    verify(&machines[2], &after);
 
     b.stop();
     copy(&machines[1], "data", "backup");
     let b = nats.node(&machines[1], "b", "");
     b.job(&on("cpu", &job));
-    let size = await_cosignatures(&b, 2);
+    let size = wait_for_cosignatures(&b, 2);
     machines[0].expect(0, "keys export trust");
     let report = machines[0].json(&format!("audit {} {} {} --trust trust", a.url, b.url, c.url));
     let cosigned = report["logs"][1]["cosigned"].as_array().unwrap();
@@ -61,17 +65,19 @@ fn a_node_that_rewrites_its_log_is_shut_out_and_fails_the_audit() {
     assert!(machines[0].expect(1, &cut).1.contains("it was cut, or this copy is behind"));
     assert!(machines[0].expect(0, &format!("{cut} --allow-behind")).0.contains(&format!("has had {size} entries")));
     machines[1].write_matrix("a.npy", &[1, 2, 3, 4]);
-    (0..2).for_each(|_| drop(machines[1].expect(0, "run gemm a.npy a.npy -o c.npy")));
+    for _ in 0..2 {
+        machines[1].expect(0, "run gemm a.npy a.npy -o c.npy");
+    }
     machines[1].expect(0, "keys export trust");
     machines[1].expect(0, "log export export");
     machines[1].expect(0, "audit export --trust trust");
     let _b = nats.node(&machines[1], "b", "");
     for witness in [&a, &c] {
-        assert!(await_status(witness, "b/cpu", "refused")["reason"].as_str().unwrap().contains("was rewritten"));
+        assert!(wait_for_status(witness, "b/cpu", "refused")["reason"].as_str().unwrap().contains("was rewritten"));
     }
     let report = audit(&[&machines[2], &machines[1]], 1);
     assert!(report["fault"] == json!("fork") && report["error"].as_str().unwrap().contains("cosigned"), "{report}");
 
     a.stop();
-    await_status(&nats.node(&machines[0], "a", ""), "b/cpu", "refused");
+    wait_for_status(&nats.node(&machines[0], "a", ""), "b/cpu", "refused");
 }
