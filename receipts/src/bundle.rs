@@ -99,6 +99,13 @@ pub struct Bundle {
     dsse_envelope: DsseEnvelope,
 }
 
+impl Bundle {
+    /// The signed checkpoint that its proof leads to. Nothing about it has been checked.
+    pub fn checkpoint(&self) -> &str {
+        &self.verification_material.tlog_entries[0].inclusion_proof.checkpoint.envelope
+    }
+}
+
 fn media_type_schema() -> Object {
     Object::builder().schema_type(Type::String).enum_values(Some([MEDIA_TYPE])).build()
 }
