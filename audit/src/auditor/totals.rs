@@ -1,7 +1,6 @@
 //! The jobs and the energy that logs bill, added up for a range of dates.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::str::FromStr;
 
 use joulemux_protocol::{JobOutcome, Timestamp};
@@ -84,12 +83,6 @@ pub enum EnergyCategory {
     Overhead,
     /// In a cluster, the attempts that gave no job its result.
     Wasted,
-}
-
-impl fmt::Display for EnergyCategory {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
 }
 
 /// What the parts of one total have in common. A field that the totals are not grouped by is `None`.

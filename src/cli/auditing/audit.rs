@@ -5,18 +5,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish};
-use joulemux_engine::{Auditor, Dimension, Query, Report, parse_first_moment, parse_last_moment};
+use joulemux_audit::{Auditor, Dimension, FindingKind, TotalsQuery, parse_range_end, parse_range_start};
+use joulemux_protocol::Timestamp;
 use joulemux_receipts::{Audit, AuditError, Cosigned, Fault, FaultKind, Folder, Source, Trust, Witnessed};
 use serde::Serialize;
-use serde_json::{Value, json};
 
-use super::audit_report;
-use super::memory::Memory;
-use super::remote::Remote;
+use super::audit_report::{AuditOutcome, AuditedLog, AuditedLogs, ExtendedCheckpoint};
+use super::checkpoints::{CheckpointStore, SavedCheckpoint};
+use super::remote::RemoteLog;
+use crate::cli::error::UsageError;
+use crate::cli::io::{print, print_json};
 use crate::cli::settings::Settings;
-use crate::cli::{UsageError, print, read, report};
-
-const NOTE_IN_BUNDLE: &str = "/verificationMaterial/tlogEntries/0/inclusionProof/checkpoint/envelope";
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
@@ -39,11 +38,11 @@ pub(in crate::cli) struct Args {
     #[arg(long, env = "JOULEMUX_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// Total only what finished on this day (UTC) or later, or at this RFC 3339 time or later
-    #[arg(long, value_name = "DATE", value_parser = parse_first_moment)]
-    from: Option<u64>,
+    #[arg(long, value_name = "DATE", value_parser = parse_range_start)]
+    from: Option<Timestamp>,
     /// Total only what finished by the end of this day (UTC), or before this RFC 3339 time
-    #[arg(long, value_name = "DATE", value_parser = parse_last_moment)]
-    to: Option<u64>,
+    #[arg(long, value_name = "DATE", value_parser = parse_range_end)]
+    to: Option<Timestamp>,
     /// Group the totals by these, and always by method
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "fabric,operation,model,caller")]
     by: Vec<Dimension>,
@@ -56,285 +55,247 @@ pub(in crate::cli) struct Args {
 }
 
 fn parse_intensity(text: &str) -> Result<f64, &'static str> {
-    let intensity = text.parse::<f64>().ok().filter(|grams| grams.is_sign_positive() && *grams <= 1e4);
-    intensity.ok_or("use the grams of CO2e per kWh, from 0 to 10000, such as 350")
+    match text.parse::<f64>() {
+        Ok(grams) if grams.is_sign_positive() && grams <= 1e4 => Ok(grams),
+        _ => Err("use the grams of CO2e per kWh, from 0 to 10000, such as 350"),
+    }
 }
 
-/// What an audit has found in logs whose entries are all signed and in place.
+/// What `--json` prints. An audit that had to stop has no outcome, and a sound log no error.
 #[derive(Serialize)]
-struct Findings {
+struct AuditJson<'a> {
     verified: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
     #[serde(flatten)]
-    logs: Logs,
-    /// The other logs of the trust folder.
-    not_audited: Vec<String>,
-    grid_intensity_g_per_kwh: Option<f64>,
+    first_fault: Option<FirstFault>,
     #[serde(flatten)]
-    content: Report,
+    outcome: Option<&'a AuditOutcome>,
 }
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Logs {
-    One(Box<WholeLog>),
-    Several { logs: Vec<WholeLog> },
+enum FirstFault {
+    InLog { fault: String, entry: Option<u64> },
+    InContent { fault: FindingKind, entry: u64 },
 }
 
-#[derive(Serialize)]
-struct WholeLog {
-    origin: String,
-    entries: u64,
-    entries_by_type: BTreeMap<String, u64>,
-    checkpoint: String,
-    extends: Vec<Earlier>,
-    cosigned: Vec<Cosigned>,
-    /// The last entries, which no other node is known to have seen.
-    not_cosigned: u64,
-    remembered_in: Option<String>,
-}
-
-/// A checkpoint that the log was shown to extend.
-#[derive(Serialize)]
-struct Earlier {
-    file: String,
-    entries: u64,
+impl<'a> AuditJson<'a> {
+    fn new(outcome: &'a Result<AuditOutcome>) -> Self {
+        match outcome {
+            Ok(outcome) => {
+                let first = outcome.content.faults.first();
+                Self {
+                    verified: first.is_none(),
+                    error: first.map(ToString::to_string),
+                    first_fault: first.map(|first| FirstFault::InContent { fault: first.fault, entry: first.entry }),
+                    outcome: Some(outcome),
+                }
+            }
+            Err(error) => {
+                let first_fault = match error.downcast_ref() {
+                    Some(AuditError::Fault(Fault { kind, entry, .. })) => {
+                        Some(FirstFault::InLog { fault: kind.to_string().replace(' ', "_"), entry: *entry })
+                    }
+                    _ => None,
+                };
+                Self { verified: false, error: Some(format!("{error:#}")), first_fault, outcome: None }
+            }
+        }
+    }
 }
 
 pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
     if args.csv && settings.json {
         return Err(UsageError("pass either --csv or --json".into()).into());
     }
-    if args.from.zip(args.to).is_some_and(|(first_us, last_us)| first_us > last_us) {
+    if args.from.zip(args.to).is_some_and(|(first, last)| first > last) {
         return Err(UsageError("--from is not before --to, so nothing lies between them".into()).into());
     }
     let outcome = audit(args);
-    if settings.json
-        && let Err(error) = &outcome
-    {
-        let mut failure = json!({"verified": false, "error": format!("{error:#}")});
-        if let Some(AuditError::Fault(fault)) = error.downcast_ref() {
-            (failure["fault"], failure["entry"]) =
-                (json!(fault.kind.to_string().replace(' ', "_")), json!(fault.entry));
-        }
-        print(failure)?;
-    }
-    let findings = outcome?;
-    let (content, first_fault) = (&findings.content, findings.content.faults.first());
     if settings.json {
-        let mut all = json!(findings);
-        if let Some(first) = first_fault {
-            (all["error"], all["fault"], all["entry"]) =
-                (json!(first.to_string()), json!(first.fault), json!(first.entry));
-        }
-        print(all)?;
-    } else if args.csv {
-        caveats(&findings).into_iter().chain(audit_report::notes(content)).for_each(|note| eprintln!("note: {note}"));
-        print(audit_report::csv(content)?)?;
-    } else {
-        print(format!("{}\n\n{}", describe(&findings), audit_report::text(content, args.grid_intensity)))?;
+        print_json(&AuditJson::new(&outcome))?;
     }
-    match (first_fault, content.fault_count) {
+    let outcome = outcome?;
+    if args.csv {
+        for note in outcome.all_notes() {
+            eprintln!("note: {note}");
+        }
+        print(outcome.to_csv()?)?;
+    } else if !settings.json {
+        print(outcome.to_text())?;
+    }
+    match (outcome.content.faults.first(), outcome.content.fault_count) {
         (None, _) => Ok(()),
         (Some(only), 1) => bail!("{only}"),
         (Some(first), count) => bail!("{first} (the first of {count} faults)"),
     }
 }
 
-fn audit(args: &Args) -> Result<Findings> {
-    let (trust, memory) = (Trust::load(&args.trust)?, Memory::in_folder(args.state.as_deref())?);
-    let has_several = args.logs.len() > 1;
-    let blame = |place: &Path, error: anyhow::Error| {
-        if has_several { error.context(format!("the log at {}", place.display())) } else { error }
-    };
+fn audit(args: &Args) -> Result<AuditOutcome> {
+    let trust = Trust::load(&args.trust)?;
+    let store = CheckpointStore::new(args.state.as_deref())?;
+
     // Every list comes before any checkpoint, so that no log that is served is older than what is held of it.
-    let (mut sources, mut witnessed) = (Vec::new(), Vec::new());
+    let mut sources = Vec::new();
+    let mut witnessed = Vec::new();
     for place in &args.logs {
-        let source = source(place, args.token.clone(), &memory)?;
-        witnessed.push(Witnessed::fetch(&*source).map_err(|error| blame(place, error.into()))?);
+        let source = open_source(place, args.token.clone(), &store)?;
+        witnessed.push(args.name_log_in_error(place, Witnessed::fetch(&*source))?);
         sources.push(source);
     }
-    let opened = args.logs.iter().zip(&sources).map(|(place, source)| (place, Audit::open(&**source, &trust)));
-    let audits = opened.map(|(place, audit)| audit.map_err(|error| blame(place, error.into())));
-    let audits = audits.collect::<Result<Vec<_>>>()?;
-    let origins: Vec<String> = audits.iter().map(|audit| audit.origin().into()).collect();
-    if let Some((_, twice)) = origins.iter().enumerate().find(|(index, origin)| origins[..*index].contains(origin)) {
-        return Err(UsageError(format!("the log {twice} is given twice; give each node's once")).into());
+    let mut audits = Vec::new();
+    for (place, source) in args.logs.iter().zip(&sources) {
+        audits.push(args.name_log_in_error(place, Audit::open(&**source, &trust))?);
     }
+    let origins = distinct_origins(&audits)?;
     let mut since = Vec::new();
-    for path in &args.since {
-        since.extend(read_checkpoints(path)?.into_iter().map(|note| (path, note)));
+    for file in &args.since {
+        since.extend(SavedCheckpoint::read_all(file)?);
     }
 
+    let checker = LogChecker { args, trust: &trust, store, witnessed, origins, since };
     let query =
-        Query { first_us: args.from, last_us: args.to, by: args.by.clone(), grid_intensity: args.grid_intensity };
-    let (mut auditor, mut logs) = (Auditor::new(query)?, Vec::new());
-    for (mut audit, place) in audits.into_iter().zip(&args.logs) {
-        // A checkpoint of none of the logs is held against each, which says so.
-        let is_of_another =
-            |note: &str| origins.iter().any(|origin| origin != audit.origin() && note.lines().next() == Some(origin));
-        let since: Vec<_> = since.iter().filter(|(_, note)| !is_of_another(note)).collect();
-        let mut check = || {
-            let extends = check_history(&mut audit, &since, &memory)?;
-            let cosigned =
-                audit.check_witnessed(&witnessed, &trust, args.allow_behind).map_err(|error| match error {
-                    AuditError::Fault(Fault { kind: FaultKind::Rollback, .. }) if !args.allow_behind => anyhow!(error)
-                        .context("it was cut, or this copy is behind; give its URL, or pass --allow-behind"),
-                    error => error.into(),
-                })?;
-            let seen = cosigned.iter().filter(|line| line.checked).map(|line| line.entries).max();
-            let not_cosigned = audit.size() - seen.unwrap_or(0);
-            if has_several {
-                auditor.begin_log(audit.origin())?;
-            }
-            Ok(WholeLog { extends, cosigned, not_cosigned, ..check_entries(&mut audit, &mut auditor, &memory)? })
-        };
-        logs.push(check().map_err(|error| blame(place, error))?);
+        TotalsQuery { first: args.from, last: args.to, by: args.by.clone(), grid_intensity: args.grid_intensity };
+    let mut auditor = Auditor::new(query)?;
+    let mut logs = Vec::new();
+    for (place, audit) in args.logs.iter().zip(audits) {
+        logs.push(args.name_log_in_error(place, checker.check(audit, &mut auditor))?);
     }
-    let content = auditor.finish()?;
-    Ok(Findings {
-        verified: content.fault_count == 0,
-        logs: if has_several { Logs::Several { logs } } else { Logs::One(Box::new(logs.remove(0))) },
-        not_audited: trust
-            .origins()
-            .filter(|origin| !origins.iter().any(|own| own == origin))
-            .map(String::from)
-            .collect(),
+    let others = trust.origins().filter(|origin| !logs.iter().any(|log| log.origin == *origin));
+    Ok(AuditOutcome {
+        not_audited: others.map(String::from).collect(),
+        logs: AuditedLogs::new(logs),
         grid_intensity_g_per_kwh: args.grid_intensity,
-        content,
+        content: auditor.finish()?,
     })
 }
 
-fn check_entries(audit: &mut Audit<'_>, auditor: &mut Auditor, memory: &Memory) -> Result<WholeLog> {
-    let (progress, mut entries_by_type) =
-        (ProgressBar::new(audit.size()).with_finish(ProgressFinish::AndClear), BTreeMap::new());
+impl Args {
+    fn has_several_logs(&self) -> bool {
+        self.logs.len() > 1
+    }
+
+    fn name_log_in_error<T>(&self, place: &Path, result: Result<T, impl Into<anyhow::Error>>) -> Result<T> {
+        let result = result.map_err(Into::into);
+        if self.has_several_logs() { result.with_context(|| format!("the log at {}", place.display())) } else { result }
+    }
+}
+
+fn open_source(place: &Path, token: Option<String>, store: &CheckpointStore) -> Result<Box<dyn Source>> {
+    if let Some(url) = place.to_str()
+        && (url.starts_with("http://") || url.starts_with("https://"))
+    {
+        return Ok(Box::new(RemoteLog::find(url, token)?));
+    }
+    if !place.join("checkpoint").exists() {
+        let log = place.display();
+        bail!("{log} has no checkpoint; give a folder written by `joulemux log export DIR`, or an http(s) URL");
+    }
+    store.check_outside(place)?;
+    Ok(Box::new(Folder(place.into())))
+}
+
+fn distinct_origins(audits: &[Audit<'_>]) -> Result<Vec<String>, UsageError> {
+    let mut origins = Vec::new();
+    for audit in audits {
+        let origin = audit.origin().to_owned();
+        if origins.contains(&origin) {
+            return Err(UsageError(format!("the log {origin} is given twice; give each node's once")));
+        }
+        origins.push(origin);
+    }
+    Ok(origins)
+}
+
+/// All that each log is held against.
+struct LogChecker<'a> {
+    args: &'a Args,
+    trust: &'a Trust,
+    store: CheckpointStore,
+    /// What each of the logs' nodes has seen of the others.
+    witnessed: Vec<Witnessed>,
+    /// Of all the logs.
+    origins: Vec<String>,
+    since: Vec<SavedCheckpoint>,
+}
+
+impl LogChecker<'_> {
+    fn check(&self, mut audit: Audit<'_>, auditor: &mut Auditor) -> Result<AuditedLog> {
+        let extends = self.check_history(&mut audit)?;
+        let cosigned = self.check_witnessed(&mut audit)?;
+        let cosigned_entries = cosigned.iter().filter(|seen| seen.checked).map(|seen| seen.entries).max();
+        if self.args.has_several_logs() {
+            auditor.begin_log(audit.origin())?;
+        }
+        let entries_by_type = check_entries(&mut audit, auditor)?;
+        // A log with an entry out of place is never the next audit's measure. One with a false claim is, so
+        // that the claim cannot be taken back unseen.
+        let remembered_in = self.remember(&audit);
+        Ok(AuditedLog {
+            origin: audit.origin().into(),
+            entries: audit.size(),
+            entries_by_type,
+            checkpoint: audit.checkpoint().into(),
+            extends,
+            cosigned,
+            not_cosigned: audit.size() - cosigned_entries.unwrap_or(0),
+            remembered_in,
+        })
+    }
+
+    fn check_history(&self, audit: &mut Audit<'_>) -> Result<Vec<ExtendedCheckpoint>> {
+        let mut extends = Vec::new();
+        for saved in &self.since {
+            // A checkpoint of none of the logs is held against each, which says so.
+            if saved.origin() != audit.origin() && self.origins.iter().any(|origin| origin == saved.origin()) {
+                continue;
+            }
+            let file = saved.file.display().to_string();
+            let entries =
+                audit.check_extends(&saved.note).with_context(|| format!("against the checkpoint in {file}"))?;
+            extends.push(ExtendedCheckpoint { file, entries });
+        }
+        if let Some(last) = self.store.load(audit.origin())? {
+            let file = last.file.display().to_string();
+            let entries = audit.check_extends(&last.note).with_context(|| {
+                format!("against the last audit's checkpoint in {file} (another --state DIR starts afresh)")
+            })?;
+            extends.push(ExtendedCheckpoint { file, entries });
+        }
+        Ok(extends)
+    }
+
+    fn check_witnessed(&self, audit: &mut Audit<'_>) -> Result<Vec<Cosigned>> {
+        let allow_behind = self.args.allow_behind;
+        audit.check_witnessed(&self.witnessed, self.trust, allow_behind).map_err(|error| match error {
+            AuditError::Fault(Fault { kind: FaultKind::Rollback, .. }) if !allow_behind => {
+                anyhow!(error).context("it was cut, or this copy is behind; give its URL, or pass --allow-behind")
+            }
+            error => error.into(),
+        })
+    }
+
+    /// Returns the file that holds the checkpoint, if it could be written.
+    fn remember(&self, audit: &Audit<'_>) -> Option<String> {
+        let file = self.store.path(audit.origin()).display().to_string();
+        if let Err(error) = self.store.save(audit.origin(), audit.checkpoint()) {
+            eprintln!("warning: cannot remember the checkpoint in {file}: {error}; pass --state DIR");
+            return None;
+        }
+        Some(file)
+    }
+}
+
+/// Returns how many entries there are of each predicate type.
+fn check_entries(audit: &mut Audit<'_>, auditor: &mut Auditor) -> Result<BTreeMap<String, u64>> {
+    let progress = ProgressBar::new(audit.size()).with_finish(ProgressFinish::AndClear);
+    let mut entries_by_type = BTreeMap::new();
     audit.check_entries(|entry| {
         auditor.add(&entry)?;
         *entries_by_type.entry(entry.predicate_type).or_default() += 1;
         progress.inc(1);
         anyhow::Ok(())
     })?;
-    drop(progress);
-
-    // A log with an entry out of place is never the next audit's measure. One with a false claim is, so
-    // that the claim cannot be taken back unseen.
-    let (origin, checkpoint) = (audit.origin().to_owned(), audit.checkpoint().to_owned());
-    let path = memory.path(&origin).display().to_string();
-    let kept = memory.keep(&origin, &checkpoint);
-    if let Err(error) = &kept {
-        eprintln!("warning: cannot remember the checkpoint in {path}: {error}; pass --state DIR");
-    }
-    let (entries, remembered_in) = (audit.size(), kept.is_ok().then_some(path));
-    Ok(WholeLog {
-        origin,
-        entries,
-        entries_by_type,
-        checkpoint,
-        extends: Vec::new(),
-        cosigned: Vec::new(),
-        not_cosigned: entries,
-        remembered_in,
-    })
-}
-
-fn source(place: &Path, token: Option<String>, memory: &Memory) -> Result<Box<dyn Source>> {
-    if let Some(url) = place.to_str().filter(|log| log.starts_with("http://") || log.starts_with("https://")) {
-        return Ok(Box::new(Remote::find(url, token)?));
-    }
-    if !place.join("checkpoint").exists() {
-        let log = place.display();
-        bail!("{log} has no checkpoint; give a folder written by `joulemux log export DIR`, or an http(s) URL");
-    }
-    memory.check_outside(place)?;
-    Ok(Box::new(Folder(place.into())))
-}
-
-fn check_history(audit: &mut Audit<'_>, since: &[&(&PathBuf, String)], memory: &Memory) -> Result<Vec<Earlier>> {
-    let mut extends = Vec::new();
-    for (path, note) in since {
-        let file = path.display().to_string();
-        let entries = audit.check_extends(note).with_context(|| format!("against the checkpoint in {file}"))?;
-        extends.push(Earlier { file, entries });
-    }
-    if let Some(note) = memory.recall(audit.origin())? {
-        let file = memory.path(audit.origin()).display().to_string();
-        let context = || format!("against the last audit's checkpoint in {file} (another --state DIR starts afresh)");
-        extends.push(Earlier { entries: audit.check_extends(&note).with_context(context)?, file });
-    }
-    Ok(extends)
-}
-
-/// A checkpoint file, or the checkpoints in a bundle, a job response or an audit's JSON.
-fn read_checkpoints(path: &Path) -> Result<Vec<String>> {
-    let bytes = read(path)?;
-    let Ok(json) = serde_json::from_slice::<Value>(&bytes) else {
-        return Ok(vec![String::from_utf8_lossy(&bytes).into_owned()]);
-    };
-    let note = |json: &Value| {
-        let note = json.get("receipt").unwrap_or(json).pointer(NOTE_IN_BUNDLE).or(json.get("checkpoint"));
-        note?.as_str().map(String::from)
-    };
-    let logs =
-        json["logs"].as_array().filter(|logs| !logs.is_empty()).map_or(std::slice::from_ref(&json), Vec::as_slice);
-    let notes = logs.iter().map(note).collect::<Option<_>>();
-    notes.with_context(|| format!("{} is neither a checkpoint nor a receipt", path.display()))
-}
-
-impl Logs {
-    fn all(&self) -> &[WholeLog] {
-        match self {
-            Self::One(log) => std::slice::from_ref(log),
-            Self::Several { logs } => logs,
-        }
-    }
-}
-
-/// What an audit of a cluster has left out.
-fn caveats(Findings { logs, not_audited, .. }: &Findings) -> Vec<String> {
-    let others = (!not_audited.is_empty()).then(|| {
-        format!(
-            "The trust folder has other logs: {}. Give them too, or what they cosigned is not checked, and an \
-             attempt whose job ended there may count as a job.",
-            not_audited.join(", ")
-        )
-    });
-    let behind = logs.all().iter().filter_map(|WholeLog { origin, entries, cosigned, .. }| {
-        let seen = cosigned.iter().filter(|line| !line.checked).map(|line| line.entries).max()?;
-        Some(format!("{origin} has had {seen} entries, and this copy has {entries}. Audit the rest another time."))
-    });
-    others.into_iter().chain(behind).collect()
-}
-
-fn describe(findings: &Findings) -> String {
-    let logs = findings.logs.all();
-    let subject = if logs.len() == 1 { "The log is" } else { "The logs are" };
-    let headline = match findings.verified {
-        true => format!("{subject} valid."),
-        false => format!("{subject} NOT valid: the entries are signed and in place, but they cannot all be true."),
-    };
-    [headline]
-        .into_iter()
-        .chain(logs.iter().map(describe_log))
-        .chain(caveats(findings))
-        .collect::<Vec<_>>()
-        .join("\n\n")
-}
-
-fn describe_log(log: &WholeLog) -> String {
-    let mut rows = vec![("log", log.origin.clone()), ("entries", log.entries.to_string())];
-    rows.extend(
-        log.entries_by_type.iter().map(|(name, count)| ("", format!("{count} {}", report::text(&json!(name))))),
-    );
-    let earlier =
-        |Earlier { file, entries }: &Earlier| ("extends", format!("the checkpoint of size {entries} in {file}"));
-    rows.extend(log.extends.iter().map(earlier));
-    let cosigned: Vec<_> = log.cosigned.iter().filter(|line| line.checked).collect();
-    if log.extends.is_empty() && cosigned.is_empty() {
-        rows.push(("extends", "no earlier checkpoint was at hand, so a rollback or a fork would not show".into()));
-    }
-    rows.extend(cosigned.iter().map(|line| ("cosigned", format!("at size {} by {}", line.entries, line.witness))));
-    if !cosigned.is_empty() && log.not_cosigned > 0 {
-        rows.push(("", format!("the last {} entries by nobody", log.not_cosigned)));
-    }
-    rows.extend(log.remembered_in.iter().map(|file| ("remembered", format!("in {file}"))));
-    report::table(&rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect::<Vec<_>>())
+    Ok(entries_by_type)
 }

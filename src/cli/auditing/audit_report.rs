@@ -1,132 +1,283 @@
-//! An audit's faults, books and totals, as text and as CSV.
+//! What an audit found, as JSON, as text and as CSV.
+
+use std::collections::BTreeMap;
+use std::slice;
 
 use anyhow::Result;
-use joulemux_engine::{Balance, Doubt, Report, Wasted};
-use serde_json::{Value, json};
+use joulemux_audit::{AuditReport, Balance, EnergySum, GroupKey, SuspectResults, Total};
+use joulemux_receipts::Cosigned;
+use serde::Serialize;
 
-use crate::cli::report::{self, quantity};
+use crate::cli::report::{self, csv_text, joules, labelled, printable, seconds, table};
 
-const LABELS: [&str; 6] = ["account", "fabric", "operation", "model", "caller", "method"];
-const FIGURES: [&str; 5] = ["entries", "above_idle_uj", "uncertainty_uj", "total_uj", "co2e_g"];
+const KEY_COLUMNS: [&str; 6] = ["account", "fabric", "operation", "model", "caller", "method"];
+const SUM_COLUMNS: [&str; 5] = ["entries", "above_idle_uj", "uncertainty_uj", "total_uj", "co2e_g"];
 /// How many of the jobs in doubt a note names.
-const MAX_NAMED: usize = 3;
+const MAX_NAMED_JOBS: usize = 3;
 
-fn joules(energy_uj: u64) -> String {
-    quantity(&json!(energy_uj), "J")
+/// What an audit has found in logs whose entries are all signed and in place.
+#[derive(Serialize)]
+pub(super) struct AuditOutcome {
+    #[serde(flatten)]
+    pub(super) logs: AuditedLogs,
+    /// The other logs of the trust folder.
+    pub(super) not_audited: Vec<String>,
+    pub(super) grid_intensity_g_per_kwh: Option<f64>,
+    #[serde(flatten)]
+    pub(super) content: AuditReport,
 }
 
-fn in_log(name: &str, log: Option<&str>) -> String {
-    report::text(&json!(log.map_or_else(|| name.into(), |log| format!("{name} of {log}"))))
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum AuditedLogs {
+    One(Box<AuditedLog>),
+    Several { logs: Vec<AuditedLog> },
 }
 
-pub(super) fn csv(found: &Report) -> Result<String> {
-    let (columns, mut writer) = ([&LABELS[..], &FIGURES].concat(), csv::Writer::from_writer(Vec::new()));
-    writer.write_record(&columns)?;
-    for total in found.totals.iter().map(|total| json!(total)) {
-        writer.write_record(columns.iter().map(|column| report::csv_cell(&total[column])))?;
+#[derive(Serialize)]
+pub(super) struct AuditedLog {
+    pub(super) origin: String,
+    pub(super) entries: u64,
+    pub(super) entries_by_type: BTreeMap<String, u64>,
+    pub(super) checkpoint: String,
+    pub(super) extends: Vec<ExtendedCheckpoint>,
+    pub(super) cosigned: Vec<Cosigned>,
+    /// The last entries, which no other node is known to have seen.
+    pub(super) not_cosigned: u64,
+    pub(super) remembered_in: Option<String>,
+}
+
+/// A checkpoint that the log was shown to extend.
+#[derive(Serialize)]
+pub(super) struct ExtendedCheckpoint {
+    pub(super) file: String,
+    pub(super) entries: u64,
+}
+
+impl AuditOutcome {
+    pub(super) fn to_text(&self) -> String {
+        let logs = self.logs.as_slice();
+        let subject = if logs.len() == 1 { "The log is" } else { "The logs are" };
+        let verdict = match self.content.fault_count {
+            0 => "valid.",
+            _ => "NOT valid: the entries are signed and in place, but they cannot all be true.",
+        };
+        let mut sections = vec![format!("{subject} {verdict}")];
+        sections.extend(logs.iter().map(AuditedLog::to_text));
+        sections.extend(self.cluster_notes());
+        sections.push(faults_text(&self.content));
+        sections.push(balances_text(&self.content.balances));
+        sections.push(totals_text(&self.content));
+        if let Some(grams) = self.grid_intensity_g_per_kwh {
+            sections.push(format!(
+                "CO2e is the energy \"in all\" at {grams} g/kWh. That leaves out the rest of the machine, its \
+                 cooling and its making."
+            ));
+        }
+        let notes: Vec<_> = content_notes(&self.content).iter().map(|note| format!("note: {note}")).collect();
+        sections.push(notes.join("\n"));
+        sections.retain(|section| !section.is_empty());
+        sections.join("\n\n")
     }
-    Ok(String::from_utf8(writer.into_inner()?)?.trim_end().into())
+
+    /// Only the totals.
+    pub(super) fn to_csv(&self) -> Result<String> {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        writer.write_record(KEY_COLUMNS.iter().chain(&SUM_COLUMNS))?;
+        for Total { key, sum } in &self.content.totals.groups {
+            let labels = key_cells(key).map(|label| csv_text(&label.unwrap_or_default()));
+            writer.serialize((labels, sum.entries, sum.above_idle_uj, sum.uncertainty_uj, sum.total_uj, sum.co2e_g))?;
+        }
+        Ok(String::from_utf8(writer.into_inner()?)?.trim_end().into())
+    }
+
+    /// What is no fault, but limits what the audit shows.
+    pub(super) fn all_notes(&self) -> Vec<String> {
+        [self.cluster_notes(), content_notes(&self.content)].concat()
+    }
+
+    /// What an audit of a cluster has left out.
+    fn cluster_notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if !self.not_audited.is_empty() {
+            notes.push(format!(
+                "The trust folder has other logs: {}. Give them too, or what they cosigned is not checked, and an \
+                 attempt whose job ended there may count as a job.",
+                self.not_audited.join(", ")
+            ));
+        }
+        for AuditedLog { origin, entries, cosigned, .. } in self.logs.as_slice() {
+            if let Some(seen) = cosigned.iter().filter(|seen| !seen.checked).map(|seen| seen.entries).max() {
+                notes.push(format!(
+                    "{origin} has had {seen} entries, and this copy has {entries}. Audit the rest another time."
+                ));
+            }
+        }
+        notes
+    }
 }
 
-pub(super) fn text(found: &Report, grid_intensity: Option<f64>) -> String {
-    let mut faults: Vec<_> = found.faults.iter().map(|fault| format!("fault: {fault}")).collect();
-    let unlisted = found.fault_count - faults.len() as u64;
-    faults.extend((unlisted > 0).then(|| format!("and {unlisted} more")));
-    let carbon = grid_intensity.map(|grams| {
-        format!(
-            "CO2e is the energy \"in all\" at {grams} g/kWh. That leaves out the rest of the machine, its cooling and its making."
-        )
-    });
-    let notes: Vec<_> = notes(found).iter().map(|note| format!("note: {note}")).collect();
-    let sections =
-        [faults.join("\n"), books(&found.books), totals(found), carbon.unwrap_or_default(), notes.join("\n")];
-    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
+impl AuditedLogs {
+    pub(super) fn new(mut logs: Vec<AuditedLog>) -> Self {
+        if logs.len() == 1 { Self::One(Box::new(logs.remove(0))) } else { Self::Several { logs } }
+    }
+
+    fn as_slice(&self) -> &[AuditedLog] {
+        match self {
+            Self::One(log) => slice::from_ref(log),
+            Self::Several { logs } => logs,
+        }
+    }
 }
 
-/// What is no fault, but limits what the audit shows.
-pub(super) fn notes(found: &Report) -> Vec<String> {
+impl AuditedLog {
+    fn to_text(&self) -> String {
+        let mut rows = vec![("log", self.origin.clone()), ("entries", self.entries.to_string())];
+        for (predicate_type, count) in &self.entries_by_type {
+            rows.push(("", format!("{count} {}", printable(predicate_type))));
+        }
+        for ExtendedCheckpoint { file, entries } in &self.extends {
+            rows.push(("extends", format!("the checkpoint of size {entries} in {file}")));
+        }
+        let cosigned: Vec<_> = self.cosigned.iter().filter(|seen| seen.checked).collect();
+        if self.extends.is_empty() && cosigned.is_empty() {
+            rows.push(("extends", "no earlier checkpoint was at hand, so a rollback or a fork would not show".into()));
+        }
+        for Cosigned { witness, entries, .. } in &cosigned {
+            rows.push(("cosigned", format!("at size {entries} by {witness}")));
+        }
+        if !cosigned.is_empty() && self.not_cosigned > 0 {
+            rows.push(("", format!("the last {} entries by nobody", self.not_cosigned)));
+        }
+        if let Some(file) = &self.remembered_in {
+            rows.push(("remembered", format!("in {file}")));
+        }
+        table(&labelled(rows))
+    }
+}
+
+fn faults_text(content: &AuditReport) -> String {
+    let mut lines: Vec<_> = content.faults.iter().map(|fault| format!("fault: {fault}")).collect();
+    let unlisted = content.fault_count - lines.len() as u64;
+    if unlisted > 0 {
+        lines.push(format!("and {unlisted} more"));
+    }
+    lines.join("\n")
+}
+
+fn content_notes(content: &AuditReport) -> Vec<String> {
     let mut notes = Vec::new();
-    for Balance { log, domain, unstated_uj, uncovered_us, .. } in &found.books {
-        let domain = in_log(domain, log.as_deref());
-        if *unstated_uj > 0 {
+    for balance in &content.balances {
+        let domain = name_in_log(&balance.domain, balance.log.as_deref());
+        if balance.unstated_uj > 0 {
             notes.push(format!(
                 "{} on {domain} could not be balanced, as no meter statement covers its time. That is expected of \
                  a process's first moments, and of the last seconds of one that still runs or that crashed.",
-                joules(*unstated_uj)
+                joules(balance.unstated_uj)
             ));
         }
-        if *uncovered_us > 0 {
-            notes.push(format!("the counter of {domain} did not work for {}.", quantity(&json!(uncovered_us), "s")));
+        if balance.uncovered_us > 0 {
+            notes.push(format!("the counter of {domain} did not work for {}.", seconds(balance.uncovered_us)));
         }
     }
-    for Doubt { log, entry, fabric, since, count, job_ids, .. } in &found.in_doubt {
-        let fabric = in_log(fabric, log.as_deref());
-        let named = job_ids.iter().take(MAX_NAMED).map(|id| format!(" {id}")).collect::<String>();
-        let more = if job_ids.len() > MAX_NAMED { " and others, which --json names" } else { "" };
-        let note = format!(
+    for SuspectResults { log, entry, fabric, since, count, job_ids } in &content.in_doubt {
+        let fabric = name_in_log(fabric, log.as_deref());
+        let named: String = job_ids.iter().take(MAX_NAMED_JOBS).map(|id| format!(" {}", printable(id))).collect();
+        let more = if job_ids.len() > MAX_NAMED_JOBS { " and others, which --json names" } else { "" };
+        notes.push(format!(
             "{fabric} was quarantined at entry {entry}, and was last seen to be right at {since}. \
              Results in doubt ({count}):{named}{more}"
-        );
-        notes.push(report::text(&json!(note)));
-    }
-    if let Wasted { without_receipt: count @ 1.., .. } = found.wasted {
-        notes.push(format!(
-            "lost attempts ({count}) have no receipt here, as when a node is killed. Their wasted energy is unknown, \
-             and is in no total."
         ));
     }
-    if found.unknown_entries > 0 {
-        let count = found.unknown_entries;
+    if content.wasted.without_receipt > 0 {
+        notes.push(format!(
+            "lost attempts ({}) have no receipt here, as when a node is killed. Their wasted energy is unknown, \
+             and is in no total.",
+            content.wasted.without_receipt
+        ));
+    }
+    if content.unknown_entries > 0 {
+        let count = content.unknown_entries;
         notes.push(format!("the content of entries of unknown types ({count}) was not checked; upgrade joulemux."));
     }
     notes
 }
 
-fn books(balances: &[Balance]) -> String {
+fn name_in_log(name: &str, log: Option<&str>) -> String {
+    match log {
+        Some(log) => printable(&format!("{name} of {log}")),
+        None => printable(name),
+    }
+}
+
+fn balances_text(balances: &[Balance]) -> String {
     if balances.is_empty() {
         return "The log has no meter statement and bills nothing from a counter, so it has no books to balance."
             .into();
     }
     let header = ["domain", "periods", "meter", "measured or apportioned", "calibrated"];
-    let row = |books: &Balance| {
-        let calibrated = format!("{} ± {}", joules(books.calibrated_uj), joules(books.calibrated_uncertainty_uj));
-        let domain = in_log(&books.domain, books.log.as_deref());
-        vec![domain, books.periods.to_string(), joules(books.meter_uj), joules(books.counted_uj), calibrated]
-    };
-    report::table(&[header.map(String::from).into()].into_iter().chain(balances.iter().map(row)).collect::<Vec<_>>())
+    let mut rows = vec![header.map(String::from).into()];
+    for balance in balances {
+        rows.push(vec![
+            name_in_log(&balance.domain, balance.log.as_deref()),
+            balance.periods.to_string(),
+            joules(balance.meter_uj),
+            joules(balance.counted_uj),
+            format!("{} ± {}", joules(balance.calibrated_uj), joules(balance.calibrated_uncertainty_uj)),
+        ]);
+    }
+    table(&rows)
 }
 
-fn totals(found: &Report) -> String {
-    if found.totals.is_empty() {
-        return "No energy is billed for these dates.".into();
+fn totals_text(content: &AuditReport) -> String {
+    let totals = &content.totals;
+    let Some(first) = totals.groups.first() else { return "No energy is billed for these dates.".into() };
+    let keys: Vec<_> = totals.groups.iter().map(|total| key_cells(&total.key)).collect();
+    let columns: Vec<_> =
+        (0..KEY_COLUMNS.len()).filter(|&column| keys.iter().any(|key| key[column].is_some())).collect();
+
+    let mut header: Vec<_> = columns.iter().map(|&column| KEY_COLUMNS[column]).collect();
+    header.extend(["entries", "above idle", "in all"]);
+    if first.sum.co2e_g.is_some() {
+        header.push("CO2e");
     }
-    let totals: Vec<Value> = found.totals.iter().map(|total| json!(total)).collect();
-    let labels: Vec<&str> =
-        LABELS.into_iter().filter(|label| totals.iter().any(|total| !total[label].is_null())).collect();
-    let with_carbon = !totals[0]["co2e_g"].is_null();
-    let figures = |amount: &Value| {
-        let [above_idle, uncertainty, all] =
-            ["above_idle_uj", "uncertainty_uj", "total_uj"].map(|figure| quantity(&amount[figure], "J"));
-        let carbon = amount["co2e_g"].as_f64().map(grams);
-        [amount["entries"].to_string(), format!("{above_idle} ± {uncertainty}"), all].into_iter().chain(carbon)
-    };
-    let header = ["entries", "above idle", "in all"].into_iter().chain(with_carbon.then_some("CO2e"));
-    let mut rows: Vec<Vec<String>> = vec![labels.iter().copied().chain(header).map(String::from).collect()];
-    for total in &totals {
-        let cells =
-            labels.iter().map(|label| if total[label].is_null() { "-".into() } else { report::text(&total[label]) });
-        rows.push(cells.chain(figures(total)).collect());
+    let mut rows = vec![header.into_iter().map(String::from).collect()];
+    for (key, total) in keys.iter().zip(&totals.groups) {
+        let labels = columns.iter().map(|&column| printable(key[column].as_deref().unwrap_or("-")));
+        rows.push(labels.chain(sum_cells(&total.sum)).collect());
     }
     rows.push(Vec::new());
-    let wasted = (found.wasted.attempts > 0).then(|| ("all wasted", json!(found.wasted_energy)));
-    for (account, sums) in [("all jobs", json!(found.job_energy))].into_iter().chain(wasted) {
-        for (name, sum) in [("from counters", &sums["from_counters"]), ("estimated", &sums["estimated"])] {
-            let mut cells = vec![String::new(); labels.len()];
-            (cells[0], cells[labels.len() - 1]) = (account.into(), name.into());
-            rows.push(cells.into_iter().chain(figures(sum)).collect());
+
+    let mut categories = vec![("all jobs", &totals.job_energy)];
+    if content.wasted.with_receipt > 0 {
+        categories.push(("all wasted", &totals.wasted_energy));
+    }
+    for (category, energy) in categories {
+        for (source, sum) in [("from counters", &energy.from_counters), ("estimated", &energy.estimated)] {
+            // The first column is always the account, and the last the method.
+            let mut cells = vec![String::from(category)];
+            cells.resize(columns.len() - 1, String::new());
+            cells.push(source.into());
+            cells.extend(sum_cells(sum));
+            rows.push(cells);
         }
     }
-    report::table(&rows)
+    table(&rows)
+}
+
+/// In the order of [`KEY_COLUMNS`].
+fn key_cells(key: &GroupKey) -> [Option<String>; 6] {
+    let GroupKey { category, fabric, operation, model, caller, method } = key.clone();
+    [Some(report::name(category)), fabric, operation, model, caller, Some(report::name(method))]
+}
+
+fn sum_cells(sum: &EnergySum) -> Vec<String> {
+    let above_idle = format!("{} ± {}", joules(sum.above_idle_uj), joules(sum.uncertainty_uj));
+    let mut cells = vec![sum.entries.to_string(), above_idle, joules(sum.total_uj)];
+    if let Some(mass_g) = sum.co2e_g {
+        cells.push(grams(mass_g));
+    }
+    cells
 }
 
 fn grams(mass_g: f64) -> String {

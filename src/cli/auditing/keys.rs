@@ -1,13 +1,12 @@
 //! `joulemux keys`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use joulemux_receipts::PublicKeys;
-use serde_json::json;
 
 use crate::cli::backend::Backend;
-use crate::cli::print;
+use crate::cli::io::{print, print_json};
 use crate::cli::settings::Settings;
 
 #[derive(clap::Subcommand)]
@@ -21,28 +20,36 @@ pub(in crate::cli) enum Command {
 impl Command {
     pub(super) fn run(self, settings: &Settings) -> Result<()> {
         // Also for a rotation, so that a mistyped folder is an error and not a new log.
-        let mut keys = PublicKeys::load(&settings.engine.data_dir)?;
-        let outcome = match self {
-            Self::Export { dir } => {
-                keys.export(&dir)?;
-                let others = Some(keys.peer_count()).filter(|&count| count > 0);
-                let others = others.map(|count| format!(" and of the other nodes ({count})")).unwrap_or_default();
-                format!("wrote the public keys of {}{others} to {}", keys.origin(), dir.display())
-            }
-            Self::Rotate => {
-                keys = match Backend::reach(&settings.engine)? {
-                    Backend::Local(engine) => engine.log().rotate()?.clone(),
-                    Backend::Service(service) => serde_json::from_str(&service.post("/v1/keys/rotate", "")?)?,
-                };
-                format!(
-                    "{} signs the receipts of {} from entry {} on\n\
-                     Back up the keys folder, and give auditors a new `joulemux keys export DIR`.",
-                    keys.key_id(),
-                    keys.origin(),
-                    keys.first_index()
-                )
-            }
-        };
-        if settings.json { print(json!(keys)) } else { print(outcome) }
+        let keys = PublicKeys::load(&settings.engine.data_dir)?;
+        match self {
+            Self::Export { dir } => export(settings, &keys, &dir),
+            Self::Rotate => rotate(settings),
+        }
     }
+}
+
+fn export(settings: &Settings, keys: &PublicKeys, dir: &Path) -> Result<()> {
+    keys.export(dir)?;
+    if settings.json {
+        return print_json(keys);
+    }
+    let others = match keys.peer_count() {
+        0 => String::new(),
+        count => format!(" and of the other nodes ({count})"),
+    };
+    print(format!("wrote the public keys of {}{others} to {}", keys.origin(), dir.display()))
+}
+
+fn rotate(settings: &Settings) -> Result<()> {
+    let keys = Backend::reach(&settings.engine)?.rotate_keys()?;
+    if settings.json {
+        return print_json(&keys);
+    }
+    print(format!(
+        "{} signs the receipts of {} from entry {} on\n\
+         Back up the keys folder, and give auditors a new `joulemux keys export DIR`.",
+        keys.key_id(),
+        keys.origin(),
+        keys.first_index()
+    ))
 }

@@ -2,8 +2,8 @@
 
 mod audit;
 mod audit_report;
+mod checkpoints;
 mod keys;
-mod memory;
 mod remote;
 mod verify;
 
@@ -11,9 +11,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use joulemux_receipts::{Exported, Reader};
-use serde_json::json;
 
-use super::print;
+use super::io::{print, print_json};
 use super::settings::Settings;
 
 #[derive(clap::Subcommand)]
@@ -50,7 +49,7 @@ impl Command {
 fn export_log(settings: &Settings, dir: &Path) -> Result<()> {
     let exported = Reader::open(&settings.engine.data_dir)?.export(dir)?;
     if settings.json {
-        return print(json!(exported));
+        return print_json(&exported);
     }
     let Exported { origin, entries, new_entries } = exported;
     print(format!("{} holds the log {origin} (entries: {entries}, new: {new_entries})", dir.display()))

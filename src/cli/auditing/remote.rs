@@ -11,27 +11,28 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
-use crate::cli::UsageError;
+use crate::cli::error::UsageError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const FILE_TIMEOUT: Duration = Duration::from_secs(600);
 /// A long audit of a busy service will meet a moment of overload.
-const PAUSES_S: [u64; 4] = [1, 2, 4, 8];
+const RETRY_DELAYS_S: [u64; 4] = [1, 2, 4, 8];
 
-pub(super) struct Remote {
+pub(super) struct RemoteLog {
     agent: Agent,
     base_url: String,
     token: Option<String>,
 }
 
-impl Remote {
+impl RemoteLog {
     /// Takes the URL of a service, or of the folder that holds `checkpoint`.
     pub(super) fn find(url: &str, token: Option<String>) -> Result<Self> {
         let uri: Uri = url.parse().map_err(|error| UsageError(format!("{url} is not a URL: {error}")))?;
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let proxy = if is_local { None } else { Proxy::try_from_env() };
         let config = Agent::config_builder()
-            .proxy(Proxy::try_from_env().filter(|_| !is_local))
+            .proxy(proxy)
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .http_status_as_error(false)
             .accept_encoding("gzip")
@@ -57,9 +58,9 @@ impl Remote {
     }
 }
 
-impl Source for Remote {
+impl Source for RemoteLog {
     fn fetch(&self, path: &str) -> io::Result<Option<Box<dyn Read>>> {
-        let mut pauses_s = PAUSES_S.into_iter();
+        let mut delays_s = RETRY_DELAYS_S.into_iter();
         loop {
             let mut request = self.agent.get(format!("{}/{path}", self.base_url));
             if let Some(token) = &self.token {
@@ -70,8 +71,8 @@ impl Source for Remote {
             let advice = match status.as_u16() {
                 200 => return decoded_body(response).map(Some),
                 404 => return Ok(None),
-                429 | 503 if let Some(pause_s) = pauses_s.next() => {
-                    std::thread::sleep(Duration::from_secs(pause_s));
+                429 | 503 if let Some(delay_s) = delays_s.next() => {
+                    std::thread::sleep(Duration::from_secs(delay_s));
                     continue;
                 }
                 401 | 403 => "; pass a token with the role `auditor` in --token or JOULEMUX_TOKEN",

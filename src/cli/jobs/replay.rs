@@ -3,14 +3,17 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use joulemux_engine::{Evidence, ReplayError, Replayed};
+use joulemux_audit::{Difference, ReplayError, ReplayFiles, ReplayReport, SentRequest, TokenCounts};
+use joulemux_protocol::{JobOutcome, Op};
 use joulemux_receipts::Trust;
-use serde::Deserialize;
+use joulemux_util::text::strip_bom;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
+use crate::cli::io::{print, print_json, read};
+use crate::cli::progress;
+use crate::cli::report::{labelled, printable, seconds, table};
 use crate::cli::settings::Settings;
-use crate::cli::{print, progress, read, report};
 use crate::http::openai::jobs_of;
 
 const LIMITS: &str =
@@ -38,90 +41,133 @@ pub(in crate::cli) struct Args {
 
 /// The fields that tell the kinds of file apart.
 #[derive(Default, Deserialize)]
-struct Marks {
+struct FileKindFields {
     op: Option<IgnoredAny>,
     salt: Option<IgnoredAny>,
     choices: Option<IgnoredAny>,
     model: Option<IgnoredAny>,
 }
 
-impl Marks {
-    /// What cannot be read has no marks, and is left to the parser that will say why.
+impl FileKindFields {
+    /// What cannot be read has none, and is left to the parser that will say why.
     fn of(file: &[u8]) -> Self {
-        serde_json::from_slice(file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file)).unwrap_or_default()
+        serde_json::from_slice(strip_bom(file)).unwrap_or_default()
+    }
+}
+
+/// What `--json` prints.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum ReplayJson<'a> {
+    Agreed {
+        replayed: bool,
+        id: &'a str,
+        op: Op,
+        request_checked: bool,
+        fabric: &'a str,
+        digest: &'a str,
+        run_us: u64,
+        prompt_tokens: Option<usize>,
+        tokens: Option<usize>,
+        tokens_per_second: Option<f64>,
+    },
+    Failed {
+        replayed: bool,
+        differs: Option<Difference>,
+        error: String,
+    },
+}
+
+impl<'a> ReplayJson<'a> {
+    fn new(outcome: &'a Result<ReplayReport, ReplayError>, files: ReplayFiles<'_>) -> Self {
+        match outcome {
+            Ok(report) => Self::Agreed {
+                replayed: true,
+                id: &report.receipt.id,
+                op: report.receipt.op,
+                request_checked: files.request.is_some(),
+                fabric: &report.fabric,
+                digest: &report.digest,
+                run_us: run_us(report),
+                prompt_tokens: report.tokens.map(|tokens| tokens.prompt),
+                tokens: report.tokens.map(|tokens| tokens.generated),
+                tokens_per_second: report.tokens.map(|tokens| tokens_per_second(tokens, report)),
+            },
+            Err(error) => {
+                let differs = match error {
+                    ReplayError::Differs(difference, _) => Some(*difference),
+                    ReplayError::Receipt(_) | ReplayError::Impossible(_) => None,
+                };
+                Self::Failed { replayed: false, differs, error: error.to_string() }
+            }
+        }
     }
 }
 
 pub(super) fn replay(settings: &Settings, args: &Args) -> Result<()> {
-    let (trust, response) = (Trust::load(&args.trust)?, read(&args.response)?);
-    if Marks::of(&response).choices.is_some() {
+    let trust = Trust::load(&args.trust)?;
+    let response = read(&args.response)?;
+    if FileKindFields::of(&response).choices.is_some() {
         bail!("a completion holds no receipt; replay what GET /v1/jobs/ID returns, where ID is its usage.receipt_id");
     }
-    let (mut transcript, mut requests) = (args.transcript.as_deref().map(read).transpose()?, Vec::new());
+    let mut transcript = args.transcript.as_deref().map(read).transpose()?;
+    let mut request = None;
     if let Some(path) = &args.request {
         let file = read(path)?;
-        match Marks::of(&file) {
-            Marks { op: None, salt: Some(_), .. } if transcript.is_none() => transcript = Some(file),
-            Marks { op: None, model: Some(_), .. } => {
+        match FileKindFields::of(&file) {
+            FileKindFields { op: None, salt: Some(_), .. } if transcript.is_none() => transcript = Some(file),
+            FileKindFields { op: None, model: Some(_), .. } => {
                 let jobs = jobs_of(&file).with_context(|| path.display().to_string())?;
-                requests.extend(jobs.iter().map(|job| job.to_string().into_bytes()));
+                request = Some(SentRequest::Completion(jobs));
             }
-            _ => requests.push(file),
+            _ => request = Some(SentRequest::Job(file)),
         }
     }
     let inputs = args.input.iter().map(|path| read(path)).collect::<Result<Vec<_>>>()?;
-    let evidence = Evidence {
+    let files = ReplayFiles {
         response: &response,
-        requests: &requests,
+        request: request.as_ref(),
         transcript: transcript.as_deref(),
         inputs: &inputs,
         model: args.model.as_deref(),
     };
-    let outcome = joulemux_engine::replay(evidence, &trust, &settings.engine, &progress::reporter());
-    if let (Err(error), true) = (&outcome, settings.json) {
-        let differs = if let ReplayError::Differs(what, _) = error { Some(what) } else { None };
-        print(json!({"replayed": false, "differs": differs, "error": error.to_string()}))?;
+
+    let outcome = joulemux_audit::replay(files, &trust, || settings.engine.open_one_fabric(), &progress::reporter());
+    if settings.json {
+        print_json(&ReplayJson::new(&outcome, files))?;
     }
-    show(&outcome?, args.request.is_some() && !requests.is_empty(), settings.json)
+    let report = outcome?;
+    if !settings.json {
+        print(describe(&report, files))?;
+    }
+    Ok(())
 }
 
-fn show(replayed: &Replayed, request_checked: bool, as_json: bool) -> Result<()> {
-    let Replayed { predicate, fabric, digest, duration, tokens } = replayed;
-    let run_us = json!(duration.as_micros() as u64);
-    let rate = tokens.map(|(_, generated)| generated as f64 / duration.as_secs_f64());
-    if as_json {
-        return print(json!({
-            "replayed": true,
-            "id": predicate["id"],
-            "op": predicate["op"],
-            "request_checked": request_checked,
-            "fabric": fabric,
-            "digest": digest,
-            "run_us": run_us,
-            "prompt_tokens": tokens.map(|(prompt, _)| prompt),
-            "tokens": tokens.map(|(_, generated)| generated),
-            "tokens_per_second": rate,
-        }));
-    }
-    let claim = |field: &str| report::text(&predicate[field]);
+fn describe(report: &ReplayReport, files: ReplayFiles<'_>) -> String {
+    let receipt = &report.receipt;
+    let ended = if receipt.status == JobOutcome::Cancelled { "was cancelled" } else { "ran" };
+    let fabric = receipt.fabric.as_deref().unwrap_or("no fabric");
     let mut rows = vec![
-        ("job", format!("{}, a {} that {} on {}", claim("id"), claim("op"), past(&claim("status")), claim("fabric"))),
-        ("replayed", format!("on {fabric} in {}", report::quantity(&run_us, "s"))),
-        ("digest", digest.clone()),
+        ("job", printable(&format!("{}, a {} that {ended} on {fabric}", receipt.id, receipt.op))),
+        ("replayed", format!("on {} in {}", report.fabric, seconds(run_us(report)))),
+        ("digest", report.digest.clone()),
     ];
-    if let (Some((prompt, generated)), Some(rate)) = (tokens, rate) {
-        rows.push(("tokens", format!("{generated} after a prompt of {prompt}, {rate:.1} a second")));
-        let source =
-            if request_checked { "the request's" } else { "the transcript's; no request was given to compare" };
+    if let Some(tokens) = report.tokens {
+        let rate = tokens_per_second(tokens, report);
+        rows.push(("tokens", format!("{} after a prompt of {}, {rate:.1} a second", tokens.generated, tokens.prompt)));
+        let source = match files.request {
+            Some(_) => "the request's",
+            None => "the transcript's; no request was given to compare",
+        };
         rows.push(("prompt", source.into()));
     }
-    let rows: Vec<_> = rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect();
-    print(format!(
-        "The receipt is valid, and the job gives the same output here.\n\n{}\n\n{LIMITS}",
-        report::table(&rows)
-    ))
+    format!("The receipt is valid, and the job gives the same output here.\n\n{}\n\n{LIMITS}", table(&labelled(rows)))
 }
 
-fn past(status: &str) -> &'static str {
-    if status == "cancelled" { "was cancelled" } else { "ran" }
+fn run_us(report: &ReplayReport) -> u64 {
+    report.duration.as_micros() as u64
+}
+
+fn tokens_per_second(tokens: TokenCounts, report: &ReplayReport) -> f64 {
+    tokens.generated as f64 / report.duration.as_secs_f64()
 }
