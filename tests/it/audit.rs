@@ -1,6 +1,6 @@
 //! What `verify` and `audit` make of the entries' content: honest ones, and lies that are correctly signed.
 
-mod books;
+mod balance;
 mod fixtures;
 mod forged;
 mod honest;
@@ -11,7 +11,9 @@ mod upgrade;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use joulemux_engine::{Auditor, Query, Report};
+use joulemux_audit::{AuditReport, Auditor, TotalsQuery};
+use joulemux_kernels::random::random64;
+use joulemux_protocol::EntryKind;
 use joulemux_receipts::{Audit, AuditError, Entry, Folder, Log, Statement, Trust};
 use serde_json::Value;
 
@@ -37,7 +39,8 @@ fn read_json(path: &Path) -> Value {
 
 /// The entries of a folder that holds `export` and `trust`.
 fn exported_entries(folder: &Path) -> Vec<Entry> {
-    let (export, trust) = (Folder(folder.join("export")), Trust::load(&folder.join("trust")).unwrap());
+    let export = Folder(folder.join("export"));
+    let trust = Trust::load(&folder.join("trust")).unwrap();
     let mut entries = Vec::new();
     let keep = |entry| {
         entries.push(entry);
@@ -58,13 +61,19 @@ struct History(Vec<Statement>);
 
 impl History {
     fn recorded() -> Self {
-        let statement = |Entry { predicate_type, subject_name, subject_sha256, predicate, .. }| {
-            let kinds = ["receipt", "cross_check", "calibration", "meter", "admission", "quarantine"];
-            let kind = kinds.into_iter().find(|kind| predicate_type == format!("urn:joulemux:{kind}:v1"))?;
+        let mut statements = Vec::new();
+        for entry in exported_entries(&fixture_sets()[0]) {
+            let Entry { predicate_type, subject_name, subject_sha256, predicate, .. } = entry;
+            let kind = EntryKind::of(&predicate_type).unwrap();
+            // It names the recorded keys, and the log is signed again with others.
+            if kind == EntryKind::KeyRotation {
+                continue;
+            }
             let predicate: Value = serde_json::from_str(&predicate).unwrap();
-            Some(Statement { id: predicate["id"].as_str()?.into(), kind, subject_name, subject_sha256, predicate })
-        };
-        Self(exported_entries(&fixture_sets()[0]).into_iter().filter_map(statement).collect())
+            let id = predicate["id"].as_str().unwrap().into();
+            statements.push(Statement { id, kind: kind.name(), subject_name, subject_sha256, predicate });
+        }
+        Self(statements)
     }
 
     /// The place of one of the recorded jobs.
@@ -98,8 +107,8 @@ impl History {
     }
 
     /// Audits it without signatures, which is far quicker, and allows what our own log would refuse to sign.
-    fn audit(&self) -> Report {
-        let mut auditor = Auditor::new(Query::default()).unwrap();
+    fn audit(&self) -> AuditReport {
+        let mut auditor = Auditor::new(TotalsQuery::default()).unwrap();
         for (index, statement) in (0..).zip(&self.0) {
             let entry = Entry {
                 index,
@@ -125,6 +134,28 @@ impl History {
     }
 }
 
+/// Draws numbers that are the same on every run.
+struct Draws {
+    seed: u64,
+    count: u64,
+}
+
+impl Draws {
+    fn new(seed: u64) -> Self {
+        Self { seed, count: 0 }
+    }
+
+    fn below(&mut self, end: u64) -> u64 {
+        let drawn = random64(self.seed, self.count);
+        self.count += 1;
+        drawn % end
+    }
+
+    fn pick<'a, T>(&mut self, choices: &'a [T]) -> &'a T {
+        &choices[self.below(choices.len() as u64) as usize]
+    }
+}
+
 fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
@@ -132,7 +163,8 @@ fn number(value: &Value) -> u64 {
 /// Gives a job of one part another power and time, and every figure that follows from them.
 fn charge(receipt: &mut Value, active_mw: u64, time_ns: u64) {
     let part = &mut receipt["energy"]["parts"][0];
-    (part["active_mw"], part["time_ns"]) = (active_mw.into(), time_ns.into());
+    part["active_mw"] = active_mw.into();
+    part["time_ns"] = time_ns.into();
     let at = |power_mw: u64| (power_mw * time_ns).div_ceil(1_000_000).max(1);
     let figures = [
         ("above_idle_uj", at(active_mw)),
@@ -148,6 +180,7 @@ fn charge(receipt: &mut Value, active_mw: u64, time_ns: u64) {
 /// Moves a job to the first hour of 1970.
 fn schedule(receipt: &mut Value, started_s: u64, finished_s: u64) {
     let time = |at_s: u64| format!("1970-01-01T00:{:02}:{:02}Z", at_s / 60, at_s % 60);
-    (receipt["started_at"], receipt["finished_at"]) = (time(started_s).into(), time(finished_s).into());
+    receipt["started_at"] = time(started_s).into();
+    receipt["finished_at"] = time(finished_s).into();
     receipt["timing"] = serde_json::json!({"queue_us": 1, "run_us": 1});
 }

@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 use joulemux_receipts::{Audit, AuditError, Folder, Trust};
 use serde_json::{Value, json};
 
-use crate::support::{Machine, Mounted, Service, eventually, gemm, tensor, with};
+use crate::support::{Machine, Mounted, Service, gemm, tensor, wait_until, with};
 
 const NOTE: &str = "/receipt/verificationMaterial/tlogEntries/0/inclusionProof/checkpoint/envelope";
 
@@ -28,8 +28,10 @@ fn checkpoint(service: &Service) -> String {
 fn assert_nothing_is_lost(machine: &Machine, answers: &[Value], checkpoints: &[String]) {
     machine.expect(0, "keys export trust");
     machine.expect(0, "log export export");
-    let (export, trust) = (Folder(machine.path("export")), Trust::load(&machine.path("trust")).unwrap());
-    let (mut audit, mut logged) = (Audit::open(&export, &trust).unwrap(), BTreeSet::new());
+    let export = Folder(machine.path("export"));
+    let trust = Trust::load(&machine.path("trust")).unwrap();
+    let mut audit = Audit::open(&export, &trust).unwrap();
+    let mut logged = BTreeSet::new();
     let note_digest = |entry: joulemux_receipts::Entry| {
         logged.insert((entry.index, entry.digest));
         Ok::<_, AuditError>(())
@@ -66,7 +68,8 @@ fn the_service_publishes_what_an_export_holds_and_both_pass_an_audit() {
     }
     for (path, expected) in [("checkpoint", 200), ("envelopes/0", 200), ("tile/0/000", 404), ("tile/9/x", 404)] {
         let (status, caching, _) = fetch(path);
-        assert_eq!((status, &*caching), (expected, "no-store"), "{path}");
+        assert_eq!(status, expected, "{path}");
+        assert_eq!(caching, "no-store", "{path}");
     }
 
     let (report, _) = machine.expect(0, "audit export --trust trust");
@@ -160,7 +163,8 @@ fn receipts_are_listed_by_page_and_by_label() {
     service.post("/v1/keys/rotate", b"");
 
     let listed = |query: &str| {
-        let (mut found, mut cursor) = (Vec::new(), String::new());
+        let mut found = Vec::new();
+        let mut cursor = String::new();
         loop {
             let page = service.get_json(&format!("/v1/receipts?limit=2{query}{cursor}"));
             let place = |summary: &Value| answers.iter().position(|answer| answer["id"] == summary["id"]).unwrap();
@@ -194,7 +198,8 @@ fn tokens_decide_who_sees_receipts_and_envelopes_and_who_rotates() {
     fs::write(machine.path("tokens"), lines.concat()).unwrap();
     let service = machine.serve("--tokens tokens");
     let ask = |name: &str, path: &str, body: Option<String>| {
-        let (url, bearer) = (format!("{}{path}", service.url), format!("Bearer {}", token(name)));
+        let url = format!("{}{path}", service.url);
+        let bearer = format!("Bearer {}", token(name));
         let mut response = match body {
             Some(body) => service.agent.post(url).header("Authorization", bearer).send(body).unwrap(),
             None => service.agent.get(url).header("Authorization", bearer).call().unwrap(),
@@ -253,10 +258,13 @@ fn two_services_on_one_folder_write_one_history_even_without_the_lock() {
 #[test]
 fn sigkill_under_load_loses_no_answered_job_and_breaks_no_checkpoint() {
     let rounds = env::var("JOULEMUX_TEST_KILL_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
-    let (machine, answers, checkpoints) = (machine(), Mutex::new(Vec::new()), Mutex::new(Vec::new()));
+    let machine = machine();
+    let answers = Mutex::new(Vec::new());
+    let checkpoints = Mutex::new(Vec::new());
     for round in 0..rounds {
         let service = machine.serve("");
-        let (url, agent) = (service.url.clone(), service.agent.clone());
+        let url = service.url.clone();
+        let agent = service.agent.clone();
         let body = |sent: Result<ureq::http::Response<ureq::Body>, _>| {
             let mut response = sent.ok()?;
             let body = response.body_mut().read_to_string().ok()?;
@@ -285,33 +293,36 @@ fn sigkill_under_load_loses_no_answered_job_and_breaks_no_checkpoint() {
             });
             // Dropping it sends SIGKILL, which also ends the clients if the wait fails.
             let _service = service;
-            eventually("answers", || (answers.lock().unwrap().len() >= enough).then_some(()));
+            wait_until("answers", || answers.lock().unwrap().len() >= enough);
         });
     }
     assert_nothing_is_lost(&machine, &answers.into_inner().unwrap(), &checkpoints.into_inner().unwrap());
 }
 
-/// Runs jobs before, while and after `set_full` takes all room away.
-fn assert_survives_a_full_disk(machine: &Machine, set_full: impl Fn(&Service, bool)) {
-    let (service, mut answers) = (machine.serve(""), Vec::new());
+/// Runs jobs before `fill` takes all room away, while there is none, and after `free` gives it back.
+fn assert_survives_a_full_disk(machine: &Machine, fill: impl Fn(&Service), free: impl Fn(&Service)) {
+    let service = machine.serve("");
+    let mut answers = Vec::new();
     let mut attempt = || {
         let (status, answer) = service.post("/v1/jobs", small_job().to_string().as_bytes());
-        assert!(status == 200 || (status, &answer["code"]) == (503, &json!("unavailable")), "{status}: {answer}");
-        answers.extend((status == 200).then_some(answer));
+        assert!(status == 200 || (status == 503 && answer["code"] == "unavailable"), "{status}: {answer}");
+        if status == 200 {
+            answers.push(answer);
+        }
         status
     };
     assert_eq!(attempt(), 200);
     let mut checkpoints = Vec::new();
     for _ in 0..2 {
-        set_full(&service, true);
-        eventually("a refusal", || (attempt() == 503).then_some(()));
+        fill(&service);
+        wait_until("a refusal", || attempt() == 503);
         assert_eq!([(); 3].map(|()| attempt()), [503; 3]);
         assert_eq!(service.post("/v1/keys/rotate", b"").0, 503);
         checkpoints.push(checkpoint(&service));
         assert_eq!(service.get("/readyz").0, 503);
-        set_full(&service, false);
+        free(&service);
         // A load balancer sends no job until then.
-        eventually("readiness", || (service.get("/readyz").0 == 200).then_some(()));
+        wait_until("readiness", || service.get("/readyz").0 == 200);
         assert_eq!([(); 3].map(|()| attempt()), [200; 3]);
     }
     assert_nothing_is_lost(machine, &answers, &checkpoints);
@@ -322,10 +333,11 @@ fn a_full_disk_refuses_jobs_and_recovers() {
     let machine = machine();
     let Some(_disk) = Mounted::tmpfs(&machine.path("data"), "8m") else { return };
     let filler = machine.path("data/filler");
-    assert_survives_a_full_disk(&machine, |_, is_full| match is_full {
-        true => drop(fs::write(&filler, vec![0; 8 << 20]).unwrap_err()),
-        false => fs::remove_file(&filler).unwrap(),
-    });
+    assert_survives_a_full_disk(
+        &machine,
+        |_| assert!(fs::write(&filler, vec![0; 8 << 20]).is_err()),
+        |_| fs::remove_file(&filler).unwrap(),
+    );
 }
 
 /// As with a quota, the disk looks empty and writes fail.
@@ -335,11 +347,17 @@ fn a_limit_on_file_size_refuses_jobs_and_recovers() {
     // SAFETY: ignoring a signal runs no code of ours. The service inherits it.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let machine = machine();
-    assert_survives_a_full_disk(&machine, |service, is_full| {
-        let written = fs::metadata(machine.path("data/log.db-wal")).unwrap().len();
-        let soft = if is_full { written } else { libc::RLIM_INFINITY };
-        let (limit, pid) = (libc::rlimit { rlim_cur: soft, rlim_max: libc::RLIM_INFINITY }, service.child.id() as i32);
-        // SAFETY: `limit` outlives the call, and the old limit is not asked for.
-        assert_eq!(unsafe { libc::prlimit(pid, libc::RLIMIT_FSIZE, &limit, std::ptr::null_mut()) }, 0);
-    });
+    assert_survives_a_full_disk(
+        &machine,
+        |service| limit_file_size(service, Some(fs::metadata(machine.path("data/log.db-wal")).unwrap().len())),
+        |service| limit_file_size(service, None),
+    );
+}
+
+#[cfg(target_os = "linux")]
+fn limit_file_size(service: &Service, max_bytes: Option<u64>) {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+    let limit = Rlimit { current: max_bytes, maximum: None };
+    prlimit(Some(Pid::from_child(&service.child)), Resource::Fsize, limit).unwrap();
 }

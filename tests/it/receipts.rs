@@ -102,7 +102,8 @@ fn cosign_accepts_a_receipt_with_its_output_and_rejects_an_edit_of_either() {
 
         for (file, marker) in [("output", ""), ("receipt.json", "\"payload\":\""), ("receipt.json", "\"sig\":\"")] {
             let sound = fs::read(machine.path(file)).unwrap();
-            let (mut edited, at) = (sound.clone(), String::from_utf8_lossy(&sound).find(marker).unwrap() + 40);
+            let at = String::from_utf8_lossy(&sound).find(marker).unwrap() + 40;
+            let mut edited = sound.clone();
             edited[at] = if edited[at] == b'A' { b'B' } else { b'A' };
             fs::write(machine.path(file), edited).unwrap();
             assert!(!cosign_accepts(), "{file} {marker}");

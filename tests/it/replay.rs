@@ -85,7 +85,8 @@ fn generations_and_completions_replay() {
         save(&machine, "request.json", &job);
         save(&machine, "response.json", &response);
         let report = agrees(&machine, "response.json request.json");
-        assert_eq!((&report["digest"], &report["tokens"]), (&response["output"]["digest"], &job["max_tokens"]));
+        assert_eq!(report["digest"], response["output"]["digest"]);
+        assert_eq!(report["tokens"], job["max_tokens"]);
     }
     assert_eq!(agrees(&machine, "response.json")["request_checked"], false);
     assert!(machine.expect(0, "replay response.json --trust trust").0.contains("150 after a prompt of 12"));
@@ -120,16 +121,14 @@ fn generations_and_completions_replay() {
 
 #[test]
 fn a_generation_replays_on_another_fabric() {
-    if need_simulator() {
-        let machine = Machine::new().without_vulkan();
-        save(
-            &machine,
-            "response.json",
-            &machine.json("run decode --model synthetic:tiny hi --max-tokens 3 --fabric cpu"),
-        );
-        machine.expect(0, "keys export trust");
-        assert_eq!(agrees(&machine, "response.json --fabric cuda")["fabric"], "cuda:0");
+    if !need_simulator() {
+        return;
     }
+    let machine = Machine::new().without_vulkan();
+    let response = machine.json("run decode --model synthetic:tiny hi --max-tokens 3 --fabric cpu");
+    save(&machine, "response.json", &response);
+    machine.expect(0, "keys export trust");
+    assert_eq!(agrees(&machine, "response.json --fabric cuda")["fabric"], "cuda:0");
 }
 
 #[test]

@@ -136,15 +136,16 @@ for kind, predicate in json.load(sys.stdin):
 fn schema_errors(predicates: &[Value]) -> Option<Vec<String>> {
     let python = || Command::new("python3");
     let is_installed = python().args(["-c", "import jsonschema"]).output().is_ok_and(|output| output.status.success());
-    need("jsonschema", is_installed).then(|| {
-        let schema = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/receipt.schema.json");
-        let mut child =
-            python().args(["-c", VALIDATE, schema]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        child.stdin.take().unwrap().write_all(json!(predicates).to_string().as_bytes()).unwrap();
-        let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
-        assert_eq!(output.lines().count(), predicates.len());
-        output.lines().filter(|line| !line.is_empty()).map(String::from).collect()
-    })
+    if !need("jsonschema", is_installed) {
+        return None;
+    }
+    let schema = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/receipt.schema.json");
+    let mut child =
+        python().args(["-c", VALIDATE, schema]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(json!(predicates).to_string().as_bytes()).unwrap();
+    let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(output.lines().count(), predicates.len());
+    Some(output.lines().filter(|line| !line.is_empty()).map(String::from).collect())
 }
 
 #[track_caller]
@@ -157,7 +158,9 @@ pub(super) fn assert_fits_schema(entries: &[Entry]) {
 
 #[test]
 fn the_schema_fits_every_recorded_entry_and_no_receipt_without_its_evidence() {
-    fixture_sets().iter().for_each(|set| assert_fits_schema(&exported_entries(set)));
+    for set in fixture_sets() {
+        assert_fits_schema(&exported_entries(&set));
+    }
     let history = History::recorded();
     let without = |(job, parent, field): (&str, &str, &str)| {
         let mut predicate = history.0[history.job(job)].predicate.clone();

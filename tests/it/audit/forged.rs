@@ -1,10 +1,12 @@
 //! Real entries, edited and signed by the holder of the keys.
 
-use joulemux_engine::FindingKind;
-use joulemux_kernels::random::random64;
+use std::fs;
+
+use joulemux_audit::FindingKind;
 use serde_json::{Value, json};
 
-use super::{History, charge, number};
+use super::{Draws, History, charge, files_in, fixture_sets, number, read_json};
+use crate::support::Machine;
 
 /// Edits an entry. Then `verify` must fail the check, with these words, and `audit` must find it too.
 #[track_caller]
@@ -56,16 +58,20 @@ fn a_route_that_was_not_the_cheapest_is_caught() {
     assert_caught("calibrated", "route", r#"but "webgpu:7" by the rule"#, |receipt| {
         let candidates = receipt["route"]["candidates"].as_array_mut().unwrap();
         let mut cheaper = candidates.iter().find(|candidate| candidate["fabric"] == "cpu").unwrap().clone();
-        (cheaper["fabric"], cheaper["energy_uj"], cheaper["alternatives"]) = (json!("webgpu:7"), json!(0), json!([]));
+        cheaper["fabric"] = json!("webgpu:7");
+        cheaper["energy_uj"] = json!(0);
+        cheaper["alternatives"] = json!([]);
         candidates.push(cheaper);
         receipt["route"]["chance"].take();
     });
     assert_caught("calibrated", "route", "pinned to cpu, but the job is not", |receipt| {
-        (receipt["route"]["pin"], receipt["route"]["reason"]) = (json!("cpu"), json!("pinned"));
+        receipt["route"]["pin"] = json!("cpu");
+        receipt["route"]["reason"] = json!("pinned");
     });
     assert_caught("calibrated", "route", "has an incumbent", |receipt| receipt["route"]["incumbent"] = json!("cpu"));
     assert_caught("calibrated", "route", "rule 999, and this version of joulemux knows none after", |receipt| {
-        (receipt["routing_rule_version"], receipt["route"]) = (json!(999), json!({"reason": "whim"}));
+        receipt["routing_rule_version"] = json!(999);
+        receipt["route"] = json!({"reason": "whim"});
     });
 }
 
@@ -74,9 +80,10 @@ fn faults(history: &History, index: usize, pointer: &str, value: Value) -> Strin
     let mut history = history.clone();
     let (parent, field) = pointer.rsplit_once('/').unwrap();
     let parent = history.0[index].predicate.pointer_mut(parent).unwrap();
-    match field.parse::<usize>() {
-        Ok(item) => drop(parent.as_array_mut().unwrap().remove(item)),
-        Err(_) => parent[field] = value,
+    if let Ok(item) = field.parse::<usize>() {
+        parent.as_array_mut().unwrap().remove(item);
+    } else {
+        parent[field] = value;
     }
     history.audit().faults.iter().map(|fault| format!("{fault}\n")).collect()
 }
@@ -86,7 +93,8 @@ fn each_figure_must_follow_from_its_evidence() {
     let history = History::recorded();
     let [estimated, calibrated, measured, greedy, scheduled] =
         ["estimated", "calibrated", "measured", "greedy", "scheduled"].map(|name| history.job(name));
-    let (calibration, meter) = (history.first("calibration"), history.first("meter"));
+    let calibration = history.first("calibration");
+    let meter = history.first("meter");
     let zeros = format!("sha256:{}", "0".repeat(64));
     for (index, pointer, value, words) in [
         (estimated, "/energy", Value::Null, "lacks some"),
@@ -127,18 +135,18 @@ fn each_figure_must_follow_from_its_evidence() {
 
 #[test]
 fn a_forged_citation_passes_alone_but_not_in_its_log() {
-    let (history, expected) = (History::recorded(), |index| ("false_citation".to_owned(), index));
+    let history = History::recorded();
     let index = history.job("calibrated");
 
     let mut halved = history.clone();
     let part = history.0[index].predicate["energy"]["parts"][0].clone();
     charge(&mut halved.0[index].predicate, number(&part["active_mw"]) / 2, number(&part["time_ns"]));
     halved.sign().expect(0, &format!("verify {index}.json --trust trust"));
-    assert_eq!(halved.signed_fault(), expected(index));
+    assert_eq!(halved.signed_fault(), ("false_citation".into(), index));
 
     let mut early = history.clone();
     early.0[..=index].rotate_right(1);
-    assert_eq!(early.signed_fault(), expected(0));
+    assert_eq!(early.signed_fault(), ("false_citation".into(), 0));
 
     let invented = faults(&history, index, "/energy/parts/0/calibration", json!("sha256:00"));
     assert!(invented.starts_with("false citation") && invented.contains("no sound calibration"), "{invented}");
@@ -154,8 +162,10 @@ fn double_billing_is_caught_even_with_no_meter_statement() {
         let mut twice = history.clone();
         let energy = &mut twice.repeat(index)["energy"];
         let mut part = energy["parts"][0].take();
-        (part["method"], part["share"]["method"]) = (json!(method), json!(method));
-        (*energy, energy["parts"]) = (part.clone(), json!([part]));
+        part["method"] = json!(method);
+        part["share"]["method"] = json!(method);
+        *energy = part.clone();
+        energy["parts"] = json!([part]);
         assert_eq!(twice.signed_fault(), ("double_billing".into(), history.0.len()));
         assert!(twice.audit().faults[0].detail.contains(words), "{:?}", twice.audit().faults);
     }
@@ -175,16 +185,20 @@ fn a_false_claim_cannot_be_taken_back_once_an_audit_has_seen_it() {
     history.repeat(history.job("measured"));
     let machine = history.sign();
     assert!(machine.expect(1, "audit export --trust trust").0.starts_with("The log is NOT valid"));
-    let remembered = super::files_in(&machine.path("state/checkpoints"));
-    assert_eq!(std::fs::read(&remembered[0]).unwrap(), std::fs::read(machine.path("export/checkpoint")).unwrap());
+    let remembered = files_in(&machine.path("state/checkpoints"));
+    assert_eq!(fs::read(&remembered[0]).unwrap(), fs::read(machine.path("export/checkpoint")).unwrap());
 }
 
-fn pointers(value: &Value, own: &str, all: &mut Vec<String>) {
-    all.push(own.into());
-    value.as_object().into_iter().flatten().for_each(|(key, value)| pointers(value, &format!("{own}/{key}"), all));
-    (0..)
-        .zip(value.as_array().into_iter().flatten())
-        .for_each(|(at, value)| pointers(value, &format!("{own}/{at}"), all));
+/// The pointer of a value that is at `own`, and those of all that it holds.
+fn pointers(value: &Value, own: &str) -> Vec<String> {
+    let mut all = vec![own.to_owned()];
+    for (key, field) in value.as_object().into_iter().flatten() {
+        all.extend(pointers(field, &format!("{own}/{key}")));
+    }
+    for (index, item) in value.as_array().into_iter().flatten().enumerate() {
+        all.extend(pointers(item, &format!("{own}/{index}")));
+    }
+    all
 }
 
 #[test]
@@ -194,24 +208,19 @@ fn no_edit_of_a_predicate_makes_an_audit_panic_or_give_up() {
     let texts =
         ["", "host", "cpu", "measured", "rapl", "busy_time", "18446744073709551615", "9999-12-30T00:00:00Z", "\x1b[2J"];
     let others = [Value::Null, json!([]), json!({}), json!(true), json!(-1), json!(0.5)];
-    let (mut draws, mut faults) = (0.., 0);
-    let mut below = |count: usize| (random64(5, draws.next().unwrap()) % count as u64) as usize;
-    let places = |predicate: &Value| {
-        let mut all = Vec::new();
-        pointers(predicate, "", &mut all);
-        all
-    };
-    let places: Vec<_> = history.0.iter().map(|entry| places(&entry.predicate)).collect();
+    let places: Vec<_> = history.0.iter().map(|entry| pointers(&entry.predicate, "")).collect();
+    let mut draws = Draws::new(5);
+    let mut faults = 0;
     for _ in 0..300 {
         let mut edited = history.clone();
         for (entry, places) in edited.0.iter_mut().zip(&places) {
-            for _ in 0..below(4) {
-                let Some(value) = entry.predicate.pointer_mut(&places[below(places.len())]) else { continue };
-                *value = match (&*value, below(8)) {
-                    (Value::Number(_), 1..) => numbers[below(numbers.len())].clone(),
-                    (Value::String(_), 1..) => texts[below(texts.len())].into(),
+            for _ in 0..draws.below(4) {
+                let Some(value) = entry.predicate.pointer_mut(draws.pick(places).as_str()) else { continue };
+                *value = match (&*value, draws.below(8)) {
+                    (Value::Number(_), 1..) => draws.pick(&numbers).clone(),
+                    (Value::String(_), 1..) => json!(draws.pick(&texts)),
                     (Value::Array(items), 1..) => [&items[..], items].concat().into(),
-                    _ => others[below(others.len())].clone(),
+                    _ => draws.pick(&others).clone(),
                 };
             }
         }
@@ -224,10 +233,11 @@ fn no_edit_of_a_predicate_makes_an_audit_panic_or_give_up() {
 
 #[test]
 fn a_response_cannot_gain_a_check_that_was_never_signed() {
-    let (machine, set) = (crate::support::Machine::without_drivers(), &super::fixture_sets()[0]);
-    let mut response = super::read_json(&set.join("jobs/calibrated.response.json"));
+    let machine = Machine::without_drivers();
+    let set = &fixture_sets()[0];
+    let mut response = read_json(&set.join("jobs/calibrated.response.json"));
     response["cross_check"] = json!({"fabric": "reference", "agreed": true, "quarantined": []});
-    std::fs::write(machine.path("edited.json"), response.to_string()).unwrap();
+    fs::write(machine.path("edited.json"), response.to_string()).unwrap();
     let output = machine.command("verify edited.json --trust").arg(set.join("trust")).output().unwrap();
     assert!(String::from_utf8(output.stderr).unwrap().contains("its cross_check is not what was signed"));
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::fixtures::assert_fits_schema;
 use super::{exported_entries, number};
 use crate::counters::{FakeRapl, after_start, entries, with_tested_cards};
-use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, with};
+use crate::support::{Machine, Service, decode, eventually, gemm, need_program, need_simulator, wait_until, with};
 
 fn on_request_only(machine: Machine) -> Machine {
     machine.with("JOULEMUX_NO_IDLE_CALIBRATION", "true").with("JOULEMUX_CROSS_CHECK_RATE", "0")
@@ -31,13 +31,13 @@ fn calibrate(service: &Service, fabric: &str) -> Value {
 
 /// Runs generations side by side, each longer than the last, until one has a share of a counter.
 fn run_long_jobs(service: &Service, job: &Value, mut max_tokens: u32) {
-    eventually("a job that a counter resolves", || {
+    wait_until("a job that a counter resolves", || {
         let job = with(job, json!({"max_tokens": max_tokens, "ignore_eos": true, "prefix_cache": false}));
         let responses = std::thread::scope(|scope| {
             [(); 3].map(|()| scope.spawn(|| service.job(&job))).map(|client| client.join().unwrap())
         });
         max_tokens = (2 * max_tokens).min(400);
-        responses.iter().any(|response| response["energy"]["parts"][0]["share"].is_object()).then_some(())
+        responses.iter().any(|response| response["energy"]["parts"][0]["share"].is_object())
     });
 }
 
@@ -61,15 +61,18 @@ fn a_cool_and_a_hot_host_pass_across_a_crash() {
         calibrate(&service, "cpu");
         service.job(&with(&small, json!({"measure": true})));
         run_long_jobs(&service, &with(&decode(1), json!({"model": "synthetic:135m"})), 16);
-        (0..50).for_each(|_| drop(service.job(&small)));
+        for _ in 0..50 {
+            service.job(&small);
+        }
         service.stop();
-        let books = audit(&machine)["books"][0].take();
-        assert!(books["unstated_uj"] == 0 && number(&books["counted_uj"]) > 0, "{books}");
+        let balance = audit(&machine)["books"][0].take();
+        assert!(balance["unstated_uj"] == 0 && number(&balance["counted_uj"]) > 0, "{balance}");
 
         // This process's counter has shown only idle power, and its job is charged at the stored calibration.
         let service = machine.serve("--fabric cpu --threads 1");
         assert_eq!(service.job(&small)["energy"]["method"], "calibrated");
-        drop((service, counters));
+        drop(service);
+        drop(counters);
         let report = audit(&machine);
         assert!(["apportioned", "calibrated", "estimated"].iter().all(|method| methods(&report).contains(method)));
     }
@@ -105,7 +108,8 @@ fn failovers_pass_and_a_quarantine_puts_unchecked_results_in_doubt() {
     }
     let machine = on_request_only(with_tested_cards(Machine::new().without_vulkan()));
     let machine = machine.with("CUDASIM_FLIP_FROM", &after_start(1));
-    let (service, on_card) = (machine.serve("--model synthetic:tiny"), json!({"fabric": "cuda"}));
+    let service = machine.serve("--model synthetic:tiny");
+    let on_card = json!({"fabric": "cuda"});
     let product = with(&gemm("float32", 5, 64, 16), on_card.clone());
     let unchecked = [service.job(&product)["id"].take(), service.job(&product)["id"].take()];
     service.job(&with(&product, json!({"fabric": "cpu"})));
@@ -122,6 +126,7 @@ fn failovers_pass_and_a_quarantine_puts_unchecked_results_in_doubt() {
     service.stop();
 
     let report = audit(&machine);
-    assert_eq!((&report["in_doubt"][0]["job_ids"], &report["jobs"]["failed"]), (&json!(unchecked), &json!(1)));
+    assert_eq!(report["in_doubt"][0]["job_ids"], json!(unchecked));
+    assert_eq!(report["jobs"]["failed"], 1);
     assert!(machine.expect(0, "audit export --trust trust").0.contains("Results in doubt (2)"));
 }

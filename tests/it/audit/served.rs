@@ -17,26 +17,37 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+fn requested_path(connection: &TcpStream) -> Option<String> {
+    let lines = BufReader::new(connection).lines().map(Result::unwrap);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    Some(head.first()?.split(' ').nth(1)?[1..].into())
+}
+
 /// Audits a recorded export whose files pass through `encode`, and returns what the command printed.
 #[track_caller]
 fn audit(code: i32, encoding: &str, encode: impl Fn(&str, Vec<u8>) -> Vec<u8> + Sync) -> String {
-    let (machine, listener) = (copy_of(&fixture_sets()[0]), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (export, address) = (machine.path("export"), listener.local_addr().unwrap());
-    let answer = |mut connection: TcpStream| {
-        let lines = BufReader::new(&connection).lines().map(Result::unwrap);
-        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let path = &head.first()?.split(' ').nth(1)?[1..];
-        let (status, body) = fs::read(export.join(path)).map_or((404, Vec::new()), |file| (200, encode(path, file)));
-        let fields = format!("Content-Encoding: {encoding}\r\nContent-Length: {}\r\nConnection: close", body.len());
-        // An audit hangs up on a file that is too long.
-        _ = connection.write_all(&[format!("HTTP/1.1 {status} \r\n{fields}\r\n\r\n").as_bytes(), &body].concat());
-        Some(())
+    let machine = copy_of(&fixture_sets()[0]);
+    let export = machine.path("export");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let serve = || {
+        for connection in listener.incoming() {
+            let mut connection = connection.unwrap();
+            // A connection without a request ends the server.
+            let Some(path) = requested_path(&connection) else { return };
+            let (status, body) = match fs::read(export.join(&path)) {
+                Ok(file) => (200, encode(&path, file)),
+                Err(_) => (404, Vec::new()),
+            };
+            let fields = format!("Content-Encoding: {encoding}\r\nContent-Length: {}\r\nConnection: close", body.len());
+            // An audit hangs up on a file that is too long.
+            _ = connection.write_all(&[format!("HTTP/1.1 {status} \r\n{fields}\r\n\r\n").as_bytes(), &body].concat());
+        }
     };
     let mut command = machine.command(&format!("audit http://{address} --trust trust"));
     let output = thread::scope(|scope| {
-        scope.spawn(|| listener.incoming().try_for_each(|connection| answer(connection.unwrap())));
+        scope.spawn(serve);
         let output = command.output();
-        // A connection without a request ends the server.
         drop(TcpStream::connect(address));
         output.unwrap()
     });
@@ -55,7 +66,9 @@ fn what_cannot_be_inflated_is_not_called_tampering() {
     assert!(audit(1, "br", |_, file| file).contains("Content-Encoding br"));
     let without_last_byte = |path: &str, file: Vec<u8>| {
         let mut body = gzip(&file);
-        body.truncate(body.len() - usize::from(path.starts_with("envelopes")));
+        if path.starts_with("envelopes") {
+            body.pop();
+        }
         body
     };
     assert!(audit(1, "gzip", without_last_byte).contains("cannot read envelopes"));

@@ -15,8 +15,10 @@ fn history() -> History {
         ("ann", "2001-02-04T00:00:00Z", 4_000_000),
     ] {
         let receipt = history.repeat(history.job("estimated"));
-        (receipt["caller"], receipt["finished_at"]) = (json!(caller), json!(finished_at));
-        (receipt["started_at"], receipt["energy"]["parts"][0]["idle_mw"]) = (json!("2001-02-02T00:00:00Z"), json!(800));
+        receipt["caller"] = json!(caller);
+        receipt["started_at"] = json!("2001-02-02T00:00:00Z");
+        receipt["finished_at"] = json!(finished_at);
+        receipt["energy"]["parts"][0]["idle_mw"] = json!(800);
         charge(receipt, 1000, time_ns);
     }
     history
@@ -54,12 +56,12 @@ fn totals_add_up_the_receipts_with_estimates_and_overhead_apart() {
         assert!(overhead.iter().any(|row| row["operation"] == operation), "{operation}");
     }
 
-    // Each joule that a counter or a calibration vouches for is both in the totals and in the books.
+    // Each joule that a counter or a calibration vouches for is both in the totals and in the balances.
     let all = |rows: &Value, figure: &str| -> u64 {
         rows.as_array().unwrap().iter().filter(|row| row["method"] != "estimated").map(|row| number(&row[figure])).sum()
     };
-    let in_books = ["counted_uj", "calibrated_uj", "unstated_uj"].map(|figure| all(&report["books"], figure));
-    assert_eq!(all(&report["totals"], "total_uj"), in_books.iter().sum::<u64>());
+    let in_balances = ["counted_uj", "calibrated_uj", "unstated_uj"].map(|figure| all(&report["books"], figure));
+    assert_eq!(all(&report["totals"], "total_uj"), in_balances.iter().sum::<u64>());
 }
 
 #[test]
@@ -79,7 +81,8 @@ fn totals_are_for_a_range_of_dates_in_any_form() {
     let (csv, _) = machine.expect(0, &audit(&format!("{options} --csv")));
     let rows: Vec<_> = csv::Reader::from_reader(csv.as_bytes()).into_records().map(Result::unwrap).collect();
     assert!(csv.starts_with("account,fabric,operation,model,caller,method,entries,above_idle_uj,"), "{csv}");
-    assert_eq!((rows.len(), &rows[0][4]), (2, &*format!("'{HOSTILE}")));
+    assert_eq!(rows.len(), 2);
+    assert_eq!(&rows[0][4], format!("'{HOSTILE}"));
     assert_eq!(rows[1].iter().take(8).collect::<Vec<_>>(), ["jobs", "", "", "", "ann", "estimated", "2", "5000"]);
     // 9 mJ with idle power, at 360 g for 3.6 MJ.
     assert!((rows[1][10].parse::<f64>().unwrap() / 9e-7 - 1.0).abs() < 1e-12, "{csv}");

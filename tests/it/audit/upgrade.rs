@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::fixtures::{copy_into, copy_of, named};
 use super::{fixture_sets, read_json};
@@ -19,10 +19,10 @@ fn recorded(machine: &Machine, name: &str) -> Value {
     read_json(&machine.path(&format!("jobs/{name}.response.json")))
 }
 
-fn post(machine: &Machine, service: &Service, route: &str, name: &str, is_keyed: bool) -> Value {
+fn post(machine: &Machine, service: &Service, route: &str, name: &str, key: Option<&str>) -> Value {
     let body = fs::read(machine.path(&format!("jobs/{name}.request.json"))).unwrap();
-    let key = [("idempotency-key", name)];
-    let reply = send(service, &format!("POST {route}"), if is_keyed { &key } else { &[] }, &body);
+    let header = key.map(|key| ("idempotency-key", key));
+    let reply = send(service, &format!("POST {route}"), header.as_slice(), &body);
     assert_eq!(reply.status, 200, "{}", reply.body);
     reply.body
 }
@@ -48,7 +48,7 @@ fn every_recorded_job_is_still_there_and_the_log_goes_on() {
         assert_eq!(failed["receipt"], read_json(&machine.path("entries/failed.sigstore.json")));
 
         for name in ["stored", "plain-job"] {
-            assert_eq!(post(&machine, &service, "/v1/jobs", name, false)["output"], recorded(&machine, name)["output"]);
+            assert_eq!(post(&machine, &service, "/v1/jobs", name, None)["output"], recorded(&machine, name)["output"]);
         }
         let result = recorded(&machine, "by-ref")["output"]["ref"].take();
         assert_eq!(service.get(&format!("/v1/tensors/{}", result.as_str().unwrap())).0, 200);
@@ -62,9 +62,9 @@ fn every_recorded_key_still_gives_its_first_answer() {
     for machine in fixture_sets().iter().map(|set| copy_of(set)) {
         let service = machine.serve(MODELS);
         for name in ["keyed", "keyed-large"] {
-            assert_eq!(post(&machine, &service, "/v1/jobs", name, true), recorded(&machine, name));
+            assert_eq!(post(&machine, &service, "/v1/jobs", name, Some(name)), recorded(&machine, name));
         }
-        let again = post(&machine, &service, "/v1/chat/completions", "keyed-plain-chat", true);
+        let again = post(&machine, &service, "/v1/chat/completions", "keyed-plain-chat", Some("keyed-plain-chat"));
         let first = read_json(&machine.path("completions/keyed-plain-chat.json"));
         for pointer in ["/id", "/choices/0/message/content", "/choices/0/logprobs", "/usage/energy"] {
             assert_eq!(again.pointer(pointer).unwrap(), first.pointer(pointer).unwrap());
@@ -111,6 +111,7 @@ fn a_recorded_answer_that_has_been_damaged_is_not_returned() {
         }
         fs::write(machine.path("data/jobs.db"), file).unwrap();
         let problem = machine.serve("").get_json(&path_of(&recorded(&machine, "keyed")));
-        assert_eq!((&problem["status"], &problem["code"]), (&json!(500), &json!("internal")), "{problem}");
+        assert_eq!(problem["status"], 500, "{problem}");
+        assert_eq!(problem["code"], "internal", "{problem}");
     }
 }
