@@ -1,27 +1,46 @@
 //! How an engine is set up.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use joulemux_fabrics::{FabricKind, Opener, Options, Unavailable, discover};
+use joulemux_fabrics::{Fabric, FabricKind, Opener, Options, Unavailable, discover};
 use joulemux_kernels::cpu::Isa;
-use joulemux_scheduler::{names, split_node};
+use joulemux_scheduler::names;
 
-use crate::{Limits, is_node_name};
+/// Where an engine gets its fabrics. A test passes in fabrics that fail as it says.
+pub trait FabricSource: fmt::Debug + Send + Sync {
+    /// One opener for each device of this kind, in the order of their ids.
+    fn discover(&self, kind: FabricKind) -> Result<Vec<Opener>, Unavailable>;
+}
 
-/// The settings of an [`crate::Engine`]. Start from [`Config::new`].
+/// The devices of this machine.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SystemFabrics {
+    /// Threads of the `cpu` fabric. The default is one per core.
+    pub threads: Option<NonZeroUsize>,
+    /// The instruction set of the `cpu` fabric. The default is the best one here.
+    pub isa: Option<Isa>,
+}
+
+impl FabricSource for SystemFabrics {
+    fn discover(&self, kind: FabricKind) -> Result<Vec<Opener>, Unavailable> {
+        discover(kind, &Options { cpu_name: joulemux_meter::host_cpu_name(), threads: self.threads, isa: self.isa })
+    }
+}
+
+/// The settings of an engine. Start from [`Config::new`].
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Holds the keys, the log, stored tensors, verdicts and costs.
+    /// Holds the keys, the log, verdicts and costs.
     pub data_dir: PathBuf,
     /// Stands for `/sys`.
     pub sysfs: PathBuf,
     /// Opens only this fabric or kind, beside the reference. The default is all of them.
     pub fabric: Option<String>,
-    /// Threads of the `cpu` fabric. The default is one per core.
-    pub threads: Option<NonZeroUsize>,
-    /// The instruction set of the `cpu` fabric. The default is the best one here.
-    pub isa: Option<Isa>,
+    /// Where the fabrics come from.
+    pub fabric_source: Arc<dyn FabricSource>,
     /// The only models that jobs may name.
     pub models: Vec<String>,
     /// How much KV memory each model may keep from finished jobs. The default follows its size.
@@ -33,30 +52,32 @@ pub struct Config {
     pub cross_check_ppm: u32,
     /// How much memory each fabric may use to keep uploaded weights packed.
     pub resident_weight_bytes: u64,
-    /// What a job or a caller may ask for.
-    pub limits: Limits,
-    /// Its name in a cluster, which it joins through a [`crate::Node`].
-    pub node: Option<String>,
+    /// The `node` of the log's entries about this machine.
+    pub machine_name: Option<String>,
 }
 
 impl Config {
-    /// Every kind of fabric, and no model.
+    /// Every kind of fabric that this machine has, and no model.
     pub fn new(data_dir: &Path) -> Self {
-        let sysfs = "/sys".into();
         Self {
             data_dir: data_dir.into(),
-            sysfs,
+            sysfs: "/sys".into(),
             fabric: None,
-            threads: None,
-            isa: None,
+            fabric_source: Arc::new(SystemFabrics::default()),
             models: Vec::new(),
             prefix_cache_bytes: None,
             calibrate_when_idle: false,
             cross_check_ppm: 2000,
             resident_weight_bytes: 256 << 20,
-            limits: Limits::default(),
-            node: None,
+            machine_name: None,
         }
+    }
+
+    /// Opens the fabric that is named, or else `cpu`, without testing it. Returns its id too.
+    pub fn open_one_fabric(&self) -> Result<(String, Box<dyn Fabric>), Unavailable> {
+        let named = FabricKind::ALL.into_iter().find(|&kind| self.fabric.is_some() && self.wants(kind));
+        let (id, open) = self.devices(named.unwrap_or(FabricKind::Cpu))?.swap_remove(0);
+        Ok((id, open()?))
     }
 
     /// Whether this kind is worth looking for.
@@ -64,30 +85,23 @@ impl Config {
         self.fabric.as_ref().is_none_or(|name| names(&kind.to_string(), name))
     }
 
+    /// A job that names no fabric gets the reference only if nothing else was to be opened.
+    pub(crate) fn default_pin(&self) -> Option<String> {
+        self.fabric.clone().filter(|_| self.wants(FabricKind::Reference))
+    }
+
     /// The wanted devices of one kind, with their ids.
     pub(crate) fn devices(&self, kind: FabricKind) -> Result<Vec<(String, Opener)>, Unavailable> {
-        let options = Options { cpu_name: joulemux_meter::host_cpu_name(), threads: self.threads, isa: self.isa };
-        let mut devices: Vec<_> = (0..).map(|index| kind.fabric_id(index)).zip(discover(kind, &options)?).collect();
-        if let Some(name) = self.fabric.as_ref().filter(|_| self.wants(kind)) {
+        let ids = (0..).map(|index| kind.fabric_id(index));
+        let mut devices: Vec<_> = ids.zip(self.fabric_source.discover(kind)?).collect();
+        if let Some(name) = &self.fabric
+            && self.wants(kind)
+        {
             devices.retain(|(id, _)| names(name, id));
             if devices.is_empty() {
                 return Err(Unavailable { reason: format!("there is no {name}"), fix: format!("use --fabric {kind}") });
             }
         }
         Ok(devices)
-    }
-}
-
-/// Whether `name` is a kind of fabric, or could be the id of one.
-pub fn is_fabric_name(name: &str) -> bool {
-    let index = name.split_once(':').and_then(|(_, index)| index.parse().ok());
-    FabricKind::ALL.into_iter().any(|kind| name == index.map_or(kind.to_string(), |index| kind.fabric_id(index)))
-}
-
-/// The same, with `NODE/` before it or not. Either half may then be `*`.
-pub fn is_cluster_fabric_name(name: &str) -> bool {
-    match split_node(name) {
-        (Some(node), fabric) => (node == "*" || is_node_name(node)) && (fabric == "*" || is_fabric_name(fabric)),
-        (None, fabric) => is_fabric_name(fabric),
     }
 }

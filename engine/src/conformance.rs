@@ -2,11 +2,12 @@
 
 use joulemux_fabrics::conform::Outcome;
 use joulemux_fabrics::{FabricKind, Opener, Unavailable};
+use joulemux_protocol::FabricStatus;
 use serde::Serialize;
 
-use crate::fleet::{Admission, admit};
-use crate::state::State;
-use crate::{Config, Status};
+use crate::Config;
+use crate::admission::{Admission, StoredVerdicts, admit};
+use crate::state::StateStore;
 
 /// What the cases showed of one fabric.
 #[derive(Clone, Debug, Serialize)]
@@ -17,7 +18,7 @@ pub struct ConformanceReport {
     /// The device and its driver, if it could be opened.
     pub device: Option<String>,
     /// A device that fails in the middle of the cases counts as refused.
-    pub status: Status,
+    pub status: FabricStatus,
     /// Why it is not admitted, or why not with its preferred kernels.
     pub reason: Option<String>,
     /// How many cases ran.
@@ -29,31 +30,38 @@ pub struct ConformanceReport {
 /// Tests each configured fabric in turn. If the data folder has been used before, the verdicts
 /// replace the stored ones from its next start.
 pub fn check_conformance(config: &Config) -> impl Iterator<Item = ConformanceReport> {
-    let state = State::path(&config.data_dir).exists().then(|| State::open(&config.data_dir).ok()).flatten();
-    let devices =
-        FabricKind::ALL.into_iter().filter(|&kind| config.wants(kind)).flat_map(|kind| match config.devices(kind) {
-            Ok(devices) => devices,
-            Err(unavailable) => vec![(kind.to_string(), Box::new(|| Err(unavailable)) as Opener)],
-        });
+    let has_state = StateStore::path(&config.data_dir).exists();
+    let state = if has_state { StateStore::open(&config.data_dir).ok() } else { None };
+    let kinds = FabricKind::ALL.into_iter().filter(|&kind| config.wants(kind));
+    let devices = kinds.flat_map(|kind| match config.devices(kind) {
+        Ok(devices) => devices,
+        Err(unavailable) => vec![(kind.to_string(), Box::new(|| Err(unavailable)) as Opener)],
+    });
     devices.map(move |(id, open)| check(id, open, state.as_ref()))
 }
 
-fn absent(id: String, Unavailable { reason, fix }: Unavailable) -> ConformanceReport {
-    let reason = Some(format!("{reason}; {fix}"));
-    ConformanceReport { id, device: None, status: Status::Unavailable, reason, cases: 0, differences: Vec::new() }
-}
-
-fn check(id: String, open: Opener, state: Option<&State>) -> ConformanceReport {
+fn check(id: String, open: Opener, state: Option<&StateStore>) -> ConformanceReport {
+    let status = FabricStatus::Unavailable;
+    let mut report = ConformanceReport { id, device: None, status, reason: None, cases: 0, differences: Vec::new() };
     let mut fabric = match open() {
         Ok(fabric) => fabric,
-        Err(unavailable) => return absent(id, unavailable),
+        Err(Unavailable { reason, fix }) => {
+            return ConformanceReport { reason: Some(format!("{reason}; {fix}")), ..report };
+        }
     };
-    let (refusal, passed_over, cases, differences) = match admit(&mut *fabric, state, true) {
-        Ok(Admission { verdict, passed_over }) => (verdict.refusal(), passed_over, verdict.cases, verdict.differences),
-        Err(error) => (Some(error.to_string()), None, 0, Vec::new()),
-    };
-    let device = Some(format!("{} ({})", fabric.info().device, fabric.info().driver));
-    let status = if refusal.is_some() { Status::Refused } else { Status::Admitted };
-    let reason = refusal.or(passed_over);
-    ConformanceReport { id, device, status, reason, cases, differences }
+    match admit(&mut *fabric, state, StoredVerdicts::Replaced) {
+        Ok(Admission { verdict, passed_over }) => {
+            let refusal = verdict.refusal();
+            report.status = if refusal.is_some() { FabricStatus::Refused } else { FabricStatus::Admitted };
+            report.reason = refusal.or(passed_over);
+            report.cases = verdict.cases;
+            report.differences = verdict.differences;
+        }
+        Err(error) => {
+            report.status = FabricStatus::Refused;
+            report.reason = Some(error.to_string());
+        }
+    }
+    report.device = Some(format!("{} ({})", fabric.info().device, fabric.info().driver));
+    report
 }

@@ -5,12 +5,10 @@ use std::error::Error as StdError;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use joulemux_storage::{Checksum, STATE_DB, StorageError, checksum, database};
 use rusqlite::{Connection, Row, TransactionBehavior, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::Error;
-use crate::data_folder::{Checksum, STATE_DB, checksum, database};
 
 /// A quarantine must survive a power cut, and writes are rare.
 const SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
@@ -21,13 +19,13 @@ const SELECT: &str = "SELECT rowid, kind, key, json, checksum FROM learned";
 /// The one kind of value that cannot be learned again.
 const QUARANTINE: &[u8] = b"quarantine";
 
-pub(crate) struct State {
+pub(crate) struct StateStore {
     path: PathBuf,
     connection: Mutex<Connection>,
 }
 
 /// A row as it is stored, which may be anything.
-struct Stored {
+struct StoredRow {
     rowid: i64,
     kind: Vec<u8>,
     key: Vec<u8>,
@@ -35,18 +33,18 @@ struct Stored {
     checksum: Vec<u8>,
 }
 
-impl State {
+impl StateStore {
     pub(crate) fn path(data_dir: &Path) -> PathBuf {
         data_dir.join(STATE_DB)
     }
 
-    pub(crate) fn open(data_dir: &Path) -> Result<Self, Error> {
+    pub(crate) fn open(data_dir: &Path) -> Result<Self, StorageError> {
         let path = Self::path(data_dir);
         match open_checked(&path) {
             Ok(connection) => Ok(Self { path, connection: Mutex::new(connection) }),
             Err(error) => {
                 let fix = "it can be deleted, which ends any quarantine and has the fabrics tested again";
-                Err(Error::File { path, detail: format!("{error}; {fix}") })
+                Err(StorageError::File { path, detail: format!("{error}; {fix}") })
             }
         }
     }
@@ -54,7 +52,7 @@ impl State {
     /// What cannot be read counts as not yet learned.
     pub(crate) fn get<T: DeserializeOwned>(&self, kind: &str, key: &str) -> Option<T> {
         let query = format!("{SELECT} WHERE kind = ?1 AND key = ?2");
-        let stored = self.connection.lock().unwrap().query_row(&query, [kind, key], Stored::read).ok()?;
+        let stored = self.connection.lock().unwrap().query_row(&query, [kind, key], StoredRow::read).ok()?;
         serde_json::from_slice(&stored.json).ok().filter(|_| stored.is_intact_as(kind.as_bytes()))
     }
 
@@ -68,8 +66,8 @@ impl State {
         }
     }
 
-    pub(crate) fn close(&self) -> Result<(), Error> {
-        database::close(&mut self.connection.lock().unwrap()).map_err(Error::file(&self.path))
+    pub(crate) fn close(&self) -> Result<(), StorageError> {
+        database::close(&mut self.connection.lock().unwrap()).map_err(StorageError::file(&self.path))
     }
 }
 
@@ -86,7 +84,7 @@ fn open_checked(path: &Path) -> Result<Connection, Box<dyn StdError>> {
         transaction.execute_batch("ALTER TABLE learned ADD COLUMN checksum BLOB")?;
         transaction.pragma_update(None, "user_version", SCHEMA_VERSION)?;
     }
-    let rows = transaction.prepare(SELECT)?.query_map([], Stored::read)?.collect::<Result<Vec<_>, _>>()?;
+    let rows = transaction.prepare(SELECT)?.query_map([], StoredRow::read)?.collect::<Result<Vec<_>, _>>()?;
     for row in rows.iter().filter(|row| !row.is_intact_as(&row.kind)) {
         if version < SCHEMA_VERSION {
             let checksum = row_checksum(&row.kind, &row.key, &row.json);
@@ -102,7 +100,7 @@ fn open_checked(path: &Path) -> Result<Connection, Box<dyn StdError>> {
     Ok(connection)
 }
 
-impl Stored {
+impl StoredRow {
     fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
         let bytes = |index: usize| row.get_ref(index).map(|value| value.as_bytes().unwrap_or_default().to_vec());
         Ok(Self { rowid: row.get(0)?, kind: bytes(1)?, key: bytes(2)?, json: bytes(3)?, checksum: bytes(4)? })
@@ -121,9 +119,9 @@ fn row_checksum(kind: &[u8], key: &[u8], json: &[u8]) -> Checksum {
 mod tests {
     use super::*;
 
-    fn damaged(sql: &str) -> (State, tempfile::TempDir) {
+    fn damaged(sql: &str) -> (StateStore, tempfile::TempDir) {
         let folder = tempfile::tempdir().unwrap();
-        let state = State::open(folder.path()).unwrap();
+        let state = StateStore::open(folder.path()).unwrap();
         state.put("host power", "cpu", &1000);
         state.put("quarantine", "card", &"it was wrong");
         state.connection.lock().unwrap().execute_batch(sql).unwrap();
@@ -133,7 +131,7 @@ mod tests {
     #[test]
     fn a_damaged_value_is_learned_again() {
         let (running, folder) = damaged("UPDATE learned SET json = '9000' WHERE key = 'cpu'");
-        for state in [running, State::open(folder.path()).unwrap()] {
+        for state in [running, StateStore::open(folder.path()).unwrap()] {
             assert_eq!(state.get::<u64>("host power", "cpu"), None);
             assert_eq!(state.get::<String>("quarantine", "card").unwrap(), "it was wrong");
         }
@@ -143,14 +141,14 @@ mod tests {
     fn damage_does_not_end_a_quarantine() {
         for change in ["kind = 'quarantind'", "key = 'care'", "json = 'null'", "checksum = NULL"] {
             let (_, folder) = damaged(&format!("UPDATE learned SET {change} WHERE key = 'card'"));
-            assert!(State::open(folder.path()).err().unwrap().to_string().contains("quarantine is damaged"));
+            assert!(StateStore::open(folder.path()).err().unwrap().to_string().contains("quarantine is damaged"));
         }
     }
 
     #[test]
     fn values_from_before_checksums_are_kept_and_every_write_is_synced() {
         let (_, folder) = damaged("ALTER TABLE learned DROP COLUMN checksum; PRAGMA user_version = 0");
-        let state = State::open(folder.path()).unwrap();
+        let state = StateStore::open(folder.path()).unwrap();
         assert_eq!(state.get::<String>("quarantine", "card").unwrap(), "it was wrong");
         let level = state.connection.lock().unwrap().pragma_query_value(None, "synchronous", |row| row.get(0));
         assert_eq!(level, Ok(2), "2 is FULL");

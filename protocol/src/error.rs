@@ -129,7 +129,9 @@ impl From<RouteError> for JobError {
     fn from(error: RouteError) -> Self {
         match error {
             RouteError::Unavailable(_) => Self::new(ErrorCode::FabricUnavailable, error.to_string()),
-            RouteError::Deadline { .. } => Self::new(ErrorCode::DeadlineUnreachable, error.to_string()).with_param("deadline_ms"),
+            RouteError::Deadline { .. } => {
+                Self::new(ErrorCode::DeadlineUnreachable, error.to_string()).with_param("deadline_ms")
+            }
         }
     }
 }

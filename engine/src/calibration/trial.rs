@@ -1,26 +1,26 @@
 //! Repeats work alone on the machine. A kernel is shorter than a counter's tick, so that is the only
 //! way for a counter to resolve it.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, PoisonError, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 use joulemux_fabrics::{Fabric, RunError};
 use joulemux_meter::MeterError;
-use joulemux_scheduler::{Method, Time};
+use joulemux_protocol::Energy;
+use joulemux_scheduler::{Method, Time, Work};
 
-use super::timing::time_runs;
-use super::workload::{Repeat, Workload};
-use crate::Energy;
-use crate::fleet::{Fleet, Lap, Member, Tab};
+use crate::activity::ActivityTracker;
+use crate::device::{Device, EnergyAccount, TimedSpan, Trusted};
+use crate::workload::{Repeat, Workload, time_runs};
 
 /// Times of single runs are kept up to this many.
 const MAX_TIMES: usize = 1 << 16;
 /// How long an operator's request waits for a quiet moment in which to read idle power.
-const BASELINE_PATIENCE: Duration = Duration::from_secs(8);
+const BASELINE_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// How the machine is had alone.
-#[derive(Clone, Copy)]
-pub(crate) enum Lease {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Isolation {
     /// Until a job ends this idle epoch.
     WhileIdle(u64),
     /// Jobs wait for the end of each trial.
@@ -28,17 +28,17 @@ pub(crate) enum Lease {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Protocol {
-    pub(crate) lease: Lease,
+pub(crate) struct TrialPlan {
+    pub(crate) isolation: Isolation,
     pub(crate) threads: u32,
     pub(crate) trials: usize,
     /// The least that a trial lasts, beside what its counters need.
     pub(crate) duration: Duration,
-    pub(crate) purpose: Purpose,
+    pub(crate) purpose: TrialPurpose,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum TrialPurpose {
     Calibration,
     /// Also takes the result's digest and the device's own time.
     Bench,
@@ -56,6 +56,13 @@ pub(crate) struct Trial {
     pub(crate) faults: Vec<MeterError>,
 }
 
+impl Trial {
+    /// Whether every counter saw this work alone, so that another trial could do no better.
+    fn is_final(&self) -> bool {
+        self.faults.is_empty() && self.energy.parts.iter().all(|part| part.method() != Method::Apportioned)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Measurement {
     /// Runs from a standing start, as a job's is.
@@ -67,109 +74,113 @@ pub(crate) struct Measurement {
     pub(crate) device_ns: Option<u64>,
 }
 
-impl Fleet {
-    /// Reads the idle power of the members' domains, where it is not known. The caller holds none of them.
-    pub(crate) fn learn_baselines(&self, members: &[Arc<Member>]) {
-        let (_quiet, started) = (self.hush(), Instant::now());
-        for domain in members.iter().flat_map(|member| member.domains()).filter(|domain| domain.has_counter()) {
-            // Without a baseline the trials have no reading, and say so.
-            let _ = domain.wait_for_baseline(|| started.elapsed() > BASELINE_PATIENCE || self.is_stopping());
+/// How many trials calibrate a power on this fabric. A slow counter's take longer, so it gets fewer.
+pub(crate) fn trial_count(device: &Device) -> usize {
+    if device.meter.shortest_window() > Duration::from_secs(1) { 2 } else { 3 }
+}
+
+/// Reads the idle power of the devices' domains, where it is not known. The caller holds none of them.
+pub(crate) fn learn_baselines(activity: &Arc<ActivityTracker>, devices: &[Arc<Device>]) {
+    let _paused = activity.pause_calibration();
+    let started = Instant::now();
+    for domain in devices.iter().flat_map(|device| device.domains()).filter(|domain| domain.has_counter()) {
+        // Without a baseline the trials have no reading, and say so.
+        _ = domain.wait_for_baseline(|| started.elapsed() > BASELINE_TIMEOUT || activity.is_stopping());
+    }
+}
+
+/// `None` if the isolation ended first.
+pub(crate) fn repeat(
+    activity: &Arc<ActivityTracker>,
+    device: &Device,
+    workload: &Workload,
+    plan: TrialPlan,
+) -> Result<Option<Measurement>, RunError> {
+    let activity = Arc::clone(activity);
+    let workload = workload.clone();
+    device.call(move |worker| {
+        let device = Arc::clone(&worker.device);
+        let _not_idle: Vec<_> = device.domains().map(|domain| domain.hold()).collect();
+        let (fabric, resident) = worker.split(workload.model.as_deref());
+        let runner = TrialRunner { activity: &activity, device: &device, fabric, work: workload.work, plan };
+        if !runner.may_go_on() {
+            return Ok(None);
         }
-    }
-
-    /// `None` if the lease ended first.
-    pub(crate) fn repeat(
-        self: &Arc<Self>,
-        member: &Arc<Member>,
-        workload: &Workload,
-        protocol: Protocol,
-    ) -> Result<Option<Measurement>, RunError> {
-        let (session, workload) =
-            (Session { fleet: Arc::clone(self), member: Arc::clone(member), protocol }, workload.clone());
-        member.call(move |station| {
-            let _holds: Vec<_> = session.member.domains().map(|domain| domain.hold()).collect();
-            if !session.may_go_on() {
-                return Ok(None);
-            }
-            let (fabric, resident) = station.split(workload.model.as_deref());
-            fabric.use_threads(protocol.threads);
-            let mut repeat = session.aside(fabric, &workload, || (workload.prepare)(fabric, resident))?;
-            session.run(fabric, &workload, &mut *repeat)
-        })
-    }
+        fabric.use_threads(plan.threads);
+        let mut repeat = runner.outside_trial(|| (workload.prepare)(fabric, resident))?;
+        runner.run(&mut *repeat)
+    })
 }
 
-struct Session {
-    fleet: Arc<Fleet>,
-    member: Arc<Member>,
-    protocol: Protocol,
+/// Lives on the fabric's thread.
+struct TrialRunner<'a> {
+    activity: &'a ActivityTracker,
+    device: &'a Arc<Device>,
+    fabric: &'a dyn Fabric,
+    work: Work,
+    plan: TrialPlan,
 }
 
-impl Session {
+impl TrialRunner<'_> {
     fn may_go_on(&self) -> bool {
-        match self.protocol.lease {
-            Lease::WhileIdle(epoch) => self.fleet.idle_epoch() == Some(epoch),
-            Lease::Exclusive => !self.fleet.is_stopping(),
+        match self.plan.isolation {
+            Isolation::WhileIdle(epoch) => self.activity.idle_epoch() == Some(epoch),
+            Isolation::Exclusive => !self.activity.is_stopping(),
         }
     }
 
-    fn run(
-        &self,
-        fabric: &dyn Fabric,
-        workload: &Workload,
-        repeat: &mut dyn Repeat,
-    ) -> Result<Option<Measurement>, RunError> {
-        let (Protocol { purpose, trials, duration, .. }, mut measurement) = (self.protocol, Measurement::default());
+    fn run(&self, repeat: &mut dyn Repeat) -> Result<Option<Measurement>, RunError> {
+        let TrialPlan { purpose, trials, duration, .. } = self.plan;
+        let mut measurement = Measurement::default();
         // These runs are the warm-up too. A job has had its own.
-        if purpose != Purpose::Job {
+        if purpose != TrialPurpose::Job {
             let _alone = self.take_machine();
-            measurement.lone_times = self.aside(fabric, workload, || time_runs(repeat, fabric, || self.may_go_on()))?;
+            measurement.lone_times = self.outside_trial(|| time_runs(repeat, self.fabric, || self.may_go_on()))?;
         }
         for _ in 0..trials {
-            let Some(trial) = self.trial(fabric, workload, repeat, &mut measurement.times_ns)? else { return Ok(None) };
-            let is_enough = purpose == Purpose::Job && trial.is_final();
+            let Some(trial) = self.trial(repeat, &mut measurement.times_ns)? else { return Ok(None) };
+            let is_enough = purpose == TrialPurpose::Job && trial.is_final();
             measurement.trials.push(trial);
             if is_enough {
                 break;
             }
         }
-        if purpose == Purpose::Bench {
+        if purpose == TrialPurpose::Bench {
             let _alone = self.take_machine();
-            measurement.digest = self.aside(fabric, workload, || repeat.digest())?;
-            measurement.device_ns = self.aside(fabric, workload, || repeat.device_ns(duration))?;
+            measurement.digest = self.outside_trial(|| repeat.digest())?;
+            measurement.device_ns = self.outside_trial(|| repeat.device_ns(duration))?;
         }
         Ok(self.may_go_on().then_some(measurement))
     }
 
     /// Tells the meters of work that is no trial, so that they bill it to no job.
-    fn aside<T>(&self, fabric: &dyn Fabric, workload: &Workload, work: impl FnOnce() -> T) -> T {
-        let (tab, threads) = (Tab::open(&self.member), self.protocol.threads);
-        let lap = Lap::begin_trial(&self.member, fabric, threads, false);
+    fn outside_trial<T>(&self, work: impl FnOnce() -> T) -> T {
+        let account = EnergyAccount::open(self.device);
+        let span = TimedSpan::begin_alone(self.device, self.fabric, self.plan.threads, Trusted::Never);
         let result = work();
-        lap.end(fabric, workload.work, tab.ticket(threads));
+        span.end(self.fabric, self.work, account.id);
         result
     }
 
-    fn take_machine(&self) -> Option<impl Sized> {
-        matches!(self.protocol.lease, Lease::Exclusive)
-            .then(|| self.member.host.turn.write().unwrap_or_else(PoisonError::into_inner))
+    fn take_machine(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        let is_exclusive = self.plan.isolation == Isolation::Exclusive;
+        is_exclusive.then(|| self.device.host.exclusive.write().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn trial(
-        &self,
-        fabric: &dyn Fabric,
-        workload: &Workload,
-        repeat: &mut dyn Repeat,
-        times_ns: &mut Vec<u64>,
-    ) -> Result<Option<Trial>, RunError> {
-        let (member, _alone) = (&self.member, self.take_machine());
-        let counted = || member.domains().filter(|domain| domain.has_counter());
-        let duration = counted().map(|domain| domain.shortest_window()).fold(self.protocol.duration, Duration::max);
-        let mut tab = Tab::open(member);
-        // The window must hold no earlier work. A counter that fails here fails the settling too.
-        counted().for_each(|domain| drop(domain.wait_for_tick()));
-        let lap = Lap::begin_trial(member, fabric, self.protocol.threads, self.protocol.purpose == Purpose::Job);
-        let (started, mut runs, mut outcome) = (Instant::now(), 0, Ok(()));
+    fn trial(&self, repeat: &mut dyn Repeat, times_ns: &mut Vec<u64>) -> Result<Option<Trial>, RunError> {
+        let _alone = self.take_machine();
+        let mut account = EnergyAccount::open(self.device);
+        let mut duration = self.plan.duration;
+        for domain in self.device.domains().filter(|domain| domain.has_counter()) {
+            duration = duration.max(domain.shortest_window());
+            // The window must hold no earlier work. A counter that fails here fails the settling too.
+            _ = domain.wait_for_tick();
+        }
+        let trusted = if self.plan.purpose == TrialPurpose::Job { Trusted::IfCalibrated } else { Trusted::Never };
+        let span = TimedSpan::begin_alone(self.device, self.fabric, self.plan.threads, trusted);
+        let started = Instant::now();
+        let mut runs = 0;
+        let mut outcome = Ok(());
         while outcome.is_ok() && self.may_go_on() && (runs == 0 || started.elapsed() <= duration) {
             let run_started = Instant::now();
             outcome = repeat.run();
@@ -178,20 +189,13 @@ impl Session {
                 times_ns.push(run_started.elapsed().as_nanos() as u64);
             }
         }
-        let (time, bill) = lap.end(fabric, workload.work, tab.ticket(self.protocol.threads));
+        let (time, usage) = span.end(self.fabric, self.work, account.id);
         outcome?;
         if !self.may_go_on() {
             return Ok(None);
         }
-        tab.bill = bill;
-        let (parts, faults) = tab.settle(runs);
-        Ok(Some(Trial { runs, time, energy: Energy::of(parts).expect("a lap has a part"), faults }))
-    }
-}
-
-impl Trial {
-    /// Whether every counter saw this work alone, so that another trial could do no better.
-    fn is_final(&self) -> bool {
-        self.faults.is_empty() && self.energy.parts.iter().all(|part| part.method() != Method::Apportioned)
+        account.usage = usage;
+        let (parts, faults) = account.settle(runs);
+        Ok(Some(Trial { runs, time, energy: Energy::of(parts).expect("a span has a part"), faults }))
     }
 }

@@ -9,35 +9,77 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joulemux_fabrics::{RunError, conform};
 use joulemux_kernels::conformance::{self, Case, Expected, Input};
 use joulemux_kernels::wgsl::{KernelSet, SEMANTICS_TEXT, Semantics, Shader, Target};
+use joulemux_protocol::{ErrorCode, JobError};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 use self::recorder::{Recorder, Recording};
-use crate::JobError;
 
 /// The corpus, lowered for one set of WGSL kernels.
 #[derive(Clone, Copy, Debug)]
 pub struct LaunchLists(Target);
 
-/// Jobs that fill an output, and what that output must be. It serializes as the API's JSON.
-#[derive(Debug, Serialize)]
+/// A set of WGSL kernels, and the lists that test it.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct LaunchListIndex {
+    /// `invocation` or `workgroup`.
+    #[schema(value_type = String)]
+    kernels: KernelSet,
+    /// Identifies the cases.
+    corpus_digest: String,
+    /// Every shader that a list launches.
+    shaders: Vec<ShaderSource>,
+    /// The group of each list, by its number.
+    lists: Vec<CaseGroup>,
+}
+
+/// One shader.
+#[derive(Debug, Serialize, ToSchema)]
+struct ShaderSource {
+    /// What launches call it.
+    #[schema(value_type = String)]
+    name: Shader,
+    /// WGSL, with the entry point `main`.
+    source: String,
+}
+
+/// What a list tests.
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum CaseGroup {
+    Semantics,
+    Gemm,
+    Softmax,
+    Decode,
+    Refusal,
+}
+
+/// Jobs that fill an output, and what that output must be. It is made for the web UI of the same version, and its steps
+/// change with the kernels.
+#[derive(Debug, Serialize, ToSchema)]
 pub struct LaunchList {
     #[serde(flatten)]
     recording: Recording,
     /// The code with which the input was refused, before any device could see it.
+    #[schema(required)]
     refused: Option<&'static str>,
-    checks: Vec<Check>,
+    /// The cases that it holds.
+    checks: Vec<OutputCheck>,
 }
 
 /// One case, which judges a range of the output.
-#[derive(Debug, Serialize)]
-struct Check {
+#[derive(Debug, Serialize, ToSchema)]
+struct OutputCheck {
     name: String,
+    /// Whether the kernels rely on it.
     required: bool,
     offset: usize,
     size_bytes: usize,
+    /// It has one of `base64`, `sha256` and `refusal`.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
     expected: Expectation,
     /// Helps to read a difference.
+    #[schema(required)]
     note: Option<String>,
 }
 
@@ -50,7 +92,7 @@ enum Expectation {
 }
 
 #[derive(Deserialize)]
-struct SemanticsCase {
+struct SemanticsRows {
     name: String,
     required: bool,
     expression: String,
@@ -69,16 +111,17 @@ impl LaunchLists {
     }
 
     /// The source of each shader, and the group of each list.
-    pub fn index(self) -> Value {
-        let shaders = Shader::ALL.map(|shader| json!({"name": shader, "source": shader.source(self.0.set)}));
-        let group = |case: Case| match case.input {
-            _ if case.refusal.is_some() => "refusal",
-            Input::Gemm(..) => "gemm",
-            Input::Softmax(_) => "softmax",
-            Input::Decode(_) => "decode",
-        };
-        let groups: Vec<_> = ["semantics"].into_iter().chain(conformance::cases().into_iter().map(group)).collect();
-        json!({"kernels": self.0.set, "corpus_digest": conform::corpus_digest(), "shaders": shaders, "lists": groups})
+    pub fn index(self) -> LaunchListIndex {
+        let kernels = self.0.set;
+        let shaders = Shader::ALL.map(|name| ShaderSource { name, source: name.source(kernels) });
+        let mut lists = vec![CaseGroup::Semantics];
+        lists.extend(conformance::cases().iter().map(|case| match case.input {
+            _ if case.refusal.is_some() => CaseGroup::Refusal,
+            Input::Gemm(..) => CaseGroup::Gemm,
+            Input::Softmax(_) => CaseGroup::Softmax,
+            Input::Decode(_) => CaseGroup::Decode,
+        }));
+        LaunchListIndex { kernels, corpus_digest: conform::corpus_digest(), shaders: shaders.into(), lists }
     }
 
     /// Number 0 holds all the cases of WGSL's integer semantics. Each later one holds one common case.
@@ -92,7 +135,8 @@ impl LaunchLists {
     }
 
     fn common(self, case: &Case) -> Result<LaunchList, JobError> {
-        let internal = |detail| JobError::new(ErrorCode::Internal, format!("cannot lower the case {:?}: {detail}", case.name));
+        let internal =
+            |detail| JobError::new(ErrorCode::Internal, format!("cannot lower the case {:?}: {detail}", case.name));
         let recorder = Recorder::new(self.0);
         let (recording, refused) = match conform::output(&recorder, &case.input) {
             Ok(_) => (recorder.finish(), None),
@@ -104,21 +148,23 @@ impl LaunchLists {
             (None, Some(output)) => Expectation::Output(output),
             (None, None) => return Err(internal("the corpus holds no expected output".into())),
         };
-        let (name, size_bytes) = (case.name.clone(), recording.output_bytes);
-        let check = Check { name, required: true, offset: 0, size_bytes, expected, note: None };
+        let size_bytes = recording.output_bytes;
+        let check =
+            OutputCheck { name: case.name.clone(), required: true, offset: 0, size_bytes, expected, note: None };
         Ok(LaunchList { recording, refused, checks: vec![check] })
     }
 
     fn semantics(self) -> LaunchList {
-        let (semantics, recorder) = (Semantics::committed(), Recorder::new(self.0));
+        let semantics = Semantics::committed();
+        let recorder = Recorder::new(self.0);
         recorder.record([semantics.job(self.0)], 4 * semantics.result_len());
-        let cases: Vec<SemanticsCase> = serde_json::from_str(SEMANTICS_TEXT).expect("the committed cases parse");
+        let cases: Vec<SemanticsRows> = serde_json::from_str(SEMANTICS_TEXT).expect("the committed cases parse");
         let mut end = 0;
-        let check = |SemanticsCase { name, required, expression, advice, rows }| {
+        let check = |SemanticsRows { name, required, expression, advice, rows }| {
             let bytes: Vec<u8> = rows.iter().flat_map(|row| (row[3] as u32).to_le_bytes()).collect();
             let advice = advice.map(|advice| format!("; {advice}")).unwrap_or_default();
             end += bytes.len();
-            Check {
+            OutputCheck {
                 name,
                 required,
                 offset: end - bytes.len(),

@@ -48,7 +48,11 @@ impl Element {
     /// Refuses a shape that would be over the limit even in the narrowest type that this one can become.
     pub(super) fn check_size(self, shape: &[usize], limit_bytes: u64) -> Result<(), JobError> {
         let value_bytes: u64 = if self.is_float() || self.name == "int32" { 4 } else { 1 };
-        check_tensor_size(shape, shape.iter().fold(value_bytes, |bytes, &size| bytes.saturating_mul(size as u64)), limit_bytes)
+        check_tensor_size(
+            shape,
+            shape.iter().fold(value_bytes, |bytes, &size| bytes.saturating_mul(size as u64)),
+            limit_bytes,
+        )
     }
 
     /// Refuses data of another length than the shape needs, before anything is allocated for it.
@@ -146,7 +150,10 @@ pub fn check_tensor_size(shape: &[usize], size_bytes: u64, limit_bytes: u64) -> 
 }
 
 pub(super) fn unsupported(name: &str) -> JobError {
-    JobError::new(ErrorCode::UnsupportedDtype, format!("the dtype is {name}; use an integer type, float16, float32 or float64"))
+    JobError::new(
+        ErrorCode::UnsupportedDtype,
+        format!("the dtype is {name}; use an integer type, float16, float32 or float64"),
+    )
 }
 
 /// An int32 tensor as int8, if every value fits.
