@@ -1,68 +1,84 @@
-//! Requests and tensors through an engine on the reference fabric. The binary's tests cover the rest.
+//! Jobs through an engine, on real host fabrics and on cards that fail as a test says.
 
 mod batching;
-mod desk;
+mod faults;
 mod jobs;
-mod npy;
+mod scripted;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use joulemux_engine::{Config, Engine, JobError, Request};
-use proptest::test_runner::RngSeed;
+use joulemux_engine::{Config, Engine, Job, random_seed};
+use joulemux_protocol::{JobError, JobRequest, JobResponse};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-struct Rig {
+use crate::scripted::{Script, ScriptedFabrics};
+
+/// An engine in a folder of its own, with `synthetic:tiny` loaded and no energy counter.
+struct TestEngine {
     engine: Engine,
-    folder: TempDir,
+    config: Config,
+    _folder: TempDir,
 }
 
-impl Rig {
-    fn new() -> Self {
+impl TestEngine {
+    fn with_config(change: impl FnOnce(&mut Config)) -> Self {
         let folder = TempDir::new().unwrap();
-        let engine = Engine::start(config(folder.path())).unwrap();
-        engine.load_models(&|_| ()).unwrap();
-        Self { engine, folder }
+        let mut config = Config::new(folder.path());
+        config.sysfs = folder.path().into();
+        config.models = vec!["synthetic:tiny".into()];
+        // Only the quick sizes are timed, and nothing runs in the background.
+        config.calibrate_when_idle = true;
+        config.cross_check_ppm = 0;
+        change(&mut config);
+        Self { engine: start(&config), config, _folder: folder }
     }
 
-    fn run(&self, job: Value) -> Result<Value, JobError> {
-        let response = self.engine.run(Request::parse(job.to_string().as_bytes())?)?;
-        Ok(serde_json::from_str(&serde_json::to_string(&response).unwrap()).unwrap())
+    fn on(fabric: &str) -> Self {
+        Self::with_config(|config| config.fabric = Some(fabric.into()))
+    }
+
+    /// With `cpu`, `reference`, and this many cards that follow the script.
+    fn with_cards(cards: usize, change: impl FnOnce(&mut Config)) -> (Self, Arc<Script>) {
+        let script = Arc::new(Script::default());
+        let engine = Self::with_config(|config| {
+            config.fabric_source = Arc::new(ScriptedFabrics { cards, script: Arc::clone(&script) });
+            change(config);
+        });
+        (engine, script)
+    }
+
+    fn restart(self) -> Self {
+        drop(self.engine);
+        Self { engine: start(&self.config), ..self }
+    }
+
+    fn run(&self, body: &Value) -> Result<JobResponse, JobError> {
+        self.engine.run(job("", body)?)
+    }
+
+    fn output(&self, body: &Value) -> Value {
+        json!(self.run(body).unwrap().output)
     }
 }
 
-fn config(folder: &Path) -> Config {
-    let (fabric, models) = (Some("reference".into()), vec!["synthetic:tiny".into()]);
-    Config { fabric, models, sysfs: folder.into(), ..Config::new(folder) }
+fn start(config: &Config) -> Engine {
+    let engine = Engine::start(config.clone()).unwrap();
+    engine.load_models(&|_| ()).unwrap();
+    engine.wait_for_fabrics();
+    engine
 }
 
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        cases,
-        rng_seed: RngSeed::Fixed(7),
-        failure_persistence: None,
-        ..Default::default()
-    }
+fn job(caller: &str, body: &Value) -> Result<Job, JobError> {
+    Job::new(caller, JobRequest::parse(body.to_string().as_bytes(), random_seed()?)?)
 }
 
-fn with(mut job: Value, fields: Value) -> Value {
-    job.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    job
+fn with(body: &Value, fields: Value) -> Value {
+    let mut body = body.clone();
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
 }
 
 fn decode(fields: Value) -> Value {
-    with(json!({"op": "decode", "model": "synthetic:tiny", "prompt": "Hello", "max_tokens": 12}), fields)
-}
-
-fn npy(version: u8, descr: &str, fortran_order: &str, shape: &str, data: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': {descr}, 'fortran_order': {fortran_order}, 'shape': {shape}, }}\n");
-    let length = (header.len() as u32).to_le_bytes();
-    [b"\x93NUMPY", &[version, 0][..], &length[..if version == 1 { 2 } else { 4 }], header.as_bytes(), data].concat()
-}
-
-/// At any depth.
-fn files_in(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
+    with(&json!({"op": "decode", "model": "synthetic:tiny", "prompt": "Hello", "max_tokens": 12}), fields)
 }
