@@ -119,6 +119,11 @@ impl PreparedJob {
         now_us() - self.prepared_us
     }
 
+    /// Has the job begin now, for one that was prepared ahead of its turn.
+    pub fn restart_clock(&mut self) {
+        self.prepared_us = now_us();
+    }
+
     /// `None` unless it is a generation whose model this machine serves.
     pub fn generation_size(&self) -> Option<GenerationSize> {
         let PreparedWork::Decode(job) = &self.work else { return None };
