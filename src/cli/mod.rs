@@ -22,7 +22,7 @@ use clap_complete::Shell;
 
 use error::UsageError;
 pub(crate) use error::finish;
-use io::{print, print_json, read};
+use io::print;
 use logging::Process;
 use settings::{Flags, Settings};
 

@@ -1,15 +1,21 @@
-//! The settings that make a service one node of several.
+//! The settings that make a service one node of several. A build without the `cluster` feature keeps their flags, to
+//! say what it lacks.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+#[cfg(feature = "cluster")]
+use anyhow::{Context, anyhow, bail};
+use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
+#[cfg(feature = "cluster")]
 use joulemux_cluster::{NatsCredentials, NatsSettings};
+#[cfg(feature = "cluster")]
 use joulemux_protocol::is_node_name;
 
 use crate::cli::settings::File;
 
 /// As many as JetStream allows.
+#[cfg(feature = "cluster")]
 const MAX_REPLICAS: u8 = 5;
 
 #[derive(clap::Args)]
@@ -45,7 +51,18 @@ pub(super) struct Flags {
 }
 
 impl Flags {
+    #[cfg(not(feature = "cluster"))]
+    pub(super) fn refuse(&self, file: &File) -> Result<()> {
+        let is_asked_for = [&self.nats, &self.node, &file.nats, &file.node].into_iter().any(Option::is_some);
+        ensure!(
+            !is_asked_for,
+            "this build cannot be a node; build with the `cluster` feature, or leave out --nats and --node"
+        );
+        Ok(())
+    }
+
     /// The node's name and its way to the others, if it is to have any.
+    #[cfg(feature = "cluster")]
     pub(super) fn resolve(self, file: &File) -> Result<Option<(String, NatsSettings)>> {
         let urls = self.nats.or(file.nats.clone());
         let node = self.node.or(file.node.clone());
@@ -82,6 +99,7 @@ impl Flags {
 }
 
 /// Secrets have no flag, since other users can read a command line.
+#[cfg(feature = "cluster")]
 fn read_secret(variable: &str) -> Option<String> {
     std::env::var(variable).ok().filter(|value| !value.is_empty())
 }
