@@ -121,6 +121,7 @@ fn simplify(schema: &mut Value) {
             _ => {}
         }
     }
+    keywords.remove("default");
     keywords.remove("propertyNames");
     if keywords.get("type") == Some(&json!("integer")) && keywords.get("minimum") == Some(&json!(0)) {
         keywords.retain(|keyword, _| !["type", "format", "minimum"].contains(&keyword.as_str()));

@@ -54,7 +54,7 @@ pub struct Receipt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<ReceiptError>,
 
-    /// The fabric that did most of the work. This and the next three are present if the job ran at all.
+    /// The fabric that did most of the work. Like `route`, `energy` and `timing`, it is present if the job ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fabric: Option<String>,
     /// The first decision.
@@ -81,7 +81,7 @@ pub struct Receipt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<TensorInfo>,
 
-    /// A generation's model. This and the rest are present if a generation has a result.
+    /// A generation's model. It is present, with the fields about tokens and steps, if the generation has a result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<ModelIdentity>,
     /// The length of its prompt.
