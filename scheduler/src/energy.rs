@@ -1,5 +1,6 @@
 //! From time and power to joules. Predictions, bills and auditors all use [`Power::charge`].
 
+use std::fmt;
 use std::iter::Sum;
 use std::ops::Add;
 
@@ -28,6 +29,12 @@ pub enum Method {
     Calibrated,
     /// Time at a published or assumed power. No counter was involved.
     Estimated,
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 /// Which clock a power applies to.
