@@ -16,8 +16,9 @@ const DECISIONS: u64 = 10_000;
 const FABRICS: [(&str, &[u32]); 5] =
     [("reference", &[1]), ("cpu", &[16, 8, 4, 1]), ("cuda:0", &[1]), ("cuda:1", &[1]), ("webgpu:0", &[1])];
 
-fn draw(basis: Basis, active_mw: u64) -> Power {
-    let (domain, method) = ("domain".into(), Method::Calibrated);
+fn power(basis: Basis, active_mw: u64) -> Power {
+    let domain = "domain".into();
+    let method = Method::Calibrated;
     Power { domain, basis, method, active_mw, idle_mw: 1000, uncertainty_percent: 6, calibration: None }
 }
 
@@ -45,8 +46,10 @@ fn gemm(id: &str, cost_model: &CostModel<'_>, index: u64) -> Option<Offer> {
 /// A generation's first decision is the largest, since it weighs a move between each pair of fabrics.
 fn generation(id: &str, cost_model: &CostModel<'_>, index: u64) -> Option<Offer> {
     let item = |operation, size, count| Item::times(Work { operation, size }, count);
-    let (weights, rows) = (135_000_000, 2 + index % 100);
-    let (load, kv) = (item(LoadWeights, weights, u64::from(id != "cpu")), item(MoveKv, 10_000 * (256 + rows), 1));
+    let weights = 135_000_000;
+    let rows = 2 + index % 100;
+    let load = item(LoadWeights, weights, u64::from(id != "cpu"));
+    let kv = item(MoveKv, 10_000 * (256 + rows), 1);
     let prefill = cost_model.quote(&[load, item(Prefill, 128 * weights, 2), item(Prefill, rows * weights, 1)])?;
     let steps = cost_model.quote(&[item(Decode, weights, 100)])?;
     let later = Later { steps, leave: cost_model.quote(&[kv])?, arrive: cost_model.quote(&[load, kv])? };
@@ -54,10 +57,12 @@ fn generation(id: &str, cost_model: &CostModel<'_>, index: u64) -> Option<Offer>
 }
 
 fn main() -> ExitCode {
-    let (host, card) = (draw(Basis::CpuTime, 5000), draw(Basis::BusyTime, 150_000));
-    let device = |id: &str| id.contains(':').then_some(&card);
+    let host = power(Basis::CpuTime, 5000);
+    let gpu = power(Basis::BusyTime, 150_000);
+    let device = |id: &str| id.contains(':').then_some(&gpu);
     let costs = FABRICS.map(|(id, threads)| learned(threads, device(id).unwrap_or(&host), 100 << (id.len() % 9)));
-    let (policy, mut is_in_time) = (Policy::default(), true);
+    let policy = Policy::default();
+    let mut is_in_time = true;
 
     type Pricing = fn(&str, &CostModel<'_>, u64) -> Option<Offer>;
     for (name, price) in [("GEMM", gemm as Pricing), ("generation", generation)] {
@@ -81,5 +86,5 @@ fn main() -> ExitCode {
         is_in_time &= median_ns < TARGET_NS;
     }
     // `cargo test --benches` runs this too, without optimisation.
-    ExitCode::from(u8::from(!is_in_time && !cfg!(debug_assertions)))
+    if is_in_time || cfg!(debug_assertions) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

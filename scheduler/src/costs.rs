@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::curve::{Curve, Expected, Point, Reading, size_class};
-use crate::pace::Pace;
+use crate::curve::{ClockEstimate, Curve, Point, TimeEstimate, size_class};
+use crate::drift::DriftDetector;
 use crate::{Observed, Operation, Power, Time, Work};
 
 /// What is added to the error of a time that is borrowed from another thread count.
@@ -15,7 +15,8 @@ pub struct Costs {
     /// In order of operation and thread count.
     curves: Vec<Curve>,
     /// Of wall time, then of CPU time.
-    paces: [Pace; 2],
+    #[serde(rename = "paces")]
+    drift_detectors: [DriftDetector; 2],
 }
 
 /// What has been learned of one size class of one operation at one thread count.
@@ -40,15 +41,20 @@ pub struct Cell {
 impl Costs {
     /// Learns from one run that succeeded.
     pub fn observe(&mut self, work: Work, threads: u32, time: Time) -> Observed {
-        let (ratios, mut news) = (self.curve_mut(work.operation, threads).pace(work.size, time), Observed::Learned);
+        let slowdowns = self.curve_mut(work.operation, threads).slowdowns(work.size, time);
         let cell = (work.operation, threads, size_class(work.size));
-        for (clock, ratio) in ratios.into_iter().enumerate() {
-            if let Some(pace) = ratio.and_then(|ratio| self.paces[clock].vote(cell, ratio)) {
-                self.curves.iter_mut().for_each(|curve| curve.follow(clock, pace));
-                news = Observed::Drifted;
+        let mut observed = Observed::Learned;
+        for (clock, slowdown) in slowdowns.into_iter().enumerate() {
+            if let Some(slowdown) = slowdown
+                && let Some(fabric_slowdown) = self.drift_detectors[clock].observe(cell, slowdown)
+            {
+                for curve in &mut self.curves {
+                    curve.apply_slowdown(clock, fabric_slowdown);
+                }
+                observed = Observed::Drifted;
             }
         }
-        news.max(self.curve_mut(work.operation, threads).observe(work.size, time))
+        observed.max(self.curve_mut(work.operation, threads).observe(work.size, time))
     }
 
     /// Replaces a cell's time by the median of `trials`, if there are any. Its power stays.
@@ -59,11 +65,12 @@ impl Costs {
     }
 
     /// Adds or replaces a cell's power.
-    pub fn set_draw(&mut self, work: Work, threads: u32, draw: Power) {
-        let (draws, class) = (&mut self.curve_mut(work.operation, threads).draws, size_class(work.size));
-        match draws.binary_search_by_key(&class, |(class, _)| *class) {
-            Ok(index) => draws[index].1 = draw,
-            Err(index) => draws.insert(index, (class, draw)),
+    pub fn set_draw(&mut self, work: Work, threads: u32, power: Power) {
+        let powers = &mut self.curve_mut(work.operation, threads).powers;
+        let class = size_class(work.size);
+        match powers.binary_search_by_key(&class, |(class, _)| *class) {
+            Ok(index) => powers[index].1 = power,
+            Err(index) => powers.insert(index, (class, power)),
         }
     }
 
@@ -74,18 +81,18 @@ impl Costs {
 
     /// The time of one run. An operation that never ran has no time, and never a time of zero.
     pub fn time(&self, work: Work, threads: u32) -> Option<Time> {
-        Some(self.expect(work, threads)?.time())
+        Some(self.estimate(work, threads)?.time())
     }
 
     /// The measured power that is nearest in thread count, then in operation, then in size.
     pub fn draw(&self, work: Work, threads: u32) -> Option<&Power> {
-        Some(self.nearest_draw(work, threads)?.0)
+        Some(self.nearest_power(work, threads)?.0)
     }
 
     /// The power that was measured for this very cell.
     pub fn own_draw(&self, work: Work, threads: u32) -> Option<&Power> {
-        let (distance, draw) = self.curve(work.operation, threads)?.nearest_draw(work.size)?;
-        (distance == 0).then_some(draw)
+        let (distance, power) = self.curve(work.operation, threads)?.nearest_power(work.size)?;
+        (distance == 0).then_some(power)
     }
 
     /// Every cell, in order of operation, thread count and size.
@@ -105,28 +112,30 @@ impl Costs {
 
     /// An untimed thread count borrows from the nearest, as if fewer threads were slower in
     /// proportion, more were no faster, and neither saved CPU time.
-    pub(crate) fn expect(&self, work: Work, threads: u32) -> Option<Expected> {
-        if let Some(own) = self.curve(work.operation, threads).and_then(|curve| curve.expect(work.size)) {
+    pub(crate) fn estimate(&self, work: Work, threads: u32) -> Option<TimeEstimate> {
+        if let Some(own) = self.curve(work.operation, threads).and_then(|curve| curve.estimate(work.size)) {
             return Some(own);
         }
         let timed = self.curves.iter().filter(|curve| curve.operation == work.operation && !curve.points.is_empty());
         let nearest = timed.min_by_key(|curve| curve.threads.abs_diff(threads))?;
-        let [busy, cpu] = nearest.expect(work.size)?.clocks;
-        let borrow =
-            |clock: Reading, ratio: f64| Reading { ns: clock.ns * ratio, error: clock.error + BORROWED_TIME_ERROR };
+        let [busy, cpu] = nearest.estimate(work.size)?.clocks;
+        let borrow = |clock: ClockEstimate, ratio: f64| ClockEstimate {
+            ns: clock.ns * ratio,
+            error: clock.error + BORROWED_TIME_ERROR,
+        };
         let slowdown = (f64::from(nearest.threads) / f64::from(threads.max(1))).max(1.0);
-        Some(Expected { clocks: [borrow(busy, slowdown), borrow(cpu, 1.0)], samples: 0 })
+        Some(TimeEstimate { clocks: [borrow(busy, slowdown), borrow(cpu, 1.0)], samples: 0 })
     }
 
     /// The nearest power, and whether it was measured at this thread count.
-    pub(crate) fn nearest_draw(&self, work: Work, threads: u32) -> Option<(&Power, bool)> {
-        if let Some((_, own)) = self.curve(work.operation, threads).and_then(|curve| curve.nearest_draw(work.size)) {
+    pub(crate) fn nearest_power(&self, work: Work, threads: u32) -> Option<(&Power, bool)> {
+        if let Some((_, own)) = self.curve(work.operation, threads).and_then(|curve| curve.nearest_power(work.size)) {
             return Some((own, true));
         }
-        let measured = self.curves.iter().filter(|curve| !curve.draws.is_empty());
+        let measured = self.curves.iter().filter(|curve| !curve.powers.is_empty());
         let nearest =
             measured.min_by_key(|curve| (curve.threads.abs_diff(threads), curve.operation != work.operation))?;
-        Some((nearest.nearest_draw(work.size)?.1, nearest.threads == threads))
+        Some((nearest.nearest_power(work.size)?.1, nearest.threads == threads))
     }
 
     fn curve(&self, operation: Operation, threads: u32) -> Option<&Curve> {
@@ -139,7 +148,7 @@ impl Costs {
 
     fn curve_mut(&mut self, operation: Operation, threads: u32) -> &mut Curve {
         let index = self.find_curve(operation, threads).unwrap_or_else(|index| {
-            self.curves.insert(index, Curve { operation, threads, points: Vec::new(), draws: Vec::new() });
+            self.curves.insert(index, Curve { operation, threads, points: Vec::new(), powers: Vec::new() });
             index
         });
         &mut self.curves[index]

@@ -1,4 +1,4 @@
-//! From time and power to joules. Predictions, bills and auditors all use [`Power::charge`].
+//! From time and power to joules. Predictions, receipts and auditors all use [`Power::charge`].
 
 use std::fmt;
 use std::iter::Sum;
@@ -12,11 +12,20 @@ use crate::Time;
 /// No figure exceeds this, so that each is exact in any JSON parser.
 pub(crate) const MAX_FIGURE: u64 = 1 << 48;
 
+/// `value × factor ÷ divisor`, rounded up, from 1 to [`MAX_FIGURE`].
+fn scale_up(value: u64, factor: u64, divisor: u64) -> u64 {
+    // Routing is on every job's path, and 128-bit division is slow.
+    match value.checked_mul(factor) {
+        Some(product) => product.div_ceil(divisor).clamp(1, MAX_FIGURE),
+        None => (u128::from(value) * u128::from(factor)).div_ceil(divisor.into()).min(MAX_FIGURE.into()) as u64,
+    }
+}
+
 pub(crate) fn capped_sum(a: u64, b: u64) -> u64 {
     a.saturating_add(b).min(MAX_FIGURE)
 }
 
-/// Where a figure comes from, strongest first, so that `max` gives the method of a sum.
+/// Where a figure comes from, strongest first. A sum has the method of its weakest part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -50,13 +59,13 @@ pub enum Basis {
 /// The power that work draws from one domain.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Power {
-    /// The meter's domain.
+    /// The power domain: `host`, or a GPU's.
     pub domain: String,
     /// The clock that the powers apply to.
     pub basis: Basis,
     /// Where the powers come from.
     pub method: Method,
-    /// Above idle.
+    /// The power above idle. The energy is time_ns × active_mw / 1,000,000, rounded up.
     pub active_mw: u64,
     /// The idle power of what the work occupies: a core's share of the host, or the device.
     pub idle_mw: u64,
@@ -78,15 +87,11 @@ impl Power {
 
     /// The energy of `time_ns` at this power. Each figure is rounded up, and is at least 1 µJ.
     pub fn charge(&self, time_ns: u64) -> Charge {
-        let scaled = |value: u64, factor: u64, divisor: u64| match value.checked_mul(factor) {
-            Some(product) => product.div_ceil(divisor).clamp(1, MAX_FIGURE),
-            None => (u128::from(value) * u128::from(factor)).div_ceil(divisor.into()).min(MAX_FIGURE.into()) as u64,
-        };
-        let above_idle_uj = scaled(time_ns, self.active_mw, 1_000_000);
+        let above_idle_uj = scale_up(time_ns, self.active_mw, 1_000_000);
         Charge {
             above_idle_uj,
-            total_uj: scaled(time_ns, self.active_mw.saturating_add(self.idle_mw), 1_000_000),
-            uncertainty_uj: scaled(above_idle_uj, self.uncertainty_percent.into(), 100),
+            total_uj: scale_up(time_ns, self.active_mw.saturating_add(self.idle_mw), 1_000_000),
+            uncertainty_uj: scale_up(above_idle_uj, self.uncertainty_percent.into(), 100),
         }
     }
 }

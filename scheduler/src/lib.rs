@@ -4,14 +4,22 @@
 //! and [`route`] picks among the fabrics' [`Offer`]s. An [`ExplorationBudget`] pays for trying the others.
 //!
 //! This crate has no clock, thread, random source or I/O. The rule and [`Power::charge`] use only
-//! integers, so that an auditor can repeat a decision or a charge from its receipt.
+//! integers, so that an auditor can repeat a decision or a charge from its receipt. Every released rule stays
+//! in [`RULES`] for that.
 //!
 //! ```
 //! use joulemux_scheduler::*;
 //!
-//! let (domain, basis, method) = ("host".to_owned(), Basis::CpuTime, Method::Estimated);
-//! let host = Power { domain, basis, method, active_mw: 3000, idle_mw: 700, uncertainty_percent: 100, calibration: None };
-//! let card = Power { domain: "gpu".into(), basis: Basis::BusyTime, active_mw: 200_000, ..host.clone() };
+//! let host = Power {
+//!     domain: "host".into(),
+//!     basis: Basis::CpuTime,
+//!     method: Method::Estimated,
+//!     active_mw: 3000,
+//!     idle_mw: 700,
+//!     uncertainty_percent: 100,
+//!     calibration: None,
+//! };
+//! let gpu = Power { domain: "gpu".into(), basis: Basis::BusyTime, active_mw: 200_000, ..host.clone() };
 //! let work = Work { operation: Operation::Softmax, size: 4096 };
 //!
 //! let offer = |fabric, device, time| {
@@ -22,43 +30,44 @@
 //! };
 //! let offers = vec![
 //!     offer("cpu", None, Time { busy_ns: 9000, cpu_ns: 9000 }),
-//!     offer("cuda:0", Some(&card), Time { busy_ns: 5000, cpu_ns: 2000 }),
+//!     offer("cuda:0", Some(&gpu), Time { busy_ns: 5000, cpu_ns: 2000 }),
 //! ];
 //! let decision = route(offers, &Policy::default(), RoutingContext::default())?;
-//! assert_eq!((&*decision.fabric, decision.prediction().unwrap().energy_uj), ("cpu", 27));
+//! assert_eq!(decision.fabric, "cpu");
+//! assert_eq!(decision.prediction().unwrap().energy_uj, 27);
 //! assert_eq!(decision.repeat(&Policy::default(), RULE_VERSION), Ok(()));
 //! # Ok::<(), RouteError>(())
 //! ```
 
-mod allowance;
+// What work costs.
+mod cost_model;
 mod costs;
 mod curve;
-mod decision;
+mod drift;
 mod energy;
-mod explore;
-mod names;
-mod offer;
-mod pace;
-mod policy;
+mod network;
 mod prediction;
-mod price;
-mod rent;
-mod route;
-mod running;
-mod transfer;
+mod running_mean;
 mod work;
 
-pub use allowance::{ExplorationBudget, Grant};
+// Where it goes.
+mod budget;
+mod load_credit;
+mod names;
+mod policy;
+mod routing;
+
+pub use budget::{ExplorationBudget, Grant};
+pub use cost_model::{CostModel, Item, Quote};
 pub use costs::{Cell, Costs};
-pub use decision::{Candidate, Decision, Reason};
 pub use energy::{Basis, Charge, Method, Power};
+pub use load_credit::LoadCredit;
 pub use names::{absolute_id, absolute_name, names, split_node};
-pub use offer::{Later, Offer};
+pub use network::Link;
 pub use policy::{Chance, Objective, Policy, RoutingContext};
 pub use prediction::{Onward, Prediction};
-pub use price::{CostModel, Item, Quote};
-pub use rent::LoadCredit;
-pub use route::{RULE_VERSION, RouteError, route};
-pub use running::Observed;
-pub use transfer::Link;
+pub use routing::{
+    Candidate, Decision, Later, Offer, PricedFabric, RULE_VERSION, RULES, Reason, RouteError, Rule, route,
+};
+pub use running_mean::Observed;
 pub use work::{Operation, Time, Work};

@@ -7,7 +7,7 @@ const ANY: &str = "*";
 /// Each node has one of these, so their names are ids too.
 const HOST_KINDS: [&str; 2] = ["cpu", REFERENCE];
 /// The definition can be pinned, but is never chosen.
-pub(crate) const REFERENCE: &str = "reference";
+const REFERENCE: &str = "reference";
 
 /// Whether `name`, a fabric's id or a kind, stands for the fabric `id` of the same node.
 pub fn names(name: &str, id: &str) -> bool {
@@ -30,14 +30,15 @@ pub fn absolute_id(node: &str, id: &str) -> String {
 }
 
 /// Whether `name` stands for `id`, when both are read on the node `home`.
-pub(crate) fn names_at(home: Option<&str>, name: &str, id: &str) -> bool {
-    let ((wanted_node, wanted), (node, fabric)) = (split_node(name), split_node(id));
-    let is_on_any = wanted_node.map_or_else(|| is_gpu_kind(wanted), |wanted_node| wanted_node == ANY);
-    let is_any = wanted_node.is_some() && wanted == ANY && fabric != REFERENCE;
-    (is_any || names(wanted, fabric)) && (is_on_any || wanted_node.or(home) == node.or(home))
+pub(crate) fn matches_on(home: Option<&str>, name: &str, id: &str) -> bool {
+    let (wanted_node, wanted) = split_node(name);
+    let (node, fabric) = split_node(id);
+    let is_any_node = wanted_node.map_or_else(|| is_gpu_kind(wanted), |wanted_node| wanted_node == ANY);
+    let is_any_fabric = wanted_node.is_some() && wanted == ANY && fabric != REFERENCE;
+    (is_any_fabric || names(wanted, fabric)) && (is_any_node || wanted_node.or(home) == node.or(home))
 }
 
-pub(crate) fn kind_of(id: &str) -> &str {
+fn kind_of(id: &str) -> &str {
     id.split_once(':').map_or(id, |(kind, _)| kind)
 }
 
@@ -65,9 +66,9 @@ mod tests {
             ("d/cpu", ""),
             ("*", ""),
         ] {
-            let on_a: Vec<_> = IDS.into_iter().filter(|id| names_at(Some("a"), name, id)).collect();
+            let on_a: Vec<_> = IDS.into_iter().filter(|id| matches_on(Some("a"), name, id)).collect();
             assert_eq!(on_a.join(" "), meant, "{name}");
-            let is_named_on_b = |id: &&str| names_at(Some("b"), &absolute_name("a", name), &absolute_id("a", id));
+            let is_named_on_b = |id: &&str| matches_on(Some("b"), &absolute_name("a", name), &absolute_id("a", id));
             assert_eq!(IDS.into_iter().filter(is_named_on_b).collect::<Vec<_>>(), on_a, "{name}");
         }
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::names::{REFERENCE, absolute_name, names_at, split_node};
+use crate::names::{absolute_name, matches_on};
 use crate::prediction::is_default;
 
 /// What the router minimises.
@@ -30,9 +30,9 @@ pub struct Policy {
     pub exclude: Vec<String>,
     /// Only fabrics expected to finish in this time.
     pub deadline_ms: Option<u32>,
-    /// Only fabrics expected to take at most this share of the fastest one's time. 0 is no cap.
+    /// Only fabrics expected to take at most this percentage of the fastest one's time. 0 is no cap.
     pub max_slowdown_percent: u32,
-    /// In a cluster, the node on which names and ids are read.
+    /// In a cluster, the node on which names and ids without a slash are read.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node: Option<String>,
 }
@@ -53,14 +53,15 @@ impl Default for Policy {
 impl Policy {
     /// Whether `name` stands for the fabric `id`.
     pub fn names(&self, name: &str, id: &str) -> bool {
-        names_at(self.node.as_deref(), name, id)
+        matches_on(self.node.as_deref(), name, id)
     }
 
-    /// The same wishes, as they must be put for `node` to read them.
+    /// The same policy, with names that mean the same on `node`.
     #[must_use]
     pub fn read_on(&self, node: &str) -> Self {
         let absolute = |name: &String| absolute_name(self.node.as_deref().unwrap_or(node), name);
-        let (pin, exclude) = (self.pin.as_ref().map(absolute), self.exclude.iter().map(absolute).collect());
+        let pin = self.pin.as_ref().map(absolute);
+        let exclude = self.exclude.iter().map(absolute).collect();
         Self { pin, exclude, node: Some(node.into()), ..*self }
     }
 }
@@ -81,48 +82,16 @@ pub struct RoutingContext {
     /// How much of the deadline is gone.
     #[serde(skip_serializing_if = "is_default")]
     pub elapsed_us: u64,
-    /// Without it, the decision never explores.
+    /// What decides whether the job tries a fabric other than the best. Without it, it never does.
     #[serde(skip_serializing_if = "is_default")]
     pub chance: Option<Chance>,
 }
 
-/// What exploration depends on.
+/// What decides whether a job tries a fabric other than the best, to learn what that costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Chance {
-    /// A uniformly random number. The low ones explore.
+    /// A uniformly random 32-bit number. The low ones explore.
     pub draw: u32,
     /// The most that exploring may add to the job's energy.
     pub allowance_uj: u64,
-}
-
-/// A policy in a situation.
-#[derive(Clone, Copy)]
-pub(crate) struct Terms<'a> {
-    pub(crate) policy: &'a Policy,
-    pub(crate) situation: &'a RoutingContext,
-}
-
-impl<'a> Terms<'a> {
-    pub(crate) fn pin(self) -> Option<&'a str> {
-        self.situation.pin.as_deref().or(self.policy.pin.as_deref())
-    }
-
-    /// Whether the fabric is the pinned one or, without a pin, one that may be chosen.
-    pub(crate) fn considers(self, id: &str) -> bool {
-        self.pin().map_or(split_node(id).1 != REFERENCE, |pin| self.policy.names(pin, id))
-    }
-
-    pub(crate) fn allows(self, id: &str) -> bool {
-        self.considers(id) && !self.policy.exclude.iter().any(|name| self.policy.names(name, id))
-    }
-
-    pub(crate) fn has_begun(self) -> bool {
-        self.situation.incumbent.is_some() || self.situation.after_failure
-    }
-
-    /// What is left of the deadline.
-    pub(crate) fn deadline_us(self) -> u128 {
-        let left_us = |deadline_ms| (u128::from(deadline_ms) * 1000).saturating_sub(self.situation.elapsed_us.into());
-        self.policy.deadline_ms.map_or(u128::MAX, left_us)
-    }
 }

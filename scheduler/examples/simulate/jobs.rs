@@ -10,7 +10,7 @@ const CHUNK_ROWS: u64 = 128;
 
 /// One submission to a device.
 #[derive(Clone, Copy)]
-pub(crate) struct Task {
+pub(crate) struct Submission {
     pub(crate) work: Work,
     pub(crate) float_macs: f64,
     pub(crate) int_macs: f64,
@@ -21,14 +21,16 @@ pub(crate) struct Task {
     pub(crate) launches: f64,
 }
 
-impl Task {
+impl Submission {
     fn moving(operation: Operation, size: f64, bytes: f64) -> Self {
         let work = Work { operation, size: size as u64 };
         Self { work, float_macs: 0.0, int_macs: 0.0, memory_bytes: bytes, link_bytes: bytes, launches: 1.0 }
     }
 
     pub(crate) fn gemm(operation: Operation, [m, k, n]: [f64; 3]) -> Self {
-        let (macs, inputs, outputs) = (m * k * n, m * k + k * n, m * n);
+        let macs = m * k * n;
+        let inputs = m * k + k * n;
+        let outputs = m * n;
         let moving =
             |input_bytes| Self::moving(operation, macs + 32.0 * (inputs + outputs), input_bytes + 4.0 * outputs);
         match operation {
@@ -43,97 +45,100 @@ impl Task {
 }
 
 /// Tasks, and how often each is needed.
-pub(crate) type Tasks = Vec<(Task, u64)>;
+pub(crate) type Submissions = Vec<(Submission, u64)>;
 
-pub(crate) fn items(tasks: &[(Task, u64)]) -> Vec<Item> {
+pub(crate) fn items(tasks: &[(Submission, u64)]) -> Vec<Item> {
     tasks.iter().map(|&(task, count)| Item::times(task.work, count)).collect()
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Model {
+pub(crate) struct ModelSize {
     pub(crate) weights: f64,
     pub(crate) layers: f64,
     pub(crate) hidden: f64,
 }
 
-pub(crate) const MODELS: [Model; 2] =
-    [Model { weights: 135e6, layers: 30.0, hidden: 576.0 }, Model { weights: 1.2e9, layers: 16.0, hidden: 2048.0 }];
+pub(crate) const MODELS: [ModelSize; 2] = [
+    ModelSize { weights: 135e6, layers: 30.0, hidden: 576.0 },
+    ModelSize { weights: 1.2e9, layers: 16.0, hidden: 2048.0 },
+];
 
-impl Model {
-    pub(crate) fn load(self) -> Task {
-        Task::moving(Operation::LoadWeights, self.weights, self.weights)
+impl ModelSize {
+    pub(crate) fn load(self) -> Submission {
+        Submission::moving(Operation::LoadWeights, self.weights, self.weights)
     }
 
-    pub(crate) fn move_kv(self, positions: u64) -> Task {
+    pub(crate) fn move_kv(self, positions: u64) -> Submission {
         let bytes = self.layers * self.hidden * positions as f64;
-        Task::moving(Operation::MoveKv, bytes, bytes)
+        Submission::moving(Operation::MoveKv, bytes, bytes)
     }
 
-    pub(crate) fn step(self, position: u64, rows: u64) -> Task {
+    pub(crate) fn step(self, position: u64, rows: u64) -> Submission {
         let kv_bytes = self.move_kv(position + rows / 2).memory_bytes;
         let macs = rows as f64 * (self.weights + 2.0 * kv_bytes);
         let operation = if rows == 1 { Operation::Decode } else { Operation::Prefill };
-        Task {
+        Submission {
             // An int16 activation takes two int8 multiplies.
             int_macs: 2.0 * macs,
             link_bytes: 64.0 * self.hidden,
             launches: 7.0 * self.layers,
-            ..Task::moving(operation, macs, self.weights + kv_bytes)
+            ..Submission::moving(operation, macs, self.weights + kv_bytes)
         }
     }
 
-    pub(crate) fn prefill(self, tokens: u64) -> Tasks {
+    pub(crate) fn prefill(self, tokens: u64) -> Submissions {
         let chunk = |first| (self.step(first, (tokens - first).min(CHUNK_ROWS)), 1);
         (0..tokens).step_by(CHUNK_ROWS as usize).map(chunk).collect()
     }
 
-    pub(crate) fn decode(self, position: u64, steps: u64) -> (Task, u64) {
+    pub(crate) fn decode(self, position: u64, steps: u64) -> (Submission, u64) {
         (self.step(position + steps / 2, 1), steps)
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Generation {
+pub(crate) struct GenerationSize {
     /// An index into `MODELS`.
     pub(crate) model: usize,
     pub(crate) prompt: u64,
     /// The steps after the prefill that the router is told of, and those that happen.
-    pub(crate) most_steps: u64,
+    pub(crate) max_steps: u64,
     pub(crate) steps: u64,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Job {
-    Kernel(Task),
-    Generation(Generation),
+pub(crate) enum SimulatedJob {
+    Kernel(Submission),
+    Generation(GenerationSize),
 }
 
-impl Job {
+impl SimulatedJob {
     /// The same mix goes to every machine.
-    pub(crate) fn draw(random: &mut Random) -> Self {
+    pub(crate) fn random(random: &mut Random) -> Self {
         if random.one_in(400) {
-            let most_steps = random.log_uniform(4.0, 128.0) as u64;
-            let steps = if random.one_in(3) { 1 + random.bits() % most_steps } else { most_steps };
-            let (model, prompt) = (usize::from(random.one_in(4)), random.log_uniform(8.0, 1024.0) as u64);
-            return Self::Generation(Generation { model, prompt, most_steps, steps });
+            let max_steps = random.log_uniform(4.0, 128.0) as u64;
+            let steps = if random.one_in(3) { 1 + random.bits() % max_steps } else { max_steps };
+            let model = usize::from(random.one_in(4));
+            let prompt = random.log_uniform(8.0, 1024.0) as u64;
+            return Self::Generation(GenerationSize { model, prompt, max_steps, steps });
         }
         let side = random.log_uniform(8.0, 2048.0);
         let shape = [(); 3].map(|()| random.log_uniform(side / 2.0, side * 2.0));
         Self::Kernel(match random.bits() % 3 {
-            0 => Task::gemm(Operation::GemmI8, shape),
-            1 => Task::gemm(Operation::GemmF32, shape),
-            _ => Task::softmax(random.log_uniform(1e3, 3e7)),
+            0 => Submission::gemm(Operation::GemmI8, shape),
+            1 => Submission::gemm(Operation::GemmF32, shape),
+            _ => Submission::softmax(random.log_uniform(1e3, 3e7)),
         })
     }
 }
 
 /// What the engine's calibration runs: square kernels, and models far smaller than those served.
-pub(crate) fn calibration_tasks() -> Vec<Task> {
+pub(crate) fn calibration_tasks() -> Vec<Submission> {
     let gemms = [4.0, 32.0, 128.0, 256.0, 512.0, 1024.0, 2048.0]
-        .map(|side| [Operation::GemmI8, Operation::GemmF32].map(|operation| Task::gemm(operation, [side; 3])));
-    let softmaxes = [4.0, 64.0, 256.0, 1024.0, 2048.0].map(|side| Task::softmax(side * side));
+        .map(|side| [Operation::GemmI8, Operation::GemmF32].map(|operation| Submission::gemm(operation, [side; 3])));
+    let softmaxes = [4.0, 64.0, 256.0, 1024.0, 2048.0].map(|side| Submission::softmax(side * side));
     let steps = [(64.0, 1.0), (256.0, 4.0), (512.0, 6.0), (1024.0, 6.0)].map(|(hidden, layers)| {
-        let model = Model { weights: (8.5 * layers + 8.0) * hidden * hidden, layers, hidden };
+        let model = ModelSize { weights: (8.5 * layers + 8.0) * hidden * hidden, layers, hidden };
         [model.step(0, 1), model.step(0, 32), model.load(), model.move_kv(32)]
     });
     [gemms.as_flattened(), &softmaxes, steps.as_flattened()].concat()

@@ -3,7 +3,7 @@
 //!
 //! `cargo run --release -p joulemux-scheduler --example simulate`
 
-mod fleet;
+mod devices;
 mod hindsight;
 mod jobs;
 mod machines;
@@ -12,18 +12,18 @@ mod simulation;
 #[cfg(test)]
 mod tests;
 
-use machines::{Drift, MACHINES, Machine};
-use simulation::{Outcome, Scenario, simulate};
+use machines::{Drift, MACHINES, MachineSpec};
+use simulation::{Results, Scenario, simulate};
 
 const SEEDS: u64 = 20;
 
-fn outcomes(machine: &Machine, scenario: impl Fn(Scenario) -> Scenario) -> Vec<Outcome> {
+fn run_seeds(machine: &MachineSpec, scenario: impl Fn(Scenario) -> Scenario) -> Vec<Results> {
     (0..SEEDS).map(|seed| simulate(machine, &scenario(Scenario::usual(seed)))).collect()
 }
 
 /// The mean and the range, in percent.
-fn summary(outcomes: &[Outcome], share: impl Fn(&Outcome) -> f64) -> String {
-    let mut percents: Vec<f64> = outcomes.iter().map(|outcome| 100.0 * share(outcome)).collect();
+fn summary(runs: &[Results], share: impl Fn(&Results) -> f64) -> String {
+    let mut percents: Vec<f64> = runs.iter().map(|results| 100.0 * share(results)).collect();
     percents.sort_by(f64::total_cmp);
     let mean = percents.iter().sum::<f64>() / percents.len() as f64;
     format!("{mean:.1}% ({:.1} to {:.1})", percents[0], percents[percents.len() - 1])
@@ -37,7 +37,7 @@ fn main() {
     row("Simulated", &|machine| MACHINES[machine].name.into());
     row("---", &|_| "---".into());
 
-    let usual = MACHINES.each_ref().map(|machine| outcomes(machine, |usual| usual));
+    let usual = MACHINES.each_ref().map(|machine| run_seeds(machine, |usual| usual));
     for id in ["cpu", "cuda:0", "webgpu:0"] {
         row(&format!("Saved over always `{id}`"), &|machine| {
             let device = MACHINES[machine].devices.iter().position(|device| device.id == id);
@@ -46,11 +46,11 @@ fn main() {
             })
         });
     }
-    row("Spent on exploration and cross-checks", &|machine| summary(&usual[machine], Outcome::overhead));
-    row("Above the best in hindsight", &|machine| summary(&usual[machine], Outcome::regret));
+    row("Spent on exploration and cross-checks", &|machine| summary(&usual[machine], Results::overhead));
+    row("Above the best in hindsight", &|machine| summary(&usual[machine], Results::regret));
 
     let variant = |name: &str, scenario: fn(Scenario) -> Scenario| {
-        row(name, &|machine| summary(&outcomes(&MACHINES[machine], scenario), Outcome::regret));
+        row(name, &|machine| summary(&run_seeds(&MACHINES[machine], scenario), Results::regret));
     };
     variant("The same, without learning", |usual| Scenario { learns: false, ..usual });
     variant("The same, over a third as many jobs", |usual| Scenario { jobs: usual.jobs / 3, ..usual });

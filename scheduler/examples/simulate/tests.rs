@@ -11,7 +11,8 @@ fn energy_is_close_to_the_best_in_hindsight_on_every_machine() {
     let mut kv_moves = 0;
     for machine in &MACHINES {
         let run = simulate(machine, &Scenario::usual(0));
-        let (best_fixed_uj, context) = (least(run.fixed_uj.iter().copied()), format!("{}: {run:?}", machine.name));
+        let best_fixed_uj = least(run.fixed_uj.iter().copied());
+        let context = format!("{}: {run:?}", machine.name);
         assert!((0.0..=0.05).contains(&run.regret()), "{context}");
         assert!(run.router_uj <= 1.02 * best_fixed_uj, "{context}");
         assert!(run.hindsight_uj <= 0.85 * best_fixed_uj, "the choice does not matter on {context}");
@@ -29,7 +30,8 @@ fn energy_is_close_to_the_best_in_hindsight_on_every_machine() {
 fn learning_pays_when_a_device_slows_severely() {
     let regret =
         |learns| simulate(&MACHINES[2], &Scenario { drift: Drift::Severe, learns, ..Scenario::usual(0) }).regret();
-    let (learning, frozen) = (regret(true), regret(false));
+    let learning = regret(true);
+    let frozen = regret(false);
     assert!(learning <= 0.05 && frozen > 0.05, "{learning} with learning, {frozen} without");
 }
 
@@ -39,7 +41,8 @@ fn max_slowdown_spends_energy_to_shorten_queues() {
         let policy = Policy { max_slowdown_percent, ..Policy::default() };
         simulate(&MACHINES[1], &Scenario { jobs: 4000, load: 20.0, policy, ..Scenario::usual(0) })
     };
-    let (capped, uncapped) = (busy(200), busy(0));
+    let capped = busy(200);
+    let uncapped = busy(0);
     assert!(capped.waited_ns < uncapped.waited_ns / 2.0, "{capped:?} against {uncapped:?}");
     assert!(capped.router_uj > uncapped.router_uj, "{capped:?} against {uncapped:?}");
 }

@@ -2,13 +2,15 @@ use joulemux_scheduler::Observed::{Drifted, Learned, Outlier};
 use joulemux_scheduler::{Basis, Costs, Method, Observed, Operation, Work};
 use proptest::prelude::*;
 
-use crate::support::{draw, seeded, softmax, time};
+use crate::support::{power, softmax, time};
 
 const MS: u64 = 1_000_000;
 
 fn calibrated(points: &[(u64, u64)]) -> Costs {
     let mut costs = Costs::default();
-    points.iter().for_each(|&(size, ns)| costs.calibrate(softmax(size), 1, &[time(ns, 2 * ns); 5]));
+    for &(size, ns) in points.iter() {
+        costs.calibrate(softmax(size), 1, &[time(ns, 2 * ns); 5]);
+    }
     costs
 }
 
@@ -40,10 +42,11 @@ fn two_tiny_noisy_cells_never_make_large_work_free() {
 
 #[test]
 fn what_never_ran_has_no_cost_rather_than_a_cost_of_zero() {
-    let (mut costs, decode) = (calibrated(&[(10, 100)]), Work { operation: Operation::Decode, size: 10 });
+    let mut costs = calibrated(&[(10, 100)]);
+    let decode = Work { operation: Operation::Decode, size: 10 };
     assert_eq!(costs.draw(softmax(10), 1), None);
     costs.calibrate(decode, 1, &[]);
-    costs.set_draw(decode, 1, draw(Basis::CpuTime, Method::Calibrated, 1));
+    costs.set_draw(decode, 1, power(Basis::CpuTime, Method::Calibrated, 1));
     assert_eq!((costs.time(decode, 1), costs.covers(Operation::Decode, 1)), (None, false));
 }
 
@@ -113,11 +116,13 @@ fn calibration_takes_the_median_and_replaces_what_was_learned() {
 }
 
 #[test]
-fn when_several_cells_change_pace_the_others_follow_once() {
+fn when_several_cells_change_speed_the_others_follow_once() {
     let sizes = [1, 2, 4, 8, 16, 32];
     let mut costs = calibrated(&sizes.map(|size| (1000 * size, size * MS)));
-    let mut run = |pace: u64, sizes: &[u64]| {
-        sizes.iter().for_each(|size| _ = observe(&mut costs, 1000 * size, pace * size * MS));
+    let mut run = |slowdown: u64, sizes: &[u64]| {
+        for size in sizes.iter() {
+            observe(&mut costs, 1000 * size, slowdown * size * MS);
+        }
         [16, 32].map(|size| busy_ns(&costs, 1000 * size) / MS)
     };
     assert_eq!(run(1, &sizes), [16, 32]);
@@ -127,7 +132,7 @@ fn when_several_cells_change_pace_the_others_follow_once() {
 }
 
 #[test]
-fn tiny_runs_do_not_set_the_pace_of_large_ones() {
+fn tiny_runs_do_not_set_the_speed_of_large_ones() {
     let mut costs = calibrated(&[(10, 9000), (40, 9000), (160, 9000), (640, 9000), (1 << 30, 50 * MS)]);
     for (ns, size) in [9000, 90_000, 90_000].into_iter().flat_map(|ns| [10, 40, 160, 640].map(|size| (ns, size))) {
         observe(&mut costs, size, ns);
@@ -150,7 +155,7 @@ fn power_comes_from_the_nearest_cell() {
     let mut costs = Costs::default();
     let gemm = Work { operation: Operation::GemmI8, size: 1024 };
     for (work, threads, active_mw) in [(softmax(16), 8, 9), (softmax(16), 8, 1), (softmax(4096), 8, 2), (gemm, 1, 3)] {
-        costs.set_draw(work, threads, draw(Basis::CpuTime, Method::Calibrated, active_mw));
+        costs.set_draw(work, threads, power(Basis::CpuTime, Method::Calibrated, active_mw));
     }
     let asked = [(softmax(30), 8), (softmax(1024), 8), (gemm, 8), (softmax(16), 1), (gemm, 2)];
     assert_eq!(asked.map(|(work, threads)| costs.draw(work, threads).unwrap().active_mw), [1, 2, 2, 3, 3]);
@@ -162,7 +167,7 @@ fn any_magnitude() -> impl Strategy<Value = u64> {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(joulemux_testing::proptest_config(256))]
 
     #[test]
     fn any_samples_leave_costs_that_give_a_time_and_survive_json(
@@ -170,7 +175,9 @@ proptest! {
         size in any_magnitude(),
     ) {
         let mut costs = Costs::default();
-        samples.into_iter().for_each(|(size, busy_ns, cpu_ns)| _ = costs.observe(softmax(size), 1, time(busy_ns, cpu_ns)));
+        for (size, busy_ns, cpu_ns) in samples {
+            costs.observe(softmax(size), 1, time(busy_ns, cpu_ns));
+        }
         prop_assert!(busy_ns(&costs, size) > 0);
         prop_assert_eq!(serde_json::from_str::<Costs>(&serde_json::to_string(&costs).unwrap()).unwrap(), costs);
     }

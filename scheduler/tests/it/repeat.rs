@@ -5,25 +5,33 @@ use proptest::option;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::support::{offer, offer_of, seeded, way};
+use crate::support::{offer, offer_of, prediction, seeded};
 
 const IDS: [&str; 4] = ["reference", "cpu", "cuda:0", "cuda:1"];
 
 fn record() -> Value {
-    let cpu = offer_of("cpu", &[Prediction { threads: 8, ..way(100, 1) }, way(50, 2)]);
+    let cpu = offer_of("cpu", &[Prediction { threads: 8, ..prediction(100, 1) }, prediction(50, 2)]);
     let offers = vec![cpu, offer("cuda:0", 900, 1), Offer::unusable("webgpu", "no driver".into())];
     let chance = Some(Chance { draw: 4_000_000_000, allowance_uj: 5000 });
     json!(route(offers, &Policy::default(), RoutingContext { chance, ..RoutingContext::default() }).unwrap())
 }
 
+fn prediction_json(energy_uj: u64, duration_us: u64, threads: u32) -> Value {
+    json!({"energy_uj": energy_uj, "uncertainty_uj": 0, "method": "calibrated", "duration_us": duration_us,
+           "queue_us": 0, "threads": threads, "samples": 50, "time_error_percent": 0})
+}
+
+fn repeat(record: Value, policy: &Policy, version: u32) -> Result<(), String> {
+    serde_json::from_value::<Decision>(record).unwrap().repeat(policy, version)
+}
+
 #[test]
 fn the_record_has_one_candidate_per_fabric() {
-    let way = |energy_uj: u64, duration_us: u64, threads: u32| {
-        json!({"energy_uj": energy_uj, "uncertainty_uj": 0, "method": "calibrated", "duration_us": duration_us,
-               "queue_us": 0, "threads": threads, "samples": 50, "time_error_percent": 0})
-    };
-    let (mut cpu, mut gpu) = (way(50, 2000, 1), way(900, 1000, 1));
-    (cpu["fabric"], cpu["alternatives"], gpu["fabric"]) = (json!("cpu"), json!([way(100, 1000, 8)]), json!("cuda:0"));
+    let mut cpu = prediction_json(50, 2000, 1);
+    let mut gpu = prediction_json(900, 1000, 1);
+    cpu["fabric"] = json!("cpu");
+    cpu["alternatives"] = json!([prediction_json(100, 1000, 8)]);
+    gpu["fabric"] = json!("cuda:0");
     let expected = json!({"fabric": "cpu", "threads": 1, "objective": "energy", "reason": "cheapest",
         "chance": {"draw": 4_000_000_000_u32, "allowance_uj": 5000},
         "candidates": [cpu, gpu, {"fabric": "webgpu", "excluded": "no driver"}]});
@@ -32,10 +40,7 @@ fn the_record_has_one_candidate_per_fabric() {
 
 #[test]
 fn a_record_that_does_not_follow_from_its_inputs_is_told_why() {
-    let repeat = |record: Value, policy: &Policy, version| {
-        serde_json::from_value::<Decision>(record).unwrap().repeat(policy, version)
-    };
-    for (pointer, value, complaint) in [
+    for (pointer, value, expected) in [
         ("/fabric", json!("cuda:0"), "the fabric is \"cuda:0\" in the record, but \"cpu\" by the rule"),
         ("/threads", json!(8), "the thread count"),
         ("/reason", json!("exploring"), "the reason"),
@@ -48,7 +53,7 @@ fn a_record_that_does_not_follow_from_its_inputs_is_told_why() {
         let mut record = record();
         *record.pointer_mut(pointer).unwrap() = value;
         let error = repeat(record, &Policy::default(), RULE_VERSION).unwrap_err();
-        assert!(error.contains(complaint), "{pointer}: {error}");
+        assert!(error.contains(expected), "{pointer}: {error}");
     }
     let mut falsely_excluded = record();
     falsely_excluded["candidates"][1]["excluded"] = json!("it would miss deadline_ms");
@@ -64,19 +69,20 @@ fn figure() -> impl Strategy<Value = u64> {
 }
 
 fn any_quote() -> impl Strategy<Value = Quote> {
-    let way = (figure(), figure(), prop_oneof![3 => Just(0), 1 => figure()], 0..5_u32, any::<bool>());
-    prop::collection::vec(way, 1..4).prop_map(|ways| {
-        let ways = (1..).zip(ways).map(|(threads, (energy_uj, duration_us, load_uj, samples, is_estimated))| {
-            let method = if is_estimated { Method::Estimated } else { Method::Calibrated };
-            Prediction {
-                threads,
-                load_uj,
-                samples,
-                time_error_percent: 60,
-                ..Prediction::new(energy_uj, duration_us, method)
-            }
-        });
-        Quote::new(ways.collect()).unwrap()
+    let prediction = (figure(), figure(), prop_oneof![3 => Just(0), 1 => figure()], 0..5_u32, any::<bool>());
+    prop::collection::vec(prediction, 1..4).prop_map(|predictions| {
+        let predictions =
+            (1..).zip(predictions).map(|(threads, (energy_uj, duration_us, load_uj, samples, is_estimated))| {
+                let method = if is_estimated { Method::Estimated } else { Method::Calibrated };
+                Prediction {
+                    threads,
+                    load_uj,
+                    samples,
+                    time_error_percent: 60,
+                    ..Prediction::new(energy_uj, duration_us, method)
+                }
+            });
+        Quote::new(predictions.collect()).unwrap()
     })
 }
 
@@ -101,7 +107,7 @@ fn seldom_a_name() -> impl Strategy<Value = Option<String>> {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(joulemux_testing::proptest_config(256))]
 
     #[test]
     fn every_decision_repeats_from_its_json(
@@ -112,8 +118,8 @@ proptest! {
         (draw, allowance_uj, elapsed_us) in (0..1_u32 << 28, figure(), figure()),
     ) {
         let policy = Policy { objective, pin, exclude: exclude.into_iter().collect(), deadline_ms, max_slowdown_percent, node: None };
-        let situation = RoutingContext { incumbent, elapsed_us, chance: Some(Chance { draw, allowance_uj }), ..RoutingContext::default() };
-        let decision = route(offers, &policy, situation);
+        let context = RoutingContext { incumbent, elapsed_us, chance: Some(Chance { draw, allowance_uj }), ..RoutingContext::default() };
+        let decision = route(offers, &policy, context);
         prop_assume!(decision.is_ok());
         let recorded: Decision = serde_json::from_str(&serde_json::to_string(decision.as_ref().unwrap()).unwrap()).unwrap();
         prop_assert_eq!(recorded.repeat(&policy, RULE_VERSION), Ok(()));
@@ -134,7 +140,8 @@ proptest! {
             route(offers.collect(), &policy, RoutingContext::default())
         });
         prop_assume!(all.is_ok());
-        let (listed, all) = (listed.unwrap(), all.unwrap());
+        let listed = listed.unwrap();
+        let all = all.unwrap();
         prop_assert_eq!((listed.candidates.len(), all.candidates.len()), (1 + 16, 40));
         prop_assert_eq!((listed.fabric.replace('/', "-"), listed.threads, listed.reason), (all.fabric, all.threads, all.reason));
         prop_assert_eq!(listed.made_on("a").repeat(&policy.read_on("n7"), RULE_VERSION), Ok(()));

@@ -1,7 +1,7 @@
 use joulemux_scheduler::{Method, Objective, Offer, Policy, Prediction, Reason, RouteError, RoutingContext, route};
 use proptest::prelude::*;
 
-use crate::support::{offer, offer_of, seeded, way};
+use crate::support::{offer, offer_of, prediction, seeded};
 
 fn machine() -> Vec<Offer> {
     vec![
@@ -19,8 +19,8 @@ fn assert_routes(policy: Policy, fabric: &str, reason: Reason) {
 }
 
 #[track_caller]
-fn assert_routes_in(situation: RoutingContext, policy: Policy, fabric: &str, reason: Reason) {
-    let decision = route(machine(), &policy, situation).unwrap();
+fn assert_routes_in(context: RoutingContext, policy: Policy, fabric: &str, reason: Reason) {
+    let decision = route(machine(), &policy, context).unwrap();
     assert_eq!((&*decision.fabric, decision.reason, decision.candidates.len()), (fabric, reason, 5));
 }
 
@@ -34,13 +34,12 @@ fn each_objective_has_its_winner_and_the_reference_is_never_it() {
 
 #[test]
 fn a_constraint_is_named_only_when_it_changes_the_winner() {
-    let default = Policy::default;
-    assert_routes(Policy { exclude: vec!["cpu".into()], ..default() }, "cuda:1", Reason::Constrained);
-    assert_routes(Policy { exclude: vec!["cuda".into()], ..default() }, "cpu", Reason::Cheapest);
-    assert_routes(Policy { deadline_ms: Some(100), ..default() }, "cuda:0", Reason::Constrained);
-    assert_routes(Policy { max_slowdown_percent: 349, ..default() }, "cuda:1", Reason::Constrained);
-    assert_routes(Policy { max_slowdown_percent: 350, ..default() }, "cpu", Reason::Cheapest);
-    assert_routes(Policy { max_slowdown_percent: 0, ..default() }, "cpu", Reason::Cheapest);
+    assert_routes(Policy { exclude: vec!["cpu".into()], ..Policy::default() }, "cuda:1", Reason::Constrained);
+    assert_routes(Policy { exclude: vec!["cuda".into()], ..Policy::default() }, "cpu", Reason::Cheapest);
+    assert_routes(Policy { deadline_ms: Some(100), ..Policy::default() }, "cuda:0", Reason::Constrained);
+    assert_routes(Policy { max_slowdown_percent: 349, ..Policy::default() }, "cuda:1", Reason::Constrained);
+    assert_routes(Policy { max_slowdown_percent: 350, ..Policy::default() }, "cpu", Reason::Cheapest);
+    assert_routes(Policy { max_slowdown_percent: 0, ..Policy::default() }, "cpu", Reason::Cheapest);
 }
 
 #[test]
@@ -71,7 +70,7 @@ fn a_generation_moves_only_for_a_clear_gain() {
     assert_routes_in(running_on("cuda:0"), Policy::default(), "cpu", Reason::Cheapest);
 
     let winner = |samples| {
-        let guess = offer_of("cuda:0", &[Prediction { samples, time_error_percent: 60, ..way(200, 1) }]);
+        let guess = offer_of("cuda:0", &[Prediction { samples, time_error_percent: 60, ..prediction(200, 1) }]);
         route(vec![offer("cpu", 100, 1), guess], &Policy::default(), running_on("cuda:0")).unwrap().fabric
     };
     assert_eq!([winner(0), winner(1)], ["cuda:0", "cpu"]);
@@ -105,20 +104,21 @@ fn a_queue_counts_against_time_but_not_energy() {
 #[test]
 fn fewer_threads_need_a_clear_and_proven_saving() {
     let threads = |one: Prediction, policy: &Policy| {
-        let all = Prediction { threads: 8, method: one.method, ..way(100, 10) };
+        let all = Prediction { threads: 8, method: one.method, ..prediction(100, 10) };
         let decision = route(vec![offer_of("cpu", &[one, all])], policy, RoutingContext::default()).unwrap();
         assert_eq!(decision.candidates[0].alternatives.len(), 1);
         decision.threads
     };
-    let (usual, estimated) = (&Policy::default(), |way| Prediction { method: Method::Estimated, ..way });
-    assert_eq!([threads(way(91, 5), usual), threads(way(90, 40), usual)], [8, 1]);
-    assert_eq!([threads(estimated(way(10, 11)), usual), threads(estimated(way(90, 10)), usual)], [8, 1]);
-    assert_eq!(threads(Prediction { borrowed_power: true, ..way(10, 11) }, usual), 8);
-    assert_eq!(threads(way(10, 40), &Policy { deadline_ms: Some(39), ..Policy::default() }), 8);
+    let usual = &Policy::default();
+    let estimated = |prediction| Prediction { method: Method::Estimated, ..prediction };
+    assert_eq!([threads(prediction(91, 5), usual), threads(prediction(90, 40), usual)], [8, 1]);
+    assert_eq!([threads(estimated(prediction(10, 11)), usual), threads(estimated(prediction(90, 10)), usual)], [8, 1]);
+    assert_eq!(threads(Prediction { borrowed_power: true, ..prediction(10, 11) }, usual), 8);
+    assert_eq!(threads(prediction(10, 40), &Policy { deadline_ms: Some(39), ..Policy::default() }), 8);
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(joulemux_testing::proptest_config(256))]
 
     #[test]
     fn the_winner_is_the_least_energy_that_is_quick_enough(costs in prop::collection::vec((1..1000u64, 1..5000u64), 1..6)) {

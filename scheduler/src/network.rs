@@ -11,7 +11,7 @@ const WIRE_NJ_PER_BYTE: u64 = 20;
 /// To the broker and on to the node, the result's commit, and the way back.
 const ROUND_TRIPS: u64 = 3;
 
-/// The way to the other nodes.
+/// The cost of reaching the other nodes.
 #[derive(Clone, Copy, Debug)]
 pub struct Link<'a> {
     /// The power of one of this node's cores, which stands for those of the other node and the broker too.

@@ -1,4 +1,4 @@
-//! The running mean and variance of one clock, which tells a stray run from a lasting change.
+//! The running mean and variance of one clock, which tells an outlier from a lasting change.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ const FIRST_SPREAD: f64 = 0.2;
 /// Nine in ten samples of a normal distribution lie within this many standard deviations.
 const Z_90: f64 = 1.645;
 
-/// What a sample did to the costs, from the least news to the most.
+/// What a sample did to the costs, from the least effect to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Observed {
@@ -29,30 +29,31 @@ pub enum Observed {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Running {
+pub(crate) struct RunningMean {
     pub(crate) mean_ns: f64,
     variance: f64,
     pub(crate) samples: u32,
-    /// The ratio by which this mean has drifted by itself since its fabric last changed pace.
+    /// The ratio by which this mean has drifted by itself since its fabric last changed speed.
     drift: f64,
     /// The latest samples, while they are outliers on one side.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     outliers_ns: Vec<f64>,
 }
 
-impl Running {
+impl RunningMean {
     /// Starts at the median of at least one trial, the quicker of two, since load only adds time.
     pub(crate) fn from_trials(mut trials_ns: Vec<f64>) -> Self {
         let mean_ns = median(&mut trials_ns);
         let mut deviations: Vec<f64> = trials_ns.iter().map(|trial_ns| (trial_ns - mean_ns).abs()).collect();
         // This turns a median deviation into the standard deviation of a normal distribution.
         let spread_ns = 1.4826 * median(&mut deviations);
-        let (variance, samples) = (spread_ns * spread_ns, trials_ns.len() as u32);
+        let variance = spread_ns * spread_ns;
+        let samples = trials_ns.len() as u32;
         Self { mean_ns, variance, samples, drift: 1.0, outliers_ns: Vec::new() }
     }
 
     /// Starts at the first sample, unless that is over `limit_ns`: a first run may compile a kernel,
-    /// and a fabric that looks dear gets no second run to correct it.
+    /// and a fabric that looks costly gets no second run to correct it.
     pub(crate) fn from_first(sample_ns: f64, fitted_ns: f64, limit_ns: f64) -> Self {
         if sample_ns <= limit_ns + OUTLIER_Z * MIN_SPREAD_NS {
             Self::from_trials(vec![sample_ns])
@@ -62,14 +63,13 @@ impl Running {
     }
 
     pub(crate) fn observe(&mut self, sample_ns: f64) -> Observed {
-        let (residual_ns, limit_ns) = (sample_ns - self.mean_ns, OUTLIER_Z * self.floored_spread_ns());
+        let residual_ns = sample_ns - self.mean_ns;
+        let limit_ns = OUTLIER_Z * self.floored_spread_ns();
         let is_outlier = residual_ns.abs() > limit_ns;
-        if self
-            .outliers_ns
-            .first()
-            .is_some_and(|&first_ns| !is_outlier || (first_ns > self.mean_ns) != (residual_ns > 0.0))
+        if let Some(&first_ns) = self.outliers_ns.first()
+            && (!is_outlier || (first_ns > self.mean_ns) != (residual_ns > 0.0))
         {
-            // Strays widen the variance a little, so that a cell with two kinds of run learns both.
+            // Lone outliers widen the variance a little, so that a cell with two kinds of run learns both.
             let weight = self.outliers_ns.len() as f64 / f64::from(WINDOW);
             self.variance += weight * (limit_ns * limit_ns - self.variance);
             self.outliers_ns.clear();
@@ -90,17 +90,19 @@ impl Running {
         if self.outliers_ns.len() < needed {
             return Observed::Outlier;
         }
-        let afresh = Self::from_trials(std::mem::take(&mut self.outliers_ns));
-        *self = Self { drift: self.drift * afresh.mean_ns.max(1.0) / self.mean_ns.max(1.0), ..afresh };
+        let restarted = Self::from_trials(std::mem::take(&mut self.outliers_ns));
+        *self = Self { drift: self.drift * restarted.mean_ns.max(1.0) / self.mean_ns.max(1.0), ..restarted };
         Observed::Drifted
     }
 
-    /// Follows a change of the fabric's pace, as far as it has not already. Returns by what share the
+    /// Follows a change of the fabric's speed, as far as it has not already. Returns by what share the
     /// mean may now be too high.
-    pub(crate) fn follow(&mut self, pace: f64) -> f64 {
-        let ratio = pace / self.drift.clamp(pace.min(1.0), pace.max(1.0));
-        let rise = (self.drift * ratio).max(pace);
-        (self.mean_ns, self.variance, self.drift) = (self.mean_ns * ratio, self.variance * ratio * ratio, 1.0);
+    pub(crate) fn apply_slowdown(&mut self, slowdown: f64) -> f64 {
+        let ratio = slowdown / self.drift.clamp(slowdown.min(1.0), slowdown.max(1.0));
+        let rise = (self.drift * ratio).max(slowdown);
+        self.mean_ns = self.mean_ns * ratio;
+        self.variance = self.variance * ratio * ratio;
+        self.drift = 1.0;
         self.outliers_ns.clear();
         (1.0 - 1.0 / rise).max(0.0)
     }
@@ -118,12 +120,12 @@ impl Running {
     /// The half-width of a 90% interval for the next sample, as a share of the mean.
     pub(crate) fn error(&self) -> f64 {
         let mean_ns = self.mean_ns.max(1.0);
-        let unconfirmed = self.open_question_ns().map_or(0.0, |sample_ns| (sample_ns - mean_ns).abs() / mean_ns);
+        let unconfirmed = self.unresolved_outlier_ns().map_or(0.0, |sample_ns| (sample_ns - mean_ns).abs() / mean_ns);
         (Z_90 * self.floored_spread_ns() / mean_ns).max(unconfirmed)
     }
 
     /// An outlier that load cannot explain, or that no good sample contradicts.
-    pub(crate) fn open_question_ns(&self) -> Option<f64> {
+    pub(crate) fn unresolved_outlier_ns(&self) -> Option<f64> {
         self.outliers_ns.last().copied().filter(|&sample_ns| sample_ns < self.mean_ns || self.samples == 0)
     }
 }

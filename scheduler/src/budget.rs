@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::explore::stake_uj;
+use crate::energy::MAX_FIGURE;
+use crate::routing::max_extra_uj;
 use crate::{Chance, Decision};
 
 /// What each purpose earns of the jobs' energy. Together they stay a tenth under 1%, which is for
@@ -15,12 +16,12 @@ const SHARE_PPM: u128 = 4500;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExplorationBudget {
     jobs_uj: u64,
-    /// By purpose, with what is granted and not yet settled.
+    /// By purpose, with what is reserved and not yet settled.
     spent_uj: [u64; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Purpose {
+enum BudgetPurpose {
     Exploration,
     CrossCheck,
 }
@@ -29,8 +30,8 @@ enum Purpose {
 #[derive(Debug)]
 #[must_use]
 pub struct Grant {
-    purpose: Purpose,
-    granted_uj: u64,
+    purpose: BudgetPurpose,
+    reserved_uj: u64,
     /// What would have been spent in any case.
     instead_of_uj: u64,
 }
@@ -41,47 +42,54 @@ impl ExplorationBudget {
         self.jobs_uj = self.jobs_uj.saturating_add(above_idle_uj);
     }
 
-    /// Lets a decision explore, with a uniformly random `draw`.
-    pub fn chance(&self, draw: u32) -> Chance {
-        Chance { draw, allowance_uj: self.left_uj(Purpose::Exploration) }
+    /// Lets a decision explore, with a uniformly `random` number.
+    pub fn chance(&self, random: u32) -> Chance {
+        Chance { draw: random, allowance_uj: self.left_uj(BudgetPurpose::Exploration) }
     }
 
     /// If the decision explores, sets aside what that may add to the job's energy.
     pub fn book(&mut self, decision: &Decision) -> Option<Grant> {
         let instead_of_uj = decision.instead_of_uj?;
-        Some(self.grant(Purpose::Exploration, stake_uj(decision.prediction()?, instead_of_uj), instead_of_uj))
+        Some(self.reserve(
+            BudgetPurpose::Exploration,
+            max_extra_uj(decision.prediction()?, instead_of_uj),
+            instead_of_uj,
+        ))
     }
 
     /// Sets aside the most that a sampled cross-check should cost, if that much is left.
     pub fn ask_cross_check(&mut self, expected_uj: u64) -> Option<Grant> {
         let expected_uj = expected_uj.max(1);
-        (expected_uj <= self.left_uj(Purpose::CrossCheck)).then(|| self.grant(Purpose::CrossCheck, expected_uj, 0))
+        if expected_uj > self.left_uj(BudgetPurpose::CrossCheck) {
+            return None;
+        }
+        Some(self.reserve(BudgetPurpose::CrossCheck, expected_uj, 0))
     }
 
-    /// Replaces a grant by what was used: the exploring job's whole energy, or the cross-check's.
-    pub fn settle(&mut self, grant: Grant, actual_above_idle_uj: u64) {
-        let spent_uj = &mut self.spent_uj[grant.purpose as usize];
-        let extra_uj = actual_above_idle_uj.saturating_sub(grant.instead_of_uj);
-        *spent_uj = spent_uj.saturating_sub(grant.granted_uj).saturating_add(extra_uj);
+    /// Replaces a reservation by what was used: the exploring job's whole energy, or the cross-check's.
+    pub fn settle(&mut self, reservation: Grant, actual_above_idle_uj: u64) {
+        let spent_uj = &mut self.spent_uj[reservation.purpose as usize];
+        let extra_uj = actual_above_idle_uj.saturating_sub(reservation.instead_of_uj);
+        *spent_uj = spent_uj.saturating_sub(reservation.reserved_uj).saturating_add(extra_uj);
     }
 
     /// What exploration has added to the jobs' energy.
     pub fn exploration_uj(&self) -> u64 {
-        self.spent_uj[Purpose::Exploration as usize]
+        self.spent_uj[BudgetPurpose::Exploration as usize]
     }
 
     /// What sampled cross-checks have cost.
     pub fn cross_check_uj(&self) -> u64 {
-        self.spent_uj[Purpose::CrossCheck as usize]
+        self.spent_uj[BudgetPurpose::CrossCheck as usize]
     }
 
-    fn left_uj(&self, purpose: Purpose) -> u64 {
+    fn left_uj(&self, purpose: BudgetPurpose) -> u64 {
         let earned_uj = (u128::from(self.jobs_uj) * SHARE_PPM / 1_000_000) as u64;
-        earned_uj.saturating_sub(self.spent_uj[purpose as usize]).min(crate::energy::MAX_FIGURE)
+        earned_uj.saturating_sub(self.spent_uj[purpose as usize]).min(MAX_FIGURE)
     }
 
-    fn grant(&mut self, purpose: Purpose, granted_uj: u64, instead_of_uj: u64) -> Grant {
-        self.spent_uj[purpose as usize] = self.spent_uj[purpose as usize].saturating_add(granted_uj);
-        Grant { purpose, granted_uj, instead_of_uj }
+    fn reserve(&mut self, purpose: BudgetPurpose, reserved_uj: u64, instead_of_uj: u64) -> Grant {
+        self.spent_uj[purpose as usize] = self.spent_uj[purpose as usize].saturating_add(reserved_uj);
+        Grant { purpose, reserved_uj, instead_of_uj }
     }
 }

@@ -40,48 +40,59 @@ pub struct CostModel<'a> {
 impl<'a> CostModel<'a> {
     /// The powers that work is charged at. A GPU pays for its own time, and then for the host's.
     pub fn draws(&self, work: Work, threads: u32) -> impl Iterator<Item = &'a Power> + use<'a> {
-        self.draws_with(self.costs.draw(work, threads))
+        self.powers_with(self.costs.draw(work, threads))
     }
 
-    fn draws_with(&self, measured: Option<&'a Power>) -> impl Iterator<Item = &'a Power> + use<'a> {
-        [measured.or(self.device).unwrap_or(self.host)].into_iter().chain(self.device.map(|_| self.host))
+    fn powers_with(&self, measured: Option<&'a Power>) -> impl Iterator<Item = &'a Power> + use<'a> {
+        let (own, host) = match self.device {
+            Some(rated) => (measured.unwrap_or(rated), Some(self.host)),
+            None => (measured.unwrap_or(self.host), None),
+        };
+        std::iter::once(own).chain(host)
     }
 
     /// The price of all the items. There is none if one's time or power is unknown.
     pub fn quote(&self, items: &[Item]) -> Option<Quote> {
         let mut predictions = Vec::with_capacity(self.threads.len());
         for &threads in self.threads {
-            let mut parts = items.iter().filter(|item| item.count > 0).map(|item| self.predict(item, threads));
-            let first = parts.next().unwrap_or(Some(Prediction::new(0, 0, Method::Calibrated)))?;
-            predictions.push(Prediction { threads, ..parts.try_fold(first, |sum, part| Some(sum.plus(&part?)))? });
+            let mut sum: Option<Prediction> = None;
+            for item in items.iter().filter(|item| item.count > 0) {
+                let part = self.predict(item, threads)?;
+                sum = Some(match sum {
+                    Some(sum) => sum.plus(&part),
+                    None => part,
+                });
+            }
+            predictions.push(Prediction { threads, ..sum.unwrap_or(Prediction::new(0, 0, Method::Calibrated)) });
         }
         Quote::new(predictions)
     }
 
     fn predict(&self, &Item { work, count }: &Item, threads: u32) -> Option<Prediction> {
-        let expected = self.costs.expect(work, threads)?;
+        let expected = self.costs.estimate(work, threads)?;
         let mut time = expected.time().times(count);
         // A coarse CPU clock can miss a short run altogether.
         if time.cpu_ns == 0 && self.device.is_none() {
             time.cpu_ns = time.busy_ns;
         }
-        let measured = self.costs.nearest_draw(work, threads);
+        let measured = self.costs.nearest_power(work, threads);
         let mut sum = Prediction {
             samples: expected.samples,
             borrowed_power: self.device.is_none() && !measured.is_some_and(|(_, at_threads)| at_threads),
             ..Prediction::new(0, time.busy_ns.div_ceil(1000).min(MAX_FIGURE), Method::Calibrated)
         };
-        let (mut power_error_uj, mut time_error_uj) = (0.0, 0.0);
-        for draw in self.draws_with(measured.map(|(draw, _)| draw)) {
-            if draw.active_mw == 0 {
+        let mut power_error_uj = 0.0;
+        let mut time_error_uj = 0.0;
+        for power in self.powers_with(measured.map(|(power, _)| power)) {
+            if power.active_mw == 0 {
                 return None;
             }
-            let charge = draw.charge(draw.time_ns(time));
-            let clock = expected.clocks[usize::from(draw.basis == Basis::CpuTime)];
+            let charge = power.charge(power.time_ns(time));
+            let clock = expected.clocks[usize::from(power.basis == Basis::CpuTime)];
             power_error_uj += charge.uncertainty_uj as f64;
             time_error_uj += charge.above_idle_uj as f64 * clock.error.min(MAX_TIME_ERROR);
             sum.energy_uj = capped_sum(sum.energy_uj, charge.above_idle_uj);
-            sum.method = sum.method.max(draw.method);
+            sum.method = sum.method.max(power.method);
         }
         // Time and power err independently.
         let error_uj: f64 = (power_error_uj * power_error_uj + time_error_uj * time_error_uj).sqrt();
@@ -102,7 +113,7 @@ pub struct Quote(pub(crate) Vec<Prediction>);
 impl Quote {
     /// A quote needs at least one prediction.
     pub fn new(predictions: Vec<Prediction>) -> Option<Self> {
-        (!predictions.is_empty()).then_some(Self(predictions))
+        if predictions.is_empty() { None } else { Some(Self(predictions)) }
     }
 
     /// Adds work that the job needs on another fabric, which does it with all its threads.
