@@ -1,11 +1,11 @@
 //! Divides a window's energy into idle, unexplained and the owners' shares. It is a pure function.
 
+use crate::background_load::{FitInput, LoadFit, Z_90, fit_background_load};
 use crate::clock::{SECOND_US, energy_uj, power_mw};
-use crate::explain::{Evidence, Explanation, Z_90, explain};
-use crate::neighbours::CorePower;
-use crate::sensor::{Hardware, Load, Spec};
-use crate::timeline::Bracket;
-use crate::work::Work;
+use crate::other_processes::CorePower;
+use crate::sensor::{Hardware, LoadCounters, SensorSpec};
+use crate::span::SpanTotals;
+use crate::timeline::Window;
 use crate::{Attribution, Baseline, Division, MeterError, Readings, Share};
 
 /// The standard deviation of a second's reading of the CPU time of two cores. The kernel counts in steps of 10 ms.
@@ -26,9 +26,9 @@ const GAP_DEVIATION: f64 = 0.5;
 const TIME_SLICE_ERROR: f64 = 0.5;
 
 /// A window, and all that is known of the domain around it.
-pub(crate) struct Scene<'a> {
-    pub(crate) spec: &'a Spec,
-    pub(crate) window: &'a Bracket,
+pub(crate) struct WindowContext<'a> {
+    pub(crate) spec: &'a SensorSpec,
+    pub(crate) window: &'a Window,
     pub(crate) baseline: &'a Baseline,
     /// How much of the window was taken by tasks that have not ended.
     pub(crate) open_us: u64,
@@ -38,7 +38,7 @@ pub(crate) struct Scene<'a> {
 }
 
 /// The load in a window that no span accounts for, in time on a core or on the GPU.
-struct Strays {
+struct UntrackedLoad {
     own_ns: f64,
     others_ns: f64,
     others_deviation_ns: f64,
@@ -46,16 +46,17 @@ struct Strays {
     expected_mw: f64,
 }
 
-/// The share of the owner of `work`, before the ledger has a say.
-pub(crate) fn attribute(scene: &Scene, work: Work) -> Result<Share, MeterError> {
-    let (window, length_us) = (scene.window, scene.length_us());
-    let readings = Readings::between(&scene.spec.channels, &window.first, &window.last);
+/// The share of the owner of `work`, before what other owners have taken is withheld.
+pub(crate) fn attribute(context: &WindowContext, work: SpanTotals) -> Result<Share, MeterError> {
+    let window = context.window;
+    let length_us = context.length_us();
+    let readings = Readings::between(&context.spec.channels, &window.first, &window.last);
     let counted_uj: u64 = readings.iter().map(|readings| readings.energy_uj).sum();
-    let explanation = explain(&scene.evidence(counted_uj)).ok_or(MeterError::Unresolved)?;
+    let fit = fit_background_load(&context.fit_input(counted_uj)).ok_or(MeterError::Unresolved)?;
 
-    let rest_uj = counted_uj.saturating_sub(explanation.spans_uj.round() as u64);
-    let has_full_idle = rest_uj >= energy_uj(scene.baseline.idle_mw, length_us);
-    let idle_mw = if has_full_idle { scene.baseline.idle_mw } else { power_mw(rest_uj, length_us) };
+    let rest_uj = counted_uj.saturating_sub(fit.spans_uj.round() as u64);
+    let has_full_idle = rest_uj >= energy_uj(context.baseline.idle_mw, length_us);
+    let idle_mw = if has_full_idle { context.baseline.idle_mw } else { power_mw(rest_uj, length_us) };
     let idle_uj = energy_uj(idle_mw, length_us);
     let division = Division {
         start_us: window.first.at_us,
@@ -64,24 +65,24 @@ pub(crate) fn attribute(scene: &Scene, work: Work) -> Result<Share, MeterError> 
         energy_uj: counted_uj,
         idle_mw,
         idle_uj,
-        other_load_cpu_ns: scene.other_load_cpu_ns() as u64,
+        other_load_cpu_ns: context.other_load_cpu_ns() as u64,
         unexplained_uj: rest_uj - idle_uj,
         weight_uj: work.weight_uj,
         total_weight_uj: window.work.weight_uj.max(work.weight_uj),
         withheld_uj: 0,
     };
     let (above_idle_uj, own_idle_uj) = division.entitlement_uj();
-    let is_alone = division.weight_uj == division.total_weight_uj && scene.is_undisturbed(&explanation);
+    let is_alone = division.weight_uj == division.total_weight_uj && context.is_undisturbed(&fit);
     Ok(Share {
         method: if is_alone { Attribution::Measured } else { Attribution::Apportioned },
         above_idle_uj,
         total_uj: above_idle_uj + own_idle_uj,
-        uncertainty_uj: (above_idle_uj as f64 * scene.relative_uncertainty(&explanation, work)).ceil() as u64,
+        uncertainty_uj: (above_idle_uj as f64 * context.relative_uncertainty(&fit, work)).ceil() as u64,
         window: division,
     })
 }
 
-impl Scene<'_> {
+impl WindowContext<'_> {
     fn length_us(&self) -> u64 {
         self.window.last.at_us - self.window.first.at_us
     }
@@ -90,7 +91,7 @@ impl Scene<'_> {
         self.length_us() as f64 * 1e3
     }
 
-    fn load(&self) -> Load {
+    fn load(&self) -> LoadCounters {
         self.window.last.load.since(self.window.first.load)
     }
 
@@ -106,13 +107,14 @@ impl Scene<'_> {
         deviation_ns * self.length_us() as f64 / read_us as f64
     }
 
-    fn strays(&self) -> Strays {
-        let (work, load) = (self.window.work, self.load());
+    fn untracked_load(&self) -> UntrackedLoad {
+        let work = self.window.work;
+        let load = self.load();
         let mw = |energy_uj: u64, time_ns: f64| energy_uj as f64 * 1e6 / time_ns;
         if self.spec.hardware != Hardware::Gpu {
             let deviation_ns = |read_us| self.cpu_time_deviation_ns(read_us);
             let has_cpu_time = work.cpu_ns > 0 && work.cpu_weight_uj > 0;
-            return Strays {
+            return UntrackedLoad {
                 own_ns: load.own_ns.saturating_sub(work.cpu_ns) as f64,
                 others_ns: load.others_ns(),
                 others_deviation_ns: deviation_ns(self.length_us()).hypot(deviation_ns(self.baseline.length_us())),
@@ -126,7 +128,7 @@ impl Scene<'_> {
         let busy_ns = (work.busy_us as f64 * 1e3).clamp(1.0, self.length_ns());
         let own_ns = self.open_us as f64 * 1e3;
         let gaps_ns = (self.length_ns() - busy_ns - own_ns).clamp(0.0, load.shared_ns as f64);
-        Strays {
+        UntrackedLoad {
             own_ns,
             others_ns: (load.others_ns() - busy_ns - own_ns).clamp(0.0, gaps_ns),
             others_deviation_ns: GAP_DEVIATION * gaps_ns,
@@ -134,11 +136,13 @@ impl Scene<'_> {
         }
     }
 
-    fn evidence(&self, counted_uj: u64) -> Evidence {
-        let (baseline, window, strays) = (self.baseline, self.window, self.strays());
-        let expected_uj = |time_ns: f64| time_ns * strays.expected_mw / 1e6;
-        let (own_idle_ns, others_idle_ns) =
-            (self.steady_ns(baseline.own_millicores), self.steady_ns(baseline.background_millicores));
+    fn fit_input(&self, counted_uj: u64) -> FitInput {
+        let baseline = self.baseline;
+        let window = self.window;
+        let untracked_load = self.untracked_load();
+        let expected_uj = |time_ns: f64| time_ns * untracked_load.expected_mw / 1e6;
+        let own_idle_ns = self.steady_ns(baseline.own_millicores);
+        let others_idle_ns = self.steady_ns(baseline.background_millicores);
         let idle_uj = energy_uj(baseline.idle_mw, self.length_us()) as f64;
         let misalignment_us = (window.first.slack_us as f64).hypot(window.last.slack_us as f64) / 2.0;
         let idle_uncertainty_uj = (baseline.uncertainty_at_mw(window.last.at_us) * self.length_us() as f64 / 1e3)
@@ -146,19 +150,19 @@ impl Scene<'_> {
         let weight_uj = window.work.weight_uj.max(1) as f64;
         let calibration_deviation =
             (window.work.uncertainty_uj as f64 / weight_uj / Z_90).max(MIN_CALIBRATION_DEVIATION);
-        Evidence {
+        FitInput {
             above_idle_uj: counted_uj as f64 - idle_uj,
             idle_deviation_uj: idle_uncertainty_uj / Z_90,
             idle_uj,
             expected_uj: weight_uj,
             calibration_deviation: window.work.is_calibrated().then_some(calibration_deviation),
-            own_uj: expected_uj(strays.own_ns - own_idle_ns),
-            others_uj: expected_uj(strays.others_ns - others_idle_ns),
-            others_deviation_uj: expected_uj(strays.others_deviation_ns),
+            own_uj: expected_uj(untracked_load.own_ns - own_idle_ns),
+            others_uj: expected_uj(untracked_load.others_ns - others_idle_ns),
+            others_deviation_uj: expected_uj(untracked_load.others_deviation_ns),
             own_in_idle_uj: expected_uj(own_idle_ns),
             others_in_idle_uj: expected_uj(others_idle_ns - 2.0 * self.cpu_time_deviation_ns(baseline.length_us()))
                 .max(0.0),
-            expected_core_mw: strays.expected_mw,
+            expected_core_mw: untracked_load.expected_mw,
             others_core: self.others_core,
         }
     }
@@ -169,26 +173,26 @@ impl Scene<'_> {
         (self.load().others_ns() - self.steady_ns(self.baseline.background_millicores).min(quiet_ns)).max(0.0)
     }
 
-    fn is_undisturbed(&self, explanation: &Explanation) -> bool {
+    fn is_undisturbed(&self, fit: &LoadFit) -> bool {
         let negligible_ns = NEGLIGIBLE_OTHERS * self.length_ns().max(self.window.work.cpu_ns as f64)
             + 2.0 * self.cpu_time_deviation_ns(self.length_us());
         self.open_us == 0
             && self.load().shared_ns == 0
             && self.other_load_cpu_ns() <= negligible_ns
-            && explanation.own_uj <= NEGLIGIBLE_OWN * explanation.spans_uj
+            && fit.own_uj <= NEGLIGIBLE_OWN * fit.spans_uj
     }
 
-    /// The errors of the sensor, of the explanation and of the weights, which are taken to be independent.
-    fn relative_uncertainty(&self, explanation: &Explanation, work: Work) -> f64 {
+    /// The errors of the sensor, of the fit and of the weights, which are taken to be independent.
+    fn relative_uncertainty(&self, fit: &LoadFit, work: SpanTotals) -> f64 {
         let all = self.window.work;
-        let most_error = if all.uncalibrated_us == all.length_us { RATED_WEIGHT_ERROR } else { f64::INFINITY };
+        let max_error = if all.uncalibrated_us == all.length_us { RATED_WEIGHT_ERROR } else { f64::INFINITY };
         let error =
-            |uncertainty_uj: u64, weight_uj: u64| (uncertainty_uj as f64 / weight_uj.max(1) as f64).min(most_error);
+            |uncertainty_uj: u64, weight_uj: u64| (uncertainty_uj as f64 / weight_uj.max(1) as f64).min(max_error);
         let others_uj = all.weight_uj.saturating_sub(work.weight_uj);
         let weights = error(work.uncertainty_uj, work.weight_uj)
             .hypot(error(all.uncertainty_uj.saturating_sub(work.uncertainty_uj), others_uj));
         (self.spec.accuracy_percent as f64 / 100.0)
-            .hypot(explanation.uncertainty_uj / explanation.spans_uj)
+            .hypot(fit.uncertainty_uj / fit.spans_uj)
             .hypot(weights * others_uj as f64 / all.weight_uj.max(1) as f64)
             .hypot(TIME_SLICE_ERROR * (self.load().shared_ns as f64 / self.length_ns()).min(1.0))
     }

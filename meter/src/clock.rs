@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
+use joulemux_util::scale;
+
 pub(crate) const MILLISECOND_US: u64 = 1_000;
 pub(crate) const SECOND_US: u64 = 1_000_000;
 
@@ -12,11 +14,6 @@ pub fn now_us() -> u64 {
         LazyLock::new(|| (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
     let (instant, since_1970) = *ANCHOR;
     (since_1970 + instant.elapsed()).as_micros() as u64
-}
-
-/// `value × by ÷ per`, rounded down, without overflow.
-pub(crate) fn scale(value: u64, by: u64, per: u64) -> u64 {
-    u64::try_from(u128::from(value) * u128::from(by) / u128::from(per.max(1))).unwrap_or(u64::MAX)
 }
 
 pub(crate) fn energy_uj(power_mw: u64, duration_us: u64) -> u64 {

@@ -3,36 +3,35 @@
 use std::io;
 
 use crate::MeterError;
-use crate::sensor::Load;
+use crate::sensor::LoadCounters;
 
 const STAT_FILE: &str = "/proc/stat";
 
 /// The machine's time moves in steps of about 10 ms per core, so this is no finer.
-pub(crate) fn load() -> Result<Load, MeterError> {
+pub(crate) fn load() -> Result<LoadCounters, MeterError> {
     read().map_err(|error| MeterError::Unreadable { counter: STAT_FILE.to_owned(), cause: error.to_string() })
 }
 
 #[cfg(target_os = "linux")]
-fn read() -> io::Result<Load> {
+fn read() -> io::Result<LoadCounters> {
+    use std::fs::File;
+    use std::io::{BufRead, BufReader};
+
+    use rustix::time::{ClockId, clock_gettime};
+
     let mut first_line = String::new();
-    io::BufRead::read_line(&mut io::BufReader::new(std::fs::File::open(STAT_FILE)?), &mut first_line)?;
+    BufReader::new(File::open(STAT_FILE)?).read_line(&mut first_line)?;
     let ticks = busy_ticks(&first_line).ok_or(io::ErrorKind::InvalidData)?;
-    // SAFETY: `sysconf` takes no pointers and has no preconditions.
-    let ticks_per_second = unsafe { libc::sysconf(libc::_SC_CLK_TCK) };
-    let mut own = libc::timespec::default();
-    // SAFETY: `own` is a live `timespec`, which the call only writes to.
-    if ticks_per_second <= 0 || unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut own) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(Load {
-        everyone_ns: ticks.saturating_mul(1_000_000_000 / ticks_per_second as u64),
+    let own = clock_gettime(ClockId::ProcessCPUTime);
+    Ok(LoadCounters {
+        everyone_ns: ticks.saturating_mul(1_000_000_000 / rustix::param::clock_ticks_per_second().max(1)),
         own_ns: own.tv_sec as u64 * 1_000_000_000 + own.tv_nsec as u64,
         shared_ns: 0,
     })
 }
 
 #[cfg(not(target_os = "linux"))]
-fn read() -> io::Result<Load> {
+fn read() -> io::Result<LoadCounters> {
     Err(io::ErrorKind::Unsupported.into())
 }
 

@@ -9,19 +9,20 @@ use std::path::{Path, PathBuf};
 use crate::MeterSource;
 use crate::clock::{MILLISECOND_US, SECOND_US};
 use crate::sensor::{
-    Channel, Discovery, Hardware, IMPOSSIBLE_MW, Load, Quantity, Sensor, Shortfall, Spec, read_limit_mw, read_number,
+    Channel, Discovery, Hardware, IMPOSSIBLE_MW, Limitation, LoadCounters, Quantity, Sensor, SensorSpec, read_limit_mw,
+    read_number,
 };
 
 /// The drivers do not say how often they update, so they are taken to be as slow as NVML.
 const TICK_US: u64 = 100 * MILLISECOND_US;
 const ACCURACY_PERCENT: u64 = 10;
 
-/// A file that a driver may offer, and what it counts.
-type Offer = (&'static str, Quantity, &'static str);
+/// The name of a file that a driver may have, what it holds, and what that counts.
+type SensorFile = (&'static str, Quantity, &'static str);
 
 const COUNTER: Quantity = Quantity::Energy { range_uj: None };
 /// Each driver's files in order of preference, and the file of its power limit.
-const DRIVERS: [(&str, &[Offer], &str); 3] = [
+const DRIVERS: [(&str, &[SensorFile], &str); 3] = [
     (
         "amdgpu",
         &[
@@ -41,14 +42,14 @@ pub(crate) fn discover(sysfs_root: &Path, pci_address: &str) -> Option<Discovery
     fs::read_dir(folder).ok()?.flatten().find_map(|entry| {
         let device = entry.path();
         let name = fs::read_to_string(device.join("name")).ok()?;
-        let (_, offers, limit_file) = DRIVERS.iter().find(|(driver, ..)| *driver == name.trim())?;
-        Some(Discovery { limit_mw: read_limit_mw(&device.join(limit_file)), ..choose(&device, offers) })
+        let (_, files, limit_file) = DRIVERS.iter().find(|(driver, ..)| *driver == name.trim())?;
+        Some(Discovery { limit_mw: read_limit_mw(&device.join(limit_file)), ..choose(&device, files) })
     })
 }
 
-fn choose(device: &Path, offers: &[Offer]) -> Discovery {
+fn choose(device: &Path, files: &[SensorFile]) -> Discovery {
     let mut causes = Vec::new();
-    for &(name, quantity, scope) in offers {
+    for &(name, quantity, scope) in files {
         let file = device.join(name);
         match (read_number(&file), quantity) {
             (Err(error), _) => causes.push(format!("{name}: {error}")),
@@ -56,11 +57,11 @@ fn choose(device: &Path, offers: &[Offer]) -> Discovery {
                 causes.push(format!("{name}: it reads an impossible {power_uw} µW"));
             }
             (Ok(_), _) => {
-                return Discovery { sensor: Some(sensor(file, quantity, scope)), shortfall: None, limit_mw: None };
+                return Discovery { sensor: Some(sensor(file, quantity, scope)), limitation: None, limit_mw: None };
             }
         }
     }
-    Discovery::nothing(Shortfall {
+    Discovery::nothing(Limitation {
         reason: format!("{} has no usable power or energy reading ({})", device.display(), causes.join("; ")),
         fix: "check those files with `cat`; a newer kernel or GPU firmware may add them, then restart".to_owned(),
     })
@@ -75,11 +76,11 @@ fn sensor(file: PathBuf, quantity: Quantity, scope: &str) -> Sensor {
     Sensor {
         source,
         scope: scope.to_owned(),
-        spec: Spec { channels, tick_us: TICK_US, accuracy_percent: ACCURACY_PERCENT, hardware: Hardware::Gpu },
+        spec: SensorSpec { channels, tick_us: TICK_US, accuracy_percent: ACCURACY_PERCENT, hardware: Hardware::Gpu },
         readers: vec![Box::new(move || {
             read_number(&file).map(|value| value / per_unit).map_err(|error| error.to_string())
         })],
         // hwmon does not say who uses the card.
-        load: Box::new(|| Ok(Load::default())),
+        load: Box::new(|| Ok(LoadCounters::default())),
     }
 }

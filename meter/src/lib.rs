@@ -16,11 +16,20 @@
 //! let host = meters.host();
 //! host.wait_for_baseline(|| false)?;
 //!
-//! let (busy, start_us) = (host.begin(), now_us());
+//! let busy = host.begin();
+//! let start_us = now_us();
 //! let cpu_ns = work_for_a_second();
 //! let expected_uj = cpu_ns * host.rating().active_mw / 1_000_000;
-//! let (owner, end_us, expected_uncertainty_uj) = (1, now_us(), expected_uj);
-//! host.record(Span { owner, start_us, end_us, cpu_ns, expected_uj, expected_uncertainty_uj, calibrated: false });
+//! let owner = 1;
+//! host.record(Span {
+//!     owner,
+//!     start_us,
+//!     end_us: now_us(),
+//!     cpu_ns,
+//!     expected_uj,
+//!     expected_uncertainty_uj: expected_uj,
+//!     calibrated: false,
+//! });
 //! drop(busy);
 //!
 //! let share = host.settle(owner)?;
@@ -33,6 +42,7 @@
 mod cpu_time;
 mod hwmon;
 mod identity;
+mod info;
 mod nvml;
 mod rapl;
 mod rating;
@@ -40,36 +50,37 @@ mod sensor;
 
 // The pure core, from samples to shares.
 mod attribute;
+mod background_load;
 mod baseline;
-mod books;
-mod explain;
-mod neighbours;
+mod counter_tracker;
+mod history;
+mod other_processes;
 mod poller;
 mod share;
+mod span;
 mod statement;
-mod tally;
 mod timeline;
-mod work;
 
 // The clock, the thread and the interface.
 mod clock;
 mod domain;
 mod error;
-mod gauge;
 mod meters;
 mod sampler;
+mod sensor_state;
 
 #[cfg(test)]
 mod simulation;
 
 pub use baseline::{Baseline, IdleWindow};
 pub use clock::now_us;
-pub use domain::{Domain, MeterInfo, MeterSource};
+pub use domain::Domain;
 pub use error::MeterError;
-pub use gauge::{ActivityGuard, BusyGuard};
 pub use identity::{GpuIdentity, host_cores, host_cpu_name};
+pub use info::{MeterInfo, MeterSource};
 pub use meters::Meters;
 pub use rating::Rating;
+pub use sensor_state::{ActivityGuard, BusyGuard};
 pub use share::{Attribution, Division, Readings, Share};
+pub use span::Span;
 pub use statement::{CounterValue, MeterStatement};
-pub use work::Span;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::identity::HostCpu;
 use crate::nvml::Board;
-use crate::sampler::Sampler;
+use crate::sampler::SamplerThread;
 use crate::sensor::Discovery;
 use crate::{Domain, GpuIdentity, hwmon, rapl, rating};
 
@@ -22,14 +22,15 @@ pub struct Meters {
 struct Gpus {
     /// Each card under every UUID and address that it has been called by.
     by_name: HashMap<String, Arc<Domain>>,
-    sampler: Sampler,
+    sampler: SamplerThread,
 }
 
 impl Meters {
     /// Looks for the host's counters under `sysfs_root`, which is normally `/sys`. What is missing becomes an
     /// estimate with a reason. NVML can be slow to start, so it is left alone until a GPU is asked for.
     pub fn discover(sysfs_root: &Path) -> Self {
-        let (cpu, mut sampler) = (HostCpu::identify(), Sampler::default());
+        let cpu = HostCpu::identify();
+        let mut sampler = SamplerThread::default();
         let discovery = rapl::discover(sysfs_root, cpu.logical_cores);
         let host = Arc::new(Domain::new("host".to_owned(), discovery, rating::Rated::host(&cpu), &mut sampler));
         Self { sysfs_root: sysfs_root.to_owned(), host, gpus: Mutex::new(Gpus { by_name: HashMap::new(), sampler }) }
@@ -54,8 +55,10 @@ impl Meters {
 
         let Gpus { by_name, sampler } = &mut *self.gpus.lock().unwrap_or_else(PoisonError::into_inner);
         let domain = names.iter().find_map(|name| by_name.get(name)).cloned().unwrap_or_else(|| {
-            let discovery =
-                board.map_or_else(|missing| self.hwmon(gpu).unwrap_or(Discovery::nothing(missing)), Board::discover);
+            let discovery = match board {
+                Ok(board) => board.discover(),
+                Err(missing) => self.hwmon(gpu).unwrap_or(Discovery::nothing(missing)),
+            };
             let rated = rating::Rated::gpu(gpu, discovery.limit_mw);
             Arc::new(Domain::new(format!("gpu-{}", names[0]), discovery, rated, sampler))
         });
@@ -67,6 +70,9 @@ impl Meters {
 
     /// An integrated GPU is left out, because its sensor includes the CPU, which the host already counts.
     fn hwmon(&self, gpu: &GpuIdentity) -> Option<Discovery> {
-        hwmon::discover(&self.sysfs_root, &gpu.canonical_pci_address().filter(|_| !gpu.integrated)?)
+        if gpu.integrated {
+            return None;
+        }
+        hwmon::discover(&self.sysfs_root, &gpu.canonical_pci_address()?)
     }
 }

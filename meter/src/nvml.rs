@@ -9,7 +9,9 @@ use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_POWER_INSTANT;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::clock::{MILLISECOND_US, SECOND_US, now_us};
-use crate::sensor::{Channel, Discovery, Hardware, IMPOSSIBLE_MW, Load, Quantity, Sensor, Shortfall, Spec};
+use crate::sensor::{
+    Channel, Discovery, Hardware, IMPOSSIBLE_MW, Limitation, LoadCounters, Quantity, Sensor, SensorSpec,
+};
 use crate::{GpuIdentity, MeterSource};
 
 /// Boards update every 20 to 100 ms, and NVML does not say which.
@@ -17,11 +19,11 @@ const TICK_US: u64 = 100 * MILLISECOND_US;
 /// The plain power query is an average over this long on most boards since Ampere.
 const AVERAGING_US: u64 = SECOND_US;
 /// The list of processes takes milliseconds and a lock in the driver, so it is not asked for at every tick.
-const CENSUS_US: u64 = 200 * MILLISECOND_US;
+const PROCESS_POLL_US: u64 = 200 * MILLISECOND_US;
 
 const OTHER_VENDORS: &str = "an AMD or Intel card needs its hwmon folder under /sys/bus/pci/devices";
 
-type Query = fn(&Device<'_>) -> Result<u64, NvmlError>;
+type NvmlQuery = fn(&Device<'_>) -> Result<u64, NvmlError>;
 
 pub(crate) struct Board {
     device: Device<'static>,
@@ -30,10 +32,11 @@ pub(crate) struct Board {
 
 impl Board {
     /// Finds a card by UUID, or by address: under MIG, CUDA's UUID names a slice and not the board.
-    pub(crate) fn find(gpu: &GpuIdentity) -> Result<Self, Shortfall> {
-        let (uuid, address) = (gpu.canonical_uuid(), gpu.canonical_pci_address());
+    pub(crate) fn find(gpu: &GpuIdentity) -> Result<Self, Limitation> {
+        let uuid = gpu.canonical_uuid();
+        let address = gpu.canonical_pci_address();
         if uuid.is_none() && address.is_none() {
-            return Err(Shortfall {
+            return Err(Limitation {
                 reason: "the driver gave no UUID or PCI address to find this GPU's sensor by".to_owned(),
                 fix: "use the GPU through CUDA, or a Vulkan driver that has VK_EXT_pci_bus_info".to_owned(),
             });
@@ -49,7 +52,7 @@ impl Board {
             let uuid = device.uuid()?.trim_start_matches("GPU-").to_ascii_lowercase();
             Ok(Self { device, uuid })
         });
-        board.map_err(|error| Shortfall {
+        board.map_err(|error| Limitation {
             reason: format!("NVML cannot find this GPU: {error}"),
             fix: format!("{OTHER_VENDORS}; for an NVIDIA GPU, check that `nvidia-smi` lists it"),
         })
@@ -69,7 +72,7 @@ impl Board {
         let limit_mw = self.power_limit_mw();
         let Err(no_energy) = self.probe(energy_uj, u64::MAX) else {
             let sensor = self.into_sensor(energy_uj, Quantity::Energy { range_uj: None });
-            return Discovery { sensor: Some(sensor), shortfall: None, limit_mw };
+            return Discovery { sensor: Some(sensor), limitation: None, limit_mw };
         };
         // A reading describes up to one tick, and then stands for another.
         let instant = self.probe(instant_power_mw, IMPOSSIBLE_MW).map(|query| (query, 2 * TICK_US));
@@ -82,10 +85,10 @@ impl Board {
             Err(no_power) => (None, format!("NVML reports neither energy nor power for this GPU ({no_power})")),
         };
         let fix = "use a Volta or newer GPU, on bare metal or passed through whole".to_owned();
-        Discovery { sensor, shortfall: Some(Shortfall { reason, fix }), limit_mw }
+        Discovery { sensor, limitation: Some(Limitation { reason, fix }), limit_mw }
     }
 
-    fn probe(&self, query: Query, impossible: u64) -> Result<Query, String> {
+    fn probe(&self, query: NvmlQuery, impossible: u64) -> Result<NvmlQuery, String> {
         match query(&self.device) {
             Ok(value) if (1..impossible).contains(&value) => Ok(query),
             Ok(value) => Err(format!("it reads {value}")),
@@ -93,7 +96,7 @@ impl Board {
         }
     }
 
-    fn into_sensor(self, query: Query, quantity: Quantity) -> Sensor {
+    fn into_sensor(self, query: NvmlQuery, quantity: Quantity) -> Sensor {
         let (source, what, accuracy_percent) = match quantity {
             Quantity::Energy { .. } => (MeterSource::NvmlEnergy, "energy counter", 6),
             // Some boards sample their power for only part of each tick.
@@ -101,9 +104,9 @@ impl Board {
         };
         let channels = vec![Channel { name: format!("the {what} of GPU-{}", self.uuid), quantity }];
         let device = Arc::new(self.device);
-        let mut census = Census {
+        let mut monitor = ProcessMonitor {
             device: Arc::clone(&device),
-            load: Load::default(),
+            load: LoadCounters::default(),
             counted_us: now_us(),
             asked_us: 0,
             shared_percent: None,
@@ -111,31 +114,31 @@ impl Board {
         Sensor {
             source,
             scope: "whole board".to_owned(),
-            spec: Spec { channels, tick_us: TICK_US, accuracy_percent, hardware: Hardware::Gpu },
+            spec: SensorSpec { channels, tick_us: TICK_US, accuracy_percent, hardware: Hardware::Gpu },
             readers: vec![Box::new(move || query(&device).map_err(|error| error.to_string()))],
-            load: Box::new(move || Ok(census.load())),
+            load: Box::new(move || Ok(monitor.load())),
         }
     }
 }
 
 /// Watches for other processes that compute on a board. A desktop's graphics are left to the baseline.
-struct Census {
+struct ProcessMonitor {
     device: Arc<Device<'static>>,
-    load: Load,
+    load: LoadCounters,
     counted_us: u64,
     asked_us: u64,
     /// The board's utilisation, if it was shared when last asked.
     shared_percent: Option<u64>,
 }
 
-impl Census {
-    fn load(&mut self) -> Load {
+impl ProcessMonitor {
+    fn load(&mut self) -> LoadCounters {
         let now_us = now_us();
-        if now_us - self.asked_us >= CENSUS_US {
+        if now_us - self.asked_us >= PROCESS_POLL_US {
             // This process is one of them, though in a container NVML knows it by another id.
             let is_shared = self.device.running_compute_processes().is_ok_and(|processes| processes.len() > 1);
-            let utilisation = || self.device.utilization_rates().map_or(100, |rates| rates.gpu.min(100).into());
-            (self.asked_us, self.shared_percent) = (now_us, is_shared.then(utilisation));
+            self.asked_us = now_us;
+            self.shared_percent = if is_shared { Some(self.utilisation_percent()) } else { None };
         }
         let elapsed_ns = (now_us - std::mem::replace(&mut self.counted_us, now_us)) * 1_000;
         if let Some(percent) = self.shared_percent {
@@ -144,12 +147,16 @@ impl Census {
         }
         self.load
     }
+
+    fn utilisation_percent(&self) -> u64 {
+        self.device.utilization_rates().map_or(100, |rates| rates.gpu.min(100).into())
+    }
 }
 
 /// NVML stays loaded until the process ends, because every device borrows from it.
-fn library() -> Result<&'static Nvml, Shortfall> {
+fn library() -> Result<&'static Nvml, Limitation> {
     static LIBRARY: OnceLock<Result<Nvml, NvmlError>> = OnceLock::new();
-    LIBRARY.get_or_init(Nvml::init).as_ref().map_err(|error| Shortfall {
+    LIBRARY.get_or_init(Nvml::init).as_ref().map_err(|error| Limitation {
         reason: format!("NVML did not start: {error}"),
         fix: format!(
             "{OTHER_VENDORS}; for an NVIDIA GPU, install the driver's libnvidia-ml.so.1 \

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use crate::clock::MILLISECOND_US;
 use crate::sensor::{
-    Channel, Discovery, Hardware, Quantity, Reader, Sensor, Shortfall, Spec, read_limit_mw, read_number,
+    Channel, ChannelReader, Discovery, Hardware, Limitation, Quantity, Sensor, SensorSpec, read_limit_mw, read_number,
 };
 use crate::{MeterSource, cpu_time};
 
@@ -61,15 +61,17 @@ pub(crate) fn discover(sysfs_root: &Path, cores: u64) -> Discovery {
 fn list_zones(folder: &Path) -> io::Result<Vec<Zone>> {
     let mut zones = Vec::new();
     for entry in fs::read_dir(folder)? {
-        zones.extend(Zone::at(entry?.path()));
+        if let Some(zone) = Zone::at(entry?.path()) {
+            zones.push(zone);
+        }
     }
     zones.sort_by(|a, b| a.numbers.cmp(&b.numbers));
     Ok(zones)
 }
 
-fn choose_counters(packages: &[&Zone], zones: &[Zone], cores: u64) -> Result<Discovery, Shortfall> {
+fn choose_counters(packages: &[&Zone], zones: &[Zone], cores: u64) -> Result<Discovery, Limitation> {
     let mut counters: Vec<Counter> = Vec::new();
-    let mut shortfall = None;
+    let mut limitation = None;
     'packages: for package in packages {
         let counter = Counter::open(package)?;
         for earlier in &counters {
@@ -81,8 +83,8 @@ fn choose_counters(packages: &[&Zone], zones: &[Zone], cores: u64) -> Result<Dis
         for dram in zones.iter().filter(|zone| zone.is_dram_of(package)) {
             match Counter::open(dram) {
                 Ok(counter) => counters.push(counter),
-                Err(Shortfall { reason, fix }) => {
-                    shortfall = Some(Shortfall { reason: format!("memory is left out: {reason}"), fix });
+                Err(Limitation { reason, fix }) => {
+                    limitation = Some(Limitation { reason: format!("memory is left out: {reason}"), fix });
                 }
             }
         }
@@ -90,10 +92,14 @@ fn choose_counters(packages: &[&Zone], zones: &[Zone], cores: u64) -> Result<Dis
     let scope = counters.iter().map(|counter| counter.name.as_str()).collect::<Vec<_>>().join(" + ");
     let limit_mw = counters.iter().filter_map(|counter| counter.limit_mw).reduce(|sum, limit_mw| sum + limit_mw);
     let (channels, readers) = counters.into_iter().map(Counter::into_channel).unzip();
-    let spec =
-        Spec { channels, tick_us: TICK_US, accuracy_percent: ACCURACY_PERCENT, hardware: Hardware::Host { cores } };
+    let spec = SensorSpec {
+        channels,
+        tick_us: TICK_US,
+        accuracy_percent: ACCURACY_PERCENT,
+        hardware: Hardware::Host { cores },
+    };
     let sensor = Sensor { source: MeterSource::Rapl, scope, spec, readers, load: Box::new(cpu_time::load) };
-    Ok(Discovery { sensor: Some(sensor), shortfall, limit_mw })
+    Ok(Discovery { sensor: Some(sensor), limitation, limit_mw })
 }
 
 impl Zone {
@@ -122,8 +128,9 @@ impl Zone {
 
 impl Counter {
     /// Reads the counter, because its permissions do not show whether a read will work.
-    fn open(zone: &Zone) -> Result<Self, Shortfall> {
-        let (file, range_file) = (zone.path.join("energy_uj"), zone.path.join("max_energy_range_uj"));
+    fn open(zone: &Zone) -> Result<Self, Limitation> {
+        let file = zone.path.join("energy_uj");
+        let range_file = zone.path.join("max_energy_range_uj");
         read_number(&file).map_err(|error| unreadable(&file, &error))?;
         // The long-term and the short-term limit.
         let limit_mw =
@@ -137,17 +144,20 @@ impl Counter {
 
     /// The dies of an Intel package have a counter each, but on AMD, Linux before 6.12 shows the socket's one
     /// counter once per die. The names look alike, so only the values tell the two apart.
-    fn is_mirrored_by(&self, other: &Self) -> Result<bool, Shortfall> {
+    fn is_mirrored_by(&self, other: &Self) -> Result<bool, Limitation> {
         if self.socket() != other.socket() {
             return Ok(false);
         }
-        let (before_uj, between_uj, after_uj) = (self.read_uj()?, other.read_uj()?, self.read_uj()?);
-        let (slack_uj, range_uj) = (i128::from(MIRROR_SLACK_UJ), i128::from(self.range_uj));
+        let before_uj = self.read_uj()?;
+        let between_uj = other.read_uj()?;
+        let after_uj = self.read_uj()?;
+        let slack_uj = i128::from(MIRROR_SLACK_UJ);
+        let range_uj = i128::from(self.range_uj);
         let ahead_uj = |value_uj: i128| (value_uj - i128::from(before_uj)).rem_euclid(range_uj);
         Ok(ahead_uj(i128::from(between_uj) + slack_uj) <= ahead_uj(after_uj.into()) + 2 * slack_uj)
     }
 
-    fn read_uj(&self) -> Result<u64, Shortfall> {
+    fn read_uj(&self) -> Result<u64, Limitation> {
         read_number(&self.file).map_err(|error| unreadable(&self.file, &error))
     }
 
@@ -155,25 +165,25 @@ impl Counter {
         self.name.split_once("-die-").map_or(&self.name, |(socket, _)| socket)
     }
 
-    fn into_channel(self) -> (Channel, Reader) {
+    fn into_channel(self) -> (Channel, ChannelReader) {
         let quantity = Quantity::Energy { range_uj: Some(self.range_uj) };
         let channel = Channel { name: self.file.display().to_string(), quantity };
         (channel, Box::new(move || read_number(&self.file).map_err(|error| error.to_string())))
     }
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> Shortfall {
+fn unreadable(path: &Path, error: &io::Error) -> Limitation {
     let fix = if error.kind() == io::ErrorKind::PermissionDenied {
         "Linux lets only root read RAPL; open it to your group with `sudo chgrp $(id -gn) \
          /sys/class/powercap/*/energy_uj && sudo chmod g+r /sys/class/powercap/*/energy_uj`, then restart"
     } else {
         "check the file with `cat` and the RAPL driver with `sudo dmesg | grep -i rapl`, then restart"
     };
-    Shortfall { reason: format!("cannot read {}: {error}", path.display()), fix: fix.to_owned() }
+    Limitation { reason: format!("cannot read {}: {error}", path.display()), fix: fix.to_owned() }
 }
 
-fn dangling(folder: &Path) -> Shortfall {
-    Shortfall {
+fn dangling(folder: &Path) -> Limitation {
+    Limitation {
         reason: format!("the RAPL links in {} lead nowhere, as in a container that masks them", folder.display()),
         fix: "mount the host's /sys/class/powercap and /sys/devices/virtual/powercap under one prefix, such as \
               /host/sys, and pass that as --sysfs"
@@ -181,8 +191,8 @@ fn dangling(folder: &Path) -> Shortfall {
     }
 }
 
-fn absent(folder: &Path) -> Shortfall {
-    Shortfall {
+fn absent(folder: &Path) -> Limitation {
+    Limitation {
         reason: format!("there is no RAPL package zone in {}, as in most virtual machines", folder.display()),
         fix: "run on bare-metal Linux with an Intel or AMD CPU, after `sudo modprobe intel_rapl_msr`".to_owned(),
     }

@@ -25,32 +25,32 @@ const KNOWN_CHIP_PERCENT: u32 = 100;
 const UNKNOWN_CHIP_PERCENT: u32 = 200;
 
 #[derive(Clone, Copy)]
-struct Published {
+struct PublishedWatts {
     chip: &'static str,
     idle_mw: u64,
     full_load_mw: u64,
 }
 
-const fn published(chip: &'static str, idle_mw: u64, full_load_mw: u64) -> Published {
-    Published { chip, idle_mw, full_load_mw }
+const fn published(chip: &'static str, idle_mw: u64, full_load_mw: u64) -> PublishedWatts {
+    PublishedWatts { chip, idle_mw, full_load_mw }
 }
 
 // Per logical core.
-const SANDY_BRIDGE: Published = published("Sandy Bridge", 2_170, 8_580);
-const IVY_BRIDGE: Published = published("Ivy Bridge", 3_040, 8_250);
-const HASWELL: Published = published("Haswell", 1_000, 4_740);
-const BROADWELL: Published = published("Broadwell", 710, 3_690);
-const SKYLAKE: Published = published("Skylake", 650, 4_260);
-const CASCADE_LAKE: Published = published("Cascade Lake", 640, 3_970);
-const COFFEE_LAKE: Published = published("Coffee Lake", 1_140, 5_420);
-const EPYC_1: Published = published("EPYC 1st generation", 820, 2_550);
-const EPYC_2: Published = published("EPYC 2nd generation", 470, 1_690);
-const EPYC_3: Published = published("EPYC 3rd generation", 450, 2_020);
-const GRAVITON_2: Published = published("Graviton 2", 470, 1_690);
-const AVERAGE_CPU: Published = published("the average server CPU", 740, 3_500);
+const SANDY_BRIDGE: PublishedWatts = published("Sandy Bridge", 2_170, 8_580);
+const IVY_BRIDGE: PublishedWatts = published("Ivy Bridge", 3_040, 8_250);
+const HASWELL: PublishedWatts = published("Haswell", 1_000, 4_740);
+const BROADWELL: PublishedWatts = published("Broadwell", 710, 3_690);
+const SKYLAKE: PublishedWatts = published("Skylake", 650, 4_260);
+const CASCADE_LAKE: PublishedWatts = published("Cascade Lake", 640, 3_970);
+const COFFEE_LAKE: PublishedWatts = published("Coffee Lake", 1_140, 5_420);
+const EPYC_1: PublishedWatts = published("EPYC 1st generation", 820, 2_550);
+const EPYC_2: PublishedWatts = published("EPYC 2nd generation", 470, 1_690);
+const EPYC_3: PublishedWatts = published("EPYC 3rd generation", 450, 2_020);
+const GRAVITON_2: PublishedWatts = published("Graviton 2", 470, 1_690);
+const AVERAGE_CPU: PublishedWatts = published("the average server CPU", 740, 3_500);
 
 // Per board.
-const GPUS: [Published; 4] = [
+const GPUS: [PublishedWatts; 4] = [
     published("T4", 8_000, 71_000),
     published("A10G", 18_000, 153_000),
     published("V100", 35_000, 306_000),
@@ -61,7 +61,7 @@ const GPU_IDLE_PERMILLE: u64 = 115;
 const DEFAULT_DISCRETE_GPU_MW: u64 = 200_000;
 const DEFAULT_INTEGRATED_GPU_MW: u64 = 15_000;
 /// A desktop core at its highest clock draws about this much, which is several times the servers' figures above.
-const HOTTEST_CORE_MW: u64 = 25_000;
+const MAX_CORE_MW: u64 = 25_000;
 
 /// What a domain falls back on where its hardware says nothing.
 pub(crate) struct Rated {
@@ -75,7 +75,7 @@ pub(crate) struct Rated {
 impl Rated {
     pub(crate) fn host(cpu: &HostCpu) -> Self {
         let rating = for_host(cpu);
-        let full_load_mw = rating.idle_mw + cpu.logical_cores * HOTTEST_CORE_MW;
+        let full_load_mw = rating.idle_mw + cpu.logical_cores * MAX_CORE_MW;
         Self { rating, scope: "CPU time at published watts per core", full_load_mw }
     }
 
@@ -136,7 +136,7 @@ fn for_gpu(gpu: &GpuIdentity, power_limit_mw: Option<u64>) -> Rating {
 }
 
 /// Reads the family from a server CPU's model number, or from the code name that a hypervisor shows in its place.
-fn cpu_family(name: &str) -> Option<Published> {
+fn cpu_family(name: &str) -> Option<PublishedWatts> {
     let words = words(name);
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
     let is_xeon = words.contains(&"xeon");
@@ -197,7 +197,8 @@ mod tests {
     #[test]
     fn the_host_is_active_per_core_and_idle_as_a_whole() {
         let rate = |name: &str| for_host(&HostCpu { name: name.to_owned(), logical_cores: 8 });
-        let (known, unknown) = (rate("AMD EPYC 7R32"), rate("Apple M2"));
+        let known = rate("AMD EPYC 7R32");
+        let unknown = rate("Apple M2");
         assert_eq!((known.active_mw, known.idle_mw, known.uncertainty_percent), (1_220, 3_760, 100));
         assert_eq!((unknown.active_mw, unknown.idle_mw, unknown.uncertainty_percent), (2_760, 5_920, 200));
         assert!(unknown.basis.contains("average") && unknown.basis.contains("Apple M2"), "{}", unknown.basis);

@@ -13,18 +13,18 @@ pub(crate) const IMPOSSIBLE_MW: u64 = 5_000_000;
 pub(crate) struct Sensor {
     pub(crate) source: MeterSource,
     pub(crate) scope: String,
-    pub(crate) spec: Spec,
+    pub(crate) spec: SensorSpec,
     /// One for each of the spec's channels.
-    pub(crate) readers: Vec<Reader>,
+    pub(crate) readers: Vec<ChannelReader>,
     pub(crate) load: LoadReader,
 }
 
-pub(crate) type Reader = Box<dyn Fn() -> Result<u64, String> + Send>;
-pub(crate) type LoadReader = Box<dyn FnMut() -> Result<Load, MeterError> + Send>;
+pub(crate) type ChannelReader = Box<dyn Fn() -> Result<u64, String> + Send>;
+pub(crate) type LoadReader = Box<dyn FnMut() -> Result<LoadCounters, MeterError> + Send>;
 
 /// All that the arithmetic knows of a sensor.
 #[derive(Clone)]
-pub(crate) struct Spec {
+pub(crate) struct SensorSpec {
     pub(crate) channels: Vec<Channel>,
     /// The longest time that a working channel takes to update.
     pub(crate) tick_us: u64,
@@ -54,7 +54,7 @@ pub(crate) enum Quantity {
 
 /// A value read at some moment between two times. They are far apart if the thread was preempted.
 #[derive(Clone, Copy)]
-pub(crate) struct Sample {
+pub(crate) struct ChannelSample {
     pub(crate) value: u64,
     pub(crate) earliest_us: u64,
     pub(crate) latest_us: u64,
@@ -62,7 +62,7 @@ pub(crate) struct Sample {
 
 /// Running totals of who has used the hardware.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Load {
+pub(crate) struct LoadCounters {
     /// The CPU time of all processes, or a GPU's busy time while it was shared.
     pub(crate) everyone_ns: u64,
     /// This process's CPU time. It is 0 for a GPU.
@@ -73,7 +73,7 @@ pub(crate) struct Load {
 
 /// Why a domain has no counter or no better one, and what its owner can do about it.
 #[derive(Clone)]
-pub(crate) struct Shortfall {
+pub(crate) struct Limitation {
     pub(crate) reason: String,
     pub(crate) fix: String,
 }
@@ -81,29 +81,29 @@ pub(crate) struct Shortfall {
 /// The best sensor that a domain has, and what kept it from a better one.
 pub(crate) struct Discovery {
     pub(crate) sensor: Option<Sensor>,
-    pub(crate) shortfall: Option<Shortfall>,
+    pub(crate) limitation: Option<Limitation>,
     /// The power that the hardware holds itself to.
     pub(crate) limit_mw: Option<u64>,
 }
 
 impl Discovery {
-    pub(crate) fn nothing(shortfall: Shortfall) -> Self {
-        Self { sensor: None, shortfall: Some(shortfall), limit_mw: None }
+    pub(crate) fn nothing(limitation: Limitation) -> Self {
+        Self { sensor: None, limitation: Some(limitation), limit_mw: None }
     }
 }
 
 impl Sensor {
-    pub(crate) fn sample(&self) -> Vec<Result<Sample, MeterError>> {
-        let sample = |(read, channel): (&Reader, &Channel)| {
+    pub(crate) fn sample(&self) -> Vec<Result<ChannelSample, MeterError>> {
+        let sample = |(read, channel): (&ChannelReader, &Channel)| {
             let earliest_us = now_us();
             let value = read().map_err(|cause| MeterError::Unreadable { counter: channel.name.clone(), cause })?;
-            Ok(Sample { value, earliest_us, latest_us: now_us() })
+            Ok(ChannelSample { value, earliest_us, latest_us: now_us() })
         };
         self.readers.iter().zip(&self.spec.channels).map(sample).collect()
     }
 }
 
-impl Spec {
+impl SensorSpec {
     /// Never under a second, because finer readings are a power side channel.
     pub(crate) fn shortest_window_us(&self) -> u64 {
         SECOND_US.max(20 * self.tick_us).max(5 * self.lag_us())
@@ -127,7 +127,7 @@ impl Quantity {
     }
 }
 
-impl Load {
+impl LoadCounters {
     pub(crate) fn since(self, earlier: Self) -> Self {
         Self {
             everyone_ns: self.everyone_ns.saturating_sub(earlier.everyone_ns),

@@ -3,32 +3,33 @@
 //! These types go into signed receipts. Their numbers stay below 2^53, so that every JSON parser reads them alike,
 //! and raw counter values are decimal strings.
 
+use joulemux_util::scale;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::clock::{SECOND_US, energy_uj, scale};
-use crate::poller::Mark;
+use crate::clock::{SECOND_US, energy_uj};
+use crate::counter_tracker::CounterPosition;
+use crate::poller::CounterSnapshot;
 use crate::sensor::Channel;
-use crate::tally::Position;
 
-/// Whether an owner had a window to itself.
+/// Whether the work had a window on the counter to itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Attribution {
-    /// No other owner drew on the window, and next to no other load.
+    /// No other job drew on the window, and next to no other load.
     Measured,
     /// Others drew on it too.
     Apportioned,
 }
 
-/// An owner's part of a counter's change.
+/// The part of a counter's change that belongs to one job or trial.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Share {
-    /// Whether the owner was alone.
+    /// Whether the work was alone.
     pub method: Attribution,
-    /// What the owner added to the domain's draw. Never 0.
+    /// What the work added to the domain's draw. Never 0.
     pub above_idle_uj: u64,
-    /// With the owner's part, by weight, of the window's idle energy.
+    /// With the work's part, by weight, of the window's idle energy.
     pub total_uj: u64,
     /// Half the width of a 90% interval around `above_idle_uj`.
     pub uncertainty_uj: u64,
@@ -37,41 +38,41 @@ pub struct Share {
 }
 
 /// A window on a counter, and how its energy was divided: `energy_uj` is `idle_uj`, `unexplained_uj` and the rest,
-/// which belongs to the owners by weight.
+/// which belongs to the jobs in it by weight.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Division {
-    /// The counter's last tick before the owner's first span.
+    /// The counter's last tick before the work began, in microseconds since 1970.
     pub start_us: u64,
-    /// Its first tick after the owner's last span.
+    /// Its first tick after the work ended.
     pub end_us: u64,
     /// One for each channel.
     pub readings: Vec<Readings>,
     /// The sum over the channels.
     pub energy_uj: u64,
-    /// The baseline, lowered if it included load that had since stopped.
+    /// The idle power, lowered if it included load that had since stopped.
     pub idle_mw: u64,
     /// `idle_mw` over the window.
     pub idle_uj: u64,
     /// The CPU time of other processes, beyond a quiet machine's background. It is 0 for a GPU.
     pub other_load_cpu_ns: u64,
-    /// The energy of other processes, and of this one's work outside any finished span.
+    /// The energy of other processes, and of joulemux's own work outside any finished task.
     pub unexplained_uj: u64,
-    /// The expected energy of the owner's spans.
+    /// The energy that this work was expected to use.
     pub weight_uj: u64,
-    /// The expected energy of all spans in the window.
+    /// The energy that all work in the window was expected to use.
     pub total_weight_uj: u64,
-    /// What `total_uj` falls short by, because owners with overlapping windows had already been given it.
+    /// What `total_uj` falls short by, because jobs with overlapping windows had already been given it.
     pub withheld_uj: u64,
 }
 
-/// One channel at both ends of a window, in µJ. A power sensor shows its running integral.
+/// One counter at both ends of a window, in µJ. A power sensor shows its running integral.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Readings {
     /// The file or NVML query.
     pub channel: String,
-    /// The value at the start.
+    /// The value at the start, as a decimal string.
     pub start: String,
-    /// The value at the end.
+    /// The value at the end, as a decimal string.
     pub end: String,
     /// The value after which it starts again from 0, if it has one.
     pub range_uj: Option<String>,
@@ -90,8 +91,8 @@ impl Share {
         let (above_idle_uj, idle_uj) = window.entitlement_uj();
         let total_uj = (above_idle_uj + idle_uj).checked_sub(window.withheld_uj).filter(|&total_uj| total_uj > 0);
         let total_uj = total_uj.ok_or("withheld_uj leaves nothing of the share")?;
-        expect("total_uj", self.total_uj, total_uj)?;
-        expect("above_idle_uj", self.above_idle_uj, above_idle_uj.min(total_uj))?;
+        check_equal("total_uj", self.total_uj, total_uj)?;
+        check_equal("above_idle_uj", self.above_idle_uj, above_idle_uj.min(total_uj))?;
         if self.method == Attribution::Measured && window.weight_uj != window.total_weight_uj {
             return Err("the share is called measured, but others had weight in its window".to_owned());
         }
@@ -122,8 +123,8 @@ impl Division {
             readings.check()?;
             counted_uj = counted_uj.checked_add(readings.energy_uj).ok_or("the channels' sum overflows")?;
         }
-        expect("energy_uj", self.energy_uj, counted_uj)?;
-        expect("idle_uj", self.idle_uj, energy_uj(self.idle_mw, length_us))?;
+        check_equal("energy_uj", self.energy_uj, counted_uj)?;
+        check_equal("idle_uj", self.idle_uj, energy_uj(self.idle_mw, length_us))?;
         if self.idle_uj.saturating_add(self.unexplained_uj) >= self.energy_uj {
             return Err("idle_uj and unexplained_uj leave nothing of energy_uj".to_owned());
         }
@@ -135,9 +136,9 @@ impl Division {
 }
 
 impl Readings {
-    /// The readings at two marks with no fault between them.
-    pub(crate) fn between(channels: &[Channel], first: &Mark, last: &Mark) -> Vec<Self> {
-        let readings = |(channel, (&start, &end)): (&Channel, (&Position, &Position))| Self {
+    /// The readings at two snapshots with no fault between them.
+    pub(crate) fn between(channels: &[Channel], first: &CounterSnapshot, last: &CounterSnapshot) -> Vec<Self> {
+        let readings = |(channel, (&start, &end)): (&Channel, (&CounterPosition, &CounterPosition))| Self {
             channel: channel.name.clone(),
             start: start.value.to_string(),
             end: end.value.to_string(),
@@ -153,7 +154,8 @@ impl Readings {
         let number = |text: &str| {
             text.parse::<u64>().map(u128::from).map_err(|_| format!("{text:?} is not a value of {channel}"))
         };
-        let (start, end) = (number(&self.start)?, number(&self.end)?);
+        let start = number(&self.start)?;
+        let end = number(&self.end)?;
         let range = self.range_uj.as_deref().map(number).transpose()?;
         if range.map_or(self.wraps > 0, |range| start.max(end) > range) {
             return Err(format!("the readings of {channel} do not fit its range"));
@@ -165,6 +167,6 @@ impl Readings {
     }
 }
 
-fn expect(name: &str, stated: u64, computed: u64) -> Result<(), String> {
+fn check_equal(name: &str, stated: u64, computed: u64) -> Result<(), String> {
     if stated == computed { Ok(()) } else { Err(format!("{name} is {stated}, but the readings give {computed}")) }
 }

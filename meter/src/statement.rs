@@ -4,20 +4,20 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::clock::{SECOND_US, power_mw};
-use crate::poller::Mark;
+use crate::poller::CounterSnapshot;
 use crate::sensor::Channel;
 use crate::{MeterInfo, MeterSource};
 
-/// All that a domain's counter has shown to this process.
+/// All that a domain's counter has shown to the process that began to read it at `since_us`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct MeterStatement {
     /// The domain's id.
     pub domain: String,
     /// What was read.
     pub source: MeterSource,
-    /// The first reading.
+    /// The time of the first reading, in microseconds since 1970.
     pub since_us: u64,
-    /// The latest reading. `covered_us + uncovered_us` lies between the two.
+    /// The time of the latest reading. `covered_us + uncovered_us` lies between the two.
     pub at_us: u64,
     /// The energy in the covered time, idle power and other processes included.
     pub energy_uj: u64,
@@ -44,7 +44,7 @@ pub struct CounterValue {
 }
 
 #[derive(Default)]
-pub(crate) struct Totals {
+pub(crate) struct RunningTotals {
     energy_uj: u64,
     covered_us: u64,
     uncovered_us: u64,
@@ -54,12 +54,13 @@ pub(crate) struct Totals {
     pub(crate) recent_mw: Option<u64>,
 }
 
-impl Totals {
-    pub(crate) fn add_mark(&mut self, earlier: &Mark, mark: &Mark) {
-        let length_us = mark.at_us - earlier.at_us;
-        let Ok(energy_uj) = mark.energy_uj else {
+impl RunningTotals {
+    pub(crate) fn add_snapshot(&mut self, earlier: &CounterSnapshot, snapshot: &CounterSnapshot) {
+        let length_us = snapshot.at_us - earlier.at_us;
+        let Ok(energy_uj) = snapshot.energy_uj else {
             self.uncovered_us += length_us;
-            (self.second_began, self.recent_mw) = ((self.energy_uj, self.covered_us), None);
+            self.second_began = (self.energy_uj, self.covered_us);
+            self.recent_mw = None;
             return;
         };
         self.energy_uj += energy_uj;
@@ -71,7 +72,7 @@ impl Totals {
         }
     }
 
-    pub(crate) fn statement(&self, info: &MeterInfo, channels: &[Channel], last: &Mark) -> MeterStatement {
+    pub(crate) fn statement(&self, info: &MeterInfo, channels: &[Channel], last: &CounterSnapshot) -> MeterStatement {
         let counter = |(index, channel): (usize, &Channel)| CounterValue {
             channel: channel.name.clone(),
             value: last.positions.get(index).map(|position| position.value.to_string()),

@@ -1,95 +1,108 @@
-//! A domain's history in bounded memory: the energy and the work between each mark and the next.
+//! A domain's history in bounded memory: the energy and the work between each snapshot and the next.
 //!
-//! It is also the ledger. Every share is taken out of the intervals in its window, so no joule is given out twice
+//! Every share is taken out of the intervals in its window, so no joule is given out twice
 //! however the windows overlap.
 
 use std::ops::Range;
 
+use joulemux_util::scale;
+
 use crate::MeterError;
-use crate::clock::{SECOND_US, energy_uj, scale};
-use crate::poller::Mark;
-use crate::work::{Piece, Pieces, Work};
+use crate::clock::{SECOND_US, energy_uj};
+use crate::poller::CounterSnapshot;
+use crate::span::{SpanTotals, WorkSegment, WorkSegments};
 
 /// Intervals are joined while they stay shorter than their age divided by this. A day then takes about 3,000.
 const AGE_PER_LENGTH: u64 = 128;
-const LONGEST_MEMORY_US: u64 = 24 * 3_600 * SECOND_US;
-const MARKS_BETWEEN_THINNINGS: usize = 1_024;
+const MAX_AGE_US: u64 = 24 * 3_600 * SECOND_US;
+const SNAPSHOTS_BETWEEN_THINNINGS: usize = 1_024;
 /// Only a counter that keeps failing and recovering needs more.
 const MAX_INTERVALS: usize = 8_192;
 
-/// The time from the mark before to `mark`.
+/// The time from the snapshot before to `snapshot`.
 struct Interval {
-    mark: Mark,
-    work: Work,
-    unclaimed_uj: u64,
-    /// How much of what was claimed went out as idle energy.
-    idle_claimed_uj: u64,
+    snapshot: CounterSnapshot,
+    work: SpanTotals,
+    remaining_uj: u64,
+    /// How much of what was taken went out as idle energy.
+    idle_taken_uj: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Timeline {
     /// The first is only a starting point.
     intervals: Vec<Interval>,
-    /// Work that no mark has yet passed the end of.
-    unplaced: Pieces<4_096>,
-    marks_since_thinning: usize,
+    /// Work that no snapshot has yet passed the end of.
+    unplaced: WorkSegments<4_096>,
+    snapshots_since_thinning: usize,
 }
 
-/// The time between two marks, with no fault in it.
-pub(crate) struct Bracket {
+/// The time between two snapshots, with no fault in it.
+pub(crate) struct Window {
     intervals: Range<usize>,
-    pub(crate) first: Mark,
-    pub(crate) last: Mark,
-    pub(crate) work: Work,
+    pub(crate) first: CounterSnapshot,
+    pub(crate) last: CounterSnapshot,
+    pub(crate) work: SpanTotals,
 }
 
 impl Timeline {
-    pub(crate) fn last(&self) -> Option<&Mark> {
-        self.intervals.last().map(|interval| &interval.mark)
+    pub(crate) fn last(&self) -> Option<&CounterSnapshot> {
+        self.intervals.last().map(|interval| &interval.snapshot)
     }
 
-    /// What is wrong with the counter now.
-    pub(crate) fn fault(&self) -> Option<MeterError> {
-        self.last().filter(|mark| mark.positions.is_empty())?.energy_uj.clone().err()
+    /// Fails with what is wrong with the counter now.
+    pub(crate) fn check_counter(&self) -> Result<(), MeterError> {
+        match self.last() {
+            Some(CounterSnapshot { positions, energy_uj: Err(fault), .. }) if positions.is_empty() => {
+                Err(fault.clone())
+            }
+            _ => Ok(()),
+        }
     }
 
-    pub(crate) fn add_work(&mut self, piece: Piece) {
-        self.unplaced.push(piece);
+    pub(crate) fn add_work(&mut self, segment: WorkSegment) {
+        self.unplaced.push(segment);
     }
 
-    pub(crate) fn add_mark(&mut self, mark: Mark) {
-        let unclaimed_uj = *mark.energy_uj.as_ref().unwrap_or(&0);
-        self.intervals.push(Interval { mark, work: Work::default(), unclaimed_uj, idle_claimed_uj: 0 });
+    pub(crate) fn add_snapshot(&mut self, snapshot: CounterSnapshot) {
+        let remaining_uj = *snapshot.energy_uj.as_ref().unwrap_or(&0);
+        self.intervals.push(Interval { snapshot, work: SpanTotals::default(), remaining_uj, idle_taken_uj: 0 });
         self.place_work();
-        self.marks_since_thinning += 1;
-        if self.marks_since_thinning == MARKS_BETWEEN_THINNINGS {
+        self.snapshots_since_thinning += 1;
+        if self.snapshots_since_thinning == SNAPSHOTS_BETWEEN_THINNINGS {
             self.thin();
         }
     }
 
     /// The shortest window that surely holds all that happened from `start_us` to `end_us`.
-    pub(crate) fn bracket(&mut self, start_us: u64, end_us: u64) -> Result<Bracket, MeterError> {
+    pub(crate) fn window_around(&mut self, start_us: u64, end_us: u64) -> Result<Window, MeterError> {
         self.place_work();
-        let from = self.intervals.partition_point(|interval| interval.mark.latest_us <= start_us);
-        let closing = self.intervals[from..].iter().position(|interval| interval.mark.earliest_us >= end_us);
-        let closing = closing.filter(|_| from > 0).ok_or(MeterError::Unrecorded)?;
+        let from = self.intervals.partition_point(|interval| interval.snapshot.latest_us <= start_us);
+        if from == 0 {
+            return Err(MeterError::Unrecorded);
+        }
+        let closing = self.intervals[from..].iter().position(|interval| interval.snapshot.earliest_us >= end_us);
+        let Some(closing) = closing else { return Err(MeterError::Unrecorded) };
         let intervals = from..from + closing + 1;
-        let mut work = Work::default();
+        let mut work = SpanTotals::default();
         for interval in &self.intervals[intervals.clone()] {
-            interval.mark.energy_uj.clone()?;
+            if let Err(fault) = &interval.snapshot.energy_uj {
+                return Err(fault.clone());
+            }
             work += interval.work;
         }
-        let (first, last) = (self.intervals[from - 1].mark.clone(), self.intervals[from + closing].mark.clone());
-        Ok(Bracket { intervals, first, last, work })
+        let first = self.intervals[from - 1].snapshot.clone();
+        let last = self.intervals[from + closing].snapshot.clone();
+        Ok(Window { intervals, first, last, work })
     }
 
     /// Takes up to `wanted_uj` out of a window, and returns what there was. It is taken first from where the owner's
-    /// `pieces` ran, so that an owner who paused leaves that time's energy to those who did not.
-    pub(crate) fn claim_above_idle(&mut self, window: &Bracket, pieces: &[Piece], wanted_uj: u64) -> u64 {
-        let whole_uj = pieces.iter().fold(0, |sum: u64, piece| sum.saturating_add(piece.work.weight_uj));
+    /// `segments` ran, so that an owner who paused leaves that time's energy to those who did not.
+    pub(crate) fn take_above_idle(&mut self, window: &Window, segments: &[WorkSegment], wanted_uj: u64) -> u64 {
+        let whole_uj = segments.iter().fold(0, |sum: u64, segment| sum.saturating_add(segment.work.weight_uj));
         let mut taken_uj = 0;
-        for piece in pieces {
-            spread(&mut self.intervals, &mut piece.clone(), |interval, work| {
+        for segment in segments {
+            spread(&mut self.intervals, &mut segment.clone(), |interval, work| {
                 taken_uj += interval.take(scale(wanted_uj, work.weight_uj, whole_uj).min(wanted_uj - taken_uj));
             });
         }
@@ -97,47 +110,50 @@ impl Timeline {
     }
 
     /// Takes up to `wanted_uj` of a window's idle energy. All owners together get no more of it than `idle_mw` gives,
-    /// so what they may claim above idle is left.
-    pub(crate) fn claim_idle(&mut self, window: &Bracket, idle_mw: u64, wanted_uj: u64) -> u64 {
+    /// so what they may take above idle is left.
+    pub(crate) fn take_idle(&mut self, window: &Window, idle_mw: u64, wanted_uj: u64) -> u64 {
         let intervals = &mut self.intervals[window.intervals.clone()];
         let length_us = window.last.at_us - window.first.at_us;
-        let claimed_uj = intervals.iter().map(|interval| interval.idle_claimed_uj).sum();
-        let wanted_uj = wanted_uj.min(energy_uj(idle_mw, length_us).saturating_sub(claimed_uj));
-        let (mut start_us, mut taken_uj) = (window.first.at_us, 0);
+        let already_taken_uj = intervals.iter().map(|interval| interval.idle_taken_uj).sum();
+        let wanted_uj = wanted_uj.min(energy_uj(idle_mw, length_us).saturating_sub(already_taken_uj));
+        let mut start_us = window.first.at_us;
+        let mut taken_uj = 0;
         for interval in intervals.iter_mut() {
-            let end_us = interval.mark.at_us;
+            let end_us = interval.snapshot.at_us;
             let due_uj = scale(wanted_uj, end_us - window.first.at_us, length_us) - taken_uj;
-            let free_uj = energy_uj(idle_mw, end_us - start_us).saturating_sub(interval.idle_claimed_uj);
+            let free_uj = energy_uj(idle_mw, end_us - start_us).saturating_sub(interval.idle_taken_uj);
             taken_uj += interval.take_idle(due_uj.min(free_uj));
             start_us = end_us;
         }
-        // A counter's energy does not come evenly, so some intervals have run dry while others have more.
+        // A counter's energy does not come evenly, so some intervals have none left while others have more.
         taken_uj + take_evenly(intervals, wanted_uj - taken_uj, Interval::take_idle)
     }
 
     fn place_work(&mut self) {
-        self.unplaced.0.retain_mut(|piece| {
-            spread(&mut self.intervals, piece, |interval, work| interval.work += work);
-            piece.start_us < piece.end_us
+        self.unplaced.0.retain_mut(|segment| {
+            spread(&mut self.intervals, segment, |interval, work| interval.work += work);
+            segment.start_us < segment.end_us
         });
     }
 
     fn thin(&mut self) {
-        let Some(now_us) = self.last().map(|mark| mark.at_us) else { return };
+        let Some(now_us) = self.last().map(|snapshot| snapshot.at_us) else { return };
         let mut kept: Vec<Interval> = Vec::with_capacity(self.intervals.len());
         for mut interval in self.intervals.drain(..) {
             if let [.., before, earlier] = &kept[..]
-                && earlier.mark.energy_uj.is_ok() == interval.mark.energy_uj.is_ok()
-                && (interval.mark.at_us - before.mark.at_us) * AGE_PER_LENGTH <= now_us - interval.mark.at_us
+                && earlier.snapshot.energy_uj.is_ok() == interval.snapshot.energy_uj.is_ok()
+                && (interval.snapshot.at_us - before.snapshot.at_us) * AGE_PER_LENGTH
+                    <= now_us - interval.snapshot.at_us
             {
                 interval.absorb(earlier);
                 kept.pop();
             }
             kept.push(interval);
         }
-        let too_old = kept.partition_point(|interval| interval.mark.at_us + LONGEST_MEMORY_US < now_us);
+        let too_old = kept.partition_point(|interval| interval.snapshot.at_us + MAX_AGE_US < now_us);
         kept.drain(..too_old.max(kept.len().saturating_sub(MAX_INTERVALS)));
-        (self.intervals, self.marks_since_thinning) = (kept, 0);
+        self.intervals = kept;
+        self.snapshots_since_thinning = 0;
     }
 
     #[cfg(test)]
@@ -146,24 +162,25 @@ impl Timeline {
     }
 }
 
-/// Hands each interval its part of `piece`, which keeps what lies after the last mark.
-fn spread(intervals: &mut [Interval], piece: &mut Piece, mut hand: impl FnMut(&mut Interval, Work)) {
-    let from = intervals.partition_point(|interval| interval.mark.at_us <= piece.start_us);
+/// Hands each interval its part of `segment`, which keeps what lies after the last snapshot.
+fn spread(intervals: &mut [Interval], segment: &mut WorkSegment, mut visit: impl FnMut(&mut Interval, SpanTotals)) {
+    let from = intervals.partition_point(|interval| interval.snapshot.at_us <= segment.start_us);
     for interval in &mut intervals[from..] {
-        if piece.start_us == piece.end_us {
+        if segment.start_us == segment.end_us {
             return;
         }
-        let work = piece.split_before(interval.mark.at_us);
-        hand(interval, work);
+        let work = segment.split_before(interval.snapshot.at_us);
+        visit(interval, work);
     }
 }
 
 /// Takes the same fraction of what is left in each interval.
 fn take_evenly(intervals: &mut [Interval], wanted_uj: u64, take: fn(&mut Interval, u64) -> u64) -> u64 {
-    let (mut left_uj, mut taken_uj) = (intervals.iter().map(|interval| interval.unclaimed_uj).sum(), 0);
+    let mut left_uj = intervals.iter().map(|interval| interval.remaining_uj).sum();
+    let mut taken_uj = 0;
     for interval in intervals {
-        let part_uj = scale(wanted_uj - taken_uj, interval.unclaimed_uj, left_uj);
-        left_uj -= interval.unclaimed_uj;
+        let part_uj = scale(wanted_uj - taken_uj, interval.remaining_uj, left_uj);
+        left_uj -= interval.remaining_uj;
         taken_uj += take(interval, part_uj);
     }
     taken_uj
@@ -171,23 +188,23 @@ fn take_evenly(intervals: &mut [Interval], wanted_uj: u64, take: fn(&mut Interva
 
 impl Interval {
     fn take(&mut self, wanted_uj: u64) -> u64 {
-        let taken_uj = wanted_uj.min(self.unclaimed_uj);
-        self.unclaimed_uj -= taken_uj;
+        let taken_uj = wanted_uj.min(self.remaining_uj);
+        self.remaining_uj -= taken_uj;
         taken_uj
     }
 
     fn take_idle(&mut self, wanted_uj: u64) -> u64 {
         let taken_uj = self.take(wanted_uj);
-        self.idle_claimed_uj += taken_uj;
+        self.idle_taken_uj += taken_uj;
         taken_uj
     }
 
     fn absorb(&mut self, earlier: &Self) {
-        if let (Ok(energy_uj), Ok(earlier_uj)) = (&mut self.mark.energy_uj, &earlier.mark.energy_uj) {
+        if let (Ok(energy_uj), Ok(earlier_uj)) = (&mut self.snapshot.energy_uj, &earlier.snapshot.energy_uj) {
             *energy_uj += earlier_uj;
         }
         self.work += earlier.work;
-        self.unclaimed_uj += earlier.unclaimed_uj;
-        self.idle_claimed_uj += earlier.idle_claimed_uj;
+        self.remaining_uj += earlier.remaining_uj;
+        self.idle_taken_uj += earlier.idle_taken_uj;
     }
 }

@@ -1,5 +1,5 @@
 //! Seeded tests of the pure core against a simulated machine's ground truth.
 
+mod accounting;
 mod accuracy;
-mod bookkeeping;
-mod world;
+mod machine;

@@ -64,15 +64,16 @@ fn unreadable_dangling_and_empty_each_have_their_own_reason_and_fix() {
         assert_eq!((host.info().source, host.has_counter()), (MeterSource::Estimate, false));
         assert!(host.info().reason.as_ref().unwrap().contains(reason), "{host:?}");
         assert!(fixes.insert(host.info().fix.clone().unwrap()), "{host:?}");
-        let (_hold, _busy) = (host.hold(), host.begin());
-        let (owner, cpu_ns, expected_uj, expected_uncertainty_uj) = (1, 1, 1, 1);
+        let _activity = host.hold();
+        let _busy = host.begin();
+        let owner = 1;
         host.record(Span {
             owner,
             start_us: 0,
             end_us: 1,
-            cpu_ns,
-            expected_uj,
-            expected_uncertainty_uj,
+            cpu_ns: 1,
+            expected_uj: 1,
+            expected_uncertainty_uj: 1,
             calibrated: false,
         });
         assert!(host.baseline().is_none() && host.statement().is_none() && host.recent_mw().is_none());

@@ -9,22 +9,28 @@ use tempfile::TempDir;
 
 const ABSURD: u64 = 4_294_967_295_000;
 
-struct Card {
+struct FakeGpu {
     meters: Meters,
     root: TempDir,
 }
 
 /// A hwmon device's name, and its files.
-type Device<'a> = (&'a str, &'a [(&'a str, u64)]);
+type HwmonDevice<'a> = (&'a str, &'a [(&'a str, u64)]);
 
-impl Card {
-    fn with(devices: &[Device]) -> Self {
+fn discrete_at(address: &str) -> GpuIdentity {
+    GpuIdentity { pci_address: Some(address.to_owned()), ..GpuIdentity::default() }
+}
+
+impl FakeGpu {
+    fn with(devices: &[HwmonDevice]) -> Self {
         let root = TempDir::new().unwrap();
         let card = Self { meters: Meters::discover(root.path()), root };
         for (index, (name, files)) in devices.iter().enumerate() {
             fs::create_dir_all(card.folder(index)).unwrap();
             fs::write(card.folder(index).join("name"), format!("{name}\n")).unwrap();
-            files.iter().for_each(|&(file, value)| card.set(index, file, value));
+            for &(file, value) in files.iter() {
+                card.set(index, file, value);
+            }
         }
         card
     }
@@ -34,17 +40,13 @@ impl Card {
     }
 
     fn set(&self, index: usize, file: &str, value: u64) {
-        let draft = self.root.path().join("draft");
-        fs::write(&draft, format!("{value}\n")).unwrap();
-        fs::rename(draft, self.folder(index).join(file)).unwrap();
-    }
-
-    fn at(&self, address: &str, integrated: bool) -> Arc<Domain> {
-        self.meters.gpu(&GpuIdentity { pci_address: Some(address.to_owned()), integrated, ..GpuIdentity::default() })
+        let temporary = self.root.path().join("next-value");
+        fs::write(&temporary, format!("{value}\n")).unwrap();
+        fs::rename(temporary, self.folder(index).join(file)).unwrap();
     }
 
     fn domain(&self) -> Arc<Domain> {
-        self.at("00000000:0C:00.0", false)
+        self.meters.gpu(&discrete_at("00000000:0C:00.0"))
     }
 
     /// The files that are read, from the folder of their device on.
@@ -56,8 +58,8 @@ impl Card {
 
 #[test]
 fn one_file_is_read_and_its_parts_are_not_added() {
-    let part: Device = ("i915_gt0", &[("energy1_input", 5)]);
-    let cases: [(&[Device], MeterSource, &str); 7] = [
+    let part: HwmonDevice = ("i915_gt0", &[("energy1_input", 5)]);
+    let cases: [(&[HwmonDevice], MeterSource, &str); 7] = [
         (&[("amdgpu", &[("power1_average", 30_000_000)])], MeterSource::HwmonPower, "hwmon0/power1_average"),
         (&[("amdgpu", &[("power1_input", 30_000_000)])], MeterSource::HwmonPower, "hwmon0/power1_input"),
         (
@@ -71,7 +73,7 @@ fn one_file_is_read_and_its_parts_are_not_added() {
         (&[("xe", &[("energy2_input", 5)])], MeterSource::HwmonEnergy, "hwmon0/energy2_input"),
     ];
     for (devices, source, channel) in cases {
-        let card = Card::with(devices);
+        let card = FakeGpu::with(devices);
         assert_eq!((card.domain().info().source, card.channels()), (source, vec![channel.to_owned()]));
     }
 }
@@ -83,7 +85,7 @@ fn without_a_usable_reading_there_is_an_estimate_at_the_power_limit() {
         ("power1_average", ABSURD, "4294967295000"),
         ("power1_input", 0, " 0 µW"),
     ] {
-        let card = Card::with(&[("amdgpu", &[(file, value), ("power1_cap", 130_000_000)])]);
+        let card = FakeGpu::with(&[("amdgpu", &[(file, value), ("power1_cap", 130_000_000)])]);
         let gpu = card.domain();
         assert_eq!((gpu.info().source, gpu.has_counter()), (MeterSource::Estimate, false));
         assert!(gpu.info().reason.as_ref().unwrap().contains(cause) && gpu.info().fix.is_some(), "{gpu:?}");
@@ -93,13 +95,14 @@ fn without_a_usable_reading_there_is_an_estimate_at_the_power_limit() {
 
 #[test]
 fn a_sensor_belongs_only_to_the_discrete_card_at_its_address() {
-    let card = Card::with(&[("amdgpu", &[("power1_input", 30_000_000)])]);
-    assert!(!card.at("0000:0d:00.0", false).has_counter() && !card.at("0000:0c:00.0", true).has_counter());
+    let card = FakeGpu::with(&[("amdgpu", &[("power1_input", 30_000_000)])]);
+    assert!(!card.meters.gpu(&discrete_at("0000:0d:00.0")).has_counter());
+    assert!(!card.meters.gpu(&GpuIdentity { integrated: true, ..discrete_at("0000:0c:00.0") }).has_counter());
 }
 
 #[test]
 fn power_is_integrated_and_an_absurd_value_is_left_out() {
-    let card = Card::with(&[("amdgpu", &[("power1_input", 30_000_000)])]);
+    let card = FakeGpu::with(&[("amdgpu", &[("power1_input", 30_000_000)])]);
     let gpu = card.domain();
     crate::eventually(|| gpu.recent_mw().is_some_and(|power_mw| power_mw.abs_diff(30_000) <= 1));
     card.set(0, "power1_input", ABSURD);
@@ -117,10 +120,10 @@ fn power_is_integrated_and_an_absurd_value_is_left_out() {
 
 #[test]
 fn dropping_the_meters_ends_the_sampling() {
-    let card = Card::with(&[("amdgpu", &[("power1_input", 30_000_000)])]);
+    let card = FakeGpu::with(&[("amdgpu", &[("power1_input", 30_000_000)])]);
     let gpu = card.domain();
     gpu.wait_for_tick().unwrap();
-    let Card { meters, root: _root } = card;
+    let FakeGpu { meters, root: _root } = card;
     drop(meters);
     assert_eq!(gpu.wait_for_tick(), Err(MeterError::Stopped));
     assert_eq!(gpu.wait_for_baseline(|| false), Err(MeterError::Stopped));

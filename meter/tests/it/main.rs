@@ -7,24 +7,24 @@ mod hwmon;
 mod nvml;
 mod rapl;
 
-use std::io::Write;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use joulemux_meter::{Domain, MeterError, Share, Span, now_us};
 
-const CHILD_MARK: &str = "JOULEMUX_METER_TEST_CHILD";
+const CHILD_VARIABLE: &str = "JOULEMUX_METER_TEST_CHILD";
 
 /// Runs the calling test again in a process of its own. Returns whether this is that process.
 fn isolate(prepare: impl FnOnce(&mut Command)) -> bool {
-    if env::var_os(CHILD_MARK).is_some() {
+    if env::var_os(CHILD_VARIABLE).is_some() {
         return true;
     }
     let mut child = this_test();
     prepare(&mut child);
     let output = child.output().unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && stdout.contains("1 passed"), "{stdout}{stderr}");
     false
 }
@@ -32,7 +32,7 @@ fn isolate(prepare: impl FnOnce(&mut Command)) -> bool {
 /// The harness names each test's thread after it.
 fn this_test() -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap()]).env(CHILD_MARK, "1");
+    command.args(["--exact", thread::current().name().unwrap()]).env(CHILD_VARIABLE, "1");
     command
 }
 
@@ -45,18 +45,24 @@ fn eventually(holds: impl Fn() -> bool) {
     }
 }
 
+/// Where the expected energy of spans comes from.
+#[derive(Clone, Copy, PartialEq)]
+enum Watts {
+    Rated,
+    Calibrated,
+}
+
 /// Repeats a task for a shortest window and settles it. The task returns its CPU time and its expected energy.
-fn settle_repeats(
-    domain: &Domain,
-    calibrated: bool,
-    mut task: impl FnMut() -> (u64, u64),
-) -> Result<Share, MeterError> {
-    let _hold = domain.hold();
+fn settle_repeats(domain: &Domain, watts: Watts, mut task: impl FnMut() -> (u64, u64)) -> Result<Share, MeterError> {
+    let calibrated = watts == Watts::Calibrated;
+    let _activity = domain.hold();
     domain.wait_for_tick()?;
     let mut first_us = None;
     loop {
-        let (_busy, start_us) = (domain.begin(), now_us());
-        let ((cpu_ns, expected_uj), end_us) = (task(), now_us());
+        let _busy = domain.begin();
+        let start_us = now_us();
+        let (cpu_ns, expected_uj) = task();
+        let end_us = now_us();
         let expected_uncertainty_uj = if calibrated { expected_uj / 15 } else { expected_uj };
         domain.record(Span { owner: 1, start_us, end_us, cpu_ns, expected_uj, expected_uncertainty_uj, calibrated });
         if Duration::from_micros(end_us - *first_us.get_or_insert(start_us)) >= domain.shortest_window() {
@@ -81,7 +87,7 @@ impl From<MeterError> for Starved {
 }
 
 /// Runs a scenario again if it was starved. It fails unless an attempt runs to its end.
-fn persist(scenario: impl Fn() -> Result<(), Starved>) {
+fn retry_if_starved(scenario: impl Fn() -> Result<(), Starved>) {
     let mut starved = Vec::new();
     while let Err(Starved(why)) = scenario() {
         starved.push(why);
@@ -90,20 +96,11 @@ fn persist(scenario: impl Fn() -> Result<(), Starved>) {
 }
 
 /// Asserts that a share is within 5% of the truth, unless its own uncertainty admits that it may not be.
-fn assert_true(share: &Share, true_uj: f64) -> Result<(), Starved> {
+fn assert_accurate(share: &Share, true_uj: f64) -> Result<(), Starved> {
     let error_uj = (share.above_idle_uj as f64 - true_uj).abs();
     if error_uj > 0.05 * true_uj && share.uncertainty_uj > share.above_idle_uj / 10 {
         return Err(Starved(format!("the truth is {true_uj} µJ: {share:?}")));
     }
     assert!(error_uj <= 0.05 * true_uj, "the truth is {true_uj} µJ: {share:#?}");
     Ok(())
-}
-
-/// Announces a skip, or fails if `JOULEMUX_TEST_REQUIRE` lists `name`.
-fn skip(name: &str, why: &str) {
-    let required = env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
-    assert!(!required.split(',').any(|entry| entry.trim() == name), "{name} is required, but {why}");
-    // The harness would capture `eprintln!`.
-    let mut stderr = std::io::stderr();
-    writeln!(stderr, "skipped: {why}").unwrap();
 }

@@ -9,12 +9,12 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use joulemux_meter::{Attribution, Domain, GpuIdentity, MeterError, MeterSource, Meters, Share, Span, now_us};
 use tempfile::TempDir;
 
-use crate::{Starved, assert_true, persist, settle_repeats};
+use crate::{Starved, Watts, assert_accurate, retry_if_starved, settle_repeats};
 
 /// Runs `scenario` in a new process, because the simulator reads its options once.
 fn simulate(options: &[(&str, &str)], scenario: fn(&Meters)) {
     if env::var_os("CUDASIM_PTXAS").is_none() {
-        return crate::skip("cuda", "the NVML tests need the simulator in tools/cuda-sim");
+        return joulemux_testing::skip("cuda", "the NVML tests need the simulator in tools/cuda-sim");
     }
     let folder = TempDir::new().unwrap();
     let is_isolated = crate::isolate(|child| {
@@ -60,9 +60,10 @@ fn run_kernel(context: &CudaContext) -> Result<f64, DriverError> {
 
 /// Settles uncalibrated kernels on the first card to `gpu`. Returns the share and the kernels' true energy.
 fn measure(gpu: &Domain) -> Result<(Share, f64), MeterError> {
-    let (context, mut true_uj) = (CudaContext::new(0).unwrap(), 0.0);
+    let context = CudaContext::new(0).unwrap();
+    let mut true_uj = 0.0;
     gpu.wait_for_baseline(|| false)?;
-    let share = settle_repeats(gpu, false, || {
+    let share = settle_repeats(gpu, Watts::Rated, || {
         true_uj += 1e6 * run_kernel(&context).unwrap_or(0.0);
         (0, 1_000_000)
     })?;
@@ -72,7 +73,7 @@ fn measure(gpu: &Domain) -> Result<(Share, f64), MeterError> {
 fn assert_measured(gpu: &Domain) -> Result<(), Starved> {
     let (share, true_uj) = measure(gpu)?;
     assert_eq!((share.method, share.window.other_load_cpu_ns), (Attribution::Measured, 0));
-    assert_true(&share, true_uj)
+    assert_accurate(&share, true_uj)
 }
 
 fn assert_estimate(gpu: &Domain, reason: &str) {
@@ -85,14 +86,15 @@ fn assert_estimate(gpu: &Domain, reason: &str) {
 #[test]
 fn each_card_is_charged_for_its_own_work() {
     simulate(&[("DEVICES", "2"), ("NVML_ORDER", "reverse")], |meters| {
-        let (busy, idle) = (meters.gpu(&by_uuid(0)), meters.gpu(&by_address(1)));
+        let busy = meters.gpu(&by_uuid(0));
+        let idle = meters.gpu(&by_address(1));
         assert!(Arc::ptr_eq(&busy, &meters.gpu(&by_address(0))) && Arc::ptr_eq(&idle, &meters.gpu(&by_uuid(1))));
         assert_ne!(busy.info().domain, idle.info().domain);
         assert_eq!((busy.info().source, &busy.info().reason), (MeterSource::NvmlEnergy, &None));
         assert_eq!(busy.shortest_window(), Duration::from_secs(2));
         assert_eq!(busy.rating().active_mw + busy.rating().idle_mw, 300_000);
 
-        persist(|| assert_measured(&busy));
+        retry_if_starved(|| assert_measured(&busy));
         let [busy, idle] = [busy, idle].map(|gpu| gpu.statement().unwrap());
         let mean_w =
             |statement: &joulemux_meter::MeterStatement| statement.energy_uj as f64 / statement.covered_us as f64;
@@ -115,7 +117,7 @@ fn without_a_counter_power_is_integrated() {
         let gpu = meters.gpu(&by_uuid(0));
         assert_eq!(gpu.info().source, MeterSource::NvmlPower);
         assert!(gpu.info().reason.as_ref().unwrap().contains("no energy counter"));
-        persist(|| assert_measured(&gpu));
+        retry_if_starved(|| assert_measured(&gpu));
     });
 }
 
@@ -154,35 +156,47 @@ fn a_counter_that_stands_still_gives_an_error() {
 #[test]
 fn a_kernel_shorter_than_a_tick_is_never_measured() {
     simulate(&[("MIN_KERNEL_US", "1000")], |meters| {
-        let (gpu, context) = (meters.gpu(&by_uuid(0)), CudaContext::new(0).unwrap());
+        let gpu = meters.gpu(&by_uuid(0));
+        let context = CudaContext::new(0).unwrap();
         let expected_uj = (1e6 * run_kernel(&context).unwrap()) as u64;
-        let (owner, end_us, expected_uncertainty_uj) = (1, now_us(), 0);
-        let start_us = end_us - 1_000;
-        gpu.record(Span { owner, start_us, end_us, cpu_ns: 0, expected_uj, expected_uncertainty_uj, calibrated: true });
+        let owner = 1;
+        let end_us = now_us();
+        gpu.record(Span {
+            owner,
+            start_us: end_us - 1_000,
+            end_us,
+            cpu_ns: 0,
+            expected_uj,
+            expected_uncertainty_uj: 0,
+            calibrated: true,
+        });
         assert!(matches!(gpu.settle(owner), Err(MeterError::TooShort { .. })));
     });
 }
 
 #[test]
 fn another_process_on_the_card_is_noticed() {
-    const RIVAL_MARK: &str = "JOULEMUX_METER_TEST_RIVAL";
+    const OTHER_PROCESS_VARIABLE: &str = "JOULEMUX_METER_TEST_OTHER_PROCESS";
     simulate(&[], |meters| {
         let _context = CudaContext::new(0).unwrap();
-        if env::var_os(RIVAL_MARK).is_some() {
+        if env::var_os(OTHER_PROCESS_VARIABLE).is_some() {
             // It holds the card until the test closes this pipe or ends.
-            fs::write(env::var_os(RIVAL_MARK).unwrap(), "").unwrap();
-            return drop(io::read_to_string(io::stdin()));
+            fs::write(env::var_os(OTHER_PROCESS_VARIABLE).unwrap(), "").unwrap();
+            io::read_to_string(io::stdin()).unwrap();
+            return;
         }
-        let (gpu, folder) = (meters.gpu(&by_uuid(0)), TempDir::new().unwrap());
+        let gpu = meters.gpu(&by_uuid(0));
+        let folder = TempDir::new().unwrap();
         let ready = folder.path().join("ready");
-        let mut rival = crate::this_test();
-        let mut rival = rival.env(RIVAL_MARK, &ready).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        let mut other = crate::this_test();
+        let mut other =
+            other.env(OTHER_PROCESS_VARIABLE, &ready).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
         crate::eventually(|| ready.exists());
-        persist(|| {
+        retry_if_starved(|| {
             let (share, true_uj) = measure(&gpu)?;
             assert!(share.method == Attribution::Apportioned && share.uncertainty_uj > share.above_idle_uj / 4);
-            assert_true(&share, true_uj)
+            assert_accurate(&share, true_uj)
         });
-        assert!(rival.wait().unwrap().success());
+        assert!(other.wait().unwrap().success());
     });
 }

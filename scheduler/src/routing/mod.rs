@@ -8,12 +8,12 @@ mod offer;
 mod rule;
 mod rule_v2;
 
+use current::Constraints;
+pub(crate) use current::max_extra_uj;
 pub use decision::{Candidate, Decision, Reason};
 pub use offer::{Later, Offer};
-pub(crate) use current::max_extra_uj;
-use current::Constraints;
-use rule_v2 as current;
 pub use rule::{PricedFabric, RULE_VERSION, RULES, RouteError, Rule};
+use rule_v2 as current;
 
 use crate::{Policy, RoutingContext};
 

@@ -1,7 +1,7 @@
 //! From each fabric's quotes to a prediction for each way in which a job could run.
 
-use super::rule::PricedFabric;
 use super::current::{Constraints, best_index, clearly_beats, score};
+use super::rule::PricedFabric;
 use crate::{Onward, Prediction, Quote};
 
 /// What one fabric asks for a job.

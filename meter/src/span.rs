@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use crate::clock::scale;
+use joulemux_util::scale;
 
 /// A piece of work that ran on a domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Span {
 
 /// Spans, or parts of them, added up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Work {
+pub(crate) struct SpanTotals {
     pub(crate) weight_uj: u64,
     pub(crate) uncertainty_uj: u64,
     pub(crate) cpu_ns: u64,
@@ -38,16 +38,17 @@ pub(crate) struct Work {
     pub(crate) uncalibrated_us: u64,
 }
 
-impl Work {
+impl SpanTotals {
     /// `span` must end after it starts.
-    pub(crate) fn of(span: &Span, joins_a_batch: bool) -> Self {
-        let (weight_uj, length_us) = (span.expected_uj.max(1), span.end_us - span.start_us);
+    pub(crate) fn of(span: &Span) -> Self {
+        let weight_uj = span.expected_uj.max(1);
+        let length_us = span.end_us - span.start_us;
         Self {
             weight_uj,
             uncertainty_uj: span.expected_uncertainty_uj,
             cpu_ns: span.cpu_ns,
             cpu_weight_uj: if span.cpu_ns > 0 { weight_uj } else { 0 },
-            busy_us: if joins_a_batch { 0 } else { length_us },
+            busy_us: length_us,
             length_us,
             uncalibrated_us: if span.calibrated { 0 } else { length_us },
         }
@@ -78,7 +79,7 @@ impl Work {
     }
 }
 
-impl AddAssign for Work {
+impl AddAssign for SpanTotals {
     fn add_assign(&mut self, other: Self) {
         *self = self.combine(other, u64::saturating_add);
     }
@@ -86,15 +87,15 @@ impl AddAssign for Work {
 
 /// Work that is taken to be spread evenly over a stretch of time, which is never empty.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
+pub(crate) struct WorkSegment {
     pub(crate) start_us: u64,
     pub(crate) end_us: u64,
-    pub(crate) work: Work,
+    pub(crate) work: SpanTotals,
 }
 
-impl Piece {
+impl WorkSegment {
     /// Takes out the work that was done before `until_us`.
-    pub(crate) fn split_before(&mut self, until_us: u64) -> Work {
+    pub(crate) fn split_before(&mut self, until_us: u64) -> SpanTotals {
         let until_us = until_us.clamp(self.start_us, self.end_us);
         let taken = self.work.split_off(until_us - self.start_us, self.end_us - self.start_us);
         self.start_us = until_us;
@@ -102,25 +103,27 @@ impl Piece {
     }
 
     fn absorb(&mut self, other: &Self) {
-        (self.start_us, self.end_us) = (self.start_us.min(other.start_us), self.end_us.max(other.end_us));
+        self.start_us = self.start_us.min(other.start_us);
+        self.end_us = self.end_us.max(other.end_us);
         self.work += other.work;
     }
 }
 
-/// Pieces in bounded memory. When there are too many, neighbours are joined, which blurs only their times.
+/// Segments in bounded memory. When there are too many, adjacent ones are joined, which blurs only their times.
 #[derive(Debug, Default)]
-pub(crate) struct Pieces<const MOST: usize>(pub(crate) Vec<Piece>);
+pub(crate) struct WorkSegments<const MAX_LEN: usize>(pub(crate) Vec<WorkSegment>);
 
-impl<const MOST: usize> Pieces<MOST> {
-    pub(crate) fn push(&mut self, piece: Piece) {
-        self.0.push(piece);
-        if self.0.len() > MOST
+impl<const MAX_LEN: usize> WorkSegments<MAX_LEN> {
+    pub(crate) fn push(&mut self, segment: WorkSegment) {
+        self.0.push(segment);
+        if self.0.len() > MAX_LEN
             && let Some(whole) = self.joined()
         {
-            self.0.sort_by_key(|piece| piece.start_us);
-            // Pieces that start in the same one of `MOST ÷ 2` equal cells become one.
-            let cell =
-                |piece: &Piece| scale(piece.start_us - whole.start_us, MOST as u64 / 2, whole.end_us - whole.start_us);
+            self.0.sort_by_key(|segment| segment.start_us);
+            // Segments that start in the same one of `MAX_LEN ÷ 2` equal cells become one.
+            let cell = |segment: &WorkSegment| {
+                scale(segment.start_us - whole.start_us, MAX_LEN as u64 / 2, whole.end_us - whole.start_us)
+            };
             self.0.dedup_by(|later, earlier| {
                 let is_close = cell(later) == cell(earlier);
                 if is_close {
@@ -132,9 +135,9 @@ impl<const MOST: usize> Pieces<MOST> {
     }
 
     /// All the work, from its first start to its last end.
-    pub(crate) fn joined(&self) -> Option<Piece> {
-        self.0.iter().copied().reduce(|mut whole, piece| {
-            whole.absorb(&piece);
+    pub(crate) fn joined(&self) -> Option<WorkSegment> {
+        self.0.iter().copied().reduce(|mut whole, segment| {
+            whole.absorb(&segment);
             whole
         })
     }

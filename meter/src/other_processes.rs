@@ -1,12 +1,12 @@
 //! Learns what other processes' CPU time adds to the host's power.
 //!
 //! It compares short stretches in which this process was equally busy and the others were not. That needs no model of
-//! this process's own work, and the median shrugs off the pairs in which that work did differ.
+//! this process's own work, and the median ignores the pairs in which that work did differ.
 
 use std::collections::VecDeque;
 
 use crate::clock::MILLISECOND_US;
-use crate::poller::Mark;
+use crate::poller::CounterSnapshot;
 
 const BLOCK_US: u64 = 400 * MILLISECOND_US;
 const MAX_KEPT: usize = 64;
@@ -25,38 +25,39 @@ pub(crate) struct CorePower {
 }
 
 #[derive(Clone, Copy)]
-struct Block {
+struct LoadBlock {
     power_mw: f64,
     own_cores: f64,
     other_cores: f64,
 }
 
 #[derive(Default)]
-pub(crate) struct Neighbours {
+pub(crate) struct OtherProcesses {
     /// The start of the block in progress, and its energy so far.
-    open: Option<(Mark, u64)>,
+    open: Option<(CounterSnapshot, u64)>,
     /// Each is used once, so that one bad reading spoils one slope.
-    unpaired: VecDeque<Block>,
+    unpaired: VecDeque<LoadBlock>,
     slopes: VecDeque<CorePower>,
 }
 
-impl Neighbours {
-    pub(crate) fn add_mark(&mut self, mark: &Mark) {
-        if let (Some((first, energy_uj)), Ok(step_uj)) = (&mut self.open, &mark.energy_uj) {
+impl OtherProcesses {
+    pub(crate) fn add_snapshot(&mut self, snapshot: &CounterSnapshot) {
+        if let (Some((first, energy_uj)), Ok(step_uj)) = (&mut self.open, &snapshot.energy_uj) {
             *energy_uj += step_uj;
-            let length_us = mark.at_us - first.at_us;
+            let length_us = snapshot.at_us - first.at_us;
             if length_us < BLOCK_US {
                 return;
             }
-            let (load, length_ns) = (mark.load.since(first.load), length_us as f64 * 1e3);
-            let block = Block {
+            let load = snapshot.load.since(first.load);
+            let length_ns = length_us as f64 * 1e3;
+            let block = LoadBlock {
                 power_mw: *energy_uj as f64 * 1e6 / length_ns,
                 own_cores: load.own_ns as f64 / length_ns,
                 other_cores: load.others_ns() / length_ns,
             };
             self.add_block(block);
         }
-        self.open = Some((mark.clone(), 0));
+        self.open = Some((snapshot.clone(), 0));
     }
 
     pub(crate) fn core_power(&self) -> Option<CorePower> {
@@ -66,13 +67,14 @@ impl Neighbours {
         Some(CorePower { mean_mw, deviation_mw: scatter_mw.hypot(noise_mw) / (self.slopes.len() as f64).sqrt() })
     }
 
-    fn add_block(&mut self, block: Block) {
-        let is_match = |earlier: &Block| {
+    fn add_block(&mut self, block: LoadBlock) {
+        let is_match = |earlier: &LoadBlock| {
             let contrast = (block.other_cores - earlier.other_cores).abs();
             contrast >= MIN_CONTRAST && (block.own_cores - earlier.own_cores).abs() <= MAX_MISMATCH * contrast
         };
         let Some(earlier) = self.unpaired.iter().rposition(is_match).and_then(|at| self.unpaired.remove(at)) else {
-            return push_bounded(&mut self.unpaired, block);
+            push_bounded(&mut self.unpaired, block);
+            return;
         };
         let contrast = block.other_cores - earlier.other_cores;
         let slope = CorePower {

@@ -5,7 +5,7 @@
 //! tried, each with and without trust in the spans' calibration, and weighed by Bayes' rule. The likeliest gives the
 //! figure, and the rest widen its uncertainty. With no other load they all agree on the counter's own figure.
 
-use crate::neighbours::CorePower;
+use crate::other_processes::CorePower;
 
 /// Standard deviations in half of a 90% interval.
 pub(crate) const Z_90: f64 = 1.645;
@@ -22,13 +22,13 @@ const STALE_CHANCE: f64 = 0.05;
 /// Without a calibration, the true power is equally likely anywhere in a range of this natural logarithm.
 const UNKNOWN_LOG_RANGE: f64 = 4.0;
 /// How far the processes running now may be from those whose power was learned.
-const NEIGHBOUR_VARIETY: f64 = 0.3;
-/// What is left of an explanation's weight if it has the baseline's load drawing more than the whole baseline.
+const OTHER_PROCESS_VARIETY: f64 = 0.3;
+/// What is left of a fit's weight if it has the baseline's load drawing more than the whole baseline.
 const IMPOSSIBLE_WEIGHT: f64 = 1e-4;
 
 /// What is known of a window. Loads are in µJ at the spans' expected power, and are negative if the baseline had more.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Evidence {
+pub(crate) struct FitInput {
     /// The counter's change less the baseline, and its standard deviation.
     pub(crate) above_idle_uj: f64,
     pub(crate) idle_deviation_uj: f64,
@@ -49,7 +49,7 @@ pub(crate) struct Evidence {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Explanation {
+pub(crate) struct LoadFit {
     /// What all the spans drew.
     pub(crate) spans_uj: f64,
     /// Half the width of a 90% interval around it.
@@ -58,8 +58,8 @@ pub(crate) struct Explanation {
     pub(crate) own_uj: f64,
 }
 
-/// One guess at the power of the other load.
-struct Guess {
+/// One hypothesis about the power of the other load.
+struct Hypothesis {
     own_ratio: f64,
     others_ratio: f64,
     /// The energy above idle that follows if the spans drew just what was expected, and its standard deviation.
@@ -67,56 +67,60 @@ struct Guess {
     deviation_uj: f64,
 }
 
-/// A guess fitted to the counter.
-struct Fit {
+/// A hypothesis fitted to the counter.
+struct HypothesisFit {
     likelihood: f64,
     /// The true power as a multiple of the expected.
     gain: f64,
     /// The lowest gain that would also fit.
-    least_gain: f64,
+    min_gain: f64,
     spans_uj: f64,
     deviation_uj: f64,
 }
 
 /// Returns nothing if the counter does not show the spans' energy.
-pub(crate) fn explain(evidence: &Evidence) -> Option<Explanation> {
+pub(crate) fn fit_background_load(input: &FitInput) -> Option<LoadFit> {
     let mut candidates = Vec::new();
     for (own_ratio, own_chance) in OWN_RATIOS {
         for (others_ratio, others_chance) in OTHERS_RATIOS {
-            let guess = Guess::new(evidence, own_ratio, others_ratio);
-            for fit in [guess.fit_freely(evidence), guess.fit_calibration(evidence)].into_iter().flatten() {
-                let weight = own_chance * others_chance * fit.likelihood * guess.plausibility(evidence, &fit);
-                let own_uj = fit.gain * own_ratio * evidence.own_uj;
+            let hypothesis = Hypothesis::new(input, own_ratio, others_ratio);
+            for fit in [hypothesis.fit_freely(input), hypothesis.fit_calibration(input)].into_iter().flatten() {
+                let weight = own_chance * others_chance * fit.likelihood * hypothesis.plausibility(input, &fit);
+                let own_uj = fit.gain * own_ratio * input.own_uj;
                 let uncertainty_uj = Z_90 * fit.deviation_uj;
-                candidates.push((weight, Explanation { spans_uj: fit.spans_uj, uncertainty_uj, own_uj }));
+                candidates.push((weight, LoadFit { spans_uj: fit.spans_uj, uncertainty_uj, own_uj }));
             }
         }
     }
     let (_, best) = *candidates.iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
-    let reach_uj = |other: &Explanation| other.uncertainty_uj.hypot(other.spans_uj - best.spans_uj);
+    let reach_uj = |other: &LoadFit| other.uncertainty_uj.hypot(other.spans_uj - best.spans_uj);
     candidates.sort_by(|a, b| reach_uj(&a.1).total_cmp(&reach_uj(&b.1)));
     let mut uncovered = 0.9 * candidates.iter().map(|(weight, _)| weight).sum::<f64>();
-    let (_, farthest) = candidates.iter().find(|(weight, _)| {
-        uncovered -= weight;
-        uncovered <= 0.0
-    })?;
-    let uncertainty_uj = reach_uj(farthest).max(best.uncertainty_uj);
-    (best.spans_uj >= 1.0 && best.uncertainty_uj < best.spans_uj).then_some(Explanation { uncertainty_uj, ..best })
+    if best.spans_uj >= 1.0 && best.uncertainty_uj < best.spans_uj {
+        for (weight, candidate) in &candidates {
+            uncovered -= weight;
+            if uncovered <= 0.0 {
+                return Some(LoadFit { uncertainty_uj: reach_uj(candidate).max(best.uncertainty_uj), ..best });
+            }
+        }
+    }
+    None
 }
 
-impl Guess {
-    fn new(evidence: &Evidence, own_ratio: f64, others_ratio: f64) -> Self {
+impl Hypothesis {
+    fn new(input: &FitInput, own_ratio: f64, others_ratio: f64) -> Self {
         let deviation = |ratio: f64| if ratio > 0.0 { RATIO_DEVIATION } else { ZERO_RATIO_DEVIATION };
-        let deviation_uj = (deviation(own_ratio) * evidence.own_uj)
-            .hypot(deviation(others_ratio) * evidence.others_uj)
-            .hypot(others_ratio * evidence.others_deviation_uj);
-        let predicted_uj = evidence.expected_uj + own_ratio * evidence.own_uj + others_ratio * evidence.others_uj;
+        let deviation_uj = (deviation(own_ratio) * input.own_uj)
+            .hypot(deviation(others_ratio) * input.others_uj)
+            .hypot(others_ratio * input.others_deviation_uj);
+        let predicted_uj = input.expected_uj + own_ratio * input.own_uj + others_ratio * input.others_uj;
         Self { own_ratio, others_ratio, predicted_uj, deviation_uj }
     }
 
     /// Scales all the loads alike until they add up to the counter.
-    fn fit_freely(&self, evidence: &Evidence) -> Option<Fit> {
-        let (counted_uj, noise_uj) = (evidence.above_idle_uj, evidence.idle_deviation_uj);
+    fn fit_freely(&self, input: &FitInput) -> Option<HypothesisFit> {
+        let counted_uj = input.above_idle_uj;
+        let noise_uj = input.idle_deviation_uj;
         // If the spans only took the place of other load, the counter shows no change at any power.
         let is_hidden = self.predicted_uj.abs() <= 2.0 * self.deviation_uj;
         let gain =
@@ -124,49 +128,53 @@ impl Guess {
         if !(gain > 0.0 && gain.is_finite()) {
             return None;
         }
-        let spans_uj = gain * evidence.expected_uj;
-        let blur = (noise_uj / counted_uj).hypot(self.deviation_uj / self.predicted_uj);
-        let chance = if evidence.calibration_deviation.is_some() { STALE_CHANCE } else { 1.0 };
-        Some(Fit {
+        let spans_uj = gain * input.expected_uj;
+        let relative_error = (noise_uj / counted_uj).hypot(self.deviation_uj / self.predicted_uj);
+        let chance = if input.calibration_deviation.is_some() { STALE_CHANCE } else { 1.0 };
+        Some(HypothesisFit {
             likelihood: chance / (UNKNOWN_LOG_RANGE * counted_uj.abs().hypot(noise_uj)),
             gain,
-            least_gain: (counted_uj.abs() - 2.0 * noise_uj) / (self.predicted_uj.abs() + 2.0 * self.deviation_uj),
+            min_gain: (counted_uj.abs() - 2.0 * noise_uj) / (self.predicted_uj.abs() + 2.0 * self.deviation_uj),
             spans_uj,
-            deviation_uj: spans_uj * if is_hidden { 1.0 } else { blur },
+            deviation_uj: spans_uj * if is_hidden { 1.0 } else { relative_error },
         })
     }
 
     /// Shares the difference from the prediction between the calibration and the other load, by their variances.
-    fn fit_calibration(&self, evidence: &Evidence) -> Option<Fit> {
-        let gain_variance = evidence.calibration_deviation?.powi(2);
-        let (load_variance, idle_variance) = (self.deviation_uj.powi(2), evidence.idle_deviation_uj.powi(2));
+    fn fit_calibration(&self, input: &FitInput) -> Option<HypothesisFit> {
+        let gain_variance = input.calibration_deviation?.powi(2);
+        let load_variance = self.deviation_uj.powi(2);
+        let idle_variance = input.idle_deviation_uj.powi(2);
         let variance = gain_variance * self.predicted_uj.powi(2) + load_variance + idle_variance;
-        let surprise_uj = evidence.above_idle_uj - self.predicted_uj;
-        let gain = 1.0 + gain_variance * self.predicted_uj * surprise_uj / variance;
+        let residual_uj = input.above_idle_uj - self.predicted_uj;
+        let gain = 1.0 + gain_variance * self.predicted_uj * residual_uj / variance;
         let gain_deviation = (gain_variance * (load_variance + idle_variance) / variance).sqrt();
         // On a quiet machine the baseline's error stays with the spans, so that they get the counter's own figure.
         // On a busy one it comes from the load.
-        let load_uj = evidence.own_uj.abs() + evidence.others_uj.abs() + evidence.others_in_idle_uj;
-        let quietness = evidence.expected_uj / (evidence.expected_uj + load_uj);
-        let idle_error_uj = quietness * idle_variance * surprise_uj / variance;
-        let density = (-surprise_uj.powi(2) / (2.0 * variance)).exp() / (std::f64::consts::TAU * variance).sqrt();
-        (gain > 0.0).then(|| Fit {
+        let load_uj = input.own_uj.abs() + input.others_uj.abs() + input.others_in_idle_uj;
+        let quietness = input.expected_uj / (input.expected_uj + load_uj);
+        let idle_error_uj = quietness * idle_variance * residual_uj / variance;
+        let density = (-residual_uj.powi(2) / (2.0 * variance)).exp() / (std::f64::consts::TAU * variance).sqrt();
+        if gain.is_nan() || gain <= 0.0 {
+            return None;
+        }
+        Some(HypothesisFit {
             likelihood: (1.0 - STALE_CHANCE) * density,
             gain,
-            least_gain: gain - 2.0 * gain_deviation,
-            spans_uj: gain * evidence.expected_uj + idle_error_uj,
-            deviation_uj: (gain_deviation * evidence.expected_uj).hypot(idle_error_uj),
+            min_gain: gain - 2.0 * gain_deviation,
+            spans_uj: gain * input.expected_uj + idle_error_uj,
+            deviation_uj: (gain_deviation * input.expected_uj).hypot(idle_error_uj),
         })
     }
 
     /// How well a fit agrees with what the domain has shown at other times.
-    fn plausibility(&self, evidence: &Evidence, fit: &Fit) -> f64 {
-        let in_idle_uj = self.own_ratio * evidence.own_in_idle_uj + self.others_ratio * evidence.others_in_idle_uj;
-        let possible = if fit.least_gain * in_idle_uj > evidence.idle_uj { IMPOSSIBLE_WEIGHT } else { 1.0 };
-        let Some(seen) = evidence.others_core else { return possible };
-        let core_mw = fit.gain * evidence.expected_core_mw;
+    fn plausibility(&self, input: &FitInput, fit: &HypothesisFit) -> f64 {
+        let in_idle_uj = self.own_ratio * input.own_in_idle_uj + self.others_ratio * input.others_in_idle_uj;
+        let possible = if fit.min_gain * in_idle_uj > input.idle_uj { IMPOSSIBLE_WEIGHT } else { 1.0 };
+        let Some(seen) = input.others_core else { return possible };
+        let core_mw = fit.gain * input.expected_core_mw;
         let width_mw =
-            seen.deviation_mw.hypot(core_mw * ZERO_RATIO_DEVIATION.hypot(NEIGHBOUR_VARIETY * self.others_ratio));
+            seen.deviation_mw.hypot(core_mw * ZERO_RATIO_DEVIATION.hypot(OTHER_PROCESS_VARIETY * self.others_ratio));
         // Student's distribution, whose long tails let other evidence overrule a few bad readings.
         let misfit = (seen.mean_mw - self.others_ratio * core_mw) / width_mw;
         possible * (1.0 + misfit.powi(2) / 4.0).powf(-2.5) / width_mw
