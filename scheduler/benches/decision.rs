@@ -59,7 +59,7 @@ fn generation(id: &str, cost_model: &CostModel<'_>, index: u64) -> Option<Offer>
 fn main() -> ExitCode {
     let host = power(Basis::CpuTime, 5000);
     let gpu = power(Basis::BusyTime, 150_000);
-    let device = |id: &str| id.contains(':').then_some(&gpu);
+    let device = |id: &str| if id.contains(':') { Some(&gpu) } else { None };
     let costs = FABRICS.map(|(id, threads)| learned(threads, device(id).unwrap_or(&host), 100 << (id.len() % 9)));
     let policy = Policy::default();
     let mut is_in_time = true;

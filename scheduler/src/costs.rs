@@ -92,7 +92,7 @@ impl Costs {
     /// The power that was measured for this very cell.
     pub fn own_draw(&self, work: Work, threads: u32) -> Option<&Power> {
         let (distance, power) = self.curve(work.operation, threads)?.nearest_power(work.size)?;
-        (distance == 0).then_some(power)
+        if distance == 0 { Some(power) } else { None }
     }
 
     /// Every cell, in order of operation, thread count and size.

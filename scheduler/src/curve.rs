@@ -133,10 +133,13 @@ impl Curve {
 
     /// On each clock, how many times its cell's mean a run took, if that is evidence of the fabric's speed.
     pub(crate) fn slowdowns(&self, size: u64, time: Time) -> [Option<f64>; 2] {
-        let index = self.find(size).ok().filter(|&index| self.points[index].is_confirmed);
+        let index = match self.find(size) {
+            Ok(index) if self.points[index].is_confirmed => index,
+            _ => return [None; 2],
+        };
         [0, 1].map(|clock| {
-            let expected_ns = self.points[index?].clocks[clock].mean_ns * self.scale(index?, clock, size, 0.0);
-            (expected_ns >= MIN_SLOWDOWN_RUN_NS).then(|| clocks(time)[clock].max(1.0) / expected_ns)
+            let expected_ns = self.points[index].clocks[clock].mean_ns * self.scale(index, clock, size, 0.0);
+            if expected_ns >= MIN_SLOWDOWN_RUN_NS { Some(clocks(time)[clock].max(1.0) / expected_ns) } else { None }
         })
     }
 

@@ -100,7 +100,7 @@ impl RunningMean {
     pub(crate) fn apply_slowdown(&mut self, slowdown: f64) -> f64 {
         let ratio = slowdown / self.drift.clamp(slowdown.min(1.0), slowdown.max(1.0));
         let rise = (self.drift * ratio).max(slowdown);
-        self.mean_ns = self.mean_ns * ratio;
+        self.mean_ns *= ratio;
         self.variance = self.variance * ratio * ratio;
         self.drift = 1.0;
         self.outliers_ns.clear();

@@ -87,7 +87,7 @@ impl<'a> SimulatedDevices<'a> {
     fn cost_model(&self, device: usize) -> CostModel<'_> {
         let costs = &self.states[device].costs;
         let threads = self.machine.devices[device].threads;
-        CostModel { costs, host: &self.host, device: (device != CPU).then_some(&self.rated), threads }
+        CostModel { costs, host: &self.host, device: if device == CPU { None } else { Some(&self.rated) }, threads }
     }
 
     pub(crate) fn quote(&self, device: usize, tasks: &[(Submission, u64)]) -> Quote {

@@ -126,7 +126,8 @@ pub(crate) fn simulate(machine: &MachineSpec, scenario: &Scenario) -> Results {
 
 impl Simulation<'_> {
     fn serve(&mut self, job: SimulatedJob, policy: &Policy, now_ns: f64) {
-        let chance = self.devices.learns.then_some(self.budget.chance(self.random.bits() as u32));
+        let random = self.random.bits() as u32;
+        let chance = if self.devices.learns { Some(self.budget.chance(random)) } else { None };
         let decision =
             self.decide(self.first_offers(job, now_ns), policy, RoutingContext { chance, ..RoutingContext::default() });
         let reservation = self.budget.book(&decision);
@@ -260,7 +261,7 @@ impl Simulation<'_> {
                 tasks.splice(..0, self.arrival(generation, position, KvSource::given(cache), place.0));
             }
             survived = survived && self.devices.run(&tasks, place, usage);
-            cache = survived.then_some(place.0);
+            cache = if survived { Some(place.0) } else { None };
             if survived {
                 self.devices.states[place.0].has_model[generation.model] = true;
                 position += steps;

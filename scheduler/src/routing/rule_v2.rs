@@ -387,7 +387,7 @@ pub(super) fn best_index(
     is_allowed: impl Fn(&Prediction) -> bool,
 ) -> Option<usize> {
     if let [only] = predictions {
-        return is_allowed(only).then_some(0);
+        return if is_allowed(only) { Some(0) } else { None };
     }
     let allowed = predictions.iter().enumerate().filter(|(_, prediction)| is_allowed(prediction));
     let (default_index, default) =

@@ -5,7 +5,7 @@ use proptest::option;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::support::{offer, offer_of, prediction, seeded};
+use crate::support::{offer, offer_of, prediction};
 
 const IDS: [&str; 4] = ["reference", "cpu", "cuda:0", "cuda:1"];
 

@@ -1,7 +1,7 @@
 use joulemux_scheduler::{Method, Objective, Offer, Policy, Prediction, Reason, RouteError, RoutingContext, route};
 use proptest::prelude::*;
 
-use crate::support::{offer, offer_of, prediction, seeded};
+use crate::support::{offer, offer_of, prediction};
 
 fn machine() -> Vec<Offer> {
     vec![
