@@ -155,7 +155,7 @@ impl WindowContext<'_> {
             idle_deviation_uj: idle_uncertainty_uj / Z_90,
             idle_uj,
             expected_uj: weight_uj,
-            calibration_deviation: window.work.is_calibrated().then_some(calibration_deviation),
+            calibration_deviation: if window.work.is_calibrated() { Some(calibration_deviation) } else { None },
             own_uj: expected_uj(untracked_load.own_ns - own_idle_ns),
             others_uj: expected_uj(untracked_load.others_ns - others_idle_ns),
             others_deviation_uj: expected_uj(untracked_load.others_deviation_ns),

@@ -158,7 +158,10 @@ impl Poller {
     fn fresh_since_us(&self) -> Option<u64> {
         // `None` sorts first, so one channel that is not yet trusted holds back the rest.
         let earliest_us = self.trackers.iter().map(CounterTracker::true_after_us).min()??;
-        self.last.as_ref().is_none_or(|last| earliest_us > last.earliest_us).then_some(earliest_us)
+        match &self.last {
+            Some(last) if earliest_us <= last.earliest_us => None,
+            _ => Some(earliest_us),
+        }
     }
 
     fn valid_snapshot(
