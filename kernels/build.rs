@@ -24,5 +24,8 @@ fn add(path: &Path, digest: &mut Sha256) -> io::Result<()> {
     }
     let mut entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     entries.sort();
-    entries.iter().try_for_each(|entry| add(entry, digest))
+    for entry in &entries {
+        add(entry, digest)?;
+    }
+    Ok(())
 }

@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use client::Client;
-use report::Tally;
-use workload::{Jobs, Workload};
+use client::Connection;
+use report::{LoadReport, print_memory};
+use workload::{JobBodies, Workload};
 
 const MEMORY_SAMPLES: u32 = 20;
 
@@ -38,40 +38,46 @@ struct Args {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    let connect = || Client::new(args.port, args.token.as_deref());
+    let connect = || Connection::new(args.port, args.token.as_deref());
     connect().get("/readyz").with_context(|| format!("no service is ready on port {}", args.port))?;
 
-    let (jobs, length, began) = (&Jobs::new(&args.model), Duration::from_secs(args.seconds), Instant::now());
-    let keep_asking = |connection: u16| {
-        let (mut client, mut tally) = (connect(), Tally::default());
-        for turn in (usize::from(connection)..).take_while(|_| began.elapsed() < length) {
-            let (kind, asked) = (args.workload.kind(turn), Instant::now());
-            let outcome = jobs.run(kind, turn, &mut client);
+    let jobs = &JobBodies::new(&args.model);
+    let duration = Duration::from_secs(args.seconds);
+    let began = Instant::now();
+    let run_connection = |index: u16| {
+        let mut connection = connect();
+        let mut report = LoadReport::default();
+        for request_number in (usize::from(index)..).take_while(|_| began.elapsed() < duration) {
+            let kind = args.workload.kind(request_number);
+            let sent = Instant::now();
+            let outcome = jobs.run(kind, request_number, &mut connection);
             if outcome.is_err() {
                 thread::sleep(Duration::from_millis(50));
             }
-            tally.add(kind, outcome.map(|()| asked.elapsed()));
+            report.add(kind, outcome.map(|()| sent.elapsed()));
         }
-        tally.with_statuses(client.statuses)
+        report.with_statuses(connection.statuses)
     };
-    let (tally, memory) = thread::scope(|scope| {
-        let clients: Vec<_> = (0..args.connections).map(|index| scope.spawn(move || keep_asking(index))).collect();
-        let memory = watch_memory(connect(), began, length);
-        (clients.into_iter().map(|client| client.join().unwrap()).fold(Tally::default(), Tally::merge), memory)
+    let (report, memory) = thread::scope(|scope| {
+        let workers: Vec<_> = (0..args.connections).map(|index| scope.spawn(move || run_connection(index))).collect();
+        let memory = watch_memory(connect(), began, duration);
+        let report =
+            workers.into_iter().map(|worker| worker.join().unwrap()).fold(LoadReport::default(), LoadReport::merge);
+        (report, memory)
     });
 
     let elapsed = began.elapsed();
     println!("{:?} workload, {} connections, {elapsed:.1?}\n", args.workload, args.connections);
-    let is_clean = tally.print(elapsed);
-    report::print_memory(&memory);
+    let is_clean = report.print(elapsed);
+    print_memory(&memory);
     Ok(if is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// The service's resident bytes at even times, where it reports them.
-fn watch_memory(mut client: Client, began: Instant, length: Duration) -> Vec<(Duration, Option<u64>)> {
+fn watch_memory(mut connection: Connection, began: Instant, duration: Duration) -> Vec<(Duration, Option<u64>)> {
     let sample = |index| {
-        thread::sleep((length * index / MEMORY_SAMPLES).saturating_sub(began.elapsed()));
-        let metrics = client.get("/metrics").unwrap_or_default();
+        thread::sleep((duration * index / MEMORY_SAMPLES).saturating_sub(began.elapsed()));
+        let metrics = connection.get("/metrics").unwrap_or_default();
         let bytes = metrics.lines().find_map(|line| line.strip_prefix("process_resident_memory_bytes ")?.parse().ok());
         (began.elapsed(), bytes)
     };

@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::client::Fault;
-use crate::workload::Kind;
+use crate::client::RequestError;
+use crate::workload::JobKind;
 
 #[derive(Default)]
-pub(crate) struct Tally {
-    latencies: BTreeMap<Kind, Vec<Duration>>,
+pub(crate) struct LoadReport {
+    latencies: BTreeMap<JobKind, Vec<Duration>>,
     statuses: BTreeMap<u16, u64>,
     errors: u64,
     first_error: Option<String>,
 }
 
-impl Tally {
-    pub(crate) fn add(&mut self, kind: Kind, outcome: Result<Duration, Fault>) {
+impl LoadReport {
+    pub(crate) fn add(&mut self, kind: JobKind, outcome: Result<Duration, RequestError>) {
         match outcome {
             Ok(latency) => self.latencies.entry(kind).or_default().push(latency),
-            Err(Fault::Overloaded) => {}
-            Err(Fault::Error(cause)) => {
+            Err(RequestError::Overloaded) => {}
+            Err(RequestError::Failed(cause)) => {
                 self.errors += 1;
                 self.first_error.get_or_insert_with(|| format!("{kind:?}: {cause:.500}"));
             }
@@ -46,11 +46,16 @@ impl Tally {
     pub(crate) fn print(self, elapsed: Duration) -> bool {
         let all: Vec<Duration> = self.latencies.values().flatten().copied().collect();
         let is_clean = self.errors == 0 && !all.is_empty();
-        let rows = self.latencies.into_iter().map(|(kind, latencies)| (format!("{kind:?}"), latencies));
+        let mut rows: Vec<_> =
+            self.latencies.into_iter().map(|(kind, latencies)| (format!("{kind:?}"), latencies)).collect();
+        if !all.is_empty() {
+            rows.push(("All".into(), all));
+        }
         println!("{:8} {:>9} {:>9} {:>9} {:>9} {:>9}", "", "jobs", "a second", "p50 ms", "p99 ms", "max ms");
-        for (name, mut latencies) in rows.chain((!all.is_empty()).then(|| ("All".into(), all))) {
+        for (name, mut latencies) in rows {
             latencies.sort_unstable();
-            let (count, rate) = (latencies.len(), latencies.len() as f64 / elapsed.as_secs_f64());
+            let count = latencies.len();
+            let rate = latencies.len() as f64 / elapsed.as_secs_f64();
             let percentile_ms = |percent: usize| latencies[(count * percent).div_ceil(100) - 1].as_secs_f64() * 1e3;
             let [p50, p99, max] = [50, 99, 100].map(percentile_ms);
             println!("{name:8} {count:9} {rate:9.1} {p50:9.1} {p99:9.1} {max:9.1}");

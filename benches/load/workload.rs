@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use joulemux_kernels::random::{floats, int8s};
 use serde_json::{Value, json};
 
-use crate::client::{Client, Fault, PATIENCE};
+use crate::client::{Connection, RequestError, TIMEOUT};
 
 const SIDE: usize = 64;
 /// Uploads repeat, so that the service's caches fill early and any later growth is a leak.
 const DISTINCT_WEIGHTS: usize = 251;
-const POLL: Duration = Duration::from_millis(25);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const BUNDLE: &str = "\"inclusionProof\"";
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -22,7 +22,7 @@ pub(crate) enum Workload {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum JobKind {
     Small,
     Gemm,
     Softmax,
@@ -35,16 +35,18 @@ pub(crate) enum Kind {
 }
 
 impl Workload {
-    pub(crate) fn kind(self, turn: usize) -> Kind {
-        use Kind::*;
+    pub(crate) fn kind(self, request_number: usize) -> JobKind {
+        use JobKind::*;
         match self {
             Self::Small => Small,
-            Self::Mixed => [Small, Gemm, Decode, Small, Softmax, Async, Small, Stream, Gemm, Upload][turn % 10],
+            Self::Mixed => {
+                [Small, Gemm, Decode, Small, Softmax, Async, Small, Stream, Gemm, Upload][request_number % 10]
+            }
         }
     }
 }
 
-pub(crate) struct Jobs {
+pub(crate) struct JobBodies {
     small: String,
     gemm: String,
     softmax: String,
@@ -53,7 +55,7 @@ pub(crate) struct Jobs {
     row: Value,
 }
 
-impl Jobs {
+impl JobBodies {
     pub(crate) fn new(model: &str) -> Self {
         let int8 = |rows, cols| json!({"dtype": "int8", "shape": [rows, cols], "data": int8s(1, rows * cols)});
         let float32 =
@@ -72,37 +74,44 @@ impl Jobs {
     }
 
     /// Succeeds if the job did, and has a receipt.
-    pub(crate) fn run(&self, kind: Kind, turn: usize, client: &mut Client) -> Result<(), Fault> {
+    pub(crate) fn run(
+        &self,
+        kind: JobKind,
+        request_number: usize,
+        connection: &mut Connection,
+    ) -> Result<(), RequestError> {
         let job = match kind {
-            Kind::Small => &self.small,
-            Kind::Gemm => &self.gemm,
-            Kind::Softmax => &self.softmax,
-            Kind::Decode => &self.decode,
-            Kind::Upload => {
-                let stored = parse(&client.post("/v1/tensors", &[], &weight_file(turn % DISTINCT_WEIGHTS))?);
+            JobKind::Small => &self.small,
+            JobKind::Gemm => &self.gemm,
+            JobKind::Softmax => &self.softmax,
+            JobKind::Decode => &self.decode,
+            JobKind::Upload => {
+                let stored =
+                    parse(&connection.post("/v1/tensors", &[], &weight_file(request_number % DISTINCT_WEIGHTS))?);
                 &json!({"op": "gemm", "a": self.row, "b": {"ref": stored["ref"]}}).to_string()
             }
-            Kind::Stream => {
-                let events = client.post("/v1/chat/completions", &[], self.stream.as_bytes())?;
+            JobKind::Stream => {
+                let events = connection.post("/v1/chat/completions", &[], self.stream.as_bytes())?;
                 return expect(events, ["\"receipt_id\"", "data: [DONE]"]);
             }
-            Kind::Async => return expect_success(self.run_async(client)?),
+            JobKind::Async => return expect_success(self.run_async(connection)?),
         };
-        expect_success(client.post("/v1/jobs", &[], job.as_bytes())?)
+        expect_success(connection.post("/v1/jobs", &[], job.as_bytes())?)
     }
 
-    fn run_async(&self, client: &mut Client) -> Result<String, Fault> {
-        let accepted = parse(&client.post("/v1/jobs", &[("prefer", "respond-async")], self.softmax.as_bytes())?);
-        let (path, began) = (format!("/v1/jobs/{}", accepted["id"].as_str().unwrap_or_default()), Instant::now());
-        while began.elapsed() < PATIENCE {
-            std::thread::sleep(POLL);
-            match client.get(&path) {
-                Err(Fault::Overloaded) => {}
+    fn run_async(&self, connection: &mut Connection) -> Result<String, RequestError> {
+        let accepted = parse(&connection.post("/v1/jobs", &[("prefer", "respond-async")], self.softmax.as_bytes())?);
+        let path = format!("/v1/jobs/{}", accepted["id"].as_str().unwrap_or_default());
+        let began = Instant::now();
+        while began.elapsed() < TIMEOUT {
+            std::thread::sleep(POLL_INTERVAL);
+            match connection.get(&path) {
+                Err(RequestError::Overloaded) => {}
                 Ok(job) if job.contains(r#""status":"queued""#) || job.contains(r#""status":"running""#) => {}
                 ended => return ended,
             }
         }
-        Err(Fault::Error(format!("{path} did not end")))
+        Err(RequestError::Failed(format!("{path} did not end")))
     }
 }
 
@@ -117,13 +126,13 @@ fn parse(answer: &str) -> Value {
     serde_json::from_str(answer).unwrap_or_default()
 }
 
-fn expect_success(answer: String) -> Result<(), Fault> {
+fn expect_success(answer: String) -> Result<(), RequestError> {
     expect(answer, [r#""status":"succeeded""#, BUNDLE])
 }
 
-fn expect(answer: String, marks: [&str; 2]) -> Result<(), Fault> {
-    match marks.into_iter().find(|mark| !answer.contains(mark)) {
-        Some(mark) => Err(Fault::Error(format!("no {mark} in {answer}"))),
+fn expect(answer: String, needles: [&str; 2]) -> Result<(), RequestError> {
+    match needles.into_iter().find(|needle| !answer.contains(needle)) {
+        Some(needle) => Err(RequestError::Failed(format!("no {needle} in {answer}"))),
         None => Ok(()),
     }
 }

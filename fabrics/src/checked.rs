@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::Plan;
+use joulemux_util::spawn_named_scoped;
 
-use crate::conform::Outcome;
 use crate::cpu_time::ThreadClock;
+use crate::fabric::Outcome;
 use crate::freivalds::ProductCheck;
 use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
 
@@ -19,7 +20,7 @@ const MIN_BYTES_PER_THREAD: usize = 4 << 20;
 const MAX_THREADS: usize = 8;
 
 /// Gives [`FabricError::WrongResult`] in place of a wrong int8 product. The check is part of the kernel's run, and so
-/// of every time and energy that is measured, predicted or billed.
+/// of every time and energy that is measured, predicted or charged.
 pub struct Checked {
     fabric: Box<dyn Fabric>,
     /// Of the threads that have helped with checks.
@@ -100,14 +101,21 @@ impl CheckedGemm {
             wanted => wanted.min(MAX_THREADS).min(thread::available_parallelism().map_or(1, usize::from)),
         };
         let rows = a.len() / self.depth;
-        let (cols, rows_per_thread) = (product.len() / rows, rows.div_ceil(threads));
+        let cols = product.len() / rows;
+        let rows_per_thread = rows.div_ceil(threads);
         let parts = a.chunks(rows_per_thread * self.depth).zip(product.chunks(rows_per_thread * cols));
         let check = &self.check;
         thread::scope(|scope| {
-            let help =
-                |(a, product)| scope.spawn(move || (check.passes(a, product), ThreadClock::current().elapsed_ns()));
             let mut is_right = true;
-            for helper in parts.map(help).collect::<Vec<_>>() {
+            let mut helpers = Vec::new();
+            for (a, product) in parts {
+                let help = move || (check.passes(a, product), ThreadClock::current().elapsed_ns());
+                match spawn_named_scoped(scope, "check", help) {
+                    Ok(helper) => helpers.push(helper),
+                    Err(_) => is_right &= check.passes(a, product),
+                }
+            }
+            for helper in helpers {
                 let (has_passed, cpu_ns) = helper.join().expect("a check does not panic");
                 is_right &= has_passed;
                 self.helpers_cpu_ns.update(|total_ns| total_ns + cpu_ns.expect("a thread can read its own clock"));
@@ -141,14 +149,17 @@ mod tests {
     impl Kernel<i8, i32> for WrongAt {
         fn run(&mut self, _rows: &[i8], out: &mut [i32]) -> Result<(), FabricError> {
             out.fill(1);
-            self.0.into_iter().for_each(|offset| out[offset] ^= i32::MIN);
+            if let Some(offset) = self.0 {
+                out[offset] ^= i32::MIN;
+            }
             Ok(())
         }
     }
 
     #[test]
     fn a_product_that_threads_share_is_checked_whole_and_their_time_is_counted() {
-        let (rows, cols) = (1025, 2048);
+        let rows = 1025;
+        let cols = 2048;
         let helpers_cpu_ns = Rc::<Cell<u64>>::default();
         for wrong_at in [None, Some(0), Some(rows / 2 * cols), Some(rows * cols - 1)] {
             let check = ProductCheck::new(Matrix::new(&vec![1; cols], cols), &vec![4; cols]);

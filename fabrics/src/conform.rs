@@ -5,28 +5,10 @@ use std::sync::{Arc, LazyLock};
 use joulemux_kernels::TensorPlan;
 use joulemux_kernels::conformance::{self, Case, DecodeCase, DecodeStep, Expected, Input};
 use joulemux_kernels::decode::Slot;
-use serde::{Deserialize, Serialize};
 
+pub use crate::fabric::Outcome;
 use crate::fabric::kernel_digest;
 use crate::{Fabric, FabricError, RunError, Sequences, run_tensor};
-
-/// The result of one case.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
-    /// The case's name.
-    pub name: String,
-    /// Whether a difference refuses the fabric. Behaviour that no kernel relies on is only reported.
-    pub required: bool,
-    /// How the result differed from the expected one, if it did.
-    pub difference: Option<String>,
-}
-
-impl Outcome {
-    /// Whether this outcome keeps the fabric from being admitted.
-    pub fn refuses(&self) -> bool {
-        self.required && self.difference.is_some()
-    }
-}
 
 /// Changes whenever the common cases do.
 pub fn corpus_digest() -> String {
@@ -41,7 +23,7 @@ pub fn run(fabric: &dyn Fabric) -> Result<Vec<Outcome>, FabricError> {
     }
     let expected = conformance::expected_outputs();
     for case in conformance::cases() {
-        let difference = judge(fabric, &case, expected.get(&case.name))?;
+        let difference = check_case(fabric, &case, expected.get(&case.name))?;
         outcomes.push(Outcome { name: case.name, required: true, difference });
     }
     Ok(outcomes)
@@ -74,21 +56,26 @@ impl Probe {
 /// Runs a probe's cases. A difference is a [`FabricError::WrongResult`].
 pub fn probe(fabric: &dyn Fabric, probe: Probe) -> Result<(), FabricError> {
     static CASES: LazyLock<Vec<(Probe, Case, Expected)>> = LazyLock::new(|| {
-        let (cases, mut expected) = (conformance::cases(), conformance::expected_outputs());
-        let names = Probe::ALL.into_iter().flat_map(|probe| probe.case_names().iter().map(move |&name| (probe, name)));
-        let find =
-            |(probe, name)| Some((probe, cases.iter().find(|case| case.name == name)?.clone(), expected.remove(name)?));
-        names.map(find).collect::<Option<_>>().expect("the corpus has each probe's cases")
+        let cases = conformance::cases();
+        let mut expected = conformance::expected_outputs();
+        let mut found = Vec::new();
+        for probe in Probe::ALL {
+            for &name in probe.case_names() {
+                let case = cases.iter().find(|case| case.name == name).expect("the corpus has each probe's cases");
+                found.push((probe, case.clone(), expected.remove(name).expect("no probe's case is refused")));
+            }
+        }
+        found
     });
     for (_, case, expected) in CASES.iter().filter(|(of, ..)| *of == probe) {
-        if let Some(difference) = judge(fabric, case, Some(expected))? {
+        if let Some(difference) = check_case(fabric, case, Some(expected))? {
             return Err(FabricError::WrongResult(format!("it failed the probe \"{}\": {difference}", case.name)));
         }
     }
     Ok(())
 }
 
-fn judge(fabric: &dyn Fabric, case: &Case, expected: Option<&Expected>) -> Result<Option<String>, FabricError> {
+fn check_case(fabric: &dyn Fabric, case: &Case, expected: Option<&Expected>) -> Result<Option<String>, FabricError> {
     Ok(match (output(fabric, &case.input), &case.refusal) {
         (Err(RunError::Fabric(FabricError::WrongResult(difference))), _) => Some(difference),
         (Err(RunError::Fabric(error)), _) => return Err(error),

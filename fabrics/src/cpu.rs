@@ -9,6 +9,7 @@ use std::sync::Arc;
 use joulemux_kernels::Matrix;
 use joulemux_kernels::cpu::{self, Isa, PackedF32, PackedI8};
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
+use joulemux_util::thread::thread_name;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::cpu_time::{ThreadClock, total_ns};
@@ -20,17 +21,17 @@ struct Cpu {
     info: FabricInfo,
     isa: Isa,
     isas: Vec<Isa>,
-    pools: Rc<Pools>,
+    pools: Rc<ThreadPools>,
     clocks: Vec<ThreadClock>,
 }
 
 /// All the threads, half of them, and one. Work that memory limits is as quick on fewer, and cheaper.
-struct Pools {
+struct ThreadPools {
     by_size: Vec<ThreadPool>,
     current: Cell<usize>,
 }
 
-impl Pools {
+impl ThreadPools {
     fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         self.by_size[self.current.get()].install(work)
     }
@@ -38,8 +39,9 @@ impl Pools {
 
 pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
     let isas = options.isa.map_or_else(Isa::available, |isa| vec![isa]);
-    let most = options.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-    let mut sizes = vec![most, most.div_ceil(2), 1];
+    let max_threads =
+        options.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    let mut sizes = vec![max_threads, max_threads.div_ceil(2), 1];
     sizes.dedup();
     let by_size = sizes.into_iter().map(start_pool).collect::<Result<Vec<_>, _>>()?;
     let others = by_size.iter().filter(|pool| pool.current_thread_index().is_none());
@@ -51,7 +53,8 @@ pub(crate) fn open(options: &Options) -> Result<Box<dyn Fabric>, Unavailable> {
         kernel_digest: String::new(),
         silicon: Silicon::Host,
     };
-    let mut cpu = Cpu { info, isa: isas[0], isas, pools: Rc::new(Pools { by_size, current: Cell::new(0) }), clocks };
+    let mut cpu =
+        Cpu { info, isa: isas[0], isas, pools: Rc::new(ThreadPools { by_size, current: Cell::new(0) }), clocks };
     cpu.select_variant(0);
     Ok(Box::new(cpu))
 }
@@ -64,32 +67,30 @@ fn start_pool(threads: usize) -> Result<ThreadPool, Unavailable> {
     {
         return Ok(pool);
     }
-    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("jmx-cpu-{index}"));
+    let builder =
+        ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| thread_name(&format!("cpu-{index}")));
     let pool = builder.build().map_err(|error| Unavailable {
         reason: format!("cannot start {threads} threads: {error}"),
         fix: "ask for fewer with --threads".into(),
     })?;
     #[cfg(target_os = "linux")]
-    pool.broadcast(|context| keep_to_own_core(context.index(), threads));
+    pool.broadcast(|context| pin_to_own_core(context.index(), threads));
     Ok(pool)
 }
 
 /// Linux may wake two of a pool's threads on one core and leave them there for seconds, at half the
 /// speed. A pool with a thread for every core that it may use gives each thread its own.
 #[cfg(target_os = "linux")]
-fn keep_to_own_core(index: usize, threads: usize) {
-    let size_bytes = size_of::<libc::cpu_set_t>();
-    // SAFETY: all zeros is an empty set, the calls are given its true size, and every core number is
-    // below `CPU_SETSIZE`. If a call fails, the thread just stays free to move.
-    unsafe {
-        let (mut allowed, mut own) = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_bytes, &mut allowed);
-        let cores: Vec<usize> =
-            (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &allowed)).collect();
-        if cores.len() == threads {
-            libc::CPU_SET(cores[index], &mut own);
-            libc::sched_setaffinity(0, size_bytes, &own);
-        }
+fn pin_to_own_core(index: usize, threads: usize) {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    // If a call fails, the thread just stays free to move.
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    if cores.len() == threads {
+        let mut own = CpuSet::new();
+        own.set(cores[index]);
+        let _ = sched_setaffinity(None, &own);
     }
 }
 
@@ -114,7 +115,8 @@ impl Fabric for Cpu {
     }
 
     fn select_variant(&mut self, variant: usize) {
-        let (isa, threads) = (self.isas[variant], self.thread_counts()[0]);
+        let isa = self.isas[variant];
+        let threads = self.thread_counts()[0];
         self.isa = isa;
         self.info.driver = format!("{isa}, {threads} {}", if threads == 1 { "thread" } else { "threads" });
         self.info.kernel_digest = kernel_digest([joulemux_kernels::SOURCE_DIGEST, &isa.to_string()]);
@@ -155,7 +157,7 @@ impl Fabric for Cpu {
 
 struct CpuDecoder {
     decoder: cpu::Decoder,
-    pools: Rc<Pools>,
+    pools: Rc<ThreadPools>,
 }
 
 impl Decoder for CpuDecoder {

@@ -8,8 +8,7 @@ impl ThreadClock {
     /// The clock of the calling thread.
     #[cfg(target_os = "linux")]
     pub(crate) fn current() -> Self {
-        // SAFETY: `gettid` takes no argument and cannot fail.
-        Self::of_thread(unsafe { libc::gettid() })
+        Self::of_thread(rustix::thread::gettid().as_raw_nonzero().get())
     }
 
     /// The clock of the thread with this kernel id, encoded as `pthread_getcpuclockid` does.
@@ -20,10 +19,14 @@ impl ThreadClock {
 
     /// The thread's CPU time, or `None` once it has ended.
     pub(crate) fn elapsed_ns(self) -> Option<u64> {
+        // rustix cannot name the clock of another thread.
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: `time` is valid for writing, and an unknown clock is only an error.
         let status = unsafe { libc::clock_gettime(self.0, &mut time) };
-        (status == 0).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+        if status != 0 {
+            return None;
+        }
+        Some(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 }
 

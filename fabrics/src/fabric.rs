@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::FabricError;
-use crate::conform::Outcome;
+use crate::{FabricError, Unavailable};
+
+/// Opens one device, on the thread that will use it.
+pub type Opener = Box<dyn FnOnce() -> Result<Box<dyn Fabric>, Unavailable> + Send>;
 
 /// A device and its compiled kernels. It is made, used and dropped on one thread.
 ///
@@ -130,6 +133,24 @@ pub struct Usage {
     pub device_bytes: u64,
     /// Host CPU time of the fabric's own thread and of the threads that compute for it.
     pub host_cpu_ns: u64,
+}
+
+/// The result of one conformance case.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The case's name.
+    pub name: String,
+    /// Whether a difference refuses the fabric. Behaviour that no kernel relies on is only reported.
+    pub required: bool,
+    /// How the result differed from the expected one, if it did.
+    pub difference: Option<String>,
+}
+
+impl Outcome {
+    /// Whether this outcome keeps the fabric from being admitted.
+    pub fn refuses(&self) -> bool {
+        self.required && self.difference.is_some()
+    }
 }
 
 /// A value for [`FabricInfo::kernel_digest`].

@@ -124,10 +124,12 @@ mod avx2 {
 
     #[target_feature(enable = "avx2")]
     pub(super) fn dot_i32(row: &[i32], vector: &[i32]) -> i64 {
-        let ((xs, x_rest), (ys, y_rest)) = (row.as_chunks::<8>(), vector.as_chunks::<8>());
+        let (xs, x_rest) = row.as_chunks::<8>();
+        let (ys, y_rest) = vector.as_chunks::<8>();
         let mut sums = _mm256_setzero_si256();
         for (&x, &y) in xs.iter().zip(ys) {
-            let (x, y) = (cast(x), cast(y));
+            let x = cast(x);
+            let y = cast(y);
             let even = _mm256_mul_epi32(x, y);
             let odd = _mm256_mul_epi32(_mm256_srli_epi64::<32>(x), _mm256_srli_epi64::<32>(y));
             sums = _mm256_add_epi64(sums, _mm256_add_epi64(even, odd));
@@ -159,7 +161,8 @@ mod tests {
         for (k, n) in [(1, 1), (255, 257), (2049, 256), (MAX_GEMM_I8_DEPTH, 2), (2, 140_000)] {
             let operands = |len| [int8s(1, len), vec![-128; len], vec![127; len]];
             for b in operands(k * n) {
-                let (a, b) = (operands(k).concat(), Matrix::new(&b, n));
+                let a = operands(k).concat();
+                let b = Matrix::new(&b, n);
                 let product = multiply(&a, b);
                 for secret in [secret(2, n), vec![i32::MIN; n], vec![i32::MAX; n], vec![1 << 16; n]] {
                     assert!(ProductCheck::new(b, &secret).passes(&a, &product), "{k} × {n}");
@@ -170,14 +173,18 @@ mod tests {
 
     #[test]
     fn any_wrong_bit_is_found_and_two_do_not_cancel() {
-        let (m, k, n) = (3, 300, 19);
-        let (a, b) = (int8s(3, m * k), int8s(4, k * n));
+        let m = 3;
+        let k = 300;
+        let n = 19;
+        let a = int8s(3, m * k);
+        let b = int8s(4, k * n);
         let b = Matrix::new(&b, n);
         let product = multiply(&a, b);
         for seed in 0..20 {
             let check = ProductCheck::new(b, &secret(seed, n));
             for (offset, bit) in (0..m * n).flat_map(|offset| (0..32).map(move |bit| (offset, bit))) {
-                let (row, mut wrong) = (offset / n, product.clone());
+                let row = offset / n;
+                let mut wrong = product.clone();
                 wrong[offset] ^= 1 << bit;
                 assert!(!check.passes(&a, &wrong), "bit {bit} at {offset}");
                 wrong[row * n + (offset + 1) % n] ^= 1 << bit;

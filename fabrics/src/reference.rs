@@ -35,12 +35,14 @@ impl Fabric for Reference {
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
-        let (values, cols) = (b.values().to_vec(), b.cols());
+        let values = b.values().to_vec();
+        let cols = b.cols();
         Ok(host_kernel(move |a, out| reference::gemm_i8(a, Matrix::new(&values, cols), out)))
     }
 
     fn gemm_f32(&self, b: Matrix<'_, f32>) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
-        let (values, cols) = (b.values().to_vec(), b.cols());
+        let values = b.values().to_vec();
+        let cols = b.cols();
         Ok(host_kernel(move |a, out| reference::gemm_f32(a, Matrix::new(&values, cols), out)))
     }
 

@@ -1,6 +1,6 @@
 //! Running a checked GEMM or softmax on any fabric.
 
-use joulemux_kernels::{GemmShape, Matrix, Tensor, TensorPlan, TensorWork, Values};
+use joulemux_kernels::{Arithmetic, GemmShape, Matrix, Tensor, TensorPlan, TensorWork, Values};
 
 use crate::{Fabric, FabricError, Kernel, RunError};
 
@@ -21,7 +21,7 @@ pub struct Packed {
     float: Option<Box<dyn Kernel<f32, f32>>>,
 }
 
-/// A plan's result in the making. Rows are independent, so they may be computed a few at a time.
+/// A plan's partial result. Rows are independent, so they may be computed a few at a time.
 #[derive(Default)]
 pub struct TensorRun {
     packed: Packed,
@@ -41,29 +41,34 @@ impl TensorRun {
         self.packed
     }
 
-    /// Computes up to `most_rows` more rows of the plan, and returns the result after the last.
+    /// Computes up to `max_rows` more rows of the plan, and returns the result after the last.
     pub fn advance(
         &mut self,
         fabric: &dyn Fabric,
         plan: &TensorPlan<'_>,
-        most_rows: usize,
+        max_rows: usize,
     ) -> Result<Option<Tensor>, RunError> {
+        // The only version that has kernels.
+        let Arithmetic::V1 = plan.arithmetic();
         let Self { packed, rows_done, ints, floats } = self;
         let values = match plan.work() {
-            TensorWork::GemmI8 { a, b, shape } => Slice { a, shape, rows_done, most_rows }
+            TensorWork::GemmI8 { a, b, shape } => NextRows { a, shape, rows_done, max_rows }
                 .run(&mut packed.int8, ints, |index| fabric.gemm_i8(right_operand(b, shape, index)))?
                 .map(Values::Int32),
-            TensorWork::GemmF32 { a, b, shape } => Slice { a, shape, rows_done, most_rows }
+            TensorWork::GemmF32 { a, b, shape } => NextRows { a, shape, rows_done, max_rows }
                 .run(&mut packed.float, floats, |index| fabric.gemm_f32(right_operand(b, shape, index)))?
                 .map(Values::Float32),
             TensorWork::Softmax { x, cols } => {
                 let shape = GemmShape { batch: 1, m: x.len() / cols, k: cols, n: cols };
-                Slice { a: x, shape, rows_done, most_rows }
+                NextRows { a: x, shape, rows_done, max_rows }
                     .run(&mut packed.float, floats, |_| fabric.softmax(cols))?
                     .map(Values::Float32)
             }
         };
-        Ok(values.map(|values| plan.finish(values)).transpose()?)
+        match values {
+            Some(values) => Ok(Some(plan.finish(values)?)),
+            None => Ok(None),
+        }
     }
 }
 
@@ -72,14 +77,14 @@ fn right_operand<T: Copy>(b: &[T], GemmShape { k, n, .. }: GemmShape, index: usi
 }
 
 /// The next rows of a run.
-struct Slice<'a, Input> {
+struct NextRows<'a, Input> {
     a: &'a [Input],
     shape: GemmShape,
     rows_done: &'a mut usize,
-    most_rows: usize,
+    max_rows: usize,
 }
 
-impl<Input> Slice<'_, Input> {
+impl<Input> NextRows<'_, Input> {
     fn run<Output: Clone + Default>(
         self,
         kernel: &mut Option<Box<dyn Kernel<Input, Output>>>,
@@ -90,9 +95,10 @@ impl<Input> Slice<'_, Input> {
         if *self.rows_done == 0 {
             *out = vec![Output::default(); batch * m * n];
         }
-        let last = self.rows_done.saturating_add(self.most_rows).min(batch * m);
+        let last = self.rows_done.saturating_add(self.max_rows).min(batch * m);
         while *self.rows_done < last {
-            let (first, index) = (*self.rows_done, *self.rows_done / m);
+            let first = *self.rows_done;
+            let index = *self.rows_done / m;
             if index > 0 && first.is_multiple_of(m) {
                 *kernel = None;
             }
@@ -104,6 +110,9 @@ impl<Input> Slice<'_, Input> {
             kernel.run(&self.a[first * k..end * k], &mut out[first * n..end * n])?;
             *self.rows_done = end;
         }
-        Ok((last == batch * m).then(|| std::mem::take(out)))
+        if last < batch * m {
+            return Ok(None);
+        }
+        Ok(Some(std::mem::take(out)))
     }
 }

@@ -2,17 +2,18 @@
 
 use std::cmp::Reverse;
 
+use serde::{Deserialize, Serialize};
+
 use crate::fixed::round_shift;
 use crate::tables::{LN_2, LOG2_E, tables};
-use serde::{Deserialize, Serialize};
 
 /// How likely the model found a token, before any sampling setting. Natural logarithms, times 2^16.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Logprob {
-    /// Of the token that came.
+    /// The log-probability of the token that was generated.
     pub logprob_q16: i64,
-    /// The likeliest ids with theirs, the likeliest first. Ties go to the lowest id.
+    /// The likeliest token ids, each with its log-probability, the likeliest first. Ties go to the lowest id.
     pub top: Vec<(u32, i64)>,
 }
 
@@ -26,7 +27,8 @@ impl Logprob {
 }
 
 fn log_sum_exp_q16(logits: &[i32]) -> i64 {
-    let (tables, best) = (tables(), i64::from(logits.iter().copied().max().expect("a vocabulary is not empty")));
+    let tables = tables();
+    let best = i64::from(logits.iter().copied().max().expect("a vocabulary is not empty"));
     let weight_q40 = |&logit: &i32| {
         let exponent = round_shift((best - i64::from(logit)) * (LOG2_E >> 30) as i64, 30).min(41 << 16);
         let (mantissa, whole) = tables.exp2_parts(-exponent as i32);
@@ -38,11 +40,13 @@ fn log_sum_exp_q16(logits: &[i32]) -> i64 {
 
 /// Each squaring of the mantissa gives one more bit.
 fn log2_q32(x: u64) -> i64 {
-    let (mut log, mut mantissa_q63) = (i64::from(x.ilog2()), u128::from(x << x.leading_zeros()));
+    let mut log = i64::from(x.ilog2());
+    let mut mantissa_q63 = u128::from(x << x.leading_zeros());
     for _ in 0..32 {
         mantissa_q63 = (mantissa_q63 * mantissa_q63) >> 63;
         let bit = mantissa_q63 >> 64;
-        (log, mantissa_q63) = (2 * log + bit as i64, mantissa_q63 >> bit);
+        log = 2 * log + bit as i64;
+        mantissa_q63 >>= bit;
     }
     log
 }

@@ -45,16 +45,19 @@ impl Sampler {
         let total: u64 = kept.iter().map(|&(_, weight)| u64::from(weight)).sum();
         let target = ((u128::from(random64(self.seed, position.into())) * u128::from(total)) >> 64) as u64;
         let mut running = 0;
-        let drawn = kept.into_iter().find(|&(_, weight)| {
+        for (id, weight) in kept {
             running += u64::from(weight);
-            running > target
-        });
-        drawn.expect("the target is below the total").0
+            if running > target {
+                return id;
+            }
+        }
+        unreachable!("the target is below the total")
     }
 
     /// The ids that can be drawn, ascending, with their Q29 weights.
     fn kept(&self, logits: &[i32], best: i32) -> Vec<(u32, u32)> {
-        let (tables, inverse_temperature) = (tables(), (LOG2_E >> 22) as i64 / i64::from(self.temperature_q16));
+        let tables = tables();
+        let inverse_temperature = (LOG2_E >> 22) as i64 / i64::from(self.temperature_q16);
         let weight = |logit: i32| {
             let gap = (i64::from(best) - i64::from(logit)).min(i32::MAX.into());
             let (mantissa, whole) = tables.exp2_parts(-round_shift(gap * inverse_temperature, 22).min(31 << 16) as i32);

@@ -61,7 +61,8 @@ impl Tables {
 /// `x` holds a 10-bit index above `low_bits` bits of fraction.
 #[inline(always)]
 fn interpolate(table: &Table, x: u32, low_bits: u32) -> i32 {
-    let (index, fraction) = ((x >> low_bits) as usize & 1023, (x & ((1 << low_bits) - 1)) as i32);
+    let index = (x >> low_bits) as usize & 1023;
+    let fraction = (x & ((1 << low_bits) - 1)) as i32;
     table[index] + (((table[index + 1] - table[index]) * fraction) >> low_bits)
 }
 
@@ -100,7 +101,9 @@ pub fn rope_steps(theta_q60: i128, head_dim: usize, scaling: Option<RopeScaling>
 /// ln x for `1 <= x <= 2`, from the series of atanh.
 const fn ln_small(x: i128) -> i128 {
     let z = (x - ONE) * ONE / (x + ONE);
-    let (mut total, mut power, mut k) = (0, z, 1);
+    let mut total = 0;
+    let mut power = z;
+    let mut k = 1;
     while k < 41 {
         total += power / k;
         power = (power * ((z * z) >> 60)) >> 60;

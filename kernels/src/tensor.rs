@@ -48,11 +48,11 @@ pub enum Values {
 #[derive(Clone, Debug)]
 pub struct Tensor {
     shape: Vec<usize>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedValues>,
 }
 
 #[derive(Debug)]
-struct Shared {
+struct SharedValues {
     values: Values,
     /// Remembered, so that a weight that many jobs use is scanned once.
     is_finite: OnceLock<bool>,
@@ -71,7 +71,7 @@ impl Tensor {
             let detail = format!("shape {shape:?} needs {needed} values, but {given} were given");
             return Err(Refusal::ShapeMismatch(detail));
         }
-        Ok(Self { shape, shared: Arc::new(Shared { values, is_finite: OnceLock::new() }) })
+        Ok(Self { shape, shared: Arc::new(SharedValues { values, is_finite: OnceLock::new() }) })
     }
 
     /// How many values a tensor of this shape holds, if there can be one.
@@ -129,7 +129,9 @@ impl Tensor {
     pub fn index_of(&self, mut offset: usize) -> Vec<usize> {
         let mut index = self.shape.clone();
         for axis in index.iter_mut().rev() {
-            (*axis, offset) = (offset % *axis, offset / *axis);
+            let size = *axis;
+            *axis = offset % size;
+            offset /= size;
         }
         index
     }

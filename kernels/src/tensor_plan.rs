@@ -27,7 +27,8 @@ pub struct GemmShape {
 impl GemmShape {
     /// The product of operands with these shapes, if they have one.
     pub fn of(a: &[usize], b: &[usize]) -> Result<Self, Refusal> {
-        Tensor::element_count(a).and(Tensor::element_count(b))?;
+        Tensor::element_count(a)?;
+        Tensor::element_count(b)?;
         Ok(gemm_shape(a, b)?.0)
     }
 }
@@ -58,7 +59,8 @@ enum Operands<'a> {
 impl<'a> TensorPlan<'a> {
     /// `[M, K] × [K, N]`, or `[B, M, K]` times `[K, N]` or `[B, K, N]`.
     pub fn gemm(a: impl Into<Cow<'a, Tensor>>, b: impl Into<Cow<'a, Tensor>>) -> Result<Self, Refusal> {
-        let (a, b) = (a.into(), b.into());
+        let a = a.into();
+        let b = b.into();
         let (shape, output_shape) = gemm_shape(a.shape(), b.shape())?;
         check_size("a", a.bytes().len(), a.shape())?;
         check_size("b", b.bytes().len(), b.shape())?;
@@ -75,8 +77,10 @@ impl<'a> TensorPlan<'a> {
             }
             (Dtype::Int8, Dtype::Int8) => {}
             (Dtype::Float32, Dtype::Float32) => {
-                for (name, operand) in [("a", &a), ("b", &b)].into_iter().filter(|(_, operand)| !operand.is_finite()) {
-                    check_floats(name, operand, f32::is_finite, "a GEMM takes finite values only")?;
+                for (name, operand) in [("a", &a), ("b", &b)] {
+                    if !operand.is_finite() {
+                        check_floats(name, operand, f32::is_finite, "a GEMM takes finite values only")?;
+                    }
                 }
             }
             (a, b) => {

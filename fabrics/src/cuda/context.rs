@@ -33,7 +33,8 @@ impl Context {
     /// Makes the context current, since one thread may drive several devices, and gives its stream.
     pub(super) fn enter(&self) -> Result<CUstream, FabricError> {
         // SAFETY: `self` retains the context.
-        unsafe { call!(cuCtxSetCurrent(self.context)) }.map(|()| self.stream)
+        unsafe { call!(cuCtxSetCurrent(self.context)) }?;
+        Ok(self.stream)
     }
 
     /// Sleeps until all queued work has ended. It succeeds only if all of that work did.

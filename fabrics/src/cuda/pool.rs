@@ -12,7 +12,7 @@ use crate::FabricError;
 
 const MAX_IDLE_BYTES: usize = 256 << 20;
 const MAX_IDLE_BLOCKS: usize = 256;
-const SMALLEST_BLOCK_BYTES: usize = 512;
+const MIN_BLOCK_BYTES: usize = 512;
 
 #[derive(Clone, Copy)]
 struct Block {
@@ -40,13 +40,16 @@ impl Pool {
     /// A buffer of any content, which comes back to the pool.
     pub(super) fn take(self: &Rc<Self>, size_bytes: usize) -> Result<Buffer, FabricError> {
         // Eight sizes for each power of two let similar jobs share blocks, and waste at most an eighth.
-        let class_bytes = size_bytes.next_multiple_of((size_bytes.next_power_of_two() / 16).max(SMALLEST_BLOCK_BYTES));
+        let class_bytes = size_bytes.next_multiple_of((size_bytes.next_power_of_two() / 16).max(MIN_BLOCK_BYTES));
         if class_bytes > MAX_IDLE_BYTES {
             return self.take_exact(size_bytes);
         }
         let found = self.idle.borrow().iter().rposition(|block| block.size_bytes == class_bytes);
         let reused = found.and_then(|index| self.idle.borrow_mut().remove(index));
-        let block = reused.map_or_else(|| self.allocate(class_bytes), Ok)?;
+        let block = match reused {
+            Some(block) => block,
+            None => self.allocate(class_bytes)?,
+        };
         Ok(Buffer { pool: Rc::clone(self), block, pooled: true })
     }
 
@@ -86,7 +89,9 @@ impl Pool {
     }
 
     fn free_idle(&self) {
-        self.idle.take().into_iter().for_each(|block| self.free(block));
+        for block in self.idle.take() {
+            self.free(block);
+        }
     }
 
     fn free(&self, block: Block) {

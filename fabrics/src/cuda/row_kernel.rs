@@ -18,14 +18,14 @@ pub(super) struct RowKernel {
 }
 
 /// As many rows as are launched at once.
-struct Piece<'a> {
+struct RowBatch<'a> {
     rows: usize,
     input: &'a [u8],
     out: &'a mut [u8],
 }
 
-/// A piece on the device, whose launches can be repeated.
-struct ResidentPiece {
+/// A batch on the device, whose launches can be repeated.
+struct ResidentBatch {
     launches: Vec<Launch>,
     output: Buffer,
     _input: Buffer,
@@ -35,32 +35,34 @@ struct ResidentPiece {
 impl RowKernel {
     /// A softmax has an empty `weight`.
     pub(super) fn new(device: &Rc<Device>, map: RowMap, weight: &[u8]) -> Result<Self, FabricError> {
-        let weight = (!weight.is_empty()).then(|| pack_weight(device, map, weight)).transpose()?;
+        let weight = if weight.is_empty() { None } else { Some(pack_weight(device, map, weight)?) };
         Ok(Self { device: Rc::clone(device), map, weight })
     }
 
-    fn pieces<'a>(&self, input: &'a [u8], out: &'a mut [u8]) -> impl Iterator<Item = Piece<'a>> {
+    fn batches<'a>(&self, input: &'a [u8], out: &'a mut [u8]) -> impl Iterator<Item = RowBatch<'a>> {
         let (input_bytes, output_bytes) = self.map.row_bytes();
         let row_count = input.len() / input_bytes;
         // Kernels trust these sizes, and some write to the host's memory.
         assert_eq!((input.len(), out.len()), (row_count * input_bytes, row_count * output_bytes), "not whole rows");
-        let piece_rows = self.map.piece_rows();
-        let pieces = input.chunks(piece_rows * input_bytes).zip(out.chunks_mut(piece_rows * output_bytes));
-        pieces.map(move |(input, out)| Piece { rows: input.len() / input_bytes, input, out })
+        let batch_rows = self.map.piece_rows();
+        let batches = input.chunks(batch_rows * input_bytes).zip(out.chunks_mut(batch_rows * output_bytes));
+        batches.map(move |(input, out)| RowBatch { rows: input.len() / input_bytes, input, out })
     }
 
-    fn run_piece(&self, Piece { rows, input, out }: Piece<'_>) -> Result<(), FabricError> {
+    fn run_batch(&self, RowBatch { rows, input, out }: RowBatch<'_>) -> Result<(), FabricError> {
         let Device { code, pool, transfers, .. } = &*self.device;
-        let buffer_if = |needed: bool, size_bytes| needed.then(|| pool.take(size_bytes)).transpose();
-        let scratch_bytes = self.map.scratch_bytes(rows);
-        let scratch = buffer_if(scratch_bytes > 0, scratch_bytes)?;
-        let output = buffer_if(out.len() > MAX_MAPPED_BYTES, out.len())?;
-        let input_copy = buffer_if(input.len() > MAX_MAPPED_BYTES || !self.map.reads_input_once(), input.len())?;
+        let scratch = self.take_scratch(rows)?;
+        let output = if out.len() > MAX_MAPPED_BYTES { Some(pool.take(out.len())?) } else { None };
+        let must_copy_input = input.len() > MAX_MAPPED_BYTES || !self.map.reads_input_once();
+        let input_copy = if must_copy_input { Some(pool.take(input.len())?) } else { None };
 
         let buffers = RowBuffers {
             weight: self.weight.as_ref().map_or(0, Buffer::address),
             input: match &input_copy {
-                Some(copy) => transfers.upload(copy.address(), input).map(|()| copy.address())?,
+                Some(copy) => {
+                    transfers.upload(copy.address(), input)?;
+                    copy.address()
+                }
                 None => transfers.map_input(input)?,
             },
             scratch: scratch.as_ref().map_or(0, Buffer::address),
@@ -73,22 +75,29 @@ impl RowKernel {
         }
     }
 
-    fn make_resident(&self, piece: &Piece<'_>) -> Result<ResidentPiece, FabricError> {
+    fn take_scratch(&self, rows: usize) -> Result<Option<Buffer>, FabricError> {
+        match self.map.scratch_bytes(rows) {
+            0 => Ok(None),
+            size_bytes => Ok(Some(self.device.pool.take(size_bytes)?)),
+        }
+    }
+
+    fn make_resident(&self, batch: &RowBatch<'_>) -> Result<ResidentBatch, FabricError> {
         let Device { pool, transfers, .. } = &*self.device;
-        let (input, output) = (pool.take(piece.input.len())?, pool.take(piece.out.len())?);
-        transfers.upload(input.address(), piece.input)?;
+        let input = pool.take(batch.input.len())?;
+        let output = pool.take(batch.out.len())?;
+        transfers.upload(input.address(), batch.input)?;
         // A pooled buffer may hold an earlier run's result, which must not pass for this one's.
-        transfers.upload(output.address(), piece.out)?;
-        let scratch_bytes = self.map.scratch_bytes(piece.rows);
-        let scratch = (scratch_bytes > 0).then(|| pool.take(scratch_bytes)).transpose()?;
+        transfers.upload(output.address(), batch.out)?;
+        let scratch = self.take_scratch(batch.rows)?;
         let buffers = RowBuffers {
             weight: self.weight.as_ref().map_or(0, Buffer::address),
             input: input.address(),
             scratch: scratch.as_ref().map_or(0, Buffer::address),
             output: output.address(),
         };
-        let launches = self.map.launches(piece.rows, buffers);
-        Ok(ResidentPiece { launches, output, _input: input, _scratch: scratch })
+        let launches = self.map.launches(batch.rows, buffers);
+        Ok(ResidentBatch { launches, output, _input: input, _scratch: scratch })
     }
 }
 
@@ -103,10 +112,13 @@ fn pack_weight(device: &Device, map: RowMap, weight: &[u8]) -> Result<Buffer, Fa
 
 impl<Input: Pod, Output: Pod> Kernel<Input, Output> for RowKernel {
     fn run(&mut self, rows: &[Input], out: &mut [Output]) -> Result<(), FabricError> {
-        self.pieces(cast_slice(rows), cast_slice_mut(out)).try_for_each(|piece| self.run_piece(piece))
+        for batch in self.batches(cast_slice(rows), cast_slice_mut(out)) {
+            self.run_batch(batch)?;
+        }
+        Ok(())
     }
 
-    /// All pieces are resident together, so that a repeat finds no more in the caches than a whole job would leave.
+    /// All batches are resident together, so that a repeat finds no more in the caches than a whole job would leave.
     fn time_on_device(
         &mut self,
         rows: &[Input],
@@ -114,14 +126,14 @@ impl<Input: Pod, Output: Pod> Kernel<Input, Output> for RowKernel {
         repeats: u32,
     ) -> Result<Option<Duration>, FabricError> {
         let Device { context, code, transfers, .. } = &*self.device;
-        let pieces: Vec<_> = self.pieces(cast_slice(rows), cast_slice_mut(out)).collect();
-        let resident = pieces.iter().map(|piece| self.make_resident(piece)).collect::<Result<Vec<_>, _>>()?;
-        let launch_all = || resident.iter().try_for_each(|piece| code.launch(&piece.launches));
+        let batches: Vec<_> = self.batches(cast_slice(rows), cast_slice_mut(out)).collect();
+        let resident = batches.iter().map(|batch| self.make_resident(batch)).collect::<Result<Vec<_>, _>>()?;
+        let launch_all = || resident.iter().try_for_each(|batch| code.launch(&batch.launches));
         // This run is not timed. It warms the device, and keeps it busy while the next ones are queued.
         launch_all()?;
         let elapsed = timer::time(context, || (0..repeats).try_for_each(|_| launch_all()))?;
-        for (piece, resident) in pieces.into_iter().zip(&resident) {
-            transfers.download(resident.output.address(), piece.out)?;
+        for (batch, resident) in batches.into_iter().zip(&resident) {
+            transfers.download(resident.output.address(), batch.out)?;
         }
         Ok(Some(elapsed))
     }

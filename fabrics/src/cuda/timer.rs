@@ -14,7 +14,8 @@ pub(super) fn time(
     context: &Context,
     queue: impl FnOnce() -> Result<(), FabricError>,
 ) -> Result<Duration, FabricError> {
-    let (start, end) = (Event::new(context)?, Event::new(context)?);
+    let start = TimingEvent::new(context)?;
+    let end = TimingEvent::new(context)?;
     start.record()?;
     queue()?;
     end.record()?;
@@ -26,12 +27,12 @@ pub(super) fn time(
         .map_err(|_| FabricError::Driver(format!("cuEventElapsedTime gave {elapsed_ms} ms")))
 }
 
-struct Event<'a> {
+struct TimingEvent<'a> {
     context: &'a Context,
     event: CUevent,
 }
 
-impl<'a> Event<'a> {
+impl<'a> TimingEvent<'a> {
     fn new(context: &'a Context) -> Result<Self, FabricError> {
         context.enter()?;
         let mut event = ptr::null_mut();
@@ -46,7 +47,7 @@ impl<'a> Event<'a> {
     }
 }
 
-impl Drop for Event<'_> {
+impl Drop for TimingEvent<'_> {
     fn drop(&mut self) {
         // SAFETY: the event is ours.
         self.context.free_when_idle(|| unsafe { call!(cuEventDestroy_v2(self.event)) });

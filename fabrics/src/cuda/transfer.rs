@@ -22,22 +22,23 @@ const ALIGNMENT_BYTES: usize = 256;
 
 pub(super) struct Transfers {
     context: Rc<Context>,
-    inbox: Pinned,
-    /// Queued work may still read this much of the inbox.
-    inbox_used_bytes: Cell<usize>,
-    outbox: Pinned,
+    upload_buffer: PinnedBuffer,
+    /// Queued work may still read this much of the upload buffer.
+    staged_bytes: Cell<usize>,
+    download_buffer: PinnedBuffer,
 }
 
 impl Transfers {
     pub(super) fn new(context: &Rc<Context>) -> Result<Self, FabricError> {
-        let (inbox, outbox) = (Pinned::new(context)?, Pinned::new(context)?);
-        Ok(Self { context: Rc::clone(context), inbox, inbox_used_bytes: Cell::new(0), outbox })
+        let upload_buffer = PinnedBuffer::new(context)?;
+        let download_buffer = PinnedBuffer::new(context)?;
+        Ok(Self { context: Rc::clone(context), upload_buffer, staged_bytes: Cell::new(0), download_buffer })
     }
 
     /// Waits for all queued work.
     pub(super) fn finish(&self) -> Result<(), FabricError> {
         self.context.wait()?;
-        self.inbox_used_bytes.set(0);
+        self.staged_bytes.set(0);
         Ok(())
     }
 
@@ -50,26 +51,26 @@ impl Transfers {
             return self.finish();
         }
         let start = self.stage(bytes)?;
-        // SAFETY: that part of the inbox is left alone until the stream has ended.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, self.inbox.host.add(start).cast(), bytes.len(), stream)) }
+        // SAFETY: that part of the upload buffer is left alone until the stream has ended.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, self.upload_buffer.host.add(start).cast(), bytes.len(), stream)) }
     }
 
     /// Where kernels can read `bytes`, if they are queued before the next transfer.
     pub(super) fn map_input(&self, bytes: &[u8]) -> Result<Address, FabricError> {
-        Ok(self.inbox.device + self.stage(bytes)? as u64)
+        Ok(self.upload_buffer.device + self.stage(bytes)? as u64)
     }
 
     /// Where kernels can write a result for [`Self::read_mapped_output`].
     pub(super) fn mapped_output(&self) -> Address {
-        self.outbox.device
+        self.download_buffer.device
     }
 
     /// Waits for all queued work, and gives what it wrote at [`Self::mapped_output`].
     pub(super) fn read_mapped_output(&self, bytes: &mut [u8]) -> Result<(), FabricError> {
         assert!(bytes.len() <= PINNED_BYTES);
         self.finish()?;
-        // SAFETY: the outbox is that long, and the device is idle.
-        unsafe { ptr::copy_nonoverlapping(self.outbox.host, bytes.as_mut_ptr(), bytes.len()) };
+        // SAFETY: the download buffer is that long, and the device is idle.
+        unsafe { ptr::copy_nonoverlapping(self.download_buffer.host, bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 
@@ -77,8 +78,8 @@ impl Transfers {
     pub(super) fn download(&self, from: Address, bytes: &mut [u8]) -> Result<(), FabricError> {
         let stream = self.context.enter()?;
         if bytes.len() <= PINNED_BYTES {
-            // SAFETY: the outbox is that long, and is read only after a wait.
-            unsafe { call!(cuMemcpyDtoHAsync_v2(self.outbox.host.cast(), from, bytes.len(), stream)) }?;
+            // SAFETY: the download buffer is that long, and is read only after a wait.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(self.download_buffer.host.cast(), from, bytes.len(), stream)) }?;
             return self.read_mapped_output(bytes);
         }
         // A copy to pageable memory may spin until the kernels end, so sleep through those first.
@@ -88,28 +89,28 @@ impl Transfers {
         self.finish()
     }
 
-    /// Puts `bytes` in the inbox, and returns their offset.
+    /// Puts `bytes` in the upload buffer, and returns their offset.
     fn stage(&self, bytes: &[u8]) -> Result<usize, FabricError> {
         assert!(bytes.len() <= PINNED_BYTES);
-        if self.inbox_used_bytes.get() + bytes.len() > PINNED_BYTES {
+        if self.staged_bytes.get() + bytes.len() > PINNED_BYTES {
             self.finish()?;
         }
-        let start = self.inbox_used_bytes.get();
-        // SAFETY: the range is inside the inbox, and no queued work reads it.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.inbox.host.add(start), bytes.len()) };
-        self.inbox_used_bytes.set((start + bytes.len()).next_multiple_of(ALIGNMENT_BYTES));
+        let start = self.staged_bytes.get();
+        // SAFETY: the range is inside the upload buffer, and no queued work reads it.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.upload_buffer.host.add(start), bytes.len()) };
+        self.staged_bytes.set((start + bytes.len()).next_multiple_of(ALIGNMENT_BYTES));
         Ok(start)
     }
 }
 
 /// [`PINNED_BYTES`] of host memory that the device can address.
-struct Pinned {
+struct PinnedBuffer {
     context: Rc<Context>,
     host: *mut u8,
     device: Address,
 }
 
-impl Pinned {
+impl PinnedBuffer {
     fn new(context: &Rc<Context>) -> Result<Self, FabricError> {
         context.enter()?;
         let mut host = ptr::null_mut();
@@ -122,7 +123,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedBuffer {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and nothing borrows it.
         self.context.free_when_idle(|| unsafe { call!(cuMemFreeHost(self.host.cast())) });

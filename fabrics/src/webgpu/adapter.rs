@@ -8,7 +8,7 @@ use joulemux_kernels::wgsl::{KernelSet, SEMANTICS_TEXT, Shader, Target};
 use pollster::block_on;
 use wgpu::{Adapter, AdapterInfo, DeviceType};
 
-use super::{Device, Threads, Webgpu};
+use super::{Device, DriverThreads, Webgpu};
 use crate::fabric::kernel_digest;
 use crate::{Fabric, FabricInfo, Opener, Silicon, Unavailable};
 
@@ -17,7 +17,10 @@ const KERNELS_VARIABLE: &str = "JOULEMUX_WEBGPU_KERNELS";
 pub(crate) fn discover() -> Result<Vec<Opener>, Unavailable> {
     let forced = forced_set()?;
     let opener = |(index, info): (usize, AdapterInfo)| -> Opener {
-        let sets = forced.map_or_else(|| preferred_sets(&info).into(), |set| vec![set]);
+        let sets = match forced {
+            Some(set) => vec![set],
+            None => preferred_sets(&info).into(),
+        };
         let capacity_bytes = if is_software(&info) { host_memory_bytes() / 2 } else { u64::MAX };
         Box::new(move || {
             let opened = open(index, &info, Target::new(sets[0]), capacity_bytes)?;
@@ -37,7 +40,7 @@ pub(super) fn preferred_sets(info: &AdapterInfo) -> [KernelSet; 2] {
 }
 
 pub(super) fn list() -> Result<Vec<AdapterInfo>, Unavailable> {
-    let (infos, _) = Threads::started_by(|| adapters().iter().map(Adapter::get_info).collect::<Vec<_>>());
+    let (infos, _) = DriverThreads::started_by(|| adapters().iter().map(Adapter::get_info).collect::<Vec<_>>());
     if infos.is_empty() {
         return Err(Unavailable {
             reason: "no Vulkan driver with a usable device was found".into(),
@@ -56,7 +59,7 @@ pub(super) fn open(
     target: Target,
     capacity_bytes: u64,
 ) -> Result<Webgpu, Unavailable> {
-    let (opened, threads) = Threads::started_by(|| {
+    let (opened, threads) = DriverThreads::started_by(|| {
         let adapter = adapters().into_iter().nth(index).filter(|adapter| order(&adapter.get_info()) == order(info));
         let adapter = adapter.ok_or_else(|| Unavailable {
             reason: format!("{} is no longer there", info.name),
@@ -138,8 +141,6 @@ fn is_software(info: &AdapterInfo) -> bool {
 
 /// A software adapter never refuses an allocation; the kernel would end the process instead.
 fn host_memory_bytes() -> u64 {
-    // SAFETY: `sysconf` only returns a number.
-    let [pages, page_bytes] = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-    // A failure is -1, which sets no bound.
-    (pages as u64).saturating_mul(page_bytes as u64)
+    let info = rustix::system::sysinfo();
+    u64::from(info.mem_unit).saturating_mul(info.totalram as _)
 }

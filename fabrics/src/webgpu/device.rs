@@ -11,16 +11,16 @@ use bytemuck::cast_slice;
 use joulemux_kernels::wgsl::{Buffer, Job, KernelSet, Launch, Read, Shader, Target};
 use wgpu::CommandEncoder;
 
-use super::faults::Faults;
-use super::memory::{Lease, Memory, Purpose};
+use super::errors::ErrorState;
+use super::memory::{BufferPool, BufferPurpose, DeviceBuffer};
 use crate::FabricError;
 
 /// The default alignment of a uniform binding.
 const ARGS_BYTES: usize = 256;
-const SEAL_BYTES: usize = size_of::<u64>();
+const MARKER_BYTES: usize = size_of::<u64>();
 
 /// Buffers by the names that jobs give them.
-pub(super) type Buffers = HashMap<Buffer, Lease>;
+pub(super) type Buffers = HashMap<Buffer, DeviceBuffer>;
 
 #[derive(Clone)]
 struct Pipeline {
@@ -30,21 +30,29 @@ struct Pipeline {
 
 pub(super) struct Device {
     pub(super) target: Target,
-    pub(super) memory: Rc<Memory>,
+    pub(super) memory: Rc<BufferPool>,
     pub(super) device: wgpu::Device,
     queue: wgpu::Queue,
-    faults: Arc<Faults>,
+    errors: Arc<ErrorState>,
     pipelines: RefCell<HashMap<Shader, Pipeline>>,
     compilations: Cell<u64>,
-    jobs_sealed: Cell<u64>,
+    last_marker: Cell<u64>,
 }
 
 impl Device {
     pub(super) fn new(device: wgpu::Device, queue: wgpu::Queue, target: Target, capacity_bytes: u64) -> Self {
-        let faults = Faults::watch(&device);
-        let memory = Rc::new(Memory::new(device.clone(), Arc::clone(&faults), capacity_bytes));
-        let (pipelines, compilations, jobs_sealed) = Default::default();
-        Self { target, memory, device, queue, faults, pipelines, compilations, jobs_sealed }
+        let errors = ErrorState::watch(&device);
+        let memory = Rc::new(BufferPool::new(device.clone(), Arc::clone(&errors), capacity_bytes));
+        Self {
+            target,
+            memory,
+            device,
+            queue,
+            errors,
+            pipelines: RefCell::default(),
+            compilations: Cell::new(0),
+            last_marker: Cell::new(0),
+        }
     }
 
     pub(super) fn compilations(&self) -> u64 {
@@ -60,23 +68,24 @@ impl Device {
 
     /// Runs the job to its end, and scatters its reads into `out`.
     pub(super) fn run(&self, job: &Job<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
-        self.try_run(job, resident, out).map_err(|error| {
-            // Staged uploads hold memory until they are submitted, and an idle buffer may still be mapped.
-            self.queue.submit([]);
-            let settled = self.wait();
-            self.memory.free_idle();
-            match settled {
-                Err(lost @ FabricError::Lost(_)) => lost,
-                _ => error,
-            }
-        })
+        let Err(error) = self.try_run(job, resident, out) else { return Ok(()) };
+        // Staged uploads hold memory until they are submitted, and an idle buffer may still be mapped.
+        self.queue.submit([]);
+        let drained = self.wait();
+        self.memory.free_idle();
+        match drained {
+            Err(lost @ FabricError::Lost(_)) => Err(lost),
+            _ => Err(error),
+        }
     }
 
     fn try_run(&self, job: &Job<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
-        self.faults.check()?;
+        self.errors.check()?;
         self.grow(&job.resident, resident)?;
-        let lease = |&(name, size_bytes)| Ok((name, self.memory.lease(Purpose::Scratch, size_bytes)?));
-        let scratch = job.scratch.iter().map(lease).collect::<Result<Buffers, FabricError>>()?;
+        let mut scratch = Buffers::new();
+        for &(name, size_bytes) in &job.scratch {
+            scratch.insert(name, self.memory.allocate(BufferPurpose::Scratch, size_bytes)?);
+        }
         let find = |name: Buffer| -> &wgpu::Buffer { scratch.get(&name).unwrap_or_else(|| &resident[&name]) };
         for write in &job.writes {
             self.queue.write_buffer(find(write.buffer), write.offset as u64, &write.bytes);
@@ -84,8 +93,8 @@ impl Device {
 
         // Queued writes keep their order among submissions, so one buffer serves the arguments of each.
         let submissions = job.submissions(&self.target);
-        let most_launches = submissions.iter().map(|launches| launches.len()).max().unwrap_or(0);
-        let args = self.memory.lease(Purpose::Scratch, most_launches * ARGS_BYTES)?;
+        let max_launches = submissions.iter().map(|launches| launches.len()).max().unwrap_or(0);
+        let args = self.memory.allocate(BufferPurpose::Scratch, max_launches * ARGS_BYTES)?;
         let mut encoder = self.encoder();
         for (index, launches) in submissions.into_iter().enumerate() {
             if index > 0 {
@@ -99,16 +108,23 @@ impl Device {
     /// The copies are submitted at once, because the queue's later writes must land on top of them.
     fn grow(&self, needs: &[(Buffer, usize)], resident: &mut Buffers) -> Result<(), FabricError> {
         let mut copies = None;
-        let outcome = needs.iter().try_for_each(|&(name, size_bytes)| {
-            if resident.get(&name).is_none_or(|held| held.size() < size_bytes as u64) {
-                let grown = self.memory.lease(Purpose::Resident, size_bytes)?;
-                if let Some(old) = resident.get(&name) {
-                    copies.get_or_insert_with(|| self.encoder()).copy_buffer_to_buffer(old, 0, &grown, 0, old.size());
-                }
-                resident.insert(name, grown);
+        let mut outcome = Ok(());
+        for &(name, size_bytes) in needs {
+            if resident.get(&name).is_some_and(|held| held.size() >= size_bytes as u64) {
+                continue;
             }
-            Ok(())
-        });
+            let grown = match self.memory.allocate(BufferPurpose::Resident, size_bytes) {
+                Ok(grown) => grown,
+                Err(error) => {
+                    outcome = Err(error);
+                    break;
+                }
+            };
+            if let Some(old) = resident.get(&name) {
+                copies.get_or_insert_with(|| self.encoder()).copy_buffer_to_buffer(old, 0, &grown, 0, old.size());
+            }
+            resident.insert(name, grown);
+        }
         if let Some(copies) = copies {
             self.queue.submit([copies.finish()]);
         }
@@ -144,8 +160,8 @@ impl Device {
         Ok(())
     }
 
-    /// Submits, waits and reads back. A device can be lost without a word and leave zeros behind,
-    /// so its last act is to copy a number that no other job has to the end of each read.
+    /// Submits, waits and reads back. A device can be lost silently and leave zeros behind,
+    /// so its last act is to copy a marker, a number that no other job has, to the end of each read.
     fn finish<'a>(
         &self,
         mut encoder: CommandEncoder,
@@ -153,22 +169,22 @@ impl Device {
         find: impl Fn(Buffer) -> &'a wgpu::Buffer,
         out: &mut [u8],
     ) -> Result<(), FabricError> {
-        self.jobs_sealed.update(|count| count + 1);
-        let seal = self.jobs_sealed.get().to_le_bytes();
-        let seal_source = self.memory.lease(Purpose::Scratch, SEAL_BYTES)?;
-        self.queue.write_buffer(&seal_source, 0, &seal);
+        self.last_marker.update(|count| count + 1);
+        let marker = self.last_marker.get().to_le_bytes();
+        let marker_source = self.memory.allocate(BufferPurpose::Scratch, MARKER_BYTES)?;
+        self.queue.write_buffer(&marker_source, 0, &marker);
 
-        // A job with nothing to read still shows its seal.
+        // A job with nothing to read still shows its marker.
         let reads: Vec<_> = if reads.is_empty() { vec![None] } else { reads.iter().map(Some).collect() };
         let (sender, mapped) = mpsc::channel();
         let mut downloads = Vec::new();
         for read in reads {
             let size_bytes = read.map_or(0, Read::size_bytes);
-            let download = self.memory.lease(Purpose::ReadBack, size_bytes + SEAL_BYTES)?;
+            let download = self.memory.allocate(BufferPurpose::ReadBack, size_bytes + MARKER_BYTES)?;
             if let Some(read) = read {
                 encoder.copy_buffer_to_buffer(find(read.buffer), read.offset as u64, &download, 0, size_bytes as u64);
             }
-            encoder.copy_buffer_to_buffer(&seal_source, 0, &download, size_bytes as u64, SEAL_BYTES as u64);
+            encoder.copy_buffer_to_buffer(&marker_source, 0, &download, size_bytes as u64, MARKER_BYTES as u64);
             let sender = sender.clone();
             encoder.map_buffer_on_submit(&download, wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
             downloads.push((read, size_bytes, download));
@@ -176,13 +192,13 @@ impl Device {
         self.queue.submit([encoder.finish()]);
         self.wait()?;
         if mapped.try_iter().flatten().count() != downloads.len() {
-            return Err(self.faults.lose("a result could not be read back".into()));
+            return Err(self.errors.mark_lost("a result could not be read back".into()));
         }
 
         for (read, size_bytes, download) in downloads {
-            let view = download.get_mapped_range(..).map_err(|error| self.faults.lose(error.to_string()))?;
-            if view[size_bytes..][..SEAL_BYTES] != seal {
-                return Err(self.faults.lose("it reported work as done that it had not finished".into()));
+            let view = download.get_mapped_range(..).map_err(|error| self.errors.mark_lost(error.to_string()))?;
+            if view[size_bytes..][..MARKER_BYTES] != marker {
+                return Err(self.errors.mark_lost("it reported work as done that it had not finished".into()));
             }
             if let Some(read) = read {
                 read.scatter(&view[..size_bytes], out);
@@ -190,16 +206,16 @@ impl Device {
             drop(view);
             download.unmap();
         }
-        self.faults.check()
+        self.errors.check()
     }
 
     /// Sleeps until the queue is empty. `wgpu::Device::poll` would panic on a lost device.
     fn wait(&self) -> Result<(), FabricError> {
         let core = self.device.as_core().expect("a native device has a core");
         if let Err(error) = core.poll(wgpu::wgt::PollType::wait_indefinitely()) {
-            self.faults.lose(error.to_string());
+            self.errors.mark_lost(error.to_string());
         }
-        self.faults.check()
+        self.errors.check()
     }
 
     fn pipeline(&self, shader: Shader) -> Result<Pipeline, FabricError> {
@@ -222,7 +238,7 @@ impl Device {
             cache: None,
         });
         self.compilations.update(|count| count + 1);
-        self.faults.check()?;
+        self.errors.check()?;
         let pipeline = Pipeline { layout: pipeline.get_bind_group_layout(0), pipeline };
         self.pipelines.borrow_mut().insert(shader, pipeline.clone());
         Ok(pipeline)

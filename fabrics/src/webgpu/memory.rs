@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use wgpu::BufferUsages;
 
-use super::faults::Faults;
+use super::errors::ErrorState;
 use crate::FabricError;
 
 /// Room for the input, the output and the read-back of one slab.
@@ -18,16 +18,16 @@ const MIN_POOLED_BYTES: u64 = 4096;
 
 /// What a buffer is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum BufferPurpose {
     /// Weights and caches, which have their exact size and are never pooled.
     Resident,
     Scratch,
     ReadBack,
 }
 
-pub(super) struct Memory {
+pub(super) struct BufferPool {
     device: wgpu::Device,
-    faults: Arc<Faults>,
+    errors: Arc<ErrorState>,
     capacity_bytes: u64,
     held_bytes: Cell<u64>,
     /// The longest idle comes first.
@@ -35,39 +35,43 @@ pub(super) struct Memory {
 }
 
 /// A buffer in use.
-pub(super) struct Lease {
+pub(super) struct DeviceBuffer {
     buffer: wgpu::Buffer,
-    purpose: Purpose,
-    memory: Rc<Memory>,
+    purpose: BufferPurpose,
+    memory: Rc<BufferPool>,
 }
 
-impl Memory {
-    pub(super) fn new(device: wgpu::Device, faults: Arc<Faults>, capacity_bytes: u64) -> Self {
-        Self { device, faults, capacity_bytes, held_bytes: Cell::new(0), idle: RefCell::default() }
+impl BufferPool {
+    pub(super) fn new(device: wgpu::Device, errors: Arc<ErrorState>, capacity_bytes: u64) -> Self {
+        Self { device, errors, capacity_bytes, held_bytes: Cell::new(0), idle: RefCell::default() }
     }
 
     pub(super) fn held_bytes(&self) -> u64 {
         self.held_bytes.get()
     }
 
-    pub(super) fn lease(self: &Rc<Self>, purpose: Purpose, size_bytes: usize) -> Result<Lease, FabricError> {
-        let size = if purpose == Purpose::Resident { size_bytes as u64 } else { size_class(size_bytes as u64) };
+    pub(super) fn allocate(
+        self: &Rc<Self>,
+        purpose: BufferPurpose,
+        size_bytes: usize,
+    ) -> Result<DeviceBuffer, FabricError> {
+        let size = if purpose == BufferPurpose::Resident { size_bytes as u64 } else { size_class(size_bytes as u64) };
         let usage = match purpose {
-            Purpose::Resident => BufferUsages::STORAGE | BufferUsages::COPY_SRC,
-            Purpose::Scratch => BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::UNIFORM,
-            Purpose::ReadBack => BufferUsages::MAP_READ,
+            BufferPurpose::Resident => BufferUsages::STORAGE | BufferUsages::COPY_SRC,
+            BufferPurpose::Scratch => BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::UNIFORM,
+            BufferPurpose::ReadBack => BufferUsages::MAP_READ,
         } | BufferUsages::COPY_DST;
         let buffer = match self.take_idle(size, usage) {
             Some(buffer) => buffer,
-            None => self.create(size, usage).or_else(|error| match error {
-                FabricError::OutOfMemory(_) => {
+            None => match self.create(size, usage) {
+                Err(FabricError::OutOfMemory(_)) => {
                     self.free_idle();
-                    self.create(size, usage)
+                    self.create(size, usage)?
                 }
-                _ => Err(error),
-            })?,
+                created => created?,
+            },
         };
-        Ok(Lease { buffer, purpose, memory: Rc::clone(self) })
+        Ok(DeviceBuffer { buffer, purpose, memory: Rc::clone(self) })
     }
 
     /// Fails early if this much more is sure not to fit.
@@ -83,7 +87,9 @@ impl Memory {
     }
 
     pub(super) fn free_idle(&self) {
-        self.idle.take().iter().for_each(|buffer| self.forget(buffer));
+        for buffer in self.idle.take().iter() {
+            self.forget(buffer);
+        }
     }
 
     fn take_idle(&self, size: u64, usage: BufferUsages) -> Option<wgpu::Buffer> {
@@ -96,7 +102,7 @@ impl Memory {
         self.check_room(size)?;
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         let buffer = self.device.create_buffer(&descriptor);
-        self.faults.check()?;
+        self.errors.check()?;
         self.held_bytes.update(|held| held + size);
         Ok(buffer)
     }
@@ -120,7 +126,7 @@ fn size_class(size_bytes: u64) -> u64 {
     size.next_multiple_of(size.next_power_of_two() / 8)
 }
 
-impl Deref for Lease {
+impl Deref for DeviceBuffer {
     type Target = wgpu::Buffer;
 
     fn deref(&self) -> &wgpu::Buffer {
@@ -128,9 +134,9 @@ impl Deref for Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        if self.purpose == Purpose::Resident || self.buffer.size() > MAX_IDLE_BYTES {
+        if self.purpose == BufferPurpose::Resident || self.buffer.size() > MAX_IDLE_BYTES {
             self.memory.forget(&self.buffer);
         } else {
             self.memory.keep_idle(self.buffer.clone());

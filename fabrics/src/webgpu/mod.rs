@@ -2,9 +2,9 @@
 
 mod adapter;
 mod device;
-mod faults;
+mod errors;
 mod memory;
-mod session;
+mod resident;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -18,9 +18,9 @@ use joulemux_kernels::decode::Plan;
 use joulemux_kernels::wgsl::{KernelSet, Semantics};
 
 use self::device::Device;
-use self::session::{GemmKernel, Model, Session, SoftmaxKernel};
-use self::threads::Threads;
-use crate::conform::Outcome;
+use self::resident::{GemmKernel, ResidentBuffers, SoftmaxKernel, WebgpuDecoder};
+use self::threads::DriverThreads;
+use crate::fabric::Outcome;
 use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
 
 pub(crate) use self::adapter::discover;
@@ -31,7 +31,7 @@ struct Webgpu {
     /// The variants, in order of preference.
     sets: Vec<KernelSet>,
     device: Rc<Device>,
-    threads: Threads,
+    threads: DriverThreads,
 }
 
 impl Fabric for Webgpu {
@@ -58,27 +58,27 @@ impl Fabric for Webgpu {
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
-        Ok(Box::new(GemmKernel::load(Session::new(&self.device), b)?))
+        Ok(Box::new(GemmKernel::load(ResidentBuffers::new(&self.device), b)?))
     }
 
     fn gemm_f32(&self, b: Matrix<'_, f32>) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
-        Ok(Box::new(GemmKernel::load(Session::new(&self.device), b)?))
+        Ok(Box::new(GemmKernel::load(ResidentBuffers::new(&self.device), b)?))
     }
 
     fn softmax(&self, cols: usize) -> Result<Box<dyn Kernel<f32, f32>>, FabricError> {
-        Ok(Box::new(SoftmaxKernel::new(Session::new(&self.device), cols)))
+        Ok(Box::new(SoftmaxKernel::new(ResidentBuffers::new(&self.device), cols)))
     }
 
     fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
-        Ok(Box::new(Model::load(Session::new(&self.device), plan)?))
+        Ok(Box::new(WebgpuDecoder::load(ResidentBuffers::new(&self.device), plan)?))
     }
 
     fn own_cases(&self) -> Result<Vec<Outcome>, FabricError> {
         let semantics = Semantics::committed();
         let mut results = vec![0; semantics.result_len()];
-        Session::new(&self.device).run(&semantics.job(self.device.target), cast_slice_mut(&mut results))?;
-        let judged = semantics.judge(&results).into_iter();
-        Ok(judged
+        ResidentBuffers::new(&self.device).run(&semantics.job(self.device.target), cast_slice_mut(&mut results))?;
+        let compared = semantics.judge(&results).into_iter();
+        Ok(compared
             .map(|(case, difference)| Outcome { name: case.name.clone(), required: case.required, difference })
             .collect())
     }

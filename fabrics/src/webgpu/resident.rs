@@ -13,12 +13,12 @@ use super::device::{Buffers, Device};
 use crate::{Decoder, FabricError, Kernel};
 
 /// The resident buffers that a series of jobs shares. Dropping it frees them.
-pub(super) struct Session {
+pub(super) struct ResidentBuffers {
     resident: Buffers,
     device: Rc<Device>,
 }
 
-impl Session {
+impl ResidentBuffers {
     pub(super) fn new(device: &Rc<Device>) -> Self {
         Self { resident: Buffers::new(), device: Rc::clone(device) }
     }
@@ -33,78 +33,89 @@ impl Session {
 }
 
 pub(super) struct GemmKernel<T> {
-    session: Session,
+    buffers: ResidentBuffers,
     gemm: Gemm<T>,
 }
 
 impl<T: Operand> GemmKernel<T> {
-    pub(super) fn load(mut session: Session, b: Matrix<'_, T>) -> Result<Self, FabricError> {
-        let gemm = Gemm::new(session.target(), b.rows(), b.cols());
-        gemm.upload_jobs(b).try_for_each(|job| session.run(&job, &mut []))?;
-        Ok(Self { session, gemm })
+    pub(super) fn load(mut buffers: ResidentBuffers, b: Matrix<'_, T>) -> Result<Self, FabricError> {
+        let gemm = Gemm::new(buffers.target(), b.rows(), b.cols());
+        for job in gemm.upload_jobs(b) {
+            buffers.run(&job, &mut [])?;
+        }
+        Ok(Self { buffers, gemm })
     }
 }
 
 impl<T: Operand, Output: Pod> Kernel<T, Output> for GemmKernel<T> {
     fn run(&mut self, rows: &[T], out: &mut [Output]) -> Result<(), FabricError> {
-        self.gemm.jobs(rows).try_for_each(|job| self.session.run(&job, cast_slice_mut(out)))
+        for job in self.gemm.jobs(rows) {
+            self.buffers.run(&job, cast_slice_mut(out))?;
+        }
+        Ok(())
     }
 }
 
 pub(super) struct SoftmaxKernel {
-    session: Session,
+    buffers: ResidentBuffers,
     cols: usize,
 }
 
 impl SoftmaxKernel {
-    pub(super) fn new(session: Session, cols: usize) -> Self {
-        Self { session, cols }
+    pub(super) fn new(buffers: ResidentBuffers, cols: usize) -> Self {
+        Self { buffers, cols }
     }
 }
 
 impl Kernel<f32, f32> for SoftmaxKernel {
     fn run(&mut self, rows: &[f32], out: &mut [f32]) -> Result<(), FabricError> {
-        let mut jobs = wgsl::softmax_jobs(self.session.target(), rows, self.cols);
-        jobs.try_for_each(|job| self.session.run(&job, cast_slice_mut(out)))
+        for job in wgsl::softmax_jobs(self.buffers.target(), rows, self.cols) {
+            self.buffers.run(&job, cast_slice_mut(out))?;
+        }
+        Ok(())
     }
 }
 
-pub(super) struct Model {
-    session: Session,
+pub(super) struct WebgpuDecoder {
+    buffers: ResidentBuffers,
     plan: Arc<Plan>,
     cache: Cache,
 }
 
-impl Model {
-    pub(super) fn load(mut session: Session, plan: &Arc<Plan>) -> Result<Self, FabricError> {
-        session.device.memory.free_idle();
-        session.device.memory.check_room(plan.weight_bytes())?;
-        wgsl::upload_jobs(session.target(), plan).try_for_each(|job| session.run(&job?, &mut []))?;
-        Ok(Self { cache: Cache::new(session.target(), *plan.shape()), plan: Arc::clone(plan), session })
+impl WebgpuDecoder {
+    pub(super) fn load(mut buffers: ResidentBuffers, plan: &Arc<Plan>) -> Result<Self, FabricError> {
+        buffers.device.memory.free_idle();
+        buffers.device.memory.check_room(plan.weight_bytes())?;
+        for job in wgsl::upload_jobs(buffers.target(), plan) {
+            buffers.run(&job?, &mut [])?;
+        }
+        Ok(Self { cache: Cache::new(buffers.target(), *plan.shape()), plan: Arc::clone(plan), buffers })
     }
 }
 
-impl Decoder for Model {
+impl Decoder for WebgpuDecoder {
     fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
-        self.session.run(&wgsl::step_job(self.session.target(), &self.plan, rows), cast_slice_mut(logits))
+        self.buffers.run(&wgsl::step_job(self.buffers.target(), &self.plan, rows), cast_slice_mut(logits))
     }
 
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError> {
         let mut rows = KvRows::zeroed(self.plan.shape(), positions.clone());
         for piece in self.cache.pieces(slot, positions) {
             let mut bytes = vec![0; self.cache.size_bytes(&piece)];
-            self.session.run(&self.cache.read_job(&piece), &mut bytes)?;
+            self.buffers.run(&self.cache.read_job(&piece), &mut bytes)?;
             self.cache.unpack(&piece, &bytes, &mut rows);
         }
         Ok(rows)
     }
 
     fn write_kv(&mut self, slot: Slot, rows: &KvRows) -> Result<(), FabricError> {
-        let mut pieces = self.cache.pieces(slot, rows.positions.clone());
-        pieces.try_for_each(|piece| self.session.run(&self.cache.write_job(&piece, rows), &mut []))
+        for piece in self.cache.pieces(slot, rows.positions.clone()) {
+            self.buffers.run(&self.cache.write_job(&piece, rows), &mut [])?;
+        }
+        Ok(())
     }
 
     fn release(&mut self, slot: Slot) {
-        self.session.resident.retain(|name, _| !matches!(*name, Buffer::Cache { slot: owner, .. } if owner == slot.0));
+        self.buffers.resident.retain(|name, _| !matches!(*name, Buffer::Cache { slot: owner, .. } if owner == slot.0));
     }
 }

@@ -1,6 +1,5 @@
 //! Faults and splits that no caller can bring about. The rest is in `tests/it/webgpu.rs`.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::{Plan, Row, Shape, Slot, seeded_plan};
@@ -9,7 +8,7 @@ use joulemux_kernels::{Matrix, random};
 use wgpu::{AdapterInfo, Backend, DeviceType};
 
 use super::memory::MAX_IDLE_BYTES;
-use super::session::Session;
+use super::resident::ResidentBuffers;
 use super::{Webgpu, adapter, threads};
 use crate::conform::{self, Outcome};
 use crate::{Fabric, FabricError, RunError, Sequences, Silicon};
@@ -23,9 +22,7 @@ fn open_with(target: Target, capacity_bytes: u64) -> Option<Webgpu> {
         Ok((Some(outcome), _)) => format!("the driver is refused: {outcome:?}"),
         Err(unavailable) => unavailable.reason,
     };
-    let required = std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
-    assert!(!required.split(',').any(|name| name == "webgpu"), "webgpu is required, but {reason}");
-    let _ = writeln!(std::io::stderr(), "skipped: {}: {reason}", std::thread::current().name().unwrap_or_default());
+    joulemux_testing::skip("webgpu", reason);
     None
 }
 
@@ -34,7 +31,9 @@ fn open(capacity_bytes: u64) -> Option<Webgpu> {
 }
 
 fn model(vocabulary: usize) -> Arc<Plan> {
-    let (heads, kv_heads, head_dim) = (4, 4, 64);
+    let heads = 4;
+    let kv_heads = 4;
+    let head_dim = 64;
     let shape = Shape { layers: 2, hidden: 64, intermediate: 64, heads, kv_heads, head_dim, vocabulary, context: 4096 };
     Arc::new(seeded_plan(shape, 1, 0, true).unwrap())
 }
@@ -65,7 +64,8 @@ fn a_lost_device_gives_errors_and_no_output() {
     let Some(fabric) = open(u64::MAX) else { return };
     let mut gemm = fabric.gemm_i8(Matrix::new(&[2], 1)).unwrap();
     let mut decoder = fabric.decoder(&model(8)).unwrap();
-    let (mut product, mut logits) = ([0], [0; 8]);
+    let mut product = [0];
+    let mut logits = [0; 8];
     gemm.run(&[3], &mut product).unwrap();
     decoder.step(&token(0), &mut logits).unwrap();
     let logits_before = logits;
@@ -90,7 +90,7 @@ fn work_that_is_dropped_in_silence_gives_no_output() {
     let Some(fabric) = open(u64::MAX) else { return };
     fabric.device.device.on_uncaptured_error(Arc::new(drop));
     let mut out = [UNTOUCHED; 16];
-    let outcome = Session::new(&fabric.device).run(&invalid_job(&fabric), &mut out);
+    let outcome = ResidentBuffers::new(&fabric.device).run(&invalid_job(&fabric), &mut out);
     assert!(matches!(&outcome, Err(FabricError::Lost(text)) if text.contains("not finished")), "{outcome:?}");
     assert_eq!(out, [UNTOUCHED; 16]);
 }
@@ -101,7 +101,7 @@ fn a_thousand_rejected_jobs_leave_no_trace() {
     let job = invalid_job(&fabric);
     for _ in 0..1000 {
         let mut out = [UNTOUCHED; 16];
-        let outcome = Session::new(&fabric.device).run(&job, &mut out);
+        let outcome = ResidentBuffers::new(&fabric.device).run(&job, &mut out);
         assert!(matches!(&outcome, Err(FabricError::Driver(text)) if text.contains("65535")), "{outcome:?}");
         assert_eq!((out, fabric.usage().device_bytes), ([UNTOUCHED; 16], 0));
     }
@@ -134,16 +134,16 @@ fn the_pool_is_bounded() {
         let mut job = softmax_jobs(fabric.device.target, &[1.0], 1).next().unwrap();
         job.launches.clear();
         job.scratch[1].1 = mebibytes << 21;
-        Session::new(&fabric.device).run(&job, &mut [0; 4]).unwrap();
+        ResidentBuffers::new(&fabric.device).run(&job, &mut [0; 4]).unwrap();
         assert!((1..=MAX_IDLE_BYTES).contains(&fabric.usage().device_bytes));
     }
 }
 
 #[test]
 fn our_other_threads_are_not_taken_for_the_drivers() {
-    let is_a_drivers = |name: &str| threads::is_a_drivers(name, "jmx-webgpu:0", "joulemux");
-    assert!(["llvmpipe-0", "joulemu:disk$0", "jmx-webgpu:0"].into_iter().all(is_a_drivers));
-    assert!(!["jmx-cpu-1", "jmx-webgpu:1", "joulemux"].into_iter().any(is_a_drivers));
+    let is_driver_thread = |name: &str| threads::is_driver_thread(name, "jmx-webgpu:0", "joulemux");
+    assert!(["llvmpipe-0", "joulemu:disk$0", "jmx-webgpu:0"].into_iter().all(is_driver_thread));
+    assert!(!["jmx-cpu-1", "jmx-webgpu:1", "joulemux"].into_iter().any(is_driver_thread));
 }
 
 fn adapter_info(device_type: DeviceType, name: &str, pci_address: &str) -> AdapterInfo {

@@ -5,25 +5,25 @@ use std::collections::HashSet;
 use std::fs;
 use std::sync::{Mutex, PoisonError};
 
+use joulemux_util::thread::NAME_PREFIX;
+
 use crate::cpu_time::ThreadClock;
 
-/// Every thread that joulemux starts has a name that begins with this.
-const OWN_PREFIX: &str = "jmx-";
-
 /// Each thread's clock and its last reading, which stands once the thread has ended.
-pub(super) struct Threads(Vec<(ThreadClock, Cell<u64>)>);
+pub(super) struct DriverThreads(Vec<(ThreadClock, Cell<u64>)>);
 
-impl Threads {
+impl DriverThreads {
     /// The calling thread, and the threads that a driver starts during `start`.
     pub(super) fn started_by<T>(start: impl FnOnce() -> T) -> (T, Self) {
         // One driver starts at a time, or the threads of two could not be told apart.
         static STARTING: Mutex<()> = Mutex::new(());
-        let _alone = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _starting = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
         let before = thread_ids();
         let started = start();
 
-        let (caller, main) = (name("thread-self"), name("self"));
-        let of_the_driver = |id: &&libc::pid_t| is_a_drivers(&name(&format!("self/task/{id}")), &caller, &main);
+        let caller = name("thread-self");
+        let main = name("self");
+        let of_the_driver = |id: &&libc::pid_t| is_driver_thread(&name(&format!("self/task/{id}")), &caller, &main);
         let after = thread_ids();
         let drivers = after.difference(&before).filter(of_the_driver).map(|&id| ThreadClock::of_thread(id));
         (started, Self(drivers.chain([ThreadClock::current()]).map(|clock| (clock, Cell::new(0))).collect()))
@@ -38,9 +38,9 @@ impl Threads {
     }
 }
 
-/// Judges a new thread by its name, which is its parent's until it takes one of its own.
-pub(super) fn is_a_drivers(name: &str, caller: &str, main: &str) -> bool {
-    name == caller || (name != main && !name.starts_with(OWN_PREFIX))
+/// Tells a new thread by its name, which is its parent's until it takes one of its own.
+pub(super) fn is_driver_thread(name: &str, caller: &str, main: &str) -> bool {
+    name == caller || (name != main && !name.starts_with(NAME_PREFIX))
 }
 
 fn thread_ids() -> HashSet<libc::pid_t> {

@@ -38,8 +38,11 @@ fn the_hard_cases_have_their_right_values(fabric: &dyn Fabric) {
 on_every_fabric!(the_hard_cases_have_their_right_values);
 
 fn f32_gemm_is_as_accurate_as_a_blas(fabric: &dyn Fabric) {
-    let (m, k, n) = (4, 4096, 6);
-    let (a, b) = (random::floats(1, m * k, [-2, 1]), random::floats(2, k * n, [-2, 1]));
+    let m = 4;
+    let k = 4096;
+    let n = 6;
+    let a = random::floats(1, m * k, [-2, 1]);
+    let b = random::floats(2, k * n, [-2, 1]);
     let exact =
         (0..m * n).map(|at| (0..k).map(|i| f64::from(a[at / n * k + i]) * f64::from(b[i * n + at % n])).sum::<f64>());
     let plan = TensorPlan::gemm(floats([m, k], a.clone()), floats([k, n], b.clone())).unwrap();

@@ -8,18 +8,12 @@ use joulemux_kernels::decode::{SeededHeads, Shape, Slot};
 use joulemux_kernels::{Tensor, TensorPlan, Values, random};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::{Config, TestRunner};
 
 use crate::support::{assert_same_bytes, on_every_fabric, reference};
 
 fn check<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value)) {
-    let config = Config {
-        cases,
-        rng_seed: RngSeed::Fixed(7),
-        failure_persistence: None,
-        max_shrink_iters: 32,
-        ..Config::default()
-    };
+    let config = Config { max_shrink_iters: 32, ..joulemux_testing::proptest_config(cases) };
     let test = |value| {
         property(value);
         Ok(())
@@ -31,13 +25,13 @@ fn assert_agrees(fabric: &dyn Fabric, plan: &TensorPlan<'_>) {
     match (run_tensor(&*reference(), plan), run_tensor(fabric, plan)) {
         (Ok(expected), Ok(actual)) => assert_same_bytes(fabric, expected.bytes(), actual.bytes()),
         (Err(expected @ RunError::Refused(_)), Err(actual)) => assert_eq!(expected, actual),
-        (expected, actual) => panic!("expected {:?}, got {:?}", expected.map(drop), actual.map(drop)),
+        (expected, actual) => panic!("expected the error {:?}, got {:?}", expected.err(), actual.err()),
     }
 }
 
 /// Mostly small, but reaching past each kernel's tiles.
-fn size(most: usize) -> impl Strategy<Value = usize> {
-    prop_oneof![1..=4usize, 1..=40usize, 1..=most]
+fn size(max: usize) -> impl Strategy<Value = usize> {
+    prop_oneof![1..=4usize, 1..=40usize, 1..=max]
 }
 
 fn exponents() -> impl Strategy<Value = [i32; 2]> {
@@ -91,7 +85,8 @@ fn models() -> impl Strategy<Value = DecodeCase> {
     (1..=2usize, 1..=3usize, 1..=5usize, heads, 1..100usize, weights).prop_map(
         |(layers, hidden, intermediate, (heads, kv_heads, head_dim), vocabulary, weights)| {
             let ((seed, tied_head), spread_bits, stage) = weights;
-            let (hidden, intermediate) = (64 * hidden, 64 * intermediate);
+            let hidden = 64 * hidden;
+            let intermediate = 64 * intermediate;
             let shape = Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context: 64 };
             DecodeCase { shape, seed, spread_bits, tied_head, heads: stage, steps: Vec::new() }
         },
@@ -144,7 +139,8 @@ fn a_cache_moves_both_ways(fabric: &dyn Fabric) {
         let mut pair = [Sequences::load(fabric, &plan).unwrap(), Sequences::load(&*reference(), &plan).unwrap()];
         for position in 0..6 {
             let rows = model.rows(&[(0, position, 1, 1)]);
-            let (expected, actual) = (alone.step(&rows).unwrap(), pair[0].step(&rows).unwrap());
+            let expected = alone.step(&rows).unwrap();
+            let actual = pair[0].step(&rows).unwrap();
             assert_same_bytes(fabric, bytemuck::cast_slice(&expected), bytemuck::cast_slice(&actual));
             let moved = pair[0].read_kv(Slot(0), position..position + 1).unwrap();
             pair[1].write_kv(Slot(0), &moved).unwrap();

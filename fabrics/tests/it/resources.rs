@@ -27,7 +27,9 @@ fn a_thousand_shapes_compile_nothing_new(fabric: &dyn Fabric) {
     conform::run(fabric).unwrap();
     let compiled = fabric.usage().compilations;
     for i in 0..1000 {
-        let (m, k, n) = (1 + i % 10, 1 + 3 * (i / 10 % 10), 1 + 5 * (i / 100));
+        let m = 1 + i % 10;
+        let k = 1 + 3 * (i / 10 % 10);
+        let n = 1 + 5 * (i / 100);
         match i % 3 {
             0 => run_tensor(fabric, &TensorPlan::gemm(int8s(1, m, k), int8s(2, k, n)).unwrap()),
             1 => run_tensor(fabric, &TensorPlan::gemm(floats(m, k, 0), floats(k, n, 0)).unwrap()),
@@ -45,7 +47,8 @@ fn a_thousand_shapes_compile_nothing_new(fabric: &dyn Fabric) {
 on_every_fabric!(a_thousand_shapes_compile_nothing_new);
 
 fn refused_jobs_return_their_memory(fabric: &dyn Fabric) {
-    let (a, b) = (floats(3, 5, 100), floats(5, 3, 100));
+    let a = floats(3, 5, 100);
+    let b = floats(5, 3, 100);
     let model = small_model(16);
     let mut sequences = Sequences::load(fabric, &Arc::new(model.plan().unwrap())).unwrap();
     let mut fail_halfway = |round: u64| {
@@ -57,16 +60,21 @@ fn refused_jobs_return_their_memory(fabric: &dyn Fabric) {
             sequences.release(Slot(round));
         }
     };
-    (0..51).for_each(&mut fail_halfway);
+    for round in 0..51 {
+        fail_halfway(round);
+    }
     let settled_bytes = fabric.usage().device_bytes;
-    (51..1001).for_each(&mut fail_halfway);
+    for round in 51..1001 {
+        fail_halfway(round);
+    }
     assert_eq!(fabric.usage().device_bytes, settled_bytes);
 }
 on_every_fabric!(refused_jobs_return_their_memory);
 
 /// 151,936 × 896 bytes is more than the 128 MiB that WebGPU binds by default.
 fn a_weight_over_one_binding_is_exact(fabric: &dyn Fabric) {
-    let (a, b) = (int8s(1, 1, 896), int8s(2, 896, 151_936));
+    let a = int8s(1, 1, 896);
+    let b = int8s(2, 896, 151_936);
     let plan = TensorPlan::gemm(&a, &b).unwrap();
     let expected = run_tensor(&*reference(), &plan).unwrap();
     assert_same_bytes(fabric, expected.bytes(), run_tensor(fabric, &plan).unwrap().bytes());

@@ -1,20 +1,11 @@
 //! Opens the fabrics under test.
 
-use std::io::Write;
 use std::num::NonZeroUsize;
 
 use joulemux_fabrics::{Fabric, FabricKind, Options, discover};
 use joulemux_kernels::conformance::first_difference;
 use joulemux_kernels::cpu::Isa;
-
-/// Notes a skip, or fails if `JOULEMUX_TEST_REQUIRE` names what is missing.
-pub(crate) fn skip(name: &str, reason: &str) {
-    let required = std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
-    assert!(!required.split(',').any(|entry| entry == name), "{name} is required, but {reason}");
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    // The test harness captures `eprintln!`, but not this.
-    let _ = writeln!(std::io::stderr(), "skipped: {test}: {reason}");
-}
+pub(crate) use joulemux_testing::skip;
 
 pub(crate) fn open(kind: FabricKind, options: &Options) -> Vec<Box<dyn Fabric>> {
     match discover(kind, options).and_then(|openers| openers.into_iter().map(|open| open()).collect()) {
@@ -40,8 +31,9 @@ pub(crate) fn variants(kind: FabricKind) -> Vec<Box<dyn Fabric>> {
 }
 
 fn usable(kind: FabricKind, fabric: &dyn Fabric) -> bool {
-    let refusal = fabric.own_cases().unwrap().into_iter().find(|outcome| outcome.refuses());
-    refusal.inspect(|outcome| skip(&kind.to_string(), &format!("the driver is refused: {outcome:?}"))).is_none()
+    let Some(outcome) = fabric.own_cases().unwrap().into_iter().find(|outcome| outcome.refuses()) else { return true };
+    skip(&kind.to_string(), format!("the driver is refused: {outcome:?}"));
+    false
 }
 
 pub(crate) fn cpu(isa: Isa, threads: usize) -> Vec<Box<dyn Fabric>> {
@@ -58,7 +50,9 @@ macro_rules! on_every_fabric {
     ($check:ident) => {
         mod $check {
             fn on(kind: joulemux_fabrics::FabricKind) {
-                crate::support::variants(kind).iter().for_each(|fabric| super::$check(&**fabric));
+                for fabric in crate::support::variants(kind).iter() {
+                    super::$check(&**fabric);
+                }
             }
             #[test]
             fn cpu() {

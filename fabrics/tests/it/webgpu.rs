@@ -10,6 +10,8 @@ use joulemux_fabrics::{Fabric, FabricKind, Options, Sequences, Silicon, conform,
 use joulemux_kernels::decode::{KvRows, Row, Shape, Slot, seeded_plan};
 use joulemux_kernels::wgsl::{KernelSet, Shader};
 use joulemux_kernels::{MAX_SOFTMAX_COLS, Tensor, TensorPlan, Values, random};
+use joulemux_util::spawn_named_scoped;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::support::{assert_same_bytes, open, reference, skip, variants};
 
@@ -71,7 +73,8 @@ fn an_unknown_set_of_kernels_is_a_reason_and_a_fix() {
 fn each_variant_is_named_and_runs_pipelines_of_its_own() {
     in_child(&[(KERNELS_VARIABLE, OsStr::new(""))], || {
         for mut fabric in variants(FabricKind::Webgpu) {
-            let (opened, plan) = (fabric.info().clone(), TensorPlan::gemm(int8s(9, 20), int8s(20, 5)).unwrap());
+            let opened = fabric.info().clone();
+            let plan = TensorPlan::gemm(int8s(9, 20), int8s(20, 5)).unwrap();
             let mut names = [", workgroup kernels", ", invocation kernels"];
             if opened.silicon == Silicon::Host {
                 names.reverse();
@@ -126,10 +129,8 @@ fn the_other_set_of_kernels_passes_the_same_tests() {
     run_tests(&filters, &[(KERNELS_VARIABLE, OsStr::new(other.name()))]);
 }
 
-fn cpu_ns(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is valid for writing.
-    assert_eq!(unsafe { libc::clock_gettime(clock, &mut time) }, 0);
+fn cpu_ns(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
@@ -142,28 +143,29 @@ fn host_time_has_the_drivers_threads_and_no_others() {
     let x = Tensor::new(vec![512, 512], Values::Float32(random::floats(1, 512 * 512, [-1, 1]))).unwrap();
     let done = AtomicBool::new(false);
     let spin = || {
-        while !done.load(Ordering::Relaxed) && cpu_ns(libc::CLOCK_THREAD_CPUTIME_ID) < 1_000_000_000 {
+        while !done.load(Ordering::Relaxed) && cpu_ns(ClockId::ThreadCPUTime) < 1_000_000_000 {
             std::hint::spin_loop();
         }
-        cpu_ns(libc::CLOCK_THREAD_CPUTIME_ID)
+        cpu_ns(ClockId::ThreadCPUTime)
     };
     let measure = || {
         // Software adapters come last.
         let fabric = open(FabricKind::Webgpu, &Options::default()).pop().unwrap();
-        let before = [fabric.usage().host_cpu_ns, cpu_ns(libc::CLOCK_PROCESS_CPUTIME_ID)];
+        let charged_before_ns = fabric.usage().host_cpu_ns;
+        let spent_before_ns = cpu_ns(ClockId::ProcessCPUTime);
         let bystander_ns = thread::scope(|scope| {
-            let bystander = thread::Builder::new().name("jmx-bystander".into()).spawn_scoped(scope, spin).unwrap();
+            let bystander = spawn_named_scoped(scope, "bystander", spin).unwrap();
             run_tensor(&*fabric, &TensorPlan::gemm(&x, &x).unwrap()).unwrap();
             done.store(true, Ordering::Relaxed);
             bystander.join().unwrap()
         });
-        let charged_ns = fabric.usage().host_cpu_ns - before[0];
-        let spent_ns = cpu_ns(libc::CLOCK_PROCESS_CPUTIME_ID) - before[1] - bystander_ns;
+        let charged_ns = fabric.usage().host_cpu_ns - charged_before_ns;
+        let spent_ns = cpu_ns(ClockId::ProcessCPUTime) - spent_before_ns - bystander_ns;
         assert!(charged_ns.abs_diff(spent_ns) < spent_ns / 20, "charged {charged_ns} ns of {spent_ns}");
     };
     in_child(&[], || {
         thread::scope(|scope| {
-            _ = thread::Builder::new().name("jmx-webgpu:0".into()).spawn_scoped(scope, measure).unwrap()
+            spawn_named_scoped(scope, "webgpu:0", measure).unwrap();
         });
     });
 }
@@ -202,7 +204,8 @@ fn a_cache_over_one_binding_is_exact() {
         let mut cache = KvRows::zeroed(&shape, 0..2050);
         for (index, (key, value)) in cache.keys.iter_mut().zip(&mut cache.values).enumerate() {
             let bits = random::random64(1, index as u64);
-            (*key, *value) = (bits as i16 >> 3, (bits >> 16) as i16 >> 4);
+            *key = bits as i16 >> 3;
+            *value = (bits >> 16) as i16 >> 4;
         }
         assert_attends_alike(&*fabric, shape, &cache);
     }
@@ -293,7 +296,8 @@ mod either_set {
             let shape = Shape { kv_heads: 1, ..SMALL };
             let mut cache = KvRows::zeroed(&shape, 0..shape.context as u32 - 2);
             for (index, (key, value)) in cache.keys.iter_mut().zip(&mut cache.values).enumerate() {
-                (*key, *value) = ([4096, 0, -4096, 1][index % 4], [2048, -2048, 2047, -1][index % 4]);
+                *key = [4096, 0, -4096, 1][index % 4];
+                *value = [2048, -2048, 2047, -1][index % 4];
             }
             cache.key_exponents.fill(10);
             cache.value_exponents.fill(12);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Longer outputs are committed as a digest, to keep the corpus small.
-const MAX_SPELLED_OUT_BYTES: usize = 4096;
+const MAX_INLINE_BYTES: usize = 4096;
 
 /// The bytes that a case must give.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub enum Expected {
 impl Expected {
     /// What to commit for this output.
     pub fn of(output: &[u8]) -> Self {
-        if output.len() <= MAX_SPELLED_OUT_BYTES {
+        if output.len() <= MAX_INLINE_BYTES {
             Self::Base64(BASE64_STANDARD.encode(output))
         } else {
             Self::Sha256(hex::encode(Sha256::digest(output)))
@@ -35,7 +35,10 @@ impl Expected {
             }
             Self::Sha256(expected) => {
                 let actual = hex::encode(Sha256::digest(output));
-                (actual != *expected).then(|| format!("the output's SHA-256 is {actual}, expected {expected}"))
+                if actual == *expected {
+                    return None;
+                }
+                Some(format!("the output's SHA-256 is {actual}, expected {expected}"))
             }
         }
     }

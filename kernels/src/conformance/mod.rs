@@ -1,4 +1,4 @@
-//! The committed corpus of conformance cases, and the comparison that judges a fabric by it.
+//! The committed corpus of conformance cases, and the comparison of results with it.
 //!
 //! `corpus/cases.json` holds the inputs and the expected refusals, and `corpus/expected.json` the
 //! bytes that the reference gives for the rest.

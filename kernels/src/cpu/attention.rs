@@ -61,7 +61,8 @@ struct Sums {
 
 /// Writes the result of each of up to [`MAX_QUERIES`] queries. `scratch` is reused between calls.
 pub(super) fn attend(isa: Isa, queries: &mut [Query<'_>], cache: &HeadCache, scratch: &mut Vec<Scores>) {
-    let (count, head_dim) = (queries.len(), queries[0].values.len());
+    let count = queries.len();
+    let head_dim = queries[0].values.len();
     let visible = queries.iter().map(|query| query.visible).max().expect("a tile has a query");
     let rows = queries.iter().map(|query| query.values).collect::<Vec<_>>().concat();
     let tile = Tile { isa, queries, rows, cache, pages: &cache.pages[..visible.div_ceil(PAGE_POSITIONS)], head_dim };
@@ -126,7 +127,8 @@ impl Tile<'_> {
         let mut tops = [Tops::NONE; MAX_QUERIES];
         for ((query, scores), tops) in self.queries.iter().zip(scores).zip(&mut tops) {
             let seen = query.seen_in(span);
-            let (keys, values) = (&self.cache.key_exponents[seen.clone()], &self.cache.value_exponents[seen]);
+            let keys = &self.cache.key_exponents[seen.clone()];
+            let values = &self.cache.value_exponents[seen];
             *tops = dots_to_scores(&mut scores.0, query.exponent, keys, values);
         }
         tops
@@ -187,10 +189,16 @@ impl Tops {
 
 impl Sums {
     fn plus(mut self, other: Self) -> Self {
-        self.denominators.iter_mut().zip(other.denominators).for_each(|(sum, term)| *sum += term);
-        self.weights.iter_mut().zip(other.weights).for_each(|(sum, term)| *sum += term);
+        for (sum, term) in self.denominators.iter_mut().zip(other.denominators) {
+            *sum += term;
+        }
+        for (sum, term) in self.weights.iter_mut().zip(other.weights) {
+            *sum += term;
+        }
         let numerators: &mut [i64] = cast_slice_mut(&mut self.numerators);
-        numerators.iter_mut().zip(cast_slice::<_, i64>(&other.numerators)).for_each(|(sum, term)| *sum += term);
+        for (sum, term) in numerators.iter_mut().zip(cast_slice::<_, i64>(&other.numerators)) {
+            *sum += term;
+        }
         self
     }
 }
@@ -219,7 +227,8 @@ fn multiply_page(
 fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], value_exponents: &[u8]) -> Tops {
     #[inline(always)]
     fn convert(dots: &mut [i32], keys: &[u8], values: &[u8], score: impl Fn(i32, i32) -> i32) -> Tops {
-        let (mut top, mut top_with_value) = (i32::MIN, i32::MIN);
+        let mut top = i32::MIN;
+        let mut top_with_value = i32::MIN;
         for ((dot, &key_exponent), &value_exponent) in dots.iter_mut().zip(keys).zip(values) {
             *dot = score(*dot, key_exponent.into());
             top = top.max(*dot);
@@ -228,15 +237,15 @@ fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], v
         Tops { score: top >> 16, with_value: top_with_value >> 16 }
     }
 
-    let most_shift = 16 - query_exponent;
-    if i32::from(key_exponents.iter().fold(0, |most, &exponent| exponent.max(most))) <= most_shift {
+    let max_shift = 16 - query_exponent;
+    if i32::from(key_exponents.iter().fold(0, |max, &exponent| exponent.max(max))) <= max_shift {
         return convert(dots, key_exponents, value_exponents, |dot, key| {
-            round_shift_32(dot, most_shift.wrapping_sub(key))
+            round_shift_32(dot, max_shift.wrapping_sub(key))
         });
     }
     convert(dots, key_exponents, value_exponents, |dot, key| {
         // Clamping before a left shift saturates in 32 bits.
-        let shift = most_shift.wrapping_sub(key);
+        let shift = max_shift.wrapping_sub(key);
         let left = shift.wrapping_neg().max(0) as u32;
         let limit = (1i32 << 30).wrapping_shr(left);
         round_shift_32(dot, shift.max(0)).min(limit).max(limit.wrapping_neg()).wrapping_shl(left)
@@ -247,10 +256,12 @@ fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], v
 #[inline(always)]
 fn scores_to_weights(scores: &mut [i32], value_exponents: &[u8], tops: Tops, ends: &mut [[i32; 2]]) -> (u64, u64) {
     look_up(&tables().exp2, scores.iter().map(|&score| score as u32 >> 6), ends);
-    let (mut denominator, mut weight_sum) = (WeightSum::default(), WeightSum::default());
+    let mut denominator = WeightSum::default();
+    let mut weight_sum = WeightSum::default();
     for ((score, &value_exponent), &ends) in scores.iter_mut().zip(value_exponents).zip(&*ends) {
         // One more bit than a weight has lets it be rounded after the shift.
-        let (doubled, whole) = ((between(ends, *score as u32, 6) as u32) << (WEIGHT_BITS - 22), *score >> 16);
+        let doubled = (between(ends, *score as u32, 6) as u32) << (WEIGHT_BITS - 22);
+        let whole = *score >> 16;
         let weight = |gap: i32| doubled.unbounded_shr(gap as u32).wrapping_add(1) >> 1;
         let value_weight = weight(tops.with_value.wrapping_sub(whole).wrapping_sub(value_exponent.into()));
         *score = value_weight as i32;
@@ -284,7 +295,8 @@ impl WeightSum {
 #[inline(always)]
 fn split(weights: &[i32; PAGE_POSITIONS], [high, low]: &mut [[i16; PAGE_POSITIONS]; 2]) {
     for ((high, low), &weight) in high.iter_mut().zip(low).zip(weights) {
-        (*high, *low) = ((weight >> PLANE_BITS) as i16, (weight & ((1 << PLANE_BITS) - 1)) as i16);
+        *high = (weight >> PLANE_BITS) as i16;
+        *low = (weight & ((1 << PLANE_BITS) - 1)) as i16;
     }
 }
 

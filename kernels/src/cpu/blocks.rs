@@ -30,13 +30,14 @@ pub(super) struct BlockSize {
 impl BlockSize {
     /// For `[rows, depth] × [depth, cols]`, where a block rereads `col_bytes` for each of its columns.
     pub(super) fn new(rows: usize, depth: usize, cols: usize, col_bytes: usize) -> Self {
-        let (threads, most_blocks) = (rayon::current_num_threads(), (rows * depth * cols / MIN_BLOCK_WORK).max(1));
+        let threads = rayon::current_num_threads();
+        let max_blocks = (rows * depth * cols / MIN_BLOCK_WORK).max(1);
         let cached_cols = (PACKED_BYTES / col_bytes / COLS_MULTIPLE).max(1) * COLS_MULTIPLE;
         if rows <= MAX_STREAMING_ROWS {
-            let blocks = cols.div_ceil(2 * cached_cols).next_multiple_of(threads).min(most_blocks);
+            let blocks = cols.div_ceil(2 * cached_cols).next_multiple_of(threads).min(max_blocks);
             return Self { rows, cols: cols.div_ceil(blocks).next_multiple_of(LANES) };
         }
-        let wanted = most_blocks.min(BLOCKS_PER_THREAD * threads);
+        let wanted = max_blocks.min(BLOCKS_PER_THREAD * threads);
         let block_cols = cols.div_ceil(wanted).next_multiple_of(COLS_MULTIPLE).min(cached_cols);
         let row_blocks = wanted.div_ceil(cols.div_ceil(block_cols));
         Self { rows: rows.div_ceil(row_blocks).next_multiple_of(ROWS_MULTIPLE), cols: block_cols }
@@ -56,12 +57,12 @@ impl BlockSize {
 
     /// As [`BlockSize::new`], for a kernel that keeps a band of rows in the L2 cache and streams the packed operand.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn banded(rows: usize, depth: usize, cols: usize, most_rows: usize) -> Self {
+    pub(super) fn banded(rows: usize, depth: usize, cols: usize, max_rows: usize) -> Self {
         const MAX_VALUES: usize = 64 * 256;
-        let bands = rows.div_ceil(most_rows);
+        let bands = rows.div_ceil(max_rows);
         let wanted = (rows * depth * cols / MIN_BLOCK_WORK).clamp(1, BLOCKS_PER_THREAD * rayon::current_num_threads());
         let block_cols = cols.div_ceil(wanted.div_ceil(bands)).next_multiple_of(COLS_MULTIPLE);
-        Self { rows: rows.div_ceil(bands), cols: block_cols.min(MAX_VALUES / most_rows) }
+        Self { rows: rows.div_ceil(bands), cols: block_cols.min(MAX_VALUES / max_rows) }
     }
 }
 
@@ -81,10 +82,13 @@ pub(super) fn for_each_block<T: Send>(
 ) {
     let mut blocks = Vec::new();
     for (band, out) in out.chunks_mut(size.rows * cols).enumerate() {
-        let (first, first_row) = (blocks.len(), band * size.rows);
+        let first = blocks.len();
+        let first_row = band * size.rows;
         blocks.extend((0..cols).step_by(size.cols).map(|first_col| Block { first_row, first_col, rows: Vec::new() }));
         for row in out.chunks_exact_mut(cols) {
-            blocks[first..].iter_mut().zip(row.chunks_mut(size.cols)).for_each(|(block, part)| block.rows.push(part));
+            for (block, part) in blocks[first..].iter_mut().zip(row.chunks_mut(size.cols)) {
+                block.rows.push(part);
+            }
         }
     }
     blocks.into_par_iter().with_max_len(1).for_each(&compute);

@@ -17,16 +17,16 @@ impl<T: Pod> Buffer<T> {
     pub(super) fn zeroed(len: usize) -> Self {
         let size_bytes = len * size_of::<T>();
         // The spare page lets the slice start on a page's boundary. What is never touched costs nothing.
-        match (size_bytes >= HUGE_PAGE_BYTES).then(|| MmapMut::map_anon(size_bytes + HUGE_PAGE_BYTES)) {
-            Some(Ok(map)) => {
-                let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
-                // It is only advice, which a kernel without huge pages declines. A last part would take a whole one.
-                #[cfg(target_os = "linux")]
-                let _ = map.advise_range(memmap2::Advice::HugePage, start, size_bytes - size_bytes % HUGE_PAGE_BYTES);
-                Self::Mapped { map, bytes: start..start + size_bytes }
-            }
-            _ => Self::Heap(vec![T::zeroed(); len]),
+        if size_bytes >= HUGE_PAGE_BYTES
+            && let Ok(map) = MmapMut::map_anon(size_bytes + HUGE_PAGE_BYTES)
+        {
+            let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
+            // It is only advice, which a kernel without huge pages declines. A last part would take a whole one.
+            #[cfg(target_os = "linux")]
+            let _ = map.advise_range(memmap2::Advice::HugePage, start, size_bytes - size_bytes % HUGE_PAGE_BYTES);
+            return Self::Mapped { map, bytes: start..start + size_bytes };
         }
+        Self::Heap(vec![T::zeroed(); len])
     }
 }
 

@@ -62,7 +62,8 @@ impl Decoder {
     /// Runs one step. `logits` has a row for each row that wants one.
     pub fn step(&mut self, rows: &[Row], logits: &mut [i32]) {
         let plan = Arc::clone(&self.plan);
-        let (isa, hidden) = (self.isa, plan.shape().hidden);
+        let isa = self.isa;
+        let hidden = plan.shape().hidden;
         self.compute_angles(rows);
         let mut count = rows.len();
         for &op in plan.ops() {
@@ -71,8 +72,8 @@ impl Decoder {
                 Op::Embed { linear } => {
                     for (row, residual) in rows.iter().zip(sized(&mut r.residual, count * hidden).chunks_mut(hidden)) {
                         let token = row.token as usize;
-                        let (weights, scale) =
-                            (self.weights.get(linear).column(token), plan.linears()[linear].scales[token]);
+                        let weights = self.weights.get(linear).column(token);
+                        let scale = plan.linears()[linear].scales[token];
                         with_simd!(isa, |simd| stages::embed(simd, weights, scale, residual));
                     }
                 }
@@ -118,10 +119,15 @@ impl Decoder {
     }
 
     fn linear(&mut self, index: usize, epilogue: Epilogue, count: usize, logits: &mut [i32]) {
-        let (isa, r, tables) = (self.isa, &mut self.registers, tables());
-        let (linear, weights) = (&self.plan.linears()[index], self.weights.get(index));
-        let (input, exponents) = (r.activation[..count * linear.inputs].as_chunks().0, &r.activation_exponents);
-        let (scales, len) = (&linear.scales, count * linear.outputs());
+        let isa = self.isa;
+        let r = &mut self.registers;
+        let tables = tables();
+        let linear = &self.plan.linears()[index];
+        let weights = self.weights.get(index);
+        let input = r.activation[..count * linear.inputs].as_chunks().0;
+        let exponents = &r.activation_exponents;
+        let scales = &linear.scales;
+        let len = count * linear.outputs();
         match epilogue {
             Epilogue::Qkv | Epilogue::Logits => {
                 let out = if epilogue == Epilogue::Qkv { sized(&mut r.qkv, len) } else { logits };
@@ -139,8 +145,12 @@ impl Decoder {
     }
 
     fn turn_and_pack(&mut self, layer: usize, count: usize) {
-        let (isa, shape, r) = (self.isa, self.plan.shape(), &mut self.registers);
-        let (width, head_dim, stage) = (shape.qkv_width(), shape.head_dim, &self.plan.head_stages()[layer]);
+        let isa = self.isa;
+        let shape = self.plan.shape();
+        let r = &mut self.registers;
+        let width = shape.qkv_width();
+        let head_dim = shape.head_dim;
+        let stage = &self.plan.head_stages()[layer];
         let per_row = (
             r.qkv[..count * width].par_chunks_mut(width),
             r.angles.par_chunks(head_dim),
@@ -160,7 +170,8 @@ impl Decoder {
     }
 
     fn append_to_caches(&mut self, layer: usize, rows: &[Row]) {
-        let (shape, r) = (self.plan.shape(), &self.registers);
+        let shape = self.plan.shape();
+        let r = &self.registers;
         let head = |index: usize| (&r.heads[index * shape.head_dim..][..shape.head_dim], r.head_exponents[index] as u8);
         for (index, row) in rows.iter().enumerate() {
             let first_key = index * (shape.heads + 2 * shape.kv_heads) + shape.heads;
@@ -172,13 +183,17 @@ impl Decoder {
     }
 
     fn attend(&mut self, layer: usize, rows: &[Row]) {
-        let (shape, r) = (self.plan.shape(), &mut self.registers);
-        let (head_dim, group) = (shape.head_dim, shape.heads / shape.kv_heads);
+        let shape = self.plan.shape();
+        let r = &mut self.registers;
+        let head_dim = shape.head_dim;
+        let group = shape.heads / shape.kv_heads;
         let mut by_kv_head: Vec<Vec<Query<'_>>> = (0..shape.kv_heads).map(|_| Vec::new()).collect();
         for (index, out) in sized(&mut r.wide, rows.len() * shape.query_width()).chunks_mut(head_dim).enumerate() {
-            let (row, head) = (index / shape.heads, index % shape.heads);
+            let row = index / shape.heads;
+            let head = index % shape.heads;
             let packed = row * (shape.heads + 2 * shape.kv_heads) + head;
-            let (values, exponent) = (&r.heads[packed * head_dim..][..head_dim], r.head_exponents[packed]);
+            let values = &r.heads[packed * head_dim..][..head_dim];
+            let exponent = r.head_exponents[packed];
             by_kv_head[head / group].push(Query { values, exponent, visible: rows[row].position as usize + 1, out });
         }
         // Tiles that read the same cache run one after another, while it is hot.

@@ -28,8 +28,16 @@ pub struct PackedI8 {
 pub(super) struct PackedLinears {
     isa: Isa,
     panels: Buffer<Int8Pairs>,
-    /// Each matrix's first step, steps per panel, and columns.
-    places: Vec<(usize, usize, usize)>,
+    extents: Vec<Extent>,
+}
+
+/// Where one matrix lies among the packed ones.
+#[derive(Clone, Copy)]
+struct Extent {
+    first_step: usize,
+    /// In each panel.
+    steps: usize,
+    cols: usize,
 }
 
 /// An int8 matrix as panels of 16 columns, each stored in the order in which it is summed.
@@ -75,7 +83,9 @@ impl PackedI8 {
         let mut widened = vec![[0; 2]; a.len() / self.depth * steps];
         let rows = widened.par_chunks_mut(steps).zip(a.par_chunks(self.depth));
         rows.with_min_len((1usize << 16).div_ceil(self.depth)).for_each(|(wide, row)| {
-            wide.as_flattened_mut().iter_mut().zip(row).for_each(|(wide, &value)| *wide = value.into());
+            for (wide, &value) in wide.as_flattened_mut().iter_mut().zip(row) {
+                *wide = value.into();
+            }
         });
         let matrix = Panels { isa: self.isa, panels: &self.panels, steps, cols: self.cols };
         matrix.product(&widened, out, 1, |_, _, sums, out| out.copy_from_slice(sums));
@@ -86,25 +96,30 @@ impl PackedLinears {
     /// Each row of a linear map becomes a column.
     pub(super) fn new(isa: Isa, linears: &[Linear]) -> io::Result<Self> {
         let len = |linear: &Linear| linear.outputs().div_ceil(LANES) * linear.inputs / 2;
-        let (mut panels, mut places, mut first) = (Buffer::zeroed(linears.iter().map(len).sum()), Vec::new(), 0);
+        let mut panels = Buffer::zeroed(linears.iter().map(len).sum());
+        let mut extents = Vec::new();
+        let mut first = 0;
         for linear in linears {
-            let (own, steps): (&mut [Int8Pairs], _) = (&mut panels[first..][..len(linear)], linear.inputs / 2);
+            let own: &mut [Int8Pairs] = &mut panels[first..][..len(linear)];
+            let steps = linear.inputs / 2;
             own.par_chunks_mut(steps).enumerate().try_for_each(|(index, panel)| {
                 let rows = linear.read_rows(index * LANES..linear.outputs().min((index + 1) * LANES))?;
                 for (lane, row) in rows.chunks_exact(linear.inputs).enumerate() {
-                    panel.iter_mut().zip(row.as_chunks().0).for_each(|(step, pair)| step.0[lane] = *pair);
+                    for (step, pair) in panel.iter_mut().zip(row.as_chunks().0) {
+                        step.0[lane] = *pair;
+                    }
                 }
                 io::Result::Ok(())
             })?;
-            places.push((first, steps, linear.outputs()));
+            extents.push(Extent { first_step: first, steps, cols: linear.outputs() });
             first += len(linear);
         }
-        Ok(Self { isa, panels, places })
+        Ok(Self { isa, panels, extents })
     }
 
     pub(super) fn get(&self, index: usize) -> Panels<'_> {
-        let (first, steps, cols) = self.places[index];
-        Panels { isa: self.isa, panels: &self.panels[first..], steps, cols }
+        let Extent { first_step, steps, cols } = self.extents[index];
+        Panels { isa: self.isa, panels: &self.panels[first_step..], steps, cols }
     }
 }
 
@@ -127,7 +142,8 @@ impl Panels<'_> {
         let size = BlockSize::new(rows.len() / steps, 2 * steps, self.cols, (2 * steps).max(256));
         let out_size = BlockSize { cols: size.cols / sums_per_value, ..size };
         for_each_block(out, self.cols / sums_per_value, out_size, |Block { first_row, first_col, rows: mut out }| {
-            let (first_col, cols) = (first_col * sums_per_value, out[0].len() * sums_per_value);
+            let first_col = first_col * sums_per_value;
+            let cols = out[0].len() * sums_per_value;
             let panel_count = cols.div_ceil(LANES);
             let panels = &self.panels[first_col / LANES * steps..][..panel_count * steps];
             let tile_rows = match out.len() {
@@ -159,6 +175,10 @@ fn multiply_tile(isa: Isa, rows: &[[i16; 2]], panels: &[Int8Pairs], steps: usize
 fn interleave(even: &[i8], odd: &[i8], step: &mut Int8Pairs) {
     match (even.first_chunk::<LANES>(), odd.first_chunk::<LANES>()) {
         (Some(even), Some(odd)) => step.0 = std::array::from_fn(|lane| [even[lane], odd[lane]]),
-        _ => step.0.iter_mut().zip(even.iter().zip(odd)).for_each(|(pair, (&even, &odd))| *pair = [even, odd]),
+        _ => {
+            for (pair, (&even, &odd)) in step.0.iter_mut().zip(even.iter().zip(odd)) {
+                *pair = [even, odd];
+            }
+        }
     }
 }

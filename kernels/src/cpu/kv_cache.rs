@@ -30,12 +30,15 @@ impl HeadCache {
             let zeroed = || vec![Int16Pairs::default(); PAGE_POSITIONS * head_dim / (2 * LANES)].into();
             Page { keys: zeroed(), values: zeroed() }
         });
-        let (page, at) = (&mut self.pages[position / PAGE_POSITIONS], position % PAGE_POSITIONS);
+        let page = &mut self.pages[position / PAGE_POSITIONS];
+        let at = position % PAGE_POSITIONS;
         for (step, pair) in page.keys[at / LANES * head_dim / 2..].iter_mut().zip(key.0.as_chunks().0) {
             step.0[at % LANES] = *pair;
         }
         for (panel, channels) in page.values.chunks_exact_mut(PAGE_POSITIONS / 2).zip(value.0.chunks_exact(LANES)) {
-            panel[at / 2].0.iter_mut().zip(channels).for_each(|(pair, &channel)| pair[at % 2] = channel);
+            for (pair, &channel) in panel[at / 2].0.iter_mut().zip(channels) {
+                pair[at % 2] = channel;
+            }
         }
         for (exponents, exponent) in [(&mut self.key_exponents, key.1), (&mut self.value_exponents, value.1)] {
             exponents.truncate(position);
@@ -45,12 +48,15 @@ impl HeadCache {
 
     /// Fills `key` and `value`, and returns their exponents.
     pub(super) fn read(&self, position: usize, key: &mut [i16], value: &mut [i16]) -> (u8, u8) {
-        let (page, at) = (&self.pages[position / PAGE_POSITIONS], position % PAGE_POSITIONS);
+        let page = &self.pages[position / PAGE_POSITIONS];
+        let at = position % PAGE_POSITIONS;
         for (step, pair) in page.keys[at / LANES * key.len() / 2..].iter().zip(key.as_chunks_mut().0) {
             *pair = step.0[at % LANES];
         }
         for (panel, channels) in page.values.chunks_exact(PAGE_POSITIONS / 2).zip(value.chunks_exact_mut(LANES)) {
-            panel[at / 2].0.iter().zip(channels).for_each(|(pair, channel)| *channel = pair[at % 2]);
+            for (pair, channel) in panel[at / 2].0.iter().zip(channels) {
+                *channel = pair[at % 2];
+            }
         }
         (self.key_exponents[position], self.value_exponents[position])
     }

@@ -81,8 +81,10 @@ fn multiply_in_two_passes<S: Simd, const REST: usize>(
     depth: usize,
     sums: &mut [[i32; LANES]],
 ) {
-    let (count, panel_bytes) = (panels.len() / depth, depth * size_of::<Int8Pairs>());
-    let (rest, second_half_bytes) = (&rows[4 * depth..], panel_bytes + panel_bytes / 2);
+    let count = panels.len() / depth;
+    let panel_bytes = depth * size_of::<Int8Pairs>();
+    let rest = &rows[4 * depth..];
+    let second_half_bytes = panel_bytes + panel_bytes / 2;
     for (p, panel) in panels.chunks_exact(depth).enumerate() {
         tile::<S, _, 4, 1, 2>(simd, rows, panel, depth, panel_bytes, &mut sums[p..], count);
         tile::<S, _, REST, 1, 2>(simd, rest, panel, depth, second_half_bytes, &mut sums[4 * count + p..], count);
@@ -102,7 +104,8 @@ fn multiply_rows<S: Simd, P: Pairs, const ROWS: usize>(
     let count = panels.len() / depth;
     let mut first = 0;
     while first < count {
-        let (panels, sums) = (&panels[first * depth..], &mut sums[first..]);
+        let panels = &panels[first * depth..];
+        let sums = &mut sums[first..];
         first += if 4 * ROWS <= S::ACCUMULATORS && count - first >= 4 {
             tile::<S, P, ROWS, 4, 1>(simd, rows, panels, depth, ahead_bytes, sums, count)
         } else if 2 * ROWS <= S::ACCUMULATORS && count - first >= 2 {

@@ -64,7 +64,8 @@ pub(super) fn suits(rows: usize, depth: usize, cols: usize) -> bool {
 
 /// `out = a × panels`, where the panels hold a matrix of `depth` rows and `cols` columns.
 pub(super) fn gemm<S: QuadSimd>(simd: S, a: &[i8], panels: &[Int8Pairs], depth: usize, cols: usize, out: &mut [i32]) {
-    let (size, steps) = (BlockSize::banded(a.len() / depth, depth, cols, S::MAX_BAND_ROWS), depth.div_ceil(2));
+    let size = BlockSize::banded(a.len() / depth, depth, cols, S::MAX_BAND_ROWS);
+    let steps = depth.div_ceil(2);
     let bands = a.par_chunks(size.rows * depth).zip(out.par_chunks_mut(size.rows * cols));
     bands.with_max_len(1).for_each(|(a, out)| {
         let band = with_simd!(@enable simd, Band::new(a, depth));
@@ -104,9 +105,12 @@ impl Segment {
         }
         // Masks in place of branches let the compiler use vectors.
         let pairs: [i16; TABLE_STEPS] = cast(values);
-        let (mut signs, mut signs_differ, mut sum) = ([0; TABLE_STEPS], [0; TABLE_STEPS], 0i16);
+        let mut signs = [0; TABLE_STEPS];
+        let mut signs_differ = [0; TABLE_STEPS];
+        let mut sum = 0i16;
         for i in 0..TABLE_STEPS {
-            let (a0, a1) = (pairs[i] << 8 >> 8, pairs[i] >> 8);
+            let a0 = pairs[i] << 8 >> 8;
+            let a1 = pairs[i] >> 8;
             signs[i] = (a0 >> 15) | 1;
             signs_differ[i] = (a0 ^ a1) >> 15;
             sum = sum.wrapping_add(a1 & signs_differ[i]);
@@ -128,7 +132,9 @@ fn multiply_block<S: QuadSimd, const PANELS: usize>(
     steps: usize,
     out: &mut [&mut [i32]],
 ) {
-    let (zero, cols, takes_turns) = (simd.splat_pair([0; 2]), out[0].len(), PANELS == NARROW_PANELS);
+    let zero = simd.splat_pair([0; 2]);
+    let cols = out[0].len();
+    let is_double_buffered = PANELS == NARROW_PANELS;
     let mut tables: [Table<S, PANELS>; 2] = [[[[zero; VARIANTS]; PANELS]; QUADS]; 2];
     let [mut table, mut next] = tables.each_mut();
     let mut sums = vec![[zero; PANELS]; out.len()];
@@ -147,16 +153,16 @@ fn multiply_block<S: QuadSimd, const PANELS: usize>(
                 }
             }
             let next_step = first_step + TABLE_STEPS;
-            is_filled = takes_turns && next_step + TABLE_STEPS <= steps && panels.len() == PANELS * steps;
+            is_filled = is_double_buffered && next_step + TABLE_STEPS <= steps && panels.len() == PANELS * steps;
             // Each row fetches a quad of a later table. All at once, they would stall the loop.
-            let mut ahead = panels.as_ptr().wrapping_add(next_step + usize::from(takes_turns) * TABLE_STEPS);
+            let mut ahead = panels.as_ptr().wrapping_add(next_step + usize::from(is_double_buffered) * TABLE_STEPS);
             for (row, (segment, sums)) in segments.iter().zip(&mut sums).enumerate() {
                 for p in 0..PANELS {
                     // SAFETY: every x86-64 processor has the instruction, and it never faults.
                     unsafe { _mm_prefetch::<_MM_HINT_T1>(ahead.wrapping_add(p.wrapping_mul(steps)).cast()) };
                 }
                 ahead = in_one_register(ahead.wrapping_add(2));
-                if takes_turns && is_filled && row < QUADS {
+                if is_double_buffered && is_filled && row < QUADS {
                     for (p, variants) in next[row].iter_mut().enumerate() {
                         let quad = panels[p * steps + next_step + 2 * row..].first_chunk().expect("the table is whole");
                         fill_quad(simd, quad, variants);
@@ -212,7 +218,8 @@ fn add_segment<S: QuadSimd, const PANELS: usize>(
     sums: &mut [S::Ints; PANELS],
 ) {
     const { assert!(size_of::<S::Ints>() == VECTOR_BYTES as usize) };
-    let (mut tile, table) = (*sums, in_one_register(table.as_ptr().cast::<S::Ints>()));
+    let mut tile = *sums;
+    let table = in_one_register(table.as_ptr().cast::<S::Ints>());
     // The compiler declines to unroll this loop, which then loses all that the method gains.
     macro_rules! add_quads {
         ($($q:literal)*) => {
@@ -252,7 +259,9 @@ mod tests {
 
     /// Returns the product, on which every instruction set agrees with the reference.
     fn agreed_product(a: &[i8], b: Matrix<'_, i8>) -> Vec<i32> {
-        let (rows, depth, cols) = (a.len() / b.rows(), b.rows(), b.cols());
+        let rows = a.len() / b.rows();
+        let depth = b.rows();
+        let cols = b.cols();
         assert!(suits(rows, depth, cols), "{rows} × {depth} × {cols} takes another path");
         let mut expected = vec![0; rows * cols];
         reference::gemm_i8(a, b, &mut expected);
@@ -279,7 +288,9 @@ mod tests {
 
     #[test]
     fn no_quad_of_extreme_values_saturates() {
-        let (values, depth, quads) = ([-128, -127, -1, 0, 127], 64, 5usize.pow(4));
+        let values = [-128, -127, -1, 0, 127];
+        let depth = 64;
+        let quads = 5usize.pow(4);
         let value = |quad: usize, k: usize| values[quad / 5usize.pow(k as u32 % 4) % 5];
         let a: Vec<i8> = (0..quads * depth).map(|i| value(i / depth, i % depth)).collect();
         let b: Vec<i8> = (0..depth * quads).map(|i| value(i % quads, i / quads)).collect();
@@ -288,7 +299,9 @@ mod tests {
 
     #[test]
     fn the_deepest_sums_are_exact() {
-        let (rows, depth, cols) = (16, 131_071, 55);
+        let rows = 16;
+        let depth = 131_071;
+        let cols = 55;
         let pairs = [[-128, -128], [127, 127], [-128, 127], [127, -128]];
         let a: Vec<i8> = (0..rows * depth).map(|i| pairs[i / depth % 4][i % depth % 2]).collect();
         let b: Vec<i8> = (0..depth * cols).map(|i| pairs[i % cols % 4][i / cols % 2]).collect();

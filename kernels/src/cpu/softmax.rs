@@ -24,18 +24,21 @@ pub fn softmax(isa: Isa, x: &[f32], cols: usize, out: &mut [f32]) {
 #[inline(always)]
 fn softmax_row(simd: impl Simd, x: &[f32], out: &mut [f32]) {
     let max = row_max(x);
-    let (mut sum_q44, ahead) = (0i64, x.len().min(MAX_PREFETCH_VALUES));
+    let mut sum_q44 = 0i64;
+    let ahead = x.len().min(MAX_PREFETCH_VALUES);
     for (run, out) in x.chunks(SUM_RUN).zip(out.chunks_mut(SUM_RUN)) {
         // Memory is idle while exponentials are computed, so fetch what comes next meanwhile.
         for offset in (ahead..ahead + run.len()).step_by(LANES) {
             simd.prefetch(run.as_ptr().wrapping_add(offset).cast());
             simd.prefetch(out.as_ptr().wrapping_add(offset).cast());
         }
-        let (mut high_sum, mut low_sum) = (0i32, 0i32);
+        let mut high_sum = 0i32;
+        let mut low_sum = 0i32;
         for (&x, y) in run.iter().zip(out) {
             *y = exp(x - max);
             let (high, low) = split_q44(*y);
-            (high_sum, low_sum) = (high_sum.wrapping_add(high), low_sum.wrapping_add(low));
+            high_sum = high_sum.wrapping_add(high);
+            low_sum = low_sum.wrapping_add(low);
         }
         sum_q44 += (i64::from(high_sum) << 22) + i64::from(low_sum);
     }
@@ -49,7 +52,8 @@ fn softmax_row(simd: impl Simd, x: &[f32], out: &mut [f32]) {
 #[inline(always)]
 fn row_max(x: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
-    let (mut maxima, (runs, rest)) = ([f32::NEG_INFINITY; 2 * LANES], x.as_chunks::<{ 2 * LANES }>());
+    let mut maxima = [f32::NEG_INFINITY; 2 * LANES];
+    let (runs, rest) = x.as_chunks::<{ 2 * LANES }>();
     for run in runs {
         for (max, &value) in maxima.iter_mut().zip(run) {
             *max = larger(*max, value);

@@ -52,7 +52,8 @@ pub(super) fn pack_narrow(x: &[i32], bits: i32, min_shift: i32, packed: &mut [i1
     let magnitudes = x.iter().fold(0, |bits, value| bits | value.unsigned_abs());
     let shift = (bit_length(magnitudes.into()) - bits).max(min_shift);
     // Adding half first could overflow, so the rounding bit is added after the shift.
-    let (round_bit, round_mask) = ((shift - 1).max(0) as u32, i32::from(shift > 0));
+    let round_bit = (shift - 1).max(0) as u32;
+    let round_mask = i32::from(shift > 0);
     for (packed, &value) in packed.iter_mut().zip(x) {
         *packed = value.wrapping_shr(shift as u32).wrapping_add(value.wrapping_shr(round_bit) & round_mask) as i16;
     }
@@ -112,7 +113,9 @@ fn unit_times_gain(packed: i32, (inverse, inverse_shift): (i64, i32), gain: i32)
 pub(super) fn head_norm(head: &mut [i32], norm: &Norm) {
     let magnitudes = head.iter().fold(0, |bits, value| bits | value.unsigned_abs());
     let shift = (bit_length(u64::from(magnitudes) << 8) - 24).max(0);
-    head.iter_mut().for_each(|value| *value = round_shift(i64::from(*value) << 8, shift) as i32);
+    for value in head.iter_mut() {
+        *value = round_shift(i64::from(*value) << 8, shift) as i32;
+    }
     let inverse = inverse_length(head, shift, norm);
     for (value, &gain) in head.iter_mut().zip(&norm.gain) {
         *value = saturate(round_shift(unit_times_gain(*value, inverse, gain), 23 - 16 - norm.exponent));
@@ -145,7 +148,9 @@ pub(super) fn rms_norm(
     }
     let repack_shift = (bit_length(magnitudes.into()) - 24).max(0);
     if repack_shift > 0 {
-        scratch.iter_mut().for_each(|value| *value = round_shift_32(*value, repack_shift));
+        for value in scratch.iter_mut() {
+            *value = round_shift_32(*value, repack_shift);
+        }
     }
     norm.exponent + repack_shift + rotate_packed(simd, scratch, activation)
 }
@@ -211,7 +216,8 @@ pub(super) fn swiglu(
     exponent: i32,
     wide: &mut [i64],
 ) {
-    let (mut outputs, mut ends) = ([[0; 2]; LOOKUP_RUN], [[0; 2]; LOOKUP_RUN]);
+    let mut outputs = [[0; 2]; LOOKUP_RUN];
+    let mut ends = [[0; 2]; LOOKUP_RUN];
     let magnitude = |gate: i32| gate.unsigned_abs().min((1 << 21) - 1);
     for ((sums, scales), wide) in
         sums.chunks(2 * LOOKUP_RUN).zip(scales.chunks(2 * LOOKUP_RUN)).zip(wide.chunks_mut(LOOKUP_RUN))
@@ -254,7 +260,8 @@ mod tests {
             let scales: [_; 8] = std::array::from_fn(|i| Scale { multiplier, shift: shift + i as i32 % 2 });
             let exact = |i: usize, bits| round_shift(widening_mul(sums[i], multiplier), scales[i].shift + 9 - bits);
             for isa in Isa::available() {
-                let (mut q16, mut residual) = ([0; 8], start);
+                let mut q16 = [0; 8];
+                let mut residual = start;
                 with_simd!(isa, |simd| store_q16(simd, &sums, &scales, -9, &mut q16));
                 with_simd!(isa, |simd| add_to_residual(simd, &sums, &scales, -9, &mut residual));
                 let added = std::array::from_fn(|i| (start[i] + exact(i, 24)).clamp(-RESIDUAL_MAX, RESIDUAL_MAX));

@@ -24,8 +24,10 @@ pub(super) fn hadamard(run: &mut [i32; ROTATION]) {
     for stride in [1, 2, 4] {
         for pair in 0..4 {
             let low = pair / stride * 2 * stride + pair % stride;
-            let (a, b) = (vectors[low], vectors[low + stride]);
-            (vectors[low], vectors[low + stride]) = (_mm256_add_epi32(a, b), _mm256_sub_epi32(a, b));
+            let a = vectors[low];
+            let b = vectors[low + stride];
+            vectors[low] = _mm256_add_epi32(a, b);
+            vectors[low + stride] = _mm256_sub_epi32(a, b);
         }
     }
     *run = cast(vectors);
@@ -40,7 +42,8 @@ fn rescale(sums: [i32; 4], scales: &[Scale; 4], exponent: i32) -> __m256i {
     let shifts = _mm256_max_epi32(_mm256_sub_epi32(scales, _mm256_set1_epi32(exponent)), _mm256_setzero_si256());
     let shifts = _mm256_srli_epi64::<32>(_mm256_min_epi32(shifts, _mm256_set1_epi32(62)));
     // A product is below 2^62, so adding that makes it positive. Doubled, it keeps its rounding bit through the shift.
-    let (bias, one) = (_mm256_set1_epi64x(1 << 62), _mm256_set1_epi64x(1));
+    let bias = _mm256_set1_epi64x(1 << 62);
+    let one = _mm256_set1_epi64x(1);
     let biased = _mm256_add_epi64(products, bias);
     let doubled = _mm256_srlv_epi64(_mm256_add_epi64(biased, biased), shifts);
     _mm256_sub_epi64(_mm256_srli_epi64::<1>(_mm256_add_epi64(doubled, one)), _mm256_srlv_epi64(bias, shifts))
@@ -50,8 +53,9 @@ fn rescale(sums: [i32; 4], scales: &[Scale; 4], exponent: i32) -> __m256i {
 #[target_feature(enable = "avx2")]
 #[inline]
 fn clamp(values: [__m256i; 2], limit: i64) -> [__m256i; 2] {
-    let (most, least) = (_mm256_set1_epi64x(limit), _mm256_set1_epi64x(-limit));
-    let margins = |x| _mm256_or_si256(_mm256_sub_epi64(most, x), _mm256_sub_epi64(x, least));
+    let max = _mm256_set1_epi64x(limit);
+    let min = _mm256_set1_epi64x(-limit);
+    let margins = |x| _mm256_or_si256(_mm256_sub_epi64(max, x), _mm256_sub_epi64(x, min));
     if _mm256_movemask_pd(cast(_mm256_or_si256(margins(values[0]), margins(values[1])))) == 0 {
         return values;
     }
@@ -61,7 +65,8 @@ fn clamp(values: [__m256i; 2], limit: i64) -> [__m256i; 2] {
 #[target_feature(enable = "avx2")]
 #[inline]
 fn rescale_run(sums: &[i32; RUN], scales: &[Scale; RUN], exponent: i32) -> [__m256i; 2] {
-    let (sums, scales) = (sums.as_chunks().0, scales.as_chunks().0);
+    let sums = sums.as_chunks().0;
+    let scales = scales.as_chunks().0;
     [rescale(sums[0], &scales[0], exponent), rescale(sums[1], &scales[1], exponent)]
 }
 
@@ -76,6 +81,7 @@ pub(super) fn store_saturated(sums: &[i32; RUN], scales: &[Scale; RUN], exponent
 #[target_feature(enable = "avx2")]
 #[inline]
 pub(super) fn add_to_residual(sums: &[i32; RUN], scales: &[Scale; RUN], exponent: i32, residual: &mut [i64; RUN]) {
-    let (old, added): ([__m256i; 2], _) = (cast(*residual), rescale_run(sums, scales, exponent));
+    let old: [__m256i; 2] = cast(*residual);
+    let added = rescale_run(sums, scales, exponent);
     *residual = cast(clamp([_mm256_add_epi64(old[0], added[0]), _mm256_add_epi64(old[1], added[1])], RESIDUAL_MAX));
 }

@@ -41,7 +41,13 @@ impl HeadStage {
     /// The norm of one head of `qkv`, if it has one.
     pub(crate) fn norm(&self, shape: &Shape, head: usize) -> Option<&Norm> {
         let Self::Norms { query, key } = self else { return None };
-        (head < shape.heads + shape.kv_heads).then_some(if head < shape.heads { query } else { key })
+        if head < shape.heads {
+            Some(query)
+        } else if head < shape.heads + shape.kv_heads {
+            Some(key)
+        } else {
+            None
+        }
     }
 }
 

@@ -39,39 +39,39 @@ pub fn seeded_plan_with(
     tied_head: bool,
 ) -> Result<Plan, Refusal> {
     shape.check()?;
-    let mut draw = Power { seed, position: 0, spread_bits };
+    let mut generator = WeightGenerator { seed, position: 0, spread_bits };
     let Shape { hidden, intermediate, vocabulary, .. } = shape;
-    let embedding = draw.linear(vocabulary, hidden);
+    let embedding = generator.linear(vocabulary, hidden);
     let layers = (0..shape.layers)
         .map(|_| Layer {
-            attention_norm: draw.norm(hidden),
-            qkv: draw.linear(shape.qkv_width(), hidden),
+            attention_norm: generator.norm(hidden),
+            qkv: generator.linear(shape.qkv_width(), hidden),
             head_stage: match heads {
                 SeededHeads::Plain => HeadStage::Plain,
-                SeededHeads::Biases => HeadStage::Biases(draw.biases(shape.qkv_width())),
+                SeededHeads::Biases => HeadStage::Biases(generator.biases(shape.qkv_width())),
                 SeededHeads::Norms => {
-                    HeadStage::Norms { query: draw.norm(shape.head_dim), key: draw.norm(shape.head_dim) }
+                    HeadStage::Norms { query: generator.norm(shape.head_dim), key: generator.norm(shape.head_dim) }
                 }
             },
-            output: draw.linear(hidden, shape.query_width()),
-            feed_forward_norm: draw.norm(hidden),
-            gate_up: draw.linear(2 * intermediate, hidden),
-            down: draw.linear(hidden, intermediate),
+            output: generator.linear(hidden, shape.query_width()),
+            feed_forward_norm: generator.norm(hidden),
+            gate_up: generator.linear(2 * intermediate, hidden),
+            down: generator.linear(hidden, intermediate),
         })
         .collect();
-    let final_norm = draw.norm(hidden);
-    let head = (!tied_head).then(|| draw.linear(vocabulary, hidden));
+    let final_norm = generator.norm(hidden);
+    let head = if tied_head { None } else { Some(generator.linear(vocabulary, hidden)) };
     let rope_steps = rope_steps(10_000 * ONE, shape.head_dim, None);
     Plan::new(shape, Weights { embedding, layers, final_norm, head, rope_steps })
 }
 
-struct Power {
+struct WeightGenerator {
     seed: u64,
     position: u64,
     spread_bits: u32,
 }
 
-impl Power {
+impl WeightGenerator {
     fn next(&mut self) -> u64 {
         self.position += 1;
         random64(self.seed, self.position)
@@ -113,7 +113,9 @@ impl WeightSource for SeededValues {
         for (word, position) in values.as_chunks_mut::<8>().0.iter_mut().zip(offset as u64 / 8..) {
             *word = bytemuck::cast(random64(self.seed, position).to_le_bytes());
         }
-        values.iter_mut().for_each(|value| *value = (*value).max(-127));
+        for value in values.iter_mut() {
+            *value = (*value).max(-127);
+        }
         Ok(())
     }
 }

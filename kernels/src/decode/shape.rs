@@ -30,12 +30,12 @@ pub struct Shape {
 impl Shape {
     /// Refuses dimensions for which the arithmetic is not defined.
     pub fn check(&self) -> Result<(), Refusal> {
-        let bounded = |name: &str, size: usize, multiple: usize, most: usize| {
-            if size > 0 && size <= most && size.is_multiple_of(multiple) {
+        let bounded = |name: &str, size: usize, multiple: usize, max: usize| {
+            if size > 0 && size <= max && size.is_multiple_of(multiple) {
                 return Ok(());
             }
             let multiple = if multiple > 1 { format!("a multiple of {multiple} and ") } else { String::new() };
-            Err(Refusal::Invalid(format!("the model's {name} is {size}; it must be {multiple}from 1 to {most}")))
+            Err(Refusal::Invalid(format!("the model's {name} is {size}; it must be {multiple}from 1 to {max}")))
         };
         bounded("layer count", self.layers, 1, 256)?;
         bounded("hidden size", self.hidden, ROTATION, 1 << 14)?;

@@ -28,7 +28,9 @@ pub fn attend(query: &PackedHead, cache: &[(PackedHead, PackedHead)]) -> Vec<i64
     // and is scaled to its own largest term, so a heavy key with a tiny value costs no precision.
     let top = terms().map(|(_, whole, _)| whole).max().expect("a row sees its own key");
     let value_top = terms().map(|(_, whole, value)| whole + value.exponent).max().expect("as above");
-    let (mut denominator, mut weight_sum, mut numerator) = (0, 0, vec![0; query.values.len()]);
+    let mut denominator = 0;
+    let mut weight_sum = 0;
+    let mut numerator = vec![0; query.values.len()];
     for (mantissa, whole, value) in terms() {
         denominator += weight(mantissa, top - whole);
         let weight = weight(mantissa, value_top - whole - value.exponent);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::attention::{PackedHead, attend};
 use super::stages::{Activation, add_biases, embed, head_norm, linear, rms_norm, rope, rotate, swiglu};
+use crate::Arithmetic;
 use crate::decode::{Epilogue, KvRows, Op, Plan, Row, Slot};
 use crate::fixed::{KEY_BITS, RESIDUAL_MAX, VALUE_BITS, saturate};
 
@@ -34,6 +35,8 @@ struct Registers {
 impl Decoder {
     /// Reads the plan's weights into memory.
     pub fn new(plan: Arc<Plan>) -> io::Result<Self> {
+        // The only version that is defined.
+        let Arithmetic::V1 = plan.arithmetic();
         let weights = plan.linears().iter().map(|linear| linear.read_rows(0..linear.outputs()));
         Ok(Self { weights: weights.collect::<io::Result<_>>()?, plan, slots: HashMap::new() })
     }
@@ -55,7 +58,8 @@ impl Decoder {
                 Op::Linear { linear, epilogue } => self.linear(linear, epilogue, &mut r),
                 Op::Rope { layer } => r.query = self.rope(layer, row, &r.qkv),
                 Op::Attend { layer } => {
-                    let (caches, group) = (&self.slot(row.slot)[layer], shape.heads / shape.kv_heads);
+                    let caches = &self.slot(row.slot)[layer];
+                    let group = shape.heads / shape.kv_heads;
                     let heads = r.query.iter().enumerate();
                     r.wide = heads.flat_map(|(head, query)| attend(query, &caches[head / group])).collect();
                 }
@@ -69,7 +73,8 @@ impl Decoder {
     /// Caches the row's keys and values, and returns its queries.
     fn rope(&mut self, layer: usize, row: Row, qkv: &[i32]) -> Vec<PackedHead> {
         let plan = Arc::clone(&self.plan);
-        let (shape, stage) = (plan.shape(), &plan.head_stages()[layer]);
+        let shape = plan.shape();
+        let stage = &plan.head_stages()[layer];
         let head = |index: usize| {
             let head = &qkv[index * shape.head_dim..][..shape.head_dim];
             let head = stage.biases(shape, index).map_or(head.to_vec(), |biases| add_biases(head, biases, 1));

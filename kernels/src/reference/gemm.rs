@@ -21,7 +21,8 @@ pub fn gemm_i8(a: &[i8], b: Matrix<'_, i8>, out: &mut [i32]) {
 ///
 /// Every sum starts at +0. The total is therefore never -0, and padding K with zeros changes nothing.
 pub fn gemm_f32(a: &[f32], b: Matrix<'_, f32>, out: &mut [f32]) {
-    let (depth, cols) = (b.rows(), b.cols());
+    let depth = b.rows();
+    let cols = b.cols();
     for (a_row, out_row) in a.chunks_exact(depth).zip(out.chunks_exact_mut(cols)) {
         for (col, total) in out_row.iter_mut().enumerate() {
             *total = 0.0;

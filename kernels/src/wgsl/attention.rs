@@ -13,7 +13,7 @@ const TERM_BYTES: usize = 8;
 const CHANNEL_WORK: usize = 16;
 
 /// The rows of one slot.
-struct Run {
+struct SlotRows {
     slot: Slot,
     first_row: usize,
     positions: Range<usize>,
@@ -24,14 +24,16 @@ impl Step<'_> {
         let shape = *self.plan.shape();
         let Shape { heads, kv_heads, head_dim, .. } = shape;
         let cache = Cache::new(self.target, shape);
-        let (query_bits, stage) = (shape.query_bits() as usize, &self.plan.head_stages()[layer]);
+        let query_bits = shape.query_bits() as usize;
+        let stage = &self.plan.head_stages()[layer];
         // A plain layer reads no constants, but every binding needs a buffer.
         let constants = if *stage == HeadStage::Plain { Buffer::Tables } else { Buffer::HeadStage { layer } };
         self.need_register(Buffer::Queries, heads * (2 * head_dim + VECTOR_BYTES));
         for run in self.runs() {
             for piece in cache.layer_pieces(run.slot, layer, run.positions.clone()) {
                 self.job.resident.push(cache.room_for(&piece));
-                let (first, rows) = (piece.positions.start, piece.positions.len());
+                let first = piece.positions.start;
+                let rows = piece.positions.len();
                 let first_row = run.first_row + first - run.positions.start;
                 self.launch(
                     Shader::Rope,
@@ -56,7 +58,7 @@ impl Step<'_> {
         }
     }
 
-    fn attend_batch(&mut self, layer: usize, run: &Run, queries: Range<usize>) {
+    fn attend_batch(&mut self, layer: usize, run: &SlotRows, queries: Range<usize>) {
         let shape = *self.plan.shape();
         let Shape { heads, kv_heads, head_dim, .. } = shape;
         let row_to_position = run.positions.start.wrapping_sub(run.first_row);
@@ -71,23 +73,26 @@ impl Step<'_> {
         let work = |segment: &Range<usize>| count * segment.len() * head_dim * CHANNEL_WORK;
         let pieces: Vec<_> = Cache::new(self.target, shape).layer_pieces(run.slot, layer, 0..seen).collect();
         for piece in &pieces {
-            let (segment, buffers) = (&piece.positions, [Buffer::Queries, piece.buffer, Buffer::Terms]);
+            let segment = &piece.positions;
+            let buffers = [Buffer::Queries, piece.buffer, Buffer::Terms];
             self.launch(Shader::AttendScore, [segment.len(), count], &args(segment), &buffers, work(segment));
         }
         let buffers = [Buffer::Tables, Buffer::Terms, Buffer::Divisors];
         self.launch(Shader::AttendWeigh, [count, 1], &args(&(0..seen)), &buffers, count * seen * VALUE_WORK);
         for piece in &pieces {
-            let (segment, buffers) = (&piece.positions, [piece.buffer, Buffer::Terms, Buffer::Divisors, Buffer::Wide]);
+            let segment = &piece.positions;
+            let buffers = [piece.buffer, Buffer::Terms, Buffer::Divisors, Buffer::Wide];
             self.launch(Shader::AttendMix, [head_dim / 4, count], &args(segment), &buffers, work(segment));
         }
     }
 
-    fn runs(&self) -> Vec<Run> {
+    fn runs(&self) -> Vec<SlotRows> {
         let mut next_row = 0;
         let runs = self.rows.chunk_by(|a, b| a.slot == b.slot).map(|rows| {
-            let (first_row, first) = (next_row, rows[0].position as usize);
+            let first_row = next_row;
+            let first = rows[0].position as usize;
             next_row += rows.len();
-            Run { slot: rows[0].slot, first_row, positions: first..first + rows.len() }
+            SlotRows { slot: rows[0].slot, first_row, positions: first..first + rows.len() }
         });
         runs.collect()
     }

@@ -76,7 +76,8 @@ impl Cache {
             let (value, exponents) = rest.split_at(2 * head_dim);
             cast_slice_mut(&mut rows.keys[head * head_dim..][..head_dim]).copy_from_slice(key);
             cast_slice_mut(&mut rows.values[head * head_dim..][..head_dim]).copy_from_slice(value);
-            (rows.key_exponents[head], rows.value_exponents[head]) = (exponents[0], exponents[4]);
+            rows.key_exponents[head] = exponents[0];
+            rows.value_exponents[head] = exponents[4];
         }
     }
 
@@ -98,8 +99,8 @@ impl Cache {
     /// The entry of [`Job::resident`] that lets the piece be written.
     pub(super) fn room_for(&self, piece: &CachePiece) -> (Buffer, usize) {
         let doubled = (piece.positions.end - piece.segment_start).next_power_of_two().max(MIN_POSITIONS);
-        let most = self.segment_positions.min(self.shape.context - piece.segment_start);
-        (piece.buffer, doubled.min(most) * self.position_bytes())
+        let max_len = self.segment_positions.min(self.shape.context - piece.segment_start);
+        (piece.buffer, doubled.min(max_len) * self.position_bytes())
     }
 
     /// Where the piece's entries lie among the heads of `rows`.

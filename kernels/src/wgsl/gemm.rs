@@ -18,7 +18,7 @@ const FMA_WORK: u64 = 512;
 const MAX_F32_PANEL_DEPTH: usize = 64 * F32_CHUNK;
 
 /// An element type of a GEMM's operands: `i8` or `f32`.
-pub trait Operand: Pod + layout::Layout {}
+pub trait Operand: Pod + layout::ElementLayout {}
 impl Operand for i8 {}
 impl Operand for f32 {}
 
@@ -34,17 +34,17 @@ mod layout {
     }
 
     /// What differs between the element types.
-    pub trait Layout: Sized {
+    pub trait ElementLayout: Sized {
         /// A row of the left operand is padded with zeros to a multiple of this many values.
         const DEPTH_UNIT: usize;
         fn panel_depth(target: &Target, depth: usize) -> usize;
         fn pack(b: Matrix<'_, Self>, panel: &Panel) -> Vec<u8>;
         /// The work of one row in the shortest launch that there can be.
-        fn least_row_work(quads: usize, depth: usize) -> u64;
+        fn min_row_work(quads: usize, depth: usize) -> u64;
         fn launches(target: &Target, panel: &Panel, rows: usize) -> Vec<Launch>;
     }
 }
-use layout::{Layout, Panel};
+use layout::{ElementLayout, Panel};
 
 impl Panel {
     /// Columns are padded with zeros to whole fours.
@@ -90,7 +90,7 @@ impl<T: Operand> Gemm<T> {
     pub fn jobs(self, a: &[T]) -> impl Iterator<Item = Job<'_>> {
         let quads = self.panel_cols.div_ceil(4);
         let by_size = self.target.slab_bytes / Self::row_bytes(self.panel_depth).max(quads * VECTOR_BYTES);
-        let by_work = self.target.submission_work / T::least_row_work(quads, self.panel_depth);
+        let by_work = self.target.submission_work / T::min_row_work(quads, self.panel_depth);
         let slabs = split(0..a.len() / self.depth, by_work.min(by_size as u64) as usize);
         slabs.flat_map(move |rows| self.panels().map(move |panel| self.job(a, rows.clone(), &panel)))
     }
@@ -142,7 +142,7 @@ impl<T: Operand> Gemm<T> {
     }
 }
 
-impl Layout for i8 {
+impl ElementLayout for i8 {
     const DEPTH_UNIT: usize = VECTOR_BYTES;
 
     fn panel_depth(_: &Target, depth: usize) -> usize {
@@ -163,7 +163,7 @@ impl Layout for i8 {
         packed
     }
 
-    fn least_row_work(quads: usize, depth: usize) -> u64 {
+    fn min_row_work(quads: usize, depth: usize) -> u64 {
         row_work(quads, depth.next_multiple_of(VECTOR_BYTES))
     }
 
@@ -180,7 +180,7 @@ impl Layout for i8 {
     }
 }
 
-impl Layout for f32 {
+impl ElementLayout for f32 {
     const DEPTH_UNIT: usize = 1;
 
     fn panel_depth(target: &Target, depth: usize) -> usize {
@@ -197,13 +197,13 @@ impl Layout for f32 {
         packed
     }
 
-    fn least_row_work(quads: usize, depth: usize) -> u64 {
+    fn min_row_work(quads: usize, depth: usize) -> u64 {
         FMA_WORK * row_work(quads, depth.min(F32_CHUNK))
     }
 
     /// A long product is split along K, which keeps every launch as wide as the slab.
     fn launches(target: &Target, panel: &Panel, rows: usize) -> Vec<Launch> {
-        let work_per_k = rows as u64 * Self::least_row_work(panel.quads(), 1);
+        let work_per_k = rows as u64 * Self::min_row_work(panel.quads(), 1);
         let span = (target.submission_work / work_per_k).min(MAX_F32_PANEL_DEPTH as u64) as usize;
         let launch = |k: Range<usize>| {
             let args = [panel.depth.len(), k.start, k.end, usize::from(panel.depth.start + k.start > 0)];

@@ -102,11 +102,13 @@ impl<'a> Job<'a> {
     /// The launches, in as few runs as keep each within [`Target::submission_work`].
     pub fn submissions(&self, target: &Target) -> Vec<&[Launch]> {
         let mut submissions = Vec::new();
-        let (mut first, mut work) = (0, 0);
+        let mut first = 0;
+        let mut work = 0;
         for (index, launch) in self.launches.iter().enumerate() {
             if index > first && work + launch.work > target.submission_work {
                 submissions.push(&self.launches[first..index]);
-                (first, work) = (index, 0);
+                first = index;
+                work = 0;
             }
             work += launch.work;
         }
@@ -200,7 +202,8 @@ impl Read {
 
 /// Consecutive ranges of `size`, or of 1 if that is 0. The last may be shorter.
 pub(super) fn split(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let (end, size) = (range.end, size.max(1));
+    let end = range.end;
+    let size = size.max(1);
     range.step_by(size).map(move |start| start..end.min(start + size))
 }
 

@@ -63,12 +63,12 @@ impl Semantics {
     /// Each case, with a description of its first wrong result if it has one.
     pub fn judge(&self, mut results: &[u32]) -> Vec<(&SemanticsCase, Option<String>)> {
         assert_eq!(results.len(), self.result_len());
-        let judge = |case| {
-            let difference = SemanticsCase::difference(case, results);
+        let mut compared = Vec::new();
+        for case in &self.0 {
+            compared.push((case, case.difference(results)));
             results = &results[case.rows.len()..];
-            (case, difference)
-        };
-        self.0.iter().map(judge).collect()
+        }
+        compared
     }
 
     /// The WGSL function that `semantics.wgsl` calls.

@@ -136,6 +136,9 @@ impl Shader {
             Self::Semantics | Self::GemmF32 | Self::SoftmaxExp | Self::SoftmaxScale => None,
             Self::Embed | Self::Select | Self::AttendScore => None,
         };
-        side.filter(|_| set == KernelSet::Workgroup)
+        match set {
+            KernelSet::Workgroup => side,
+            KernelSet::Invocation => None,
+        }
     }
 }

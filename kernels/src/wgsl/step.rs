@@ -28,7 +28,7 @@ pub fn step_job(target: Target, plan: &Plan, rows: &[Row]) -> Job<'static> {
     step.job
 }
 
-/// A job in the making. Every register is dense: its rows are as wide as its last writer made them.
+/// A job that is being built. Every register is dense: its rows are as wide as its last writer made them.
 pub(super) struct Step<'a> {
     pub(super) target: Target,
     pub(super) plan: &'a Plan,
@@ -98,9 +98,11 @@ impl Step<'_> {
                 Epilogue::Logits => (Buffer::Logits { part }, (quads * VECTOR_BYTES, 0), 0),
             };
             self.need_register(out, out_stride_bytes);
-            let (rows, depth_bytes) = (2 * self.rows.len(), matrix.inputs);
+            let rows = 2 * self.rows.len();
+            let depth_bytes = matrix.inputs;
             let product = Product { rows, quads, depth_bytes, out_stride_bytes, out_offset_bytes, epilogue: number };
-            let (weights, scales) = (Buffer::Weights { linear, part }, Buffer::Scales { linear, part });
+            let weights = Buffer::Weights { linear, part };
+            let scales = Buffer::Scales { linear, part };
             let buffers = [Buffer::Activation, weights, out, scales, Buffer::Exponents, Buffer::Tables];
             self.job.launches.push(product.launch(&self.target, [Shader::LinearVector, Shader::LinearTile], &buffers));
             if epilogue == Epilogue::Logits {

@@ -55,7 +55,8 @@ fn outputs_that_are_empty_of_unequal_length_or_one_ulp_apart_differ() {
 
 #[test]
 fn each_case_has_a_name_of_its_own_and_one_expectation() {
-    let (cases, outputs) = (conformance::cases(), conformance::expected_outputs());
+    let cases = conformance::cases();
+    let outputs = conformance::expected_outputs();
     assert_eq!(cases.iter().map(|case| &case.name).collect::<HashSet<_>>().len(), cases.len());
     assert!(cases.iter().all(|case| case.refusal.is_some() != outputs.contains_key(&case.name)));
     assert_eq!(outputs.len(), cases.iter().filter(|case| case.refusal.is_none()).count());

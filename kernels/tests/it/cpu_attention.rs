@@ -8,16 +8,16 @@ use joulemux_kernels::fixed::{KEY_BITS, VALUE_BITS};
 use joulemux_kernels::random::random64;
 use joulemux_kernels::reference;
 
-fn random_cache(shape: &Shape, positions: u32, most_key_exponent: u64) -> KvRows {
+fn random_cache(shape: &Shape, positions: u32, max_key_exponent: u64) -> KvRows {
     let mut cache = KvRows::zeroed(shape, 0..positions);
     for (values, bits) in [(&mut cache.keys, KEY_BITS), (&mut cache.values, VALUE_BITS)] {
         for (index, value) in (0..).zip(values) {
             *value = (random64(bits as u64, index) % ((2 << bits) + 1)) as i16 - (1 << bits);
         }
     }
-    for (exponents, most) in [(&mut cache.key_exponents, most_key_exponent), (&mut cache.value_exponents, 8)] {
+    for (exponents, max) in [(&mut cache.key_exponents, max_key_exponent), (&mut cache.value_exponents, 8)] {
         for (index, exponent) in (0..).zip(exponents) {
-            *exponent = (random64(!most, index) % (most + 1)) as u8;
+            *exponent = (random64(!max, index) % (max + 1)) as u8;
         }
     }
     cache
@@ -26,15 +26,14 @@ fn random_cache(shape: &Shape, positions: u32, most_key_exponent: u64) -> KvRows
 #[test]
 fn tiles_that_straddle_spans_agree_with_the_reference() {
     // Small keys spread the weight over every position, and large ones saturate their scores.
-    for (heads, kv_heads, head_dim, most_key_exponent) in
-        [(9, 3, 64, 2), (7, 1, 64, 19), (4, 4, 80, 6), (2, 1, 256, 11)]
+    for (heads, kv_heads, head_dim, max_key_exponent) in [(9, 3, 64, 2), (7, 1, 64, 19), (4, 4, 80, 6), (2, 1, 256, 11)]
     {
         let shape =
             Shape { layers: 1, hidden: 64, intermediate: 64, heads, kv_heads, head_dim, vocabulary: 17, context: 1024 };
         let plan = Arc::new(seeded_plan(shape, 1, 0, true).unwrap());
         // Each slot, the positions that it holds, and the rows that it adds.
         let sequences = [(Slot(0), 763, 11), (Slot(1), 255, 2), (Slot(2), 512, 1)];
-        let caches = sequences.map(|(slot, held, _)| (slot, random_cache(&shape, held, most_key_exponent)));
+        let caches = sequences.map(|(slot, held, _)| (slot, random_cache(&shape, held, max_key_exponent)));
         let mut rows = Vec::new();
         for (slot, held, added) in sequences {
             rows.extend((held..held + added).map(|position| Row {
@@ -46,12 +45,16 @@ fn tiles_that_straddle_spans_agree_with_the_reference() {
         }
 
         let mut reference = reference::Decoder::new(Arc::clone(&plan)).unwrap();
-        caches.iter().for_each(|(slot, cache)| reference.write_kv(*slot, cache));
+        for (slot, cache) in caches.iter() {
+            reference.write_kv(*slot, cache);
+        }
         let expected: Vec<i32> = rows.iter().flat_map(|&row| reference.run(row)).collect();
         for isa in Isa::available() {
-            let (mut decoder, mut logits) =
-                (cpu::Decoder::new(isa, Arc::clone(&plan)).unwrap(), vec![0; expected.len()]);
-            caches.iter().for_each(|(slot, cache)| decoder.write_kv(*slot, cache));
+            let mut decoder = cpu::Decoder::new(isa, Arc::clone(&plan)).unwrap();
+            let mut logits = vec![0; expected.len()];
+            for (slot, cache) in caches.iter() {
+                decoder.write_kv(*slot, cache);
+            }
             decoder.step(&rows, &mut logits);
             assert!(logits == expected, "{isa} differs with {heads} heads of {head_dim}");
         }

@@ -11,7 +11,7 @@ pub(in crate::cpu) struct Avx2(());
 
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") { Some(Self(())) } else { None }
     }
 }
 
@@ -103,7 +103,8 @@ impl QuadSimd for Avx2 {
         let [first, second]: [__m256i; 2] = cast(*steps);
         // SAFETY: `self` proves AVX2.
         unsafe {
-            let (low, high) = (_mm256_unpacklo_epi16(first, second), _mm256_unpackhi_epi16(first, second));
+            let low = _mm256_unpacklo_epi16(first, second);
+            let high = _mm256_unpackhi_epi16(first, second);
             [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
         }
     }

@@ -17,7 +17,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        detected.then_some(Self(()))
+        if detected { Some(Self(())) } else { None }
     }
 }
 

@@ -24,7 +24,7 @@ pub(in crate::cpu) struct Dotprod(());
 
 impl Dotprod {
     pub(super) fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        if is_aarch64_feature_detected!("dotprod") { Some(Self(())) } else { None }
     }
 
     /// Multiplies `rows`, each of `depth` pairs, by `panels`, each of `depth` steps. Row r times panel p goes to
@@ -38,7 +38,9 @@ impl Dotprod {
         sums: &mut [[i32; LANES]],
     ) -> bool {
         let Some(planes) = split(rows, depth) else { return false };
-        let (row_count, panel_count, quads) = (rows.len() / depth, panels.len() / depth, depth.div_ceil(2));
+        let row_count = rows.len() / depth;
+        let panel_count = panels.len() / depth;
+        let quads = depth.div_ceil(2);
         // The sums of high planes that were left out stay zero.
         let mut plane_sums = vec![[0; LANES]; 2 * row_count];
         for (p, panel) in panels.chunks_exact(depth).enumerate() {
@@ -69,15 +71,15 @@ fn split(rows: &[[i16; 2]], depth: usize) -> Option<Vec<Quad>> {
     let mut planes = vec![[0; 4]; if has_high { 2 * low_len } else { low_len }];
     let (low, high) = planes.split_at_mut(low_len);
     for (row, plane) in values.chunks_exact(2 * depth).zip(low.chunks_exact_mut(quads)) {
-        plane.as_flattened_mut().iter_mut().zip(row).for_each(|(byte, &value)| *byte = value as i8);
+        for (byte, &value) in plane.as_flattened_mut().iter_mut().zip(row) {
+            *byte = value as i8;
+        }
     }
     for (row, plane) in values.chunks_exact(2 * depth).zip(high.chunks_exact_mut(quads)) {
         // Rounding to the nearest multiple of 256 makes up for the sign of the low byte.
-        plane
-            .as_flattened_mut()
-            .iter_mut()
-            .zip(row)
-            .for_each(|(byte, &value)| *byte = (value.wrapping_add(128) >> 8) as i8);
+        for (byte, &value) in plane.as_flattened_mut().iter_mut().zip(row) {
+            *byte = (value.wrapping_add(128) >> 8) as i8;
+        }
     }
     Some(planes)
 }
@@ -90,7 +92,8 @@ fn tile<const PLANES: usize>(planes: &[Quad], panel: &[Int8Pairs], sums: &mut [[
     let mut tile = [[vdupq_n_s32(0); 4]; PLANES];
     for (k, steps) in panel.chunks(2).enumerate() {
         // An odd last step is zipped with itself, and its copy meets the zeros that fill the planes.
-        let ([a, b], [c, d]): ([int16x8_t; 2], [int16x8_t; 2]) = (cast(steps[0].0), cast(steps[steps.len() - 1].0));
+        let [a, b]: [int16x8_t; 2] = cast(steps[0].0);
+        let [c, d]: [int16x8_t; 2] = cast(steps[steps.len() - 1].0);
         let columns = [vzip1q_s16(a, c), vzip2q_s16(a, c), vzip1q_s16(b, d), vzip2q_s16(b, d)];
         for plane in 0..PLANES {
             // SAFETY: plane < PLANES and k < quads, so the assertion above covers the index.

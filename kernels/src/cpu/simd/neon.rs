@@ -15,7 +15,7 @@ pub(in crate::cpu) struct Neon(());
 
 impl Neon {
     pub(super) fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("neon").then_some(Self(()))
+        if is_aarch64_feature_detected!("neon") { Some(Self(())) } else { None }
     }
 }
 
@@ -65,9 +65,11 @@ impl Simd for Neon {
 
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, mut sums: Self::Ints) -> Self::Ints {
-        let (a, b): ([int16x8_t; 4], [int16x8_t; 4]) = (cast(a), cast(b));
+        let a: [int16x8_t; 4] = cast(a);
+        let b: [int16x8_t; 4] = cast(b);
         for i in 0..4 {
-            let (low, high) = (i % 2 * 2, i % 2 * 2 + 1);
+            let low = i % 2 * 2;
+            let high = i % 2 * 2 + 1;
             // SAFETY: `self` proves NEON.
             unsafe {
                 sums[low] = vmlal_s16(sums[low], vget_low_s16(a[i]), vget_low_s16(b[i]));

@@ -38,7 +38,8 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints {
-        let (a, b): ([i16; 2 * LANES], [i16; 2 * LANES]) = (bytemuck::cast(a), bytemuck::cast(b));
+        let a: [i16; 2 * LANES] = bytemuck::cast(a);
+        let b: [i16; 2 * LANES] = bytemuck::cast(b);
         let product = |i: usize| i32::from(a[i]).wrapping_mul(b[i].into());
         from_fn(|lane| sums[lane].wrapping_add(product(2 * lane).wrapping_add(product(2 * lane + 1))))
     }

@@ -65,16 +65,20 @@ fn prompt(positions: std::ops::Range<usize>) -> Vec<Row> {
 
 /// The first jobs are the largest. Zeroed pages that are never written take no memory.
 fn check_largest_gemms<T: Operand>(deepest: usize) {
-    let most = MAX_TENSOR_BYTES / size_of::<T>();
-    let a = bytemuck::zeroed_vec::<T>(most);
+    let max_len = MAX_TENSOR_BYTES / size_of::<T>();
+    let a = bytemuck::zeroed_vec::<T>(max_len);
     for k in [1, 17, 4096, 16_385, deepest] {
-        let widest = (most / k).min(MAX_TENSOR_BYTES / 4);
+        let widest = (max_len / k).min(MAX_TENSOR_BYTES / 4);
         for (n, target) in [1, widest.min(4099), widest].into_iter().flat_map(|n| targets().map(|target| (n, target))) {
-            let m = (most / k).min(MAX_TENSOR_BYTES / 4 / n);
+            let m = (max_len / k).min(MAX_TENSOR_BYTES / 4 / n);
             let gemm = Gemm::<T>::new(target, k, n);
             let upload = gemm.upload_jobs(crate::Matrix::new(&a[..k * n], n)).take(1);
-            upload.for_each(|job| assert_within_limits(&job, &target));
-            gemm.jobs(&a[..m * k]).take(2).for_each(|job| assert_within_limits(&job, &target));
+            for job in upload {
+                assert_within_limits(&job, &target);
+            }
+            for job in gemm.jobs(&a[..m * k]).take(2) {
+                assert_within_limits(&job, &target);
+            }
         }
     }
 }
@@ -91,20 +95,27 @@ fn the_largest_softmaxes_stay_within_the_limits() {
     for (cols, target) in [1, 64, MAX_SOFTMAX_COLS].into_iter().flat_map(|cols| targets().map(|target| (cols, target)))
     {
         let jobs: Vec<_> = softmax_jobs(target, &x, cols).collect();
-        jobs.iter().for_each(|job| assert_within_limits(job, &target));
+        for job in jobs.iter() {
+            assert_within_limits(job, &target);
+        }
         assert_eq!(jobs.iter().map(|job| job.reads[0].size_bytes()).sum::<usize>(), MAX_TENSOR_BYTES);
     }
 }
 
 #[test]
 fn the_largest_models_stay_within_the_limits() {
-    let (vocabulary, context) = (1 << 19, 1 << 19);
-    let (heads, head_dim, intermediate) = (256, 256, 1 << 16);
+    let vocabulary = 1 << 19;
+    let context = 1 << 19;
+    let heads = 256;
+    let head_dim = 256;
+    let intermediate = 1 << 16;
     for (hidden, kv_heads) in [(1 << 14, 256), (64, 1)] {
         let shape = Shape { layers: 1, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context };
         let plan = seeded_plan(shape, 1, 0, true).unwrap();
         for target in targets() {
-            upload_jobs(target, &plan).take(2).for_each(|job| assert_within_limits(&job.unwrap(), &target));
+            for job in upload_jobs(target, &plan).take(2) {
+                assert_within_limits(&job.unwrap(), &target);
+            }
             for positions in [0..MAX_STEP_ROWS, context - 1..context] {
                 assert_within_limits(&step_job(target, &plan, &prompt(positions)), &target);
             }

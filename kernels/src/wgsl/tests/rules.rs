@@ -30,7 +30,9 @@ fn hazards(source: &str) -> Vec<(Hazard, String)> {
         let walk = Walk { module: &module, function, info };
         for (handle, _) in function.expressions.iter() {
             let text = || source[function.expressions.get_span(handle).to_range().unwrap_or_default()].to_owned();
-            found.extend(walk.hazard(handle).map(|hazard| (hazard, text())));
+            if let Some(hazard) = walk.hazard(handle) {
+                found.push((hazard, text()));
+            }
         }
     }
     let floats = module.types.iter().filter(|(_, ty)| is_float(&ty.inner));
@@ -68,7 +70,7 @@ impl Walk<'_> {
             }
             _ => return None,
         };
-        (!guarded).then_some(hazard)
+        if guarded { None } else { Some(hazard) }
     }
 
     /// Bounds on every component, from constants and the three guards: `min`, `max` and a mask.
@@ -99,8 +101,8 @@ impl Walk<'_> {
                 self.constant_range(&self.module.global_expressions, self.module.constants[constant].init)
             }
             Expression::Compose { components, .. } => {
-                components.iter().try_fold([i64::MAX, i64::MIN], |[least, most], &component| {
-                    self.constant_range(arena, component).map(|[low, high]| [least.min(low), most.max(high)])
+                components.iter().try_fold([i64::MAX, i64::MIN], |[min, max], &component| {
+                    self.constant_range(arena, component).map(|[low, high]| [min.min(low), max.max(high)])
                 })
             }
             _ => None,
