@@ -46,15 +46,19 @@ fn first_release_receipts() -> Vec<Routed> {
     receipts
 }
 
-/// Ignores pins and exclusions, and always takes the reference.
-fn always_the_reference(fabrics: Vec<PricedFabric>, _: &Policy, _: RoutingContext) -> Result<Decision, RouteError> {
-    let policy = Policy { pin: Some("reference".into()), ..Policy::default() };
-    (rule(2).decide)(fabrics, &policy, RoutingContext::default())
+/// A rule that agrees with rule 2 on no job.
+fn with_twice_the_threads(
+    fabrics: Vec<PricedFabric>,
+    policy: &Policy,
+    context: RoutingContext,
+) -> Result<Decision, RouteError> {
+    let decision = (rule(2).decide)(fabrics, policy, context)?;
+    Ok(Decision { threads: 2 * decision.threads, ..decision })
 }
 
 #[test]
 fn the_first_releases_receipts_still_repeat_after_a_next_rule_is_added() {
-    let next = Rule { version: RULE_VERSION + 1, decide: always_the_reference };
+    let next = Rule { version: RULE_VERSION + 1, decide: with_twice_the_threads };
     let rules = [RULES, &[next]].concat();
     let receipts = first_release_receipts();
     assert_eq!(receipts.len(), 27);
@@ -63,7 +67,7 @@ fn the_first_releases_receipts_still_repeat_after_a_next_rule_is_added() {
         assert_eq!(route.repeat(&policy, 2), Ok(()));
         assert_eq!(route.repeat_with(&rules, &policy, 2), Ok(()));
         let error = route.repeat_with(&rules, &policy, next.version).unwrap_err();
-        assert!(error.ends_with("in the record, but \"reference\" by the rule"), "{error}");
+        assert!(error.starts_with("the thread count is"), "{error}");
     }
 }
 
@@ -198,5 +202,5 @@ fn rule_2_decides_as_it_did_when_it_was_released() {
     let every_outcome =
         ["Amortized", "Cheapest", "Constrained", "Deadline", "Exploring", "Failover", "Pinned", "Unavailable"];
     assert_eq!(Vec::from_iter(outcomes), every_outcome);
-    assert_eq!(hex::encode(digest.finalize()), "GOLDEN");
+    assert_eq!(hex::encode(digest.finalize()), "5a59ba02fa2ef57426bb605354dc35b9a7e362adb8c9e1544f569a38c40d8905");
 }
