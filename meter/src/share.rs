@@ -46,6 +46,7 @@ pub struct Division {
     /// Its first tick after the work ended.
     pub end_us: u64,
     /// One for each channel.
+    #[schema(min_items = 1)]
     pub readings: Vec<Readings>,
     /// The sum over the channels.
     pub energy_uj: u64,
@@ -71,10 +72,13 @@ pub struct Readings {
     /// The file or NVML query.
     pub channel: String,
     /// The value at the start, as a decimal string.
+    #[schema(pattern = "^[0-9]+$")]
     pub start: String,
     /// The value at the end, as a decimal string.
+    #[schema(pattern = "^[0-9]+$")]
     pub end: String,
     /// The value after which it starts again from 0, if it has one.
+    #[schema(required, pattern = "^[0-9]+$")]
     pub range_uj: Option<String>,
     /// How often it did so.
     pub wraps: u64,

@@ -35,8 +35,10 @@ pub struct CounterValue {
     /// The file or NVML query.
     pub channel: String,
     /// In µJ, as a decimal string. It is missing during a fault.
+    #[schema(required, pattern = "^[0-9]+$")]
     pub value: Option<String>,
     /// The value after which it starts again from 0, if it has one.
+    #[schema(required, pattern = "^[0-9]+$")]
     pub range_uj: Option<String>,
     /// How often it has done so. While `uncovered_us` stands still, `energy_uj` grows as the channels' sum of
     /// `value + wraps × range_uj` does.

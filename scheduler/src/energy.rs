@@ -73,6 +73,7 @@ pub struct Power {
     pub uncertainty_percent: u32,
     /// The digest of the signed calibration entry that the powers come from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(pattern = "^sha256:[0-9a-f]{64}$")]
     pub calibration: Option<String>,
 }
 

@@ -25,10 +25,12 @@ pub struct Policy {
     /// What to minimise.
     pub objective: Objective,
     /// Only this fabric, or only fabrics of this kind.
+    #[schema(required)]
     pub pin: Option<String>,
     /// None of these fabrics or kinds.
     pub exclude: Vec<String>,
     /// Only fabrics expected to finish in this time.
+    #[schema(required)]
     pub deadline_ms: Option<u32>,
     /// Only fabrics expected to take at most this percentage of the fastest one's time. 0 is no cap.
     pub max_slowdown_percent: u32,

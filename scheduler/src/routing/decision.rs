@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+use utoipa::openapi::schema::AnyOfBuilder;
+use utoipa::openapi::{Object, Ref};
 
 use super::rule::{PricedFabric, RULES, Rule};
 use crate::{Objective, Policy, Prediction, RoutingContext, absolute_id, absolute_name};
@@ -13,6 +15,7 @@ pub struct Candidate {
     pub fabric: String,
     /// How it would run the job, if it could.
     #[serde(flatten)]
+    #[schema(schema_with = prediction_or_exclusion)]
     pub prediction: Option<Prediction>,
     /// Its other predictions: at other thread counts, or with the decode steps elsewhere.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -20,6 +23,11 @@ pub struct Candidate {
     /// Why it was ruled out, if it was. If it has a prediction, the job's policy ruled it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub excluded: Option<String>,
+}
+
+/// The derived schema would take a candidate without a prediction to be null.
+fn prediction_or_exclusion() -> AnyOfBuilder {
+    AnyOfBuilder::new().item(Ref::from_schema_name(Prediction::name())).item(Object::builder().required("excluded"))
 }
 
 impl Candidate {
@@ -86,6 +94,7 @@ pub struct Decision {
     #[serde(flatten)]
     pub situation: RoutingContext,
     /// Every fabric, in the order that breaks ties.
+    #[schema(min_items = 1)]
     pub candidates: Vec<Candidate>,
 }
 
