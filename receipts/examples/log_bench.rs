@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 use std::{env, fs, thread};
 
-use joulemux_receipts::{Audit, AuditError, Filter, Folder, Log, Statement, Trust};
+use joulemux_receipts::{Audit, AuditError, EntryFilter, ExportFolder, Log, LogStatement, Trust};
 use serde_json::{Value, json};
 
 const CLIENTS: usize = 64;
@@ -32,10 +32,11 @@ fn main() -> Outcome {
 }
 
 /// About 4 kB. Its id is random, which is the worst case for the log's index.
-fn receipt(number: u64) -> Statement {
+fn receipt(number: u64) -> LogStatement {
     let mut random = [0; 32];
     getrandom::fill(&mut random).expect("the system has random numbers");
-    let (id, digest) = (hex::encode(&random[..16]), format!("sha256:{}", hex::encode(random)));
+    let id = hex::encode(&random[..16]);
+    let digest = format!("sha256:{}", hex::encode(random));
     let candidate = |fabric: &str| {
         json!({
             "fabric": fabric, "energy_uj": number % 9973, "uncertainty_uj": 9, "method": "calibrated", "threads": 1,
@@ -44,7 +45,8 @@ fn receipt(number: u64) -> Statement {
         })
     };
     let tensor = json!({"dtype": "float32", "shape": [8, 8], "digest": digest});
-    let (fabrics, pick) = (["cpu", "cuda:0", "cuda:1", "cuda:2", "cuda:3", "webgpu:0", "webgpu:1"], number as usize);
+    let fabrics = ["cpu", "cuda:0", "cuda:1", "cuda:2", "cuda:3", "webgpu:0", "webgpu:1"];
+    let pick = number as usize;
     let predicate = json!({
         "id": id, "caller": format!("caller-{}", number % 5), "op": (["gemm", "softmax"][pick % 2]),
         "fabric": fabrics[pick % 3], "status": if number % 50_000 == 7 { "failed" } else { "succeeded" },
@@ -53,33 +55,41 @@ fn receipt(number: u64) -> Statement {
         "route": {"objective": "energy", "reason": "cheapest", "candidates": fabrics.map(candidate)},
         "inputs": {"a": tensor, "b": tensor}, "output": tensor, "fabrics": [candidate("cpu")],
     });
-    Statement { id, kind: "receipt", subject_name: "output.npy".into(), subject_sha256: random, predicate }
+    LogStatement { id, kind: "receipt", subject_name: "output.npy".into(), subject_sha256: random, predicate }
 }
 
 fn fill(dir: &Path, count: u64) -> Outcome {
-    let (log, next) = (Log::open(&dir.join("data"))?, AtomicU64::new(0));
+    let log = Log::open(&dir.join("data"))?;
+    let next = AtomicU64::new(0);
     // Making a statement is the caller's cost, so subtract this from the next line.
     timed("make a statement", || Ok((0..2000).map(receipt).map(std::hint::black_box).count() as u64))?;
-    let client = || {
-        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        numbers.take_while(|&number| number < count).try_for_each(|number| {
-            log.check_writable()?;
-            log.append(receipt(number)).map(drop)
-        })
-    };
     timed("make and append", || {
-        thread::scope(|scope| {
-            let clients = [(); CLIENTS].map(|()| scope.spawn(client));
-            clients.into_iter().try_for_each(|client| client.join().expect("a client does not panic"))
-        })?;
-        Ok(count)
+        thread::scope(|scope| -> Outcome<u64> {
+            let clients = [(); CLIENTS].map(|()| scope.spawn(|| append_until(&log, &next, count)));
+            for client in clients {
+                client.join().expect("a client does not panic")?;
+            }
+            Ok(count)
+        })
     })
+}
+
+fn append_until(log: &Log, next: &AtomicU64, count: u64) -> Result<(), joulemux_receipts::Error> {
+    loop {
+        let number = next.fetch_add(1, Ordering::Relaxed);
+        if number >= count {
+            return Ok(());
+        }
+        log.check_writable()?;
+        log.append(receipt(number))?;
+    }
 }
 
 fn read(dir: &Path) -> Outcome {
     let log = Log::open(&dir.join("data"))?;
-    let all = Filter { kind: Some("receipt"), ..Filter::default() };
-    let (rare, old) = (Filter { status: Some("failed"), ..all }, Filter { before: Some(5000), ..all });
+    let all = EntryFilter { kind: Some("receipt"), ..EntryFilter::default() };
+    let rare = EntryFilter { status: Some("failed"), ..all };
+    let old = EntryFilter { before: Some(5000), ..all };
     for (name, filter) in [("list 50", all), ("list rare ones", rare), ("list old ones", old)] {
         timed(name, || (0..100).map(|_| Ok(log.reader().list(&filter, 50, drop).map(|_| 1)?)).sum())?;
     }
@@ -92,7 +102,8 @@ fn read(dir: &Path) -> Outcome {
 }
 
 fn audit(dir: &Path) -> Outcome {
-    let (export, trust) = (Folder(dir.join("export")), Trust::load(&dir.join("trust"))?);
+    let export = ExportFolder(dir.join("export"));
+    let trust = Trust::load(&dir.join("trust"))?;
     let mut predicate_bytes = 0;
     timed("audit", || {
         let mut audit = Audit::open(&export, &trust)?;
@@ -113,8 +124,10 @@ fn audit(dir: &Path) -> Outcome {
 
 /// Prints the cost of each of the things that `work` counts.
 fn timed(name: &str, work: impl FnOnce() -> Outcome<u64>) -> Outcome {
-    let (started, cpu_before) = (Instant::now(), cpu_us());
-    let (count, wall_s) = (work()?.max(1), started.elapsed().as_secs_f64());
+    let started = Instant::now();
+    let cpu_before = cpu_us();
+    let count = work()?.max(1);
+    let wall_s = started.elapsed().as_secs_f64();
     let cpu =
         cpu_us().zip(cpu_before).map_or("unknown".into(), |(after, before)| ((after - before) / count).to_string());
     println!("{name:16} {count:8} in {wall_s:6.2} s, {:7.0} a second, {cpu} µs of CPU each", count as f64 / wall_s);

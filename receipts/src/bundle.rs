@@ -68,7 +68,8 @@ impl LoggedEnvelope {
                 return Err(format!("{field} is {found:?}, not {expected:?}"));
             }
         }
-        let (Decimal(index), Decimal(proven_index)) = (entry.log_index, proof.log_index);
+        let Decimal(index) = entry.log_index;
+        let Decimal(proven_index) = proof.log_index;
         if index != proven_index {
             return Err(format!("logIndex is {index} in the entry and {proven_index} in its proof"));
         }

@@ -40,6 +40,21 @@ pub(crate) struct Checkpoint {
     pub(crate) note: String,
 }
 
+/// A note's text with its last newline, and its signature lines.
+fn split_note(note: &str) -> Option<(&str, &str)> {
+    let blank_line = note.find("\n\n")?;
+    Some((&note[..=blank_line], &note[blank_line + 2..]))
+}
+
+/// What a note's signatures cover.
+pub(crate) fn note_body(note: &str) -> &str {
+    split_note(note).map_or(note, |(body, _)| body)
+}
+
+pub(crate) fn note_signatures(note: &str) -> &str {
+    split_note(note).map_or("", |(_, signatures)| signatures)
+}
+
 /// The private half of a [`LogKey`].
 #[derive(Clone)]
 pub(crate) struct LogSigner {
@@ -113,8 +128,7 @@ impl LogKey {
 
     /// The tree head in a note that this key signed.
     pub(crate) fn open(&self, note: &str) -> Result<TreeHead, String> {
-        let blank_line = note.find("\n\n").ok_or("it has no blank line before its signatures")?;
-        let (body, signatures) = (&note[..=blank_line], &note[blank_line + 2..]);
+        let (body, signatures) = split_note(note).ok_or("it has no blank line before its signatures")?;
         let signature = self.find_signature(signatures)?;
         if self.key.verify_strict(body.as_bytes(), &signature).is_err() {
             return Err(format!("its signature by {} does not match its text", self.origin));

@@ -3,17 +3,21 @@
 use std::ops::Range;
 
 use crate::checkpoint::TreeHead;
-use crate::merkle::{Hash, Subtree, node_hash, sha256, span_hash};
+use crate::merkle::{Hash, Subtree, children, node_hash, sha256, span_hash};
 
 /// The last node of the old tree that the new one has whole, and then the siblings on its way up.
 fn path(old_size: u64, size: u64) -> Vec<Range<u64>> {
-    let (mut spans, mut node) = (Vec::new(), 0..size);
+    let mut spans = Vec::new();
+    let mut node = 0..size;
     while node.end != old_size {
-        let split = node.start + (1 << (node.end - node.start - 1).ilog2());
-        let (left, right) = (node.start..split, split..node.end);
-        let (own, sibling) = if old_size <= split { (left, right) } else { (right, left) };
-        spans.push(sibling);
-        node = own;
+        let (left, right) = children(node);
+        if old_size <= left.end {
+            spans.push(right);
+            node = left;
+        } else {
+            spans.push(left);
+            node = right;
+        }
     }
     spans.push(node);
     spans.reverse();
@@ -30,7 +34,7 @@ pub(crate) fn prove<E>(
     spans.into_iter().filter(|span| *span != (0..old_size)).map(|span| span_hash(span, &mut read)).collect()
 }
 
-pub(crate) fn holds(old: TreeHead, new: TreeHead, proof: &[Hash]) -> bool {
+pub(crate) fn verify(old: TreeHead, new: TreeHead, proof: &[Hash]) -> bool {
     if old.size == 0 {
         return old.root == sha256(&[]) && proof.is_empty();
     }
@@ -38,16 +42,24 @@ pub(crate) fn holds(old: TreeHead, new: TreeHead, proof: &[Hash]) -> bool {
         return old == new && proof.is_empty();
     }
     let spans = path(old.size, new.size);
-    let hashes: Vec<Hash> = (spans[0].start == 0).then_some(old.root).into_iter().chain(proof.to_vec()).collect();
-    let climb = |(old_hash, new_hash): (Hash, Hash), (span, sibling): (&Range<u64>, &Hash)| {
+    let mut hashes = proof.to_vec();
+    if spans[0].start == 0 {
+        hashes.insert(0, old.root);
+    }
+    if hashes.len() != spans.len() {
+        return false;
+    }
+    let mut old_hash = hashes[0];
+    let mut new_hash = hashes[0];
+    for (span, sibling) in spans.iter().zip(&hashes).skip(1) {
         if span.start < old.size {
-            (node_hash(sibling, &old_hash), node_hash(sibling, &new_hash))
+            old_hash = node_hash(sibling, &old_hash);
+            new_hash = node_hash(sibling, &new_hash);
         } else {
-            (old_hash, node_hash(&new_hash, sibling))
+            new_hash = node_hash(&new_hash, sibling);
         }
-    };
-    hashes.len() == spans.len()
-        && spans.iter().zip(&hashes).skip(1).fold((hashes[0], hashes[0]), climb) == (old.root, new.root)
+    }
+    old_hash == old.root && new_hash == new.root
 }
 
 #[cfg(test)]
@@ -83,20 +95,21 @@ mod tests {
     fn every_small_tree_is_proven_and_no_damaged_proof_or_fork_is() {
         let leaves = leaves(34);
         for (old_size, size) in (0..=34).flat_map(|size| (0..=size).map(move |old_size| (old_size, size))) {
-            let (old, new) = (head(&leaves, old_size), head(&leaves, size));
+            let old = head(&leaves, old_size);
+            let new = head(&leaves, size);
             let proof = prove(old_size, size, stored(&leaves)).unwrap();
-            assert!(holds(old, new, &proof), "{old_size} {size}");
-            assert!(!holds(old, new, &[&proof[..], &[old.root]].concat()));
-            assert!(old_size == size || !holds(new, old, &proof));
+            assert!(verify(old, new, &proof), "{old_size} {size}");
+            assert!(!verify(old, new, &[&proof[..], &[old.root]].concat()));
+            assert!(old_size == size || !verify(new, old, &proof));
             for index in 0..proof.len() {
                 let mut damaged = proof.clone();
                 damaged[index][0] ^= 1;
-                assert!(!holds(old, new, &damaged) && !holds(old, new, &proof[..index]));
+                assert!(!verify(old, new, &damaged) && !verify(old, new, &proof[..index]));
             }
             if old_size > 0 {
                 let mut fork = leaves.clone();
                 fork[old_size as usize / 2][0] ^= 1;
-                assert!(!holds(old, head(&fork, size), &prove(old_size, size, stored(&fork)).unwrap()));
+                assert!(!verify(old, head(&fork, size), &prove(old_size, size, stored(&fork)).unwrap()));
             }
         }
     }

@@ -1,13 +1,13 @@
 //! The receipt key, the DSSE signature that it makes, and the log leaf that records both.
 //!
-//! `p256` reads and writes the keys. `ring` signs and verifies, because it is several times quicker.
+//! `p256` reads and writes the keys. `aws-lc-rs` signs and verifies, because it is several times quicker.
 
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, UnparsedPublicKey};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use p256::ecdsa::{SigningKey, VerifyingKey};
 use p256::pkcs8::{DecodePublicKey, EncodePublicKey, LineEnding};
-use ring::rand::SystemRandom;
-use ring::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, UnparsedPublicKey};
 
 use crate::merkle::{Hash, sha256};
 
@@ -55,21 +55,21 @@ fn leaf_start(digest: &Hash, signature_der: &[u8]) -> String {
 /// The private half of a [`ReceiptKey`].
 pub(crate) struct ReceiptSigner {
     secret: EcdsaKeyPair,
-    random: SystemRandom,
     pub(crate) public: ReceiptKey,
 }
 
 impl ReceiptSigner {
     pub(crate) fn new(key: &SigningKey) -> Self {
-        let (public, random) = (ReceiptKey::new(*key.verifying_key()), SystemRandom::new());
-        let (algorithm, scalar) = (&ECDSA_P256_SHA256_ASN1_SIGNING, key.to_bytes());
-        let secret = EcdsaKeyPair::from_private_key_and_public_key(algorithm, &scalar, &public.point, &random);
-        Self { secret: secret.expect("both halves are of one key"), random, public }
+        let public = ReceiptKey::new(*key.verifying_key());
+        let algorithm = &ECDSA_P256_SHA256_ASN1_SIGNING;
+        let secret = EcdsaKeyPair::from_private_key_and_public_key(algorithm, &key.to_bytes(), &public.point);
+        Self { secret: secret.expect("both halves are of one key"), public }
     }
 
     pub(crate) fn sign(&self, payload: Vec<u8>) -> Envelope {
         let pae = pae(&payload);
-        let signature = self.secret.sign(&self.random, &pae).expect("the system has random numbers").as_ref().to_vec();
+        let signature = self.secret.sign(&SystemRandom::new(), &pae).expect("the system has random numbers");
+        let signature = signature.as_ref().to_vec();
         let leaf = self.public.leaf(&sha256(&[&pae]), &signature);
         Envelope { payload, signature, key_id: self.public.id.clone(), leaf }
     }
@@ -88,12 +88,8 @@ pub(crate) struct ReceiptKey {
 
 impl ReceiptKey {
     fn new(key: VerifyingKey) -> Self {
-        // cosign insists that a key's id is its OpenSSH fingerprint: the hash of these three
-        // fields, each after its length.
         let point = key.to_sec1_point(false).as_bytes().to_vec();
-        let fields = [b"ecdsa-sha2-nistp256".as_slice(), b"nistp256", &point];
-        let fingerprint =
-            sha256(&[&fields.map(|field| [&(field.len() as u32).to_be_bytes(), field].concat()).concat()]);
+        let fingerprint = openssh_fingerprint(&point);
         let id = format!("SHA256:{}", BASE64_STANDARD_NO_PAD.encode(fingerprint));
         let leaf_end = format!(
             r#"","verifier":{{"keyDetails":"PKIX_ECDSA_P256_SHA_256","publicKey":{{"rawBytes":"{}"}}}}}}}}}}}}"#,
@@ -134,4 +130,14 @@ impl ReceiptKey {
     pub(crate) fn is_named_in(&self, leaf: &[u8]) -> bool {
         leaf.ends_with(self.leaf_end.as_bytes())
     }
+}
+
+/// cosign insists that a key's id is this: the hash of three fields, each after its length.
+fn openssh_fingerprint(point: &[u8]) -> Hash {
+    let mut encoded = Vec::new();
+    for field in [b"ecdsa-sha2-nistp256".as_slice(), b"nistp256", point] {
+        encoded.extend((field.len() as u32).to_be_bytes());
+        encoded.extend(field);
+    }
+    sha256(&[&encoded])
 }

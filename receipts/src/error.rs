@@ -88,7 +88,7 @@ impl Error {
 /// The checks that [`verify`](crate::verify) makes, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Step {
+pub enum VerifyStep {
     /// The file is a bundle, with no missing, unknown or repeated field.
     Format,
     /// The bundle names a trusted log and one of that log's receipt keys.
@@ -107,7 +107,7 @@ pub enum Step {
     KeyRange,
 }
 
-impl Step {
+impl VerifyStep {
     pub(crate) fn failed(self, detail: impl fmt::Display) -> VerifyError {
         VerifyError { step: self, detail: printable(detail) }
     }
@@ -130,7 +130,7 @@ pub(crate) fn printable(detail: impl fmt::Display) -> String {
     printable
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for VerifyStep {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Format => "format",
@@ -150,7 +150,7 @@ impl fmt::Display for Step {
 #[error("the {step} check failed: {detail}")]
 pub struct VerifyError {
     /// The first check that failed.
-    pub step: Step,
+    pub step: VerifyStep,
     /// What was wrong, in printable ASCII.
     pub detail: String,
 }

@@ -1,36 +1,23 @@
-//! Writing files so that a crash leaves each one whole or absent.
+//! Durable files and folders, with errors that name their paths.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
+
+use joulemux_util::fs::{Durability, FileMode, write_atomic};
 
 use crate::Error;
 
-pub(crate) const PRIVATE: u32 = 0o600;
-pub(crate) const PUBLIC: u32 = 0o644;
-
-/// Creates or replaces a file. It has `mode` from its first byte, and is durable on return.
-pub(crate) fn write(dir: &Path, name: &str, contents: impl AsRef<[u8]>, mode: u32) -> Result<(), Error> {
-    let path = dir.join(name);
-    let replace = || -> io::Result<()> {
-        let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(mode));
-        let mut file = builder.tempfile_in(dir)?;
-        file.write_all(contents.as_ref())?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        Ok(())
-    };
-    replace().map_err(Error::io("write", &path))?;
-    sync_dir(dir)
+/// Creates or replaces a file, durably.
+pub(crate) fn write(path: &Path, contents: impl AsRef<[u8]>, mode: FileMode) -> Result<(), Error> {
+    write_atomic(path, contents.as_ref(), mode, Durability::Durable).map_err(Error::io("write", path))
 }
 
 /// Creates an empty private file, unless the name is taken.
 pub(crate) fn create_private(path: &Path) -> Result<(), Error> {
     let mut options = File::options();
     #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, PRIVATE);
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, FileMode::Private as u32);
     match options.write(true).create_new(true).open(path) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(Error::io("create", path)(error)),
         _ => Ok(()),
@@ -53,15 +40,14 @@ fn create_dir_with_mode(dir: &Path, mode: u32) -> Result<(), Error> {
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, mode);
     builder.recursive(true).create(&dir).map_err(Error::io("create", &dir))?;
-    missing.into_iter().filter_map(Path::parent).try_for_each(sync_dir)
-}
-
-/// Makes the names in a folder durable. Only Unix can open a folder to do so.
-pub(crate) fn sync_dir(dir: &Path) -> Result<(), Error> {
-    if cfg!(unix) {
-        File::open(dir).and_then(|folder| folder.sync_all()).map_err(Error::io("sync", dir))?;
+    for parent in missing.into_iter().filter_map(Path::parent) {
+        sync_dir(parent)?;
     }
     Ok(())
+}
+
+pub(crate) fn sync_dir(dir: &Path) -> Result<(), Error> {
+    joulemux_util::fs::sync_dir(dir).map_err(Error::io("sync", dir))
 }
 
 /// Parses a key file, or gives `None` if there is none.

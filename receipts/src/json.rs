@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 /// Parses JSON, and refuses an object that repeats a key.
-pub fn parse(json: &[u8]) -> serde_json::Result<Value> {
+pub fn parse_unambiguous(json: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(json).map(|Unambiguous(value)| value)
 }
 
@@ -24,9 +24,14 @@ pub(crate) fn exactly<T: DeserializeOwned + Serialize>(value: &Value) -> Result<
     }
 }
 
-/// [`parse`], and then [`exactly`].
+/// [`parse_unambiguous`], and then [`exactly`].
 pub(crate) fn parse_exactly<T: DeserializeOwned + Serialize>(json: &[u8]) -> Result<T, String> {
-    exactly(&parse(json).map_err(|error| format!("not valid JSON: {error}"))?)
+    exactly(&parse_unambiguous(json).map_err(|error| format!("not valid JSON: {error}"))?)
+}
+
+/// For [`read_key`](crate::files::read_key).
+pub(crate) fn parse_key_file<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    serde_json::from_str(text).map_err(|error| error.to_string())
 }
 
 /// Compact JSON, with a struct's fields in the order of their declaration.

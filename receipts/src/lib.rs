@@ -2,16 +2,18 @@
 //!
 //! A receipt is a Sigstore bundle: an in-toto statement in a DSSE envelope, with a proof that it
 //! is in this node's RFC 6962 log. Standard formats mean that `cosign` can check one without any
-//! of our code. Apart from a few [labels](Filter) to list by, the predicate is opaque JSON, so this
+//! of our code. Apart from a few [labels](EntryFilter) to list by, the predicate is opaque JSON, so this
 //! crate knows nothing of jobs or energy. An [`Audit`] checks a whole log from its tiles.
 //!
 //! ```
-//! use joulemux_receipts::{Log, Statement, Trust, verify};
+//! use joulemux_receipts::{Log, LogStatement, Trust, verify};
 //!
-//! # let (data, exported) = (tempfile::tempdir()?, tempfile::tempdir()?);
-//! # let (data_dir, trust_dir) = (data.path(), exported.path());
+//! # let data = tempfile::tempdir()?;
+//! # let exported = tempfile::tempdir()?;
+//! # let data_dir = data.path();
+//! # let trust_dir = exported.path();
 //! let log = Log::open(data_dir)?;
-//! let bundle = log.append(Statement {
+//! let bundle = log.append(LogStatement {
 //!     id: "job-1".into(),
 //!     kind: "receipt",
 //!     subject_name: "output.npy".into(),
@@ -30,10 +32,11 @@ mod bundle;
 mod checkpoint;
 mod consistency;
 mod cosignature;
+mod disk_space;
 mod envelope;
 mod error;
-mod export;
 mod files;
+mod identity;
 mod json;
 mod log;
 mod merkle;
@@ -41,9 +44,8 @@ mod peers;
 mod private_keys;
 mod public_keys;
 mod reader;
-mod room;
 mod rotation;
-mod sealed;
+mod signed;
 mod statement;
 mod store;
 mod tile;
@@ -53,19 +55,39 @@ mod verify;
 mod witness;
 mod writer;
 
-pub use audit::{Audit, AuditError, Cosigned, Entry, Fault, FaultKind, Folder, Source};
+pub use audit::{Audit, AuditError, AuditedEntry, ExportFolder, LogFault, LogFaultKind, LogSource, WitnessReport};
 pub use bundle::Bundle;
-pub use error::{Error, Step, VerifyError};
-pub use export::Exported;
-pub use json::parse as parse_unambiguous;
+pub use disk_space::DiskSpace;
+pub use error::{Error, VerifyError, VerifyStep};
+pub use identity::KeyRange;
+pub use json::parse_unambiguous;
 pub use log::Log;
-pub use peers::Witnessed;
-pub use public_keys::{KeyRange, PublicKeys};
-pub use reader::{Published, Reader};
-pub use room::DiskSpace;
+pub use peers::WitnessedCheckpoints;
+pub use public_keys::PublicKeys;
+pub use reader::{ExportSummary, LogFile, LogReader};
 pub use rotation::KeyRotation;
-pub use statement::Statement;
-pub use store::{Filter, Listed};
+pub use statement::LogStatement;
+pub use store::{EntryFilter, ListedEntry};
 pub use trust::Trust;
-pub use verify::{Verified, unverified_predicate, verify};
-pub use witness::{Challenge, Extension, Introduction, Witness, WitnessError};
+pub use verify::{VerifiedEntry, unverified_predicate, verify};
+pub use witness::{ConsistencyRequest, ConsistencyResponse, SignedKeys, Witness, WitnessError};
+
+// Shorter names.
+pub use self::AuditedEntry as Entry;
+pub use self::ConsistencyRequest as Challenge;
+pub use self::ConsistencyResponse as Extension;
+pub use self::EntryFilter as Filter;
+pub use self::ExportFolder as Folder;
+pub use self::ExportSummary as Exported;
+pub use self::ListedEntry as Listed;
+pub use self::LogFault as Fault;
+pub use self::LogFaultKind as FaultKind;
+pub use self::LogFile as Published;
+pub use self::LogReader as Reader;
+pub use self::LogSource as Source;
+pub use self::LogStatement as Statement;
+pub use self::SignedKeys as Introduction;
+pub use self::VerifiedEntry as Verified;
+pub use self::VerifyStep as Step;
+pub use self::WitnessReport as Cosigned;
+pub use self::WitnessedCheckpoints as Witnessed;

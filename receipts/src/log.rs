@@ -3,25 +3,27 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
+
+use joulemux_util::spawn_named;
 
 use crate::bundle::{Inclusion, LoggedEnvelope};
 use crate::checkpoint::LogSigner;
 use crate::envelope::Envelope;
+use crate::identity::KeyRange;
 use crate::merkle::Hash;
-use crate::public_keys::KeyRange;
 use crate::store::NewEntry;
-use crate::writer::{MAX_BATCH, Reply, Request, Shared, Writer};
-use crate::{Error, PublicKeys, Reader, Statement, files, room, rotation};
+use crate::writer::{LogWriter, MAX_BATCH, ReplySender, WriterCommand, WriterState};
+use crate::{Error, LogReader, LogStatement, PublicKeys, disk_space, files, rotation};
 
 /// A node's receipt log, in `log.db` and `keys/` of its data folder.
 pub struct Log {
-    shared: Arc<Shared>,
+    shared: Arc<WriterState>,
     log_id: Hash,
     database: PathBuf,
-    reader: Reader,
+    reader: LogReader,
     // Fields drop in order: closing the queue is what lets the writer finish.
-    queue: SyncSender<Request>,
+    queue: SyncSender<WriterCommand>,
     _writer: JoinOnDrop,
 }
 
@@ -30,36 +32,35 @@ impl Log {
     /// Any number of processes may append to one log.
     pub fn open(data_dir: &Path) -> Result<Self, Error> {
         files::create_private_dir(data_dir)?;
-        let (writer, shared) = Writer::open(data_dir)?;
-        let reader = Reader::open(data_dir)?;
+        let (writer, shared) = LogWriter::open(data_dir)?;
+        let reader = LogReader::open(data_dir)?;
         let log_id = reader.store().identity()?.log_key.id();
         let database = reader.store().path().to_owned();
 
-        let (queue, requests) = mpsc::sync_channel(MAX_BATCH);
-        let writer = thread::Builder::new()
-            .name("receipt-log".into())
-            .spawn(move || writer.serve(&requests))
+        let (queue, commands) = mpsc::sync_channel(MAX_BATCH);
+        let writer = spawn_named("receipt-log", move || writer.serve(&commands))
             .map_err(Error::io("start the log writer for", data_dir))?;
         Ok(Self { shared, log_id, database, reader, queue, _writer: JoinOnDrop(Some(writer)) })
     }
 
     /// Signs and logs a statement, and returns its bundle once that is durable. Calls from several
     /// threads share a commit.
-    pub fn append(&self, statement: Statement) -> Result<String, Error> {
+    pub fn append(&self, statement: LogStatement) -> Result<String, Error> {
         if statement.kind == rotation::KIND {
             return Err(Error::InvalidStatement { detail: "only a rotation may log that kind".into() });
         }
         let entry = Box::new(NewEntry::sign(statement, &self.shared.signer())?);
-        self.ask(|reply| Request::Append(entry, reply)).map(|logged| self.render(logged))
+        let (envelope, inclusion) = self.call(|reply| WriterCommand::Append(entry, reply))?;
+        Ok(self.render(envelope, inclusion))
     }
 
     /// Fails while the disk is nearly full, or while commits fail. Ask before starting work whose
     /// receipt could not be kept: on a healthy log it costs one system call.
     pub fn check_writable(&self) -> Result<(), Error> {
-        match room::shortage(&self.database) {
+        match disk_space::shortage(&self.database) {
             Some(cause) => Err(Error::Storage { path: self.database.clone(), cause }),
             // A quota or a limit on file size shows only in a real write.
-            None if self.shared.last_commit_failed() => self.ask(Request::Probe),
+            None if self.shared.last_commit_failed() => self.call(WriterCommand::Probe),
             None => Ok(()),
         }
     }
@@ -67,26 +68,29 @@ impl Log {
     /// What [`check_writable`](Self::check_writable) would find, without waiting for a write and
     /// without naming a path. After a failed commit it starts a trial, whose result a later call gives.
     pub fn write_fault(&self) -> Option<String> {
-        room::shortage(&self.database).or_else(|| {
-            self.shared.last_commit_failed().then(|| {
-                // A full queue has commits enough to tell.
-                _ = self.queue.try_send(Request::Probe(mpsc::sync_channel(1).0));
-                "its last commit failed".into()
-            })
-        })
+        if let Some(shortage) = disk_space::shortage(&self.database) {
+            return Some(shortage);
+        }
+        if !self.shared.last_commit_failed() {
+            return None;
+        }
+        // A full queue has commits enough to tell.
+        let _ = self.queue.try_send(WriterCommand::Probe(mpsc::sync_channel(1).0));
+        Some("its last commit failed".into())
     }
 
     /// Leaves the whole log in `log.db`, as dropping it does, and makes every later call fail. It is
     /// for a process that ends while other threads still have the log.
     pub fn close(&self) -> Result<(), Error> {
         self.reader.store().close()?;
-        self.ask(Request::Close)
+        self.call(WriterCommand::Close)
     }
 
     /// Replaces the receipt key, logs that under both keys, and deletes the old private key.
     /// Appends may go on meanwhile.
     pub fn rotate(&self) -> Result<&PublicKeys, Error> {
-        self.ask(Request::Rotate).map(|()| self.public_keys())
+        self.call(WriterCommand::Rotate)?;
+        Ok(self.public_keys())
     }
 
     /// The bundle that [`append`](Self::append) returned for `id`, byte for byte.
@@ -96,15 +100,16 @@ impl Log {
 
     /// As [`bundle`](Self::bundle), but if `caller` is given, only an entry that names it is found.
     pub fn bundle_for(&self, id: &str, caller: Option<&str>) -> Result<Option<String>, Error> {
-        let logged = self.reader.store().find(id, caller)?;
-        logged.map(|logged| self.check_signers(&logged).map(|()| self.render(logged))).transpose()
+        let Some((envelope, inclusion)) = self.reader.store().find(id, caller)? else {
+            return Ok(None);
+        };
+        self.check_signers(&envelope, &inclusion)?;
+        Ok(Some(self.render(envelope, inclusion)))
     }
 
     /// The store has checked the hashes, which cover neither the key's id nor the checkpoint's text.
-    fn check_signers(
-        &self,
-        (envelope, Inclusion { index, checkpoint, .. }): &(Envelope, Inclusion),
-    ) -> Result<(), Error> {
+    fn check_signers(&self, envelope: &Envelope, inclusion: &Inclusion) -> Result<(), Error> {
+        let Inclusion { index, checkpoint, .. } = inclusion;
         let is_signer =
             |key_range: &KeyRange| key_range.key.id() == envelope.key_id && key_range.key.is_named_in(&envelope.leaf);
         let own = &self.public_keys().own;
@@ -128,7 +133,7 @@ impl Log {
     }
 
     /// Lists, tiles and checkpoints.
-    pub fn reader(&self) -> &Reader {
+    pub fn reader(&self) -> &LogReader {
         &self.reader
     }
 
@@ -136,13 +141,13 @@ impl Log {
         self.shared.log_signer.clone()
     }
 
-    fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Error> {
+    fn call<T>(&self, command: impl FnOnce(ReplySender<T>) -> WriterCommand) -> Result<T, Error> {
         let (reply, answered) = mpsc::sync_channel(1);
-        self.queue.send(request(reply)).map_err(|_| Error::WriterStopped)?;
+        self.queue.send(command(reply)).map_err(|_| Error::WriterStopped)?;
         answered.recv().map_err(|_| Error::WriterStopped)?
     }
 
-    fn render(&self, (envelope, inclusion): (Envelope, Inclusion)) -> String {
+    fn render(&self, envelope: Envelope, inclusion: Inclusion) -> String {
         LoggedEnvelope { log_id: self.log_id, envelope, inclusion }.into_json()
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ring::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256};
 
 pub(crate) type Hash = [u8; 32];
 
@@ -28,7 +28,9 @@ impl Subtree {
 /// The hash of `parts`, joined.
 pub(crate) fn sha256(parts: &[&[u8]]) -> Hash {
     let mut context = Context::new(&SHA256);
-    parts.iter().for_each(|part| context.update(part));
+    for part in parts {
+        context.update(part);
+    }
     context.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes")
 }
 
@@ -76,17 +78,26 @@ pub(crate) fn span_hash<E>(leaves: Range<u64>, read: &mut impl FnMut(Subtree) ->
     Ok(right.unwrap_or_else(|| sha256(&[])))
 }
 
+/// The left child spans the largest power of two that leaves something for the right.
+pub(crate) fn children(node: Range<u64>) -> (Range<u64>, Range<u64>) {
+    let split = node.start + (1 << (node.end - node.start - 1).ilog2());
+    (node.start..split, split..node.end)
+}
+
 /// The spans of the siblings on the way from leaf `index` up to the root.
 fn audit_path(index: u64, size: u64) -> Vec<Range<u64>> {
     assert!(index < size, "leaf {index} is outside a tree of {size}");
     let mut siblings = Vec::new();
     let mut node = 0..size;
     while node.end - node.start > 1 {
-        let split = node.start + (1 << (node.end - node.start - 1).ilog2());
-        let (left, right) = (node.start..split, split..node.end);
-        let (own, sibling) = if index < split { (left, right) } else { (right, left) };
-        siblings.push(sibling);
-        node = own;
+        let (left, right) = children(node);
+        if left.contains(&index) {
+            siblings.push(right);
+            node = left;
+        } else {
+            siblings.push(left);
+            node = right;
+        }
     }
     siblings.reverse();
     siblings
@@ -107,11 +118,14 @@ pub(crate) fn root_from_proof(leaf: Hash, index: u64, size: u64, proof: &[Hash])
         return None;
     }
     let path = audit_path(index, size);
-    (path.len() == proof.len()).then(|| {
-        path.iter().zip(proof).fold(leaf, |own, (span, sibling)| {
-            if span.start < index { node_hash(sibling, &own) } else { node_hash(&own, sibling) }
-        })
-    })
+    if path.len() != proof.len() {
+        return None;
+    }
+    let mut hash = leaf;
+    for (span, sibling) in path.iter().zip(proof) {
+        hash = if span.start < index { node_hash(sibling, &hash) } else { node_hash(&hash, sibling) };
+    }
+    Some(hash)
 }
 
 /// The growing edge of a tree: enough to append leaves and prove them, whatever the tree's size.
@@ -133,7 +147,8 @@ impl Frontier {
 
     /// Appends a leaf, and returns the subtrees that it completes.
     pub(crate) fn push(&mut self, leaf: Hash) -> Vec<(Subtree, Hash)> {
-        let (mut subtree, mut hash) = (Subtree { level: 0, position: self.size }, leaf);
+        let mut subtree = Subtree { level: 0, position: self.size };
+        let mut hash = leaf;
         let mut completed = vec![(subtree, hash)];
         while subtree.position % 2 == 1 {
             let left = Subtree { position: subtree.position - 1, ..subtree };
@@ -165,7 +180,6 @@ impl Frontier {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -217,7 +231,9 @@ mod tests {
     fn subtrees_are_numbered_as_they_are_completed() {
         let mut frontier = Frontier::load(0, Err).unwrap();
         let completed = leaves(MAX_SIZE).into_iter().flat_map(|leaf| frontier.push(leaf));
-        (0..).zip(completed).for_each(|(serial, (subtree, _))| assert_eq!(subtree.serial(), serial));
+        for (serial, (subtree, _)) in (0..).zip(completed) {
+            assert_eq!(subtree.serial(), serial);
+        }
     }
 
     #[test]
@@ -290,11 +306,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(6962),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(joulemux_testing::proptest_config(256))]
 
         #[test]
         fn an_audit_path_spans_all_other_leaves(

@@ -2,19 +2,20 @@
 
 use std::path::Path;
 
+use joulemux_util::fs::FileMode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::checkpoint::TreeHead;
-use crate::public_keys::LogIdentity;
+use crate::checkpoint::{TreeHead, note_body};
+use crate::identity::LogIdentity;
 use crate::{Error, cosignature, files, json};
 
 const PEERS_DIR: &str = "peers";
-/// The path at which a log publishes its [`Witnessed`].
+/// The path at which a log publishes its [`WitnessedCheckpoints`].
 pub(crate) const WITNESSED: &str = "witnessed";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Peer {
+pub(crate) struct PeerRecord {
     pub(crate) keys: LogIdentity,
     /// Some of its checkpoints that this node has cosigned, ending with the latest.
     pub(crate) cosigned: Vec<String>,
@@ -24,7 +25,7 @@ pub(crate) struct Peer {
     pub(crate) ours: Option<String>,
 }
 
-impl Peer {
+impl PeerRecord {
     pub(crate) fn new(keys: LogIdentity) -> Self {
         Self { keys, cosigned: Vec::new(), conflict: None, ours: None }
     }
@@ -33,8 +34,7 @@ impl Peer {
         let mut paths = files::list(&data_dir.join(PEERS_DIR))?;
         paths.retain(|path| path.extension().is_some_and(|end| end == "json"));
         paths.sort();
-        let parse = |text: &str| serde_json::from_str(text).map_err(|error| error.to_string());
-        paths.iter().filter_map(|path| files::read_key(path, parse).transpose()).collect()
+        paths.iter().filter_map(|path| files::read_key(path, json::parse_key_file).transpose()).collect()
     }
 
     /// As [`read_all`](Self::read_all), for a witness. One that took a damaged checkpoint for none
@@ -57,7 +57,7 @@ impl Peer {
     pub(crate) fn write(&self, data_dir: &Path) -> Result<(), Error> {
         let dir = data_dir.join(PEERS_DIR);
         files::create_private_dir(&dir)?;
-        files::write(&dir, &self.file_name(), json::pretty(self), files::PUBLIC)
+        files::write(&dir.join(self.file_name()), json::pretty(self), FileMode::Public)
     }
 
     pub(crate) fn cosigned_head(&self) -> Option<TreeHead> {
@@ -66,11 +66,11 @@ impl Peer {
 
     /// Earlier checkpoints thin out with age, so that a copy of the log that is a little behind still meets one.
     pub(crate) fn add_cosigned(&mut self, note: String) {
-        let size = |note: &String| note.lines().nth(1).and_then(json::parse_decimal).unwrap_or(0);
-        let latest = size(&note);
+        let latest = tree_size(&note);
         self.cosigned.push(note);
         for index in (1..self.cosigned.len() - 1).rev() {
-            let (before, after) = (size(&self.cosigned[index - 1]), size(&self.cosigned[index + 1]));
+            let before = tree_size(&self.cosigned[index - 1]);
+            let after = tree_size(&self.cosigned[index + 1]);
             if after - before <= 2 * (latest - after) {
                 self.cosigned.remove(index);
             }
@@ -78,25 +78,35 @@ impl Peer {
     }
 }
 
+fn tree_size(note: &str) -> u64 {
+    note.lines().nth(1).and_then(json::parse_decimal).unwrap_or(0)
+}
+
 /// `note`, and under it each peer's cosignature that is for this very checkpoint.
-pub(crate) fn with_cosignatures(note: String, peers: &[Peer]) -> String {
-    let is_same = |ours: &&String| cosignature::split(ours).0 == cosignature::split(&note).0;
-    let line = |peer: &Peer| Some(peer.keys.log_key.cosignature(peer.ours.as_ref().filter(is_same)?)?.to_owned());
-    let lines: String = peers.iter().filter_map(line).collect();
-    note + &lines
+pub(crate) fn with_cosignatures(mut note: String, peers: &[PeerRecord]) -> String {
+    for peer in peers {
+        if let Some(ours) = &peer.ours
+            && note_body(ours) == note_body(&note)
+            && let Some(line) = cosignature::find(&peer.keys.log_key, ours)
+        {
+            note += line;
+        }
+    }
+    note
 }
 
 /// The checkpoints that a node holds of other logs, and the cosigned ones of its own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct Witnessed {
+#[schema(as = Witnessed)]
+pub struct WitnessedCheckpoints {
     /// C2SP signed notes
     pub(crate) checkpoints: Vec<String>,
     /// Those that did not extend what had been cosigned.
     pub(crate) conflicts: Vec<String>,
 }
 
-impl Witnessed {
-    pub(crate) fn file(peers: &[Peer]) -> String {
+impl WitnessedCheckpoints {
+    pub(crate) fn file(peers: &[PeerRecord]) -> String {
         json::pretty(&Self {
             checkpoints: peers.iter().flat_map(|peer| peer.cosigned.iter().chain(&peer.ours)).cloned().collect(),
             conflicts: peers.iter().flat_map(|peer| peer.conflict.clone()).collect(),
@@ -112,8 +122,10 @@ mod tests {
     #[test]
     fn few_checkpoints_are_kept_and_one_is_near_any_size() {
         let folder = tempfile::tempdir().unwrap();
-        let mut peer = Peer::new(Log::open(folder.path()).unwrap().public_keys().own.clone());
-        (1..=20_000).for_each(|size| peer.add_cosigned(format!("log\n{size}\n")));
+        let mut peer = PeerRecord::new(Log::open(folder.path()).unwrap().public_keys().own.clone());
+        for size in 1..=20_000 {
+            peer.add_cosigned(format!("log\n{size}\n"));
+        }
         let sizes: Vec<u64> = peer.cosigned.iter().map(|note| note[4..].trim().parse().unwrap()).collect();
         assert!(sizes.len() <= 20 && sizes.starts_with(&[1]) && sizes.ends_with(&[19_999, 20_000]), "{sizes:?}");
         assert!(sizes.windows(2).all(|pair| pair[1] - pair[0] <= 1 + 2 * (20_000 - pair[1])), "{sizes:?}");

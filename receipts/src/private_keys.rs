@@ -12,18 +12,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ed25519_dalek::pkcs8::KeypairBytes;
+use joulemux_util::fs::FileMode;
 use p256::elliptic_curve::Generate;
 use p256::pkcs8::{DecodePrivateKey, EncodePrivateKey, LineEnding};
 
 use crate::checkpoint::LogSigner;
 use crate::envelope::ReceiptSigner;
-use crate::public_keys::{KeyRange, LogIdentity};
+use crate::identity::{KeyRange, LogIdentity};
 use crate::{Error, files, json};
 
 pub(crate) const KEYS_DIR: &str = "keys";
 const STAGING_DIR: &str = "keys.new";
 pub(crate) const PUBLIC_FILE: &str = "public.json";
-pub(crate) const RECEIPT_KEY_FILE: &str = "receipt.key";
+const RECEIPT_KEY_FILE: &str = "receipt.key";
 pub(crate) const NEXT_KEY_FILE: &str = "receipt.key.new";
 const LOG_KEY_FILE: &str = "log.key";
 const RANDOM: &str = "draw random keys for";
@@ -55,9 +56,9 @@ impl PrivateKeys {
         make_receipt_key(&dir, RECEIPT_KEY_FILE)?;
         write_private(&dir, LOG_KEY_FILE, &log)?;
         let keys = Self::read(&dir, &format!("{name:016x}.joulemux.invalid"))?;
-        let node = keys.node();
-        files::write(&dir, PUBLIC_FILE, json::pretty(&node), files::PUBLIC)?;
-        Ok((node, keys))
+        let identity = keys.first_identity();
+        files::write(&dir.join(PUBLIC_FILE), json::pretty(&identity), FileMode::Public)?;
+        Ok((identity, keys))
     }
 
     /// Makes and stages a receipt key to succeed the current one.
@@ -67,9 +68,10 @@ impl PrivateKeys {
 
     /// Loads the keys that a log names, and moves them into place if they are still staged.
     pub(crate) fn load(data_dir: &Path, expected: &LogIdentity) -> Result<Self, Error> {
-        let (keys_dir, staging_dir) = (data_dir.join(KEYS_DIR), data_dir.join(STAGING_DIR));
-        let staged = files::list(&keys_dir)?.is_empty() && staging_dir.exists();
-        let dir = if staged { &staging_dir } else { &keys_dir };
+        let keys_dir = data_dir.join(KEYS_DIR);
+        let staging_dir = data_dir.join(STAGING_DIR);
+        let is_staged = files::list(&keys_dir)?.is_empty() && staging_dir.exists();
+        let dir = if is_staged { &staging_dir } else { &keys_dir };
 
         finish_rotation(dir, expected)?;
         let origin = expected.log_key.origin();
@@ -82,7 +84,7 @@ impl PrivateKeys {
         {
             return Err(Error::WrongKeys { keys_dir: dir.clone(), origin: origin.to_owned() });
         }
-        if staged {
+        if is_staged {
             fs::rename(&staging_dir, &keys_dir).map_err(Error::io("create", &keys_dir))?;
             files::sync_dir(data_dir)?;
         }
@@ -96,13 +98,21 @@ impl PrivateKeys {
         })
     }
 
-    fn node(&self) -> LogIdentity {
+    fn first_identity(&self) -> LogIdentity {
         LogIdentity {
             log_key: self.log.public.clone(),
             receipt_key: KeyRange::starting(self.receipt.public.clone(), 0),
             past_receipt_keys: Vec::new(),
         }
     }
+}
+
+/// An export is made to be handed out, so it must not lie beside private keys.
+pub(crate) fn refuse_export_to(dir: &Path) -> Result<(), Error> {
+    if dir.join(KEYS_DIR).join(RECEIPT_KEY_FILE).exists() || dir.join(RECEIPT_KEY_FILE).exists() {
+        return Err(Error::ExportOverKeys { dir: dir.to_owned() });
+    }
+    Ok(())
 }
 
 /// Puts a staged key in place if the log names it, and discards it if not.
@@ -112,7 +122,7 @@ fn finish_rotation(dir: &Path, logged: &LogIdentity) -> Result<(), Error> {
         return Ok(());
     }
     if read_receipt_key(staged.clone())?.public == logged.receipt_key.key {
-        files::write(dir, PUBLIC_FILE, json::pretty(logged), files::PUBLIC)?;
+        files::write(&dir.join(PUBLIC_FILE), json::pretty(logged), FileMode::Public)?;
         fs::rename(&staged, dir.join(RECEIPT_KEY_FILE)).map_err(Error::io("rename", &staged))?;
     } else if read_receipt_key(dir.join(RECEIPT_KEY_FILE))?.public == logged.receipt_key.key {
         // Not beside another log's database, where the staged key may be the only good one.
@@ -133,7 +143,7 @@ fn read_receipt_key(path: PathBuf) -> Result<ReceiptSigner, Error> {
 
 fn write_private(dir: &Path, name: &str, key: &impl EncodePrivateKey) -> Result<(), Error> {
     let pem = key.to_pkcs8_pem(LineEnding::LF).expect("every private key has an encoding");
-    files::write(dir, name, pem.as_bytes(), files::PRIVATE)
+    files::write(&dir.join(name), pem.as_bytes(), FileMode::Private)
 }
 
 fn read_private<K: DecodePrivateKey>(path: PathBuf, algorithm: &str) -> Result<K, Error> {

@@ -1,140 +1,24 @@
 //! The public keys, as a server publishes them and as an auditor is handed them.
 
 use std::borrow::Cow;
+use std::fs;
 use std::path::Path;
 
+use joulemux_util::fs::FileMode;
 use serde::{Deserialize, Serialize};
 use utoipa::openapi::{RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
 use crate::checkpoint::LogKey;
-use crate::envelope::ReceiptKey;
-use crate::peers::Peer;
-use crate::private_keys::{KEYS_DIR, NEXT_KEY_FILE, PUBLIC_FILE, RECEIPT_KEY_FILE};
-use crate::store::Store;
+use crate::identity::{KeyRange, LogIdentity};
+use crate::peers::PeerRecord;
+use crate::private_keys::{self, KEYS_DIR, NEXT_KEY_FILE, PUBLIC_FILE};
+use crate::store::LogStore;
+use crate::trust::{LOG_VKEY, NODES_DIR, RANGES, RECEIPT_PEM};
 use crate::trusted_root::TrustedRoot;
-use crate::{Error, Trust, files};
+use crate::{Error, Trust, files, json};
 
-pub(crate) const RECEIPT_PEM: &str = "receipt.pem";
-pub(crate) const LOG_VKEY: &str = "log.vkey";
-pub(crate) const NODES_DIR: &str = "keys";
-pub(crate) const RANGES: &str = "ranges.json";
 const TRUSTED_ROOT: &str = "trusted_root.json";
-
-/// A receipt key, and the entries of its log that it may sign.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "KeyRangeJson", try_from = "KeyRangeJson")]
-pub struct KeyRange {
-    pub(crate) key: ReceiptKey,
-    pub(crate) first_index: u64,
-    /// Absent while the key is in use.
-    pub(crate) last_index: Option<u64>,
-}
-
-/// A receipt key, and the entries of its log that it may sign.
-#[derive(Serialize, Deserialize, ToSchema)]
-struct KeyRangeJson {
-    /// The OpenSSH fingerprint
-    id: String,
-    /// The public ECDSA P-256 key
-    pem: String,
-    /// The first entry that it may sign
-    first_index: u64,
-    /// The last entry that it may sign. It is absent while the key is in use.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(nullable = false)]
-    last_index: Option<u64>,
-}
-
-impl From<KeyRange> for KeyRangeJson {
-    fn from(KeyRange { key, first_index, last_index }: KeyRange) -> Self {
-        Self { id: key.id().to_owned(), pem: key.pem(), first_index, last_index }
-    }
-}
-
-impl TryFrom<KeyRangeJson> for KeyRange {
-    type Error = String;
-
-    fn try_from(KeyRangeJson { id, pem, first_index, last_index }: KeyRangeJson) -> Result<Self, String> {
-        let key = ReceiptKey::from_pem(&pem)?;
-        if key.id() != id {
-            return Err(format!("the key with id {} is labelled {id:?}", key.id()));
-        }
-        Ok(Self { key, first_index, last_index })
-    }
-}
-
-impl PartialSchema for KeyRange {
-    fn schema() -> RefOr<Schema> {
-        KeyRangeJson::schema()
-    }
-}
-
-impl ToSchema for KeyRange {
-    fn name() -> Cow<'static, str> {
-        "ReceiptKey".into()
-    }
-}
-
-impl KeyRange {
-    /// The key's OpenSSH fingerprint.
-    pub fn key_id(&self) -> &str {
-        self.key.id()
-    }
-
-    pub(crate) fn starting(key: ReceiptKey, first_index: u64) -> Self {
-        Self { key, first_index, last_index: None }
-    }
-
-    pub(crate) fn check(&self, index: u64) -> Result<(), String> {
-        let (id, first) = (self.key.id(), self.first_index);
-        match self.last_index {
-            Some(last) if index > last => Err(format!("{id} signed entry {index}, but was retired at entry {last}")),
-            _ if index < first => Err(format!("{id} signed entry {index}, but came into use at entry {first}")),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// One log and the keys that sign its entries.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub(crate) struct LogIdentity {
-    /// The key that signs checkpoints, as a signed-note verifier key
-    #[schema(value_type = String)]
-    pub(crate) log_key: LogKey,
-    pub(crate) receipt_key: KeyRange,
-    pub(crate) past_receipt_keys: Vec<KeyRange>,
-}
-
-impl LogIdentity {
-    pub(crate) fn read(path: &Path) -> Result<Option<Self>, Error> {
-        files::read_key(path, |text| serde_json::from_str(text).map_err(|error| error.to_string()))
-    }
-
-    fn exported_in(node_dir: &Path) -> Option<Self> {
-        let read = |name| std::fs::read_to_string(node_dir.join(name)).ok();
-        let mut past_receipt_keys: Vec<KeyRange> = serde_json::from_str(&read(RANGES)?).ok()?;
-        let (log_key, receipt_key) = (LogKey::parse(&read(LOG_VKEY)?).ok()?, past_receipt_keys.pop()?);
-        Some(Self { log_key, receipt_key, past_receipt_keys })
-    }
-
-    /// Oldest first.
-    pub(crate) fn key_ranges(&self) -> impl Iterator<Item = &KeyRange> {
-        self.past_receipt_keys.iter().chain([&self.receipt_key])
-    }
-
-    /// Whether nothing but rotations leads from `earlier` to these keys.
-    pub(crate) fn follows(&self, earlier: &Self) -> bool {
-        let now = self.key_ranges().nth(earlier.past_receipt_keys.len());
-        self.log_key == earlier.log_key
-            && self.past_receipt_keys.starts_with(&earlier.past_receipt_keys)
-            && now.is_some_and(|now| KeyRange { last_index: None, ..now.clone() } == earlier.receipt_key)
-    }
-
-    fn write_log_key(&self, dir: &Path) -> Result<(), Error> {
-        files::write(dir, LOG_VKEY, format!("{}\n", self.log_key), files::PUBLIC)
-    }
-}
 
 /// Everything public about a node's keys, and the body of `GET /v1/keys`.
 ///
@@ -157,17 +41,17 @@ impl PublicKeys {
         let keys_dir = data_dir.join(KEYS_DIR);
         let own = if keys_dir.join(NEXT_KEY_FILE).exists() {
             // Only the log knows whether this unfinished rotation took effect.
-            Store::open_to_read(data_dir)?.identity()?
+            LogStore::open_to_read(data_dir)?.identity()?
         } else {
             LogIdentity::read(&keys_dir.join(PUBLIC_FILE))?
                 .ok_or_else(|| Error::NoKeys { data_dir: data_dir.to_owned() })?
         };
-        Ok(Self { own, peers: Peer::read_all(data_dir)?.into_iter().map(|peer| peer.keys).collect() })
+        Ok(Self { own, peers: PeerRecord::read_all(data_dir)?.into_iter().map(|peer| peer.keys).collect() })
     }
 
     /// Trusts these keys, as loading their export would.
     pub fn trust(&self) -> Trust {
-        Trust::of(self.nodes())
+        Trust::of(self.identities())
     }
 
     /// How many other nodes' keys it has.
@@ -193,44 +77,59 @@ impl PublicKeys {
     /// Writes the folder that [`Trust::load`](crate::Trust::load) and `cosign` read. Keys that an
     /// earlier export left in its `keys` folder stay there, and stay trusted.
     pub fn export(&self, dir: &Path) -> Result<(), Error> {
-        if dir.join(KEYS_DIR).join(RECEIPT_KEY_FILE).exists() || dir.join(RECEIPT_KEY_FILE).exists() {
-            return Err(Error::ExportOverKeys { dir: dir.to_owned() });
-        }
-        for node in self.nodes() {
-            let node_dir = dir.join(NODES_DIR).join(node.log_key.origin());
+        private_keys::refuse_export_to(dir)?;
+        for identity in self.identities() {
+            let origin = identity.log_key.origin();
+            let node_dir = dir.join(NODES_DIR).join(origin);
             // A node that has been apart may have rotated its key, and exported it here itself.
-            match LogIdentity::exported_in(&node_dir).filter(|there| *node != self.own && !node.follows(there)) {
-                Some(there) if there.follows(node) => continue,
-                Some(_) => {
-                    let detail = format!("it has other keys for {} than this node has met", node.log_key.origin());
-                    return Err(Error::BadTrust { dir: dir.to_owned(), detail });
+            if *identity != self.own
+                && let Some(exported) = read_exported(&node_dir)
+                && !identity.follows(&exported)
+            {
+                if exported.follows(identity) {
+                    continue;
                 }
-                None => {}
+                let detail = format!("it has other keys for {origin} than this node has met");
+                return Err(Error::BadTrust { dir: dir.to_owned(), detail });
             }
-            files::create_dir(&node_dir)?;
-            node.write_log_key(&node_dir)?;
-            files::write(
-                &node_dir,
-                RANGES,
-                crate::json::pretty(&node.key_ranges().collect::<Vec<_>>()),
-                files::PUBLIC,
-            )?;
-            for KeyRange { key, .. } in node.key_ranges() {
-                files::write(&node_dir, &key.file_name(), key.pem(), files::PUBLIC)?;
-            }
+            export_identity(identity, &node_dir)?;
         }
-        self.own.write_log_key(dir)?;
-        files::write(dir, RECEIPT_PEM, self.own.receipt_key.key.pem(), files::PUBLIC)?;
-        files::write(dir, TRUSTED_ROOT, crate::json::pretty(&self.trusted_root()), files::PUBLIC)
+        export_log_key(&self.own.log_key, dir)?;
+        files::write(&dir.join(RECEIPT_PEM), self.own.receipt_key.key.pem(), FileMode::Public)?;
+        files::write(&dir.join(TRUSTED_ROOT), json::pretty(&self.trusted_root()), FileMode::Public)
     }
 
-    fn nodes(&self) -> impl Iterator<Item = &LogIdentity> {
+    fn identities(&self) -> impl Iterator<Item = &LogIdentity> {
         std::iter::once(&self.own).chain(&self.peers)
     }
 
     fn trusted_root(&self) -> TrustedRoot {
-        TrustedRoot::new(self.nodes().map(|node| &node.log_key))
+        TrustedRoot::new(self.identities().map(|identity| &identity.log_key))
     }
+}
+
+fn export_identity(identity: &LogIdentity, node_dir: &Path) -> Result<(), Error> {
+    files::create_dir(node_dir)?;
+    export_log_key(&identity.log_key, node_dir)?;
+    let ranges: Vec<&KeyRange> = identity.key_ranges().collect();
+    files::write(&node_dir.join(RANGES), json::pretty(&ranges), FileMode::Public)?;
+    for KeyRange { key, .. } in ranges {
+        files::write(&node_dir.join(key.file_name()), key.pem(), FileMode::Public)?;
+    }
+    Ok(())
+}
+
+fn export_log_key(key: &LogKey, dir: &Path) -> Result<(), Error> {
+    files::write(&dir.join(LOG_VKEY), format!("{key}\n"), FileMode::Public)
+}
+
+/// What [`export_identity`] wrote, if it can be read.
+fn read_exported(node_dir: &Path) -> Option<LogIdentity> {
+    let ranges = fs::read_to_string(node_dir.join(RANGES)).ok()?;
+    let log_key = fs::read_to_string(node_dir.join(LOG_VKEY)).ok()?;
+    let mut past_receipt_keys: Vec<KeyRange> = serde_json::from_str(&ranges).ok()?;
+    let receipt_key = past_receipt_keys.pop()?;
+    Some(LogIdentity { log_key: LogKey::parse(&log_key).ok()?, receipt_key, past_receipt_keys })
 }
 
 /// The keys that receipts are checked with.

@@ -6,10 +6,10 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Statement;
+use crate::LogStatement;
 use crate::envelope::ReceiptKey;
+use crate::identity::{KeyRange, LogIdentity};
 use crate::merkle::sha256;
-use crate::public_keys::{KeyRange, LogIdentity};
 
 pub(crate) const KIND: &str = "key_rotation";
 
@@ -47,27 +47,27 @@ pub(crate) struct Rotation {
 
 impl Rotation {
     /// The rotation whose first entry will have `index`.
-    pub(crate) fn at(index: u64, node: &LogIdentity, new_key: ReceiptKey) -> Self {
+    pub(crate) fn at(index: u64, identity: &LogIdentity, new_key: ReceiptKey) -> Self {
         Self {
-            old_key: KeyRange { last_index: Some(index), ..node.receipt_key.clone() },
+            old_key: KeyRange { last_index: Some(index), ..identity.receipt_key.clone() },
             new_key: KeyRange::starting(new_key, index + 1),
             rotated_at: jiff::Timestamp::now().to_string(),
         }
     }
 
     /// For the old key to sign, and for the new.
-    pub(crate) fn statements(&self) -> [Statement; 2] {
+    pub(crate) fn statements(&self) -> [LogStatement; 2] {
         [self.statement(RotationSigner::OldKey), self.statement(RotationSigner::NewKey)]
     }
 
-    fn statement(&self, signer: RotationSigner) -> Statement {
+    fn statement(&self, signer: RotationSigner) -> LogStatement {
         let Self { old_key, new_key, rotated_at } = self.clone();
         let id = match signer {
             RotationSigner::OldKey => format!("rotation-{}-old_key", new_key.first_index),
             RotationSigner::NewKey => format!("rotation-{}-new_key", new_key.first_index),
         };
         let predicate = KeyRotation { id: id.clone(), signer, rotated_at, old_key, new_key };
-        Statement {
+        LogStatement {
             id,
             kind: KIND,
             subject_name: "receipt.pem".into(),
@@ -76,8 +76,8 @@ impl Rotation {
         }
     }
 
-    pub(crate) fn apply(self, node: &mut LogIdentity) {
-        node.past_receipt_keys.push(self.old_key);
-        node.receipt_key = self.new_key;
+    pub(crate) fn apply(self, identity: &mut LogIdentity) {
+        identity.past_receipt_keys.push(self.old_key);
+        identity.receipt_key = self.new_key;
     }
 }

@@ -17,7 +17,7 @@ pub(crate) const MAX_PAYLOAD_BYTES: usize = 16 << 20;
 
 /// A claim to sign and log.
 #[derive(Clone, Debug)]
-pub struct Statement {
+pub struct LogStatement {
     /// Finds the entry again, and is unique in the log. It is signed as the predicate's `id`, which
     /// is added if absent, so no two entries have the same digest. Entries that share a predicate's
     /// `id` differ in its `attempt`, and are found by `<id>.<attempt>`.
@@ -41,7 +41,7 @@ pub(crate) fn is_entry_id(entry_id: &str, predicate: &Value) -> bool {
     predicate["id"].as_str().is_some_and(|id| entry_id == id || entry_id == format!("{id}.{}", predicate["attempt"]))
 }
 
-impl Statement {
+impl LogStatement {
     /// The SHA-256 of the bytes that get signed. It names the entry in its leaf, in an audit and in
     /// any entry that cites it, whichever key signs it.
     pub fn digest(&self) -> Result<[u8; 32], Error> {
@@ -70,12 +70,12 @@ impl Statement {
             return invalid(format!("predicate{fault}"));
         }
         let digest = Digest { sha256: hex::encode(self.subject_sha256) };
-        let header = Header {
+        let header = StatementHeader {
             statement_type: STATEMENT_TYPE.into(),
             subject: [Subject { name: self.subject_name.clone(), digest }],
             predicate_type: predicate_type(self.kind),
         };
-        let payload = json::compact(&Payload { header, predicate: Predicate { id, fields } });
+        let payload = json::compact(&StatementJson { header, predicate: Predicate { id, fields } });
         if payload.len() > MAX_PAYLOAD_BYTES {
             return invalid(format!(
                 "it is {} bytes, over the limit of {MAX_PAYLOAD_BYTES}; bind bulky data by digest",
@@ -97,31 +97,36 @@ fn check_portable(value: &Value, depth: usize) -> Result<(), String> {
             Some(_) => Err(format!(" is {number}, beyond 2^53; write it as a decimal string")),
             None => Err(format!(" is the float {number}; write it as an integer or a string")),
         },
-        Value::Array(items) => items
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, item)| check_portable(item, depth + 1).map_err(|fault| format!("[{index}]{fault}"))),
-        Value::Object(fields) => fields
-            .iter()
-            .try_for_each(|(key, field)| check_portable(field, depth + 1).map_err(|fault| format!(".{key}{fault}"))),
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                check_portable(item, depth + 1).map_err(|fault| format!("[{index}]{fault}"))?;
+            }
+            Ok(())
+        }
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                check_portable(field, depth + 1).map_err(|fault| format!(".{key}{fault}"))?;
+            }
+            Ok(())
+        }
         Value::Null | Value::Bool(_) | Value::String(_) => Ok(()),
     }
 }
 
 /// What a payload says.
-pub(crate) struct Claim {
+pub(crate) struct ParsedStatement {
     pub(crate) predicate_type: String,
     pub(crate) subject_name: String,
     pub(crate) subject_sha256: Hash,
     pub(crate) predicate: Value,
 }
 
-impl Claim {
+impl ParsedStatement {
     pub(crate) fn parse(payload: &[u8]) -> Result<Self, String> {
-        let mut statement = json::parse(payload).map_err(|error| error.to_string())?;
+        let mut statement = json::parse_unambiguous(payload).map_err(|error| error.to_string())?;
         let predicate = statement.as_object_mut().and_then(|fields| fields.remove("predicate"));
         let predicate = predicate.filter(Value::is_object).ok_or("it has no predicate object")?;
-        let Header { statement_type, subject: [subject], predicate_type } = json::exactly(&statement)?;
+        let StatementHeader { statement_type, subject: [subject], predicate_type } = json::exactly(&statement)?;
         if statement_type != STATEMENT_TYPE {
             return Err(format!("_type is {statement_type:?}, not {STATEMENT_TYPE:?}"));
         }
@@ -133,9 +138,9 @@ impl Claim {
 }
 
 #[derive(Serialize)]
-struct Payload<'a> {
+struct StatementJson<'a> {
     #[serde(flatten)]
-    header: Header,
+    header: StatementHeader,
     predicate: Predicate<'a>,
 }
 
@@ -149,7 +154,7 @@ struct Predicate<'a> {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Header {
+struct StatementHeader {
     #[serde(rename = "_type")]
     statement_type: String,
     subject: [Subject; 1],
@@ -176,7 +181,7 @@ mod tests {
     /// Only the key holder can get these past the signature check, so they are tested here.
     #[test]
     fn an_ambiguous_or_foreign_payload_is_refused() {
-        let statement = Statement {
+        let statement = LogStatement {
             id: "1".into(),
             kind: "receipt",
             subject_name: "out".into(),
@@ -184,7 +189,7 @@ mod tests {
             predicate: serde_json::json!({"a": {"b": 1}, "id": "1"}),
         };
         let payload = String::from_utf8(statement.payload().unwrap()).unwrap();
-        assert_eq!(Claim::parse(payload.as_bytes()).unwrap().predicate, statement.predicate);
+        assert_eq!(ParsedStatement::parse(payload.as_bytes()).unwrap().predicate, statement.predicate);
         for (from, to, reason) in [
             (r#""b":1"#, r#""b":1,"\u0062":2"#, "duplicate key \"b\""),
             ("Statement/v1", "Statement/v0.1", "_type"),
@@ -193,7 +198,7 @@ mod tests {
             (r#"{"a":{"b":1},"id":"1"}"#, "7", "predicate"),
             (r#"{"_type""#, r#"{"extra":1,"_type""#, "unknown field"),
         ] {
-            let error = Claim::parse(payload.replace(from, to).as_bytes()).err().unwrap();
+            let error = ParsedStatement::parse(payload.replace(from, to).as_bytes()).err().unwrap();
             assert!(error.contains(reason), "{error}");
         }
     }

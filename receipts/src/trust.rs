@@ -4,9 +4,14 @@ use std::path::Path;
 
 use crate::checkpoint::LogKey;
 use crate::envelope::ReceiptKey;
+use crate::identity::{KeyRange, LogIdentity};
 use crate::merkle::Hash;
-use crate::public_keys::{KeyRange, LOG_VKEY, LogIdentity, NODES_DIR, RANGES, RECEIPT_PEM};
-use crate::{Error, files};
+use crate::{Error, files, json};
+
+pub(crate) const RECEIPT_PEM: &str = "receipt.pem";
+pub(crate) const LOG_VKEY: &str = "log.vkey";
+pub(crate) const NODES_DIR: &str = "keys";
+pub(crate) const RANGES: &str = "ranges.json";
 
 /// Trusted logs and receipt keys. A receipt key counts only in the log that it was exported with,
 /// and only for its range of entries.
@@ -22,14 +27,17 @@ pub(crate) struct TrustedLog {
 }
 
 impl TrustedLog {
+    fn new(identity: &LogIdentity) -> Self {
+        Self { key: identity.log_key.clone(), key_ranges: identity.key_ranges().cloned().collect() }
+    }
+
     pub(crate) fn key_range(&self, key_id: &str) -> Option<&KeyRange> {
         self.key_ranges.iter().find(|key_range| key_range.key.id() == key_id)
     }
 
     /// A key is trusted only while its PEM file is there, so deleting that file withdraws trust.
     fn load(node_dir: &Path, dir: &Path) -> Result<Self, Error> {
-        let parse = |text: &str| serde_json::from_str(text).map_err(|error| error.to_string());
-        let ranges: Vec<KeyRange> = read(&node_dir.join(RANGES), parse, dir)?;
+        let ranges: Vec<KeyRange> = read(&node_dir.join(RANGES), json::parse_key_file, dir)?;
         let mut key_ranges = Vec::new();
         for path in files::list(node_dir)?.iter().filter(|path| path.extension().is_some_and(|end| end == "pem")) {
             let key = read(path, ReceiptKey::from_pem, dir)?;
@@ -59,12 +67,8 @@ impl Trust {
         Ok(Self { logs })
     }
 
-    pub(crate) fn of<'a>(nodes: impl Iterator<Item = &'a LogIdentity>) -> Self {
-        let log = |node: &LogIdentity| TrustedLog {
-            key: node.log_key.clone(),
-            key_ranges: node.key_ranges().cloned().collect(),
-        };
-        Self { logs: nodes.map(log).collect() }
+    pub(crate) fn of<'a>(identities: impl Iterator<Item = &'a LogIdentity>) -> Self {
+        Self { logs: identities.map(TrustedLog::new).collect() }
     }
 
     /// The names of the trusted logs.

@@ -5,15 +5,15 @@ use serde_json::Value;
 use crate::bundle::{Inclusion, LoggedEnvelope};
 use crate::checkpoint::LogKey;
 use crate::envelope::pae;
-use crate::statement::Claim;
-use crate::{Step, Trust, VerifyError, merkle};
+use crate::statement::ParsedStatement;
+use crate::{Trust, VerifyError, VerifyStep, merkle};
 
 /// A claim that a trusted key signed and logged.
 ///
 /// The caller still has to check that `predicate_type` is the kind it expects, and that
 /// `subject_sha256` is the hash of the file it holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Verified {
+pub struct VerifiedEntry {
     /// Such as `urn:joulemux:receipt:v1`.
     pub predicate_type: String,
     /// What the subject is called.
@@ -22,7 +22,7 @@ pub struct Verified {
     pub subject_sha256: [u8; 32],
     /// The claim.
     pub predicate: Value,
-    /// The entry's [digest](crate::Statement::digest).
+    /// The entry's [digest](crate::LogStatement::digest).
     pub digest: [u8; 32],
     /// The OpenSSH fingerprint of the receipt key.
     pub key_id: String,
@@ -34,34 +34,36 @@ pub struct Verified {
     pub tree_size: u64,
 }
 
-/// Checks every field of a bundle against `trust`, in the order of [`Step`].
+/// Checks every field of a bundle against `trust`, in the order of [`VerifyStep`].
 ///
 /// Two things may differ from what the log wrote: the JSON's layout, and further signature lines
 /// on the checkpoint, which the signed-note format reserves for witnesses.
-pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<Verified, VerifyError> {
+pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<VerifiedEntry, VerifyError> {
     let LoggedEnvelope { log_id, envelope, inclusion } =
-        LoggedEnvelope::parse(bundle_json).map_err(|detail| Step::Format.failed(detail))?;
-    let (log_key, key_range) = trust.find(&log_id, &envelope.key_id).map_err(|detail| Step::Key.failed(detail))?;
+        LoggedEnvelope::parse(bundle_json).map_err(|detail| VerifyStep::Format.failed(detail))?;
+    let (log_key, key_range) =
+        trust.find(&log_id, &envelope.key_id).map_err(|detail| VerifyStep::Key.failed(detail))?;
 
-    let (receipt_key, pae) = (&key_range.key, pae(&envelope.payload));
+    let receipt_key = &key_range.key;
+    let pae = pae(&envelope.payload);
     let digest = merkle::sha256(&[&pae]);
     if !receipt_key.has_signed(&pae, &envelope.signature) {
         let key_id = receipt_key.id();
-        return Err(Step::Signature.failed(format!("the key {key_id} did not sign this payload")));
+        return Err(VerifyStep::Signature.failed(format!("the key {key_id} did not sign this payload")));
     }
-    let claim = Claim::parse(&envelope.payload).map_err(|detail| Step::Statement.failed(detail))?;
+    let statement = ParsedStatement::parse(&envelope.payload).map_err(|detail| VerifyStep::Statement.failed(detail))?;
 
     if envelope.leaf != receipt_key.leaf(&digest, &envelope.signature) {
-        return Err(Step::Leaf.failed("the logged entry is for another payload, signature or key"));
+        return Err(VerifyStep::Leaf.failed("the logged entry is for another payload, signature or key"));
     }
     check_inclusion(&envelope.leaf, &inclusion, log_key)?;
-    key_range.check(inclusion.index).map_err(|detail| Step::KeyRange.failed(detail))?;
+    key_range.check(inclusion.index).map_err(|detail| VerifyStep::KeyRange.failed(detail))?;
 
-    Ok(Verified {
-        predicate_type: claim.predicate_type,
-        subject_name: claim.subject_name,
-        subject_sha256: claim.subject_sha256,
-        predicate: claim.predicate,
+    Ok(VerifiedEntry {
+        predicate_type: statement.predicate_type,
+        subject_name: statement.subject_name,
+        subject_sha256: statement.subject_sha256,
+        predicate: statement.predicate,
         digest,
         key_id: envelope.key_id,
         origin: log_key.origin().to_owned(),
@@ -78,9 +80,9 @@ pub fn unverified_predicate(bundle_json: &str) -> Option<Value> {
 
 fn check_inclusion(leaf: &[u8], inclusion: &Inclusion, key: &LogKey) -> Result<(), VerifyError> {
     let Inclusion { index, proof, checkpoint } = inclusion;
-    let head = key.open(&checkpoint.note).map_err(|detail| Step::Checkpoint.failed(detail))?;
+    let head = key.open(&checkpoint.note).map_err(|detail| VerifyStep::Checkpoint.failed(detail))?;
     if head != checkpoint.head {
-        return Err(Step::Inclusion.failed("its treeSize or rootHash is not the checkpoint's"));
+        return Err(VerifyStep::Inclusion.failed("its treeSize or rootHash is not the checkpoint's"));
     }
     let size = head.size;
     let detail = match merkle::root_from_proof(merkle::leaf_hash(leaf), *index, size, proof) {
@@ -88,5 +90,5 @@ fn check_inclusion(leaf: &[u8], inclusion: &Inclusion, key: &LogKey) -> Result<(
         Some(_) => format!("its hashes do not lead from entry {index} to the checkpoint's root"),
         None => format!("{} hashes cannot prove entry {index} in a tree of {size}", proof.len()),
     };
-    Err(Step::Inclusion.failed(detail))
+    Err(VerifyStep::Inclusion.failed(detail))
 }

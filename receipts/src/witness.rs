@@ -7,41 +7,40 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{LogKey, LogSigner};
-use crate::cosignature::split;
+use crate::checkpoint::{LogKey, LogSigner, note_body};
+use crate::identity::LogIdentity;
 use crate::merkle::Hash;
-use crate::peers::Peer;
-use crate::public_keys::LogIdentity;
-use crate::sealed::Sealed;
-use crate::{Error, Log, PublicKeys, Reader, consistency};
+use crate::peers::PeerRecord;
+use crate::signed::SignedMessage;
+use crate::{Error, Log, LogReader, PublicKeys, consistency, cosignature};
 
 /// A node's keys, signed by its log key, so that no other node can add to them.
 #[derive(Serialize, Deserialize)]
-pub struct Introduction(Sealed<LogIdentity>);
+pub struct SignedKeys(SignedMessage<LogIdentity>);
 
-impl Introduction {
+impl SignedKeys {
     /// The name of the log that it claims to be from.
     pub fn origin(&self) -> &str {
-        self.0.unchecked().log_key.origin()
+        self.0.unverified().log_key.origin()
     }
 }
 
 /// A witness's request for a log's latest checkpoint.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Challenge {
+pub struct ConsistencyRequest {
     /// The size at which it last cosigned.
     old_size: u64,
     /// Without it, anyone could pass an old answer off as a rollback.
     nonce: [u8; 16],
 }
 
-/// The answer to a [`Challenge`].
+/// The answer to a [`ConsistencyRequest`].
 #[derive(Serialize, Deserialize)]
-pub struct Extension(Sealed<Growth>);
+pub struct ConsistencyResponse(SignedMessage<ConsistencyProof>);
 
 #[derive(Serialize, Deserialize)]
-struct Growth {
-    challenge: Challenge,
+struct ConsistencyProof {
+    challenge: ConsistencyRequest,
     checkpoint: String,
     proof: Vec<Hash>,
 }
@@ -62,7 +61,7 @@ pub enum WitnessError {
 pub struct Witness {
     data_dir: PathBuf,
     signer: LogSigner,
-    peers: Mutex<BTreeMap<String, Peer>>,
+    peers: Mutex<BTreeMap<String, PeerRecord>>,
     /// Held from reading a peer until its change is on disk, which readers need not wait for.
     changing: Mutex<()>,
 }
@@ -72,29 +71,29 @@ impl Witness {
     pub fn open(log: &Log) -> Result<Self, Error> {
         let data_dir = log.reader().data_dir().to_owned();
         let peers =
-            Peer::read_all_checked(&data_dir)?.into_iter().map(|peer| (peer.keys.log_key.origin().into(), peer));
+            PeerRecord::read_all_checked(&data_dir)?.into_iter().map(|peer| (peer.keys.log_key.origin().into(), peer));
         Ok(Self { peers: Mutex::new(peers.collect()), changing: Mutex::default(), signer: log.log_signer(), data_dir })
     }
 
     /// This node's keys, for the others to [`meet`](Self::meet).
-    pub fn introduce(&self, own: &PublicKeys) -> Introduction {
-        Introduction(Sealed::new(own.own.clone(), &self.signer))
+    pub fn introduce(&self, own: &PublicKeys) -> SignedKeys {
+        SignedKeys(SignedMessage::new(own.own.clone(), &self.signer))
     }
 
     /// Remembers a peer's keys, unless they contradict those that it had before, or its log has been rewritten.
-    pub fn meet(&self, Introduction(sealed): &Introduction) -> Result<(), WitnessError> {
-        let keys = sealed.open(&sealed.unchecked().log_key).ok_or_else(|| unsigned("its keys are"))?.clone();
+    pub fn meet(&self, SignedKeys(signed): &SignedKeys) -> Result<(), WitnessError> {
+        let keys = signed.verify(&signed.unverified().log_key).ok_or_else(|| unsigned("its keys are"))?.clone();
         let origin = keys.log_key.origin();
         if origin == self.signer.public.origin() {
             return Err(WitnessError::Refused("its data folder is a copy of this node's; give it an empty one".into()));
         }
-        let _turn = self.changing.lock();
-        let peer = self.lock().get(origin).cloned().unwrap_or_else(|| Peer::new(keys.clone()));
+        let _changing = self.changing.lock();
+        let peer = self.lock().get(origin).cloned().unwrap_or_else(|| PeerRecord::new(keys.clone()));
         if !keys.follows(&peer.keys) {
             return Err(WitnessError::Refused(format!("its keys do not follow from those that {origin} had before")));
         }
         check_no_conflict(&peer)?;
-        Ok(self.keep(Peer { keys, ..peer })?)
+        Ok(self.save(PeerRecord { keys, ..peer })?)
     }
 
     /// `own`, with the keys of every node that has been met.
@@ -103,56 +102,67 @@ impl Witness {
     }
 
     /// What to ask of a peer that announces `checkpoint`, unless that very one has been cosigned.
-    pub fn challenge(&self, origin: &str, checkpoint: &str) -> Option<Challenge> {
-        let (peers, mut nonce) = (self.lock(), [0; 16]);
+    pub fn challenge(&self, origin: &str, checkpoint: &str) -> Option<ConsistencyRequest> {
+        let peers = self.lock();
         let peer = peers.get(origin)?;
-        let is_seen = peer.cosigned.last().is_some_and(|last| split(last).0 == split(checkpoint).0);
-        let old_size = peer.cosigned_head().map_or(0, |head| head.size);
-        (!is_seen && getrandom::fill(&mut nonce).is_ok()).then_some(Challenge { old_size, nonce })
+        if peer.cosigned.last().is_some_and(|last| note_body(last) == note_body(checkpoint)) {
+            return None;
+        }
+        let mut nonce = [0; 16];
+        getrandom::fill(&mut nonce).ok()?;
+        Some(ConsistencyRequest { old_size: peer.cosigned_head().map_or(0, |head| head.size), nonce })
     }
 
     /// Answers another node's challenge from this node's own log.
-    pub fn prove(&self, log: &Reader, challenge: Challenge) -> Result<Extension, Error> {
+    pub fn prove(&self, log: &LogReader, challenge: ConsistencyRequest) -> Result<ConsistencyResponse, Error> {
         let latest = log.store().latest_checkpoint()?;
         let proof = log.store().consistency_proof(challenge.old_size, latest.head.size)?;
-        Ok(Extension(Sealed::new(Growth { challenge, checkpoint: latest.note, proof }, &self.signer)))
+        Ok(ConsistencyResponse(SignedMessage::new(
+            ConsistencyProof { challenge, checkpoint: latest.note, proof },
+            &self.signer,
+        )))
     }
 
     /// Returns the checkpoint with this node's cosignature. One that does not extend the last is kept as
     /// evidence, and that log is never cosigned again. `challenge` must be the latest for this log.
-    pub fn cosign(&self, origin: &str, challenge: Challenge, answer: &Extension) -> Result<String, WitnessError> {
-        let _turn = self.changing.lock();
+    pub fn cosign(
+        &self,
+        origin: &str,
+        challenge: ConsistencyRequest,
+        answer: &ConsistencyResponse,
+    ) -> Result<String, WitnessError> {
+        let _changing = self.changing.lock();
         let unknown = || WitnessError::Refused(format!("the keys of {origin} are not known"));
         let mut peer = self.lock().get(origin).cloned().ok_or_else(unknown)?;
         check_no_conflict(&peer)?;
         let log_key = peer.keys.log_key.clone();
-        let growth = answer.0.open(&log_key).filter(|growth| growth.challenge == challenge);
-        let Growth { checkpoint, proof, .. } = growth.ok_or_else(|| unsigned("its proof is"))?;
-        let head = (log_key.open(checkpoint))
+        let response = answer.0.verify(&log_key).filter(|response| response.challenge == challenge);
+        let ConsistencyProof { checkpoint, proof, .. } = response.ok_or_else(|| unsigned("its proof is"))?;
+        let head = log_key
+            .open(checkpoint)
             .map_err(|cause| WitnessError::Refused(format!("its checkpoint is not sound: {cause}")))?;
-        if peer.cosigned_head().is_some_and(|old| !consistency::holds(old, head, proof)) {
-            self.keep(Peer { conflict: Some(checkpoint.clone()), ..peer })?;
+        if peer.cosigned_head().is_some_and(|old| !consistency::verify(old, head, proof)) {
+            self.save(PeerRecord { conflict: Some(checkpoint.clone()), ..peer })?;
             return Err(rewritten(&log_key));
         }
         let now_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let cosigned = format!("{checkpoint}{}", self.signer.cosign(checkpoint, now_s));
+        let cosigned = format!("{checkpoint}{}", cosignature::sign(&self.signer, checkpoint, now_s));
         peer.add_cosigned(cosigned.clone());
-        self.keep(peer)?;
+        self.save(peer)?;
         Ok(cosigned)
     }
 
     /// Keeps a checkpoint of this node's own log, if the peer has cosigned it.
     pub fn accept(&self, origin: &str, cosigned: String) -> Result<(), Error> {
-        let _turn = self.changing.lock();
-        let has_signed = |peer: &Peer| peer.keys.log_key.cosignature(&cosigned).is_some();
-        let peer = self.lock().get(origin).cloned();
-        match peer.filter(|peer| has_signed(peer) && self.signer.public.open(&cosigned).is_ok()) {
-            Some(peer) => self.keep(Peer { ours: Some(cosigned), ..peer }),
-            None => Ok(()),
+        let _changing = self.changing.lock();
+        let Some(peer) = self.lock().get(origin).cloned() else { return Ok(()) };
+        if cosignature::find(&peer.keys.log_key, &cosigned).is_none() || self.signer.public.open(&cosigned).is_err() {
+            return Ok(());
         }
+        self.save(PeerRecord { ours: Some(cosigned), ..peer })
     }
 
-    fn keep(&self, peer: Peer) -> Result<(), Error> {
+    fn save(&self, peer: PeerRecord) -> Result<(), Error> {
         let origin = peer.keys.log_key.origin().to_owned();
         if self.lock().get(&origin) != Some(&peer) {
             peer.write(&self.data_dir)?;
@@ -161,12 +171,12 @@ impl Witness {
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Peer>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, PeerRecord>> {
         self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn check_no_conflict(peer: &Peer) -> Result<(), WitnessError> {
+fn check_no_conflict(peer: &PeerRecord) -> Result<(), WitnessError> {
     if peer.conflict.is_some() { Err(rewritten(&peer.keys.log_key)) } else { Ok(()) }
 }
 

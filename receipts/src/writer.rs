@@ -11,24 +11,24 @@ use crate::checkpoint::LogSigner;
 use crate::envelope::{Envelope, ReceiptSigner};
 use crate::private_keys::PrivateKeys;
 use crate::rotation::Rotation;
-use crate::store::{Failure, Locked, NewEntry, Store};
+use crate::store::{LogStore, NewEntry, StoreError, WriteTransaction};
 use crate::{Error, PublicKeys};
 
 /// The most entries in one commit, and the most that queue behind it before callers block.
 pub(crate) const MAX_BATCH: usize = 256;
 
-pub(crate) type Reply<T> = SyncSender<Result<T, Error>>;
+pub(crate) type ReplySender<T> = SyncSender<Result<T, Error>>;
 
-pub(crate) enum Request {
-    Append(Box<NewEntry>, Reply<(Envelope, Inclusion)>),
-    Rotate(Reply<()>),
+pub(crate) enum WriterCommand {
+    Append(Box<NewEntry>, ReplySender<(Envelope, Inclusion)>),
+    Rotate(ReplySender<()>),
     /// Finds out whether a commit would succeed.
-    Probe(Reply<()>),
-    Close(Reply<()>),
+    Probe(ReplySender<()>),
+    Close(ReplySender<()>),
 }
 
 /// What the writer tells the threads that call it.
-pub(crate) struct Shared {
+pub(crate) struct WriterState {
     signer: Mutex<Arc<ReceiptSigner>>,
     pub(crate) log_signer: LogSigner,
     first_keys: KeyHistory,
@@ -41,7 +41,7 @@ struct KeyHistory {
     next: OnceLock<Box<KeyHistory>>,
 }
 
-impl Shared {
+impl WriterState {
     pub(crate) fn signer(&self) -> Arc<ReceiptSigner> {
         Arc::clone(&self.signer.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -55,29 +55,32 @@ impl Shared {
     }
 
     fn latest_keys(&self) -> &KeyHistory {
-        let history = std::iter::successors(Some(&self.first_keys), |keys| keys.next.get().map(Box::as_ref));
-        history.last().unwrap_or(&self.first_keys)
+        let mut latest = &self.first_keys;
+        while let Some(next) = latest.next.get() {
+            latest = next;
+        }
+        latest
     }
 }
 
-pub(crate) struct Writer {
-    store: Store,
+pub(crate) struct LogWriter {
+    store: LogStore,
     keyring: Keyring,
 }
 
 struct Keyring {
     data_dir: PathBuf,
     keys: PrivateKeys,
-    shared: Arc<Shared>,
+    shared: Arc<WriterState>,
 }
 
 impl Keyring {
     /// Takes up the key that the log names, after a rotation by this process or by another.
-    fn refresh(&mut self, db: Locked<'_>) -> Result<(), Failure> {
+    fn refresh(&mut self, db: WriteTransaction<'_>) -> Result<(), StoreError> {
         if db.key_id()? != self.keys.receipt.public.id() {
-            let node = db.identity()?;
-            self.keys = PrivateKeys::load(&self.data_dir, &node)?;
-            let keys = KeyHistory { keys: PublicKeys::new(node), next: OnceLock::new() };
+            let identity = db.identity()?;
+            self.keys = PrivateKeys::load(&self.data_dir, &identity)?;
+            let keys = KeyHistory { keys: PublicKeys::new(identity), next: OnceLock::new() };
             self.shared.latest_keys().next.get_or_init(|| Box::new(keys));
             *self.shared.signer.lock().unwrap_or_else(PoisonError::into_inner) = Arc::clone(&self.keys.receipt);
         }
@@ -85,25 +88,27 @@ impl Keyring {
     }
 }
 
-impl Writer {
+impl LogWriter {
     /// Starts a log if there is none, and finishes whatever a crash interrupted.
-    pub(crate) fn open(data_dir: &Path) -> Result<(Self, Arc<Shared>), Error> {
-        let mut store = Store::open(data_dir)?;
+    pub(crate) fn open(data_dir: &Path) -> Result<(Self, Arc<WriterState>), Error> {
+        let mut store = LogStore::open(data_dir)?;
         store.write(|db| {
             if !db.is_started()? {
-                let (node, keys) = PrivateKeys::stage(data_dir)?;
-                db.start(&node, &keys.log)?;
+                let (identity, keys) = PrivateKeys::stage(data_dir)?;
+                db.start(&identity, &keys.log)?;
             }
-            db.frontier().map(drop)
+            // This refuses a damaged tree.
+            db.frontier()?;
+            Ok(())
         })?;
-        let (keys, node) = store.write(|db| {
-            let node = db.identity()?;
-            Ok((PrivateKeys::load(data_dir, &node)?, node))
+        let (keys, identity) = store.write(|db| {
+            let identity = db.identity()?;
+            Ok((PrivateKeys::load(data_dir, &identity)?, identity))
         })?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(WriterState {
             signer: Mutex::new(Arc::clone(&keys.receipt)),
             log_signer: keys.log.clone(),
-            first_keys: KeyHistory { keys: PublicKeys::new(node), next: OnceLock::new() },
+            first_keys: KeyHistory { keys: PublicKeys::new(identity), next: OnceLock::new() },
             last_commit_failed: AtomicBool::new(false),
         });
         let keyring = Keyring { data_dir: data_dir.to_owned(), keys, shared: Arc::clone(&shared) };
@@ -111,62 +116,86 @@ impl Writer {
     }
 
     /// A batch is whatever arrived during the last commit, so a lone caller never waits for company.
-    /// Each caller blocks on its reply, so sending one cannot fail.
-    pub(crate) fn serve(mut self, requests: &Receiver<Request>) {
-        while let Ok(first) = requests.recv() {
-            let (mut entries, mut replies, mut probes) = (Vec::new(), Vec::new(), Vec::new());
-            for request in std::iter::once(first).chain(requests.try_iter()).take(MAX_BATCH) {
-                match request {
-                    Request::Append(entry, reply) => {
-                        entries.push(*entry);
-                        replies.push(reply);
-                    }
-                    Request::Rotate(reply) => drop(reply.send(self.rotate())),
-                    Request::Probe(reply) => probes.push(reply),
-                    Request::Close(reply) => drop(reply.send(self.store.empty_journal().and(self.store.close()))),
+    pub(crate) fn serve(mut self, commands: &Receiver<WriterCommand>) {
+        while let Ok(first) = commands.recv() {
+            self.run_batch(std::iter::once(first).chain(commands.try_iter()).take(MAX_BATCH));
+        }
+    }
+
+    fn run_batch(&mut self, commands: impl Iterator<Item = WriterCommand>) {
+        let mut entries = Vec::new();
+        let mut replies = Vec::new();
+        let mut probes = Vec::new();
+        for command in commands {
+            match command {
+                WriterCommand::Append(entry, reply) => {
+                    entries.push(*entry);
+                    replies.push(reply);
                 }
+                WriterCommand::Rotate(reply) => respond(&reply, self.rotate()),
+                WriterCommand::Probe(reply) => probes.push(reply),
+                WriterCommand::Close(reply) => respond(&reply, self.close()),
             }
-            if !entries.is_empty() {
-                replies.into_iter().zip(self.append(entries)).for_each(|(reply, outcome)| drop(reply.send(outcome)));
+        }
+        if !entries.is_empty() {
+            for (reply, outcome) in replies.iter().zip(self.append(entries)) {
+                respond(reply, outcome);
             }
-            if !probes.is_empty() {
-                let outcome = self.commit(|db, _| db.probe());
-                probes.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
+        }
+        if !probes.is_empty() {
+            let outcome = self.commit(|db, _| db.probe());
+            for reply in &probes {
+                respond(reply, outcome.clone());
             }
         }
     }
 
     fn append(&mut self, mut entries: Vec<NewEntry>) -> Vec<Result<(Envelope, Inclusion), Error>> {
         let committed = self.commit(|db, Keyring { keys, .. }| {
-            entries.iter_mut().for_each(|entry| entry.ensure_signed_by(&keys.receipt));
+            for entry in &mut entries {
+                entry.ensure_signed_by(&keys.receipt);
+            }
             db.append(&entries, &keys.log)
         });
-        let outcome = |(entry, inclusion): (NewEntry, Option<_>)| {
-            Ok((entry.envelope, inclusion.ok_or(Error::DuplicateId { id: entry.id })?))
+        let inclusions = match committed {
+            Ok(inclusions) => inclusions,
+            Err(error) => return entries.iter().map(|_| Err(error.clone())).collect(),
         };
-        match committed {
-            Ok(inclusions) => entries.into_iter().zip(inclusions).map(outcome).collect(),
-            Err(error) => entries.iter().map(|_| Err(error.clone())).collect(),
-        }
+        let outcomes = entries.into_iter().zip(inclusions).map(|(entry, inclusion)| match inclusion {
+            Some(inclusion) => Ok((entry.envelope, inclusion)),
+            None => Err(Error::DuplicateId { id: entry.id }),
+        });
+        outcomes.collect()
+    }
+
+    /// Closes the database even if its journal cannot be emptied.
+    fn close(&mut self) -> Result<(), Error> {
+        let emptied = self.store.empty_journal();
+        let closed = self.store.close();
+        emptied.and(closed)
     }
 
     fn rotate(&mut self) -> Result<(), Error> {
         self.commit(|db, Keyring { data_dir, keys, .. }| {
-            let (mut node, next) = (db.identity()?, PrivateKeys::stage_next(data_dir)?);
-            let rotation = Rotation::at(db.frontier()?.size(), &node, next.public.clone());
+            let mut identity = db.identity()?;
+            let next = PrivateKeys::stage_next(data_dir)?;
+            let rotation = Rotation::at(db.frontier()?.size(), &identity, next.public.clone());
             let [last, first] = rotation.statements();
             let entries = [NewEntry::sign(last, &keys.receipt)?, NewEntry::sign(first, &next)?];
             if let Some(taken) = db.append(&entries, &keys.log)?.iter().position(Option::is_none) {
                 return Err(Error::DuplicateId { id: entries[taken].id.clone() }.into());
             }
-            rotation.apply(&mut node);
-            db.set_identity(&node)
+            rotation.apply(&mut identity);
+            db.set_identity(&identity)
         })?;
         // Every commit starts by taking up the logged key, and this one does no more.
         self.commit(|_, _| Ok(()))
     }
 
-    fn commit<T>(&mut self, work: impl FnOnce(Locked<'_>, &Keyring) -> Result<T, Failure>) -> Result<T, Error> {
+    fn commit<T>(
+        &mut self,
+        work: impl FnOnce(WriteTransaction<'_>, &Keyring) -> Result<T, StoreError>,
+    ) -> Result<T, Error> {
         let outcome = self.store.write(|db| {
             self.keyring.refresh(db)?;
             work(db, &self.keyring)
@@ -180,30 +209,40 @@ impl Writer {
     }
 }
 
+fn respond<T>(reply: &ReplySender<T>, outcome: Result<T, Error>) {
+    // Only a probe's caller may have left.
+    let _ = reply.send(outcome);
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::Statement;
+    use crate::LogStatement;
 
     /// Queueing before the writer runs fixes the batch, which threads could not.
     #[test]
     fn waiting_entries_share_a_commit_follow_a_rotation_and_fail_alone() {
         let data = tempfile::tempdir().unwrap();
-        let (writer, shared) = Writer::open(data.path()).unwrap();
-        let (queue, requests) = mpsc::sync_channel(MAX_BATCH);
+        let (writer, shared) = LogWriter::open(data.path()).unwrap();
+        let (queue, commands) = mpsc::sync_channel(MAX_BATCH);
         let replies = ["a", "b", "a", "c"].map(|id| {
-            let (subject_name, predicate) = ("out".into(), serde_json::json!({}));
-            let statement =
-                Statement { id: id.into(), kind: "receipt", subject_name, subject_sha256: [0; 32], predicate };
-            let (entry, (reply, committed)) = (NewEntry::sign(statement, &shared.signer()), mpsc::sync_channel(1));
-            queue.send(Request::Append(Box::new(entry.unwrap()), reply)).unwrap();
+            let statement = LogStatement {
+                id: id.into(),
+                kind: "receipt",
+                subject_name: "out".into(),
+                subject_sha256: [0; 32],
+                predicate: serde_json::json!({}),
+            };
+            let entry = NewEntry::sign(statement, &shared.signer()).unwrap();
+            let (reply, committed) = mpsc::sync_channel(1);
+            queue.send(WriterCommand::Append(Box::new(entry), reply)).unwrap();
             committed
         });
-        queue.send(Request::Rotate(mpsc::sync_channel(1).0)).unwrap();
+        queue.send(WriterCommand::Rotate(mpsc::sync_channel(1).0)).unwrap();
         drop(queue);
-        writer.serve(&requests);
+        writer.serve(&commands);
 
         let places = replies.map(|committed| match committed.recv().unwrap() {
             Ok((envelope, inclusion)) => {

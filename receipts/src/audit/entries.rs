@@ -6,14 +6,14 @@ use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::source::{self, Source};
-use super::{AuditError, FaultKind};
+use super::source::{self, LogSource};
+use super::{AuditError, LogFaultKind};
 use crate::bundle::DsseEnvelope;
 use crate::envelope::{Envelope, pae};
 use crate::json;
 use crate::merkle::{Hash, leaf_hash, sha256};
-use crate::statement::{Claim, MAX_PAYLOAD_BYTES};
-use crate::tile::{self, FULL, Layer, Tile};
+use crate::statement::{MAX_PAYLOAD_BYTES, ParsedStatement};
+use crate::tile::{self, FULL_WIDTH, LogTile, TileLayer};
 use crate::trust::TrustedLog;
 
 /// The largest payload in base64, with room for the rest of its envelope.
@@ -23,10 +23,10 @@ const GROUP_BYTES: usize = 4 << 20;
 
 /// A claim that a trusted key signed within its range, and that the checkpoint covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct AuditedEntry {
     /// The entry's place in the log, from 0.
     pub index: u64,
-    /// The entry's [digest](crate::Statement::digest). No earlier entry has it.
+    /// The entry's [digest](crate::LogStatement::digest). No earlier entry has it.
     pub digest: [u8; 32],
     /// The OpenSSH fingerprint of the receipt key.
     pub key_id: String,
@@ -42,7 +42,7 @@ pub struct Entry {
 
 pub(super) struct TileEntries<'a> {
     log: &'a TrustedLog,
-    tile: Tile,
+    tile: LogTile,
     leaf_hashes: Vec<Hash>,
     leaves: Vec<Vec<u8>>,
     lines: BufReader<Box<dyn Read>>,
@@ -52,13 +52,13 @@ pub(super) struct TileEntries<'a> {
 
 impl<'a> TileEntries<'a> {
     pub(super) fn open(
-        source: &dyn Source,
+        source: &dyn LogSource,
         log: &'a TrustedLog,
-        tile: Tile,
+        tile: LogTile,
         leaf_hashes: Vec<Hash>,
     ) -> Result<Self, AuditError> {
-        let leaves = fetch_leaves(source, Tile { layer: Layer::Leaves, ..tile }, &leaf_hashes)?;
-        let tile = Tile { layer: Layer::Envelopes, ..tile };
+        let leaves = fetch_leaves(source, LogTile { layer: TileLayer::Leaves, ..tile }, &leaf_hashes)?;
+        let tile = LogTile { layer: TileLayer::Envelopes, ..tile };
         let source::TileFile { contents, has_grown } = source::open_tile(source, tile)?;
         Ok(Self {
             log,
@@ -72,9 +72,11 @@ impl<'a> TileEntries<'a> {
     }
 
     /// The next entries, up to the first that is faulty.
-    pub(super) fn next_group(&mut self) -> Result<Option<Vec<Result<Entry, AuditError>>>, AuditError> {
-        let (start, left) = (self.checked, self.leaves.len() - self.checked);
-        let (mut lines, mut bytes) = (Vec::new(), 0);
+    pub(super) fn next_group(&mut self) -> Result<Option<Vec<Result<AuditedEntry, AuditError>>>, AuditError> {
+        let start = self.checked;
+        let left = self.leaves.len() - self.checked;
+        let mut lines = Vec::new();
+        let mut bytes = 0;
         while lines.len() < left
             && bytes < GROUP_BYTES
             && let Some(line) = self.next_line()?
@@ -87,9 +89,11 @@ impl<'a> TileEntries<'a> {
             let is_whole = left == 0 && (self.has_grown || self.lines.fill_buf().map_err(unreadable)?.is_empty());
             return if is_whole { Ok(None) } else { Err(self.misplaced(&[])) };
         }
-        let (log, first_index, leaves) = (self.log, self.tile.items().start + start as u64, &self.leaves[start..]);
-        let check = |(offset, line): (usize, &Vec<u8>)| check(log, first_index + offset as u64, &leaves[offset], line);
-        let outcomes: Vec<_> = lines.par_iter().enumerate().map(check).collect();
+        let log = self.log;
+        let first_index = self.tile.items().start + start as u64;
+        let pairs = lines.par_iter().zip(&self.leaves[start..]).enumerate();
+        let outcomes: Vec<_> =
+            pairs.map(|(offset, (line, leaf))| check(log, first_index + offset as u64, leaf, line)).collect();
 
         let mut group: Vec<_> = outcomes.into_iter().map_while(|outcome| outcome).collect();
         self.checked += group.len();
@@ -107,15 +111,10 @@ impl<'a> TileEntries<'a> {
 
     /// Reads on from the first wrong line, since what follows tells a dropped entry from a moved one.
     fn misplaced(&mut self, lines_in_hand: &[Vec<u8>]) -> AuditError {
-        let log = self.log;
-        let identify = |line: &[u8]| {
-            let Envelope { payload, signature, key_id, .. } = parse(line)?;
-            Some(leaf_hash(&log.key_range(&key_id)?.key.leaf(&sha256(&[&pae(&payload)]), &signature)))
-        };
-        let mut found: Vec<_> = lines_in_hand.iter().map(|line| identify(line)).collect();
-        while found.len() <= FULL as usize {
+        let mut found: Vec<_> = lines_in_hand.iter().map(|line| leaf_hash_of(self.log, line)).collect();
+        while found.len() <= FULL_WIDTH as usize {
             match self.next_line() {
-                Ok(Some(line)) => found.push(identify(&line)),
+                Ok(Some(line)) => found.push(leaf_hash_of(self.log, &line)),
                 Ok(None) => break,
                 Err(error) => return error,
             }
@@ -124,10 +123,10 @@ impl<'a> TileEntries<'a> {
     }
 }
 
-fn fetch_leaves(source: &dyn Source, tile: Tile, leaf_hashes: &[Hash]) -> Result<Vec<Vec<u8>>, AuditError> {
+fn fetch_leaves(source: &dyn LogSource, tile: LogTile, leaf_hashes: &[Hash]) -> Result<Vec<Vec<u8>>, AuditError> {
     let file = source::open_tile(source, tile)?;
-    let bytes = source::read(file.contents, tile, FULL * (2 + u64::from(u16::MAX)))?;
-    let wanted = if file.has_grown { tile.width } else { 2 * FULL };
+    let bytes = source::read(file.contents, tile, FULL_WIDTH * (2 + u64::from(u16::MAX)))?;
+    let wanted = if file.has_grown { tile.width } else { 2 * FULL_WIDTH };
     let leaves: Vec<_> = tile::split_leaves(&bytes).take(wanted as usize).collect();
     let found: Vec<_> = leaves.iter().map(|leaf| leaf.map(leaf_hash)).collect();
     let sound = found.iter().zip(leaf_hashes).take_while(|(found, logged)| **found == Some(**logged)).count();
@@ -139,18 +138,20 @@ fn fetch_leaves(source: &dyn Source, tile: Tile, leaf_hashes: &[Hash]) -> Result
 
 /// Names what happened to a file whose first `sound` items are right. `rest` has the leaf hash of
 /// each later item that has one.
-fn diagnose(tile: Tile, logged: &[Hash], sound: usize, rest: &[Option<Hash>]) -> AuditError {
+fn diagnose(tile: LogTile, logged: &[Hash], sound: usize, rest: &[Option<Hash>]) -> AuditError {
     let first_index = tile.items().start;
     let belongs_at = rest.first().map(|found| logged.iter().position(|hash| Some(*hash) == *found));
     let comes_later = logged.get(sound).is_some_and(|hash| rest.contains(&Some(*hash)));
     let entry = |offset: usize| first_index + offset as u64;
     let (kind, detail) = match belongs_at {
-        None => (FaultKind::Dropped, "ends before it".into()),
-        Some(Some(other)) if other < sound => (FaultKind::Duplicated, format!("has entry {} again", entry(other))),
-        Some(Some(other)) if comes_later => (FaultKind::Reordered, format!("has entry {} in its place", entry(other))),
-        Some(Some(other)) => (FaultKind::Dropped, format!("skips to entry {}", entry(other))),
-        Some(None) if sound == logged.len() => (FaultKind::Edited, "goes on after its last entry".into()),
-        Some(None) => (FaultKind::Edited, "does not have what was logged there".into()),
+        None => (LogFaultKind::Dropped, "ends before it".into()),
+        Some(Some(other)) if other < sound => (LogFaultKind::Duplicated, format!("has entry {} again", entry(other))),
+        Some(Some(other)) if comes_later => {
+            (LogFaultKind::Reordered, format!("has entry {} in its place", entry(other)))
+        }
+        Some(Some(other)) => (LogFaultKind::Dropped, format!("skips to entry {}", entry(other))),
+        Some(None) if sound == logged.len() => (LogFaultKind::Edited, "goes on after its last entry".into()),
+        Some(None) => (LogFaultKind::Edited, "does not have what was logged there".into()),
     };
     kind.at(entry(sound), format!("{tile} {detail}"))
 }
@@ -159,11 +160,18 @@ fn parse(line: &[u8]) -> Option<Envelope> {
     json::parse_exactly::<DsseEnvelope>(line).ok()?.with_leaf(Vec::new()).ok()
 }
 
+/// The hash of the leaf that would record this line's envelope.
+fn leaf_hash_of(log: &TrustedLog, line: &[u8]) -> Option<Hash> {
+    let Envelope { payload, signature, key_id, .. } = parse(line)?;
+    let key = &log.key_range(&key_id)?.key;
+    Some(leaf_hash(&key.leaf(&sha256(&[&pae(&payload)]), &signature)))
+}
+
 /// Gives `None` if `line` is not the envelope that `leaf` records.
-fn check(log: &TrustedLog, index: u64, leaf: &[u8], line: &[u8]) -> Option<Result<Entry, AuditError>> {
+fn check(log: &TrustedLog, index: u64, leaf: &[u8], line: &[u8]) -> Option<Result<AuditedEntry, AuditError>> {
     let Some(key_range) = log.key_ranges.iter().find(|key_range| key_range.key.is_named_in(leaf)) else {
         let detail = "its key is not in the trust folder; after a rotation, export the keys again";
-        return Some(Err(FaultKind::Untrusted.at(index, detail)));
+        return Some(Err(LogFaultKind::Untrusted.at(index, detail)));
     };
     let Envelope { payload, signature, key_id, .. } = parse(line)?;
     let pae = pae(&payload);
@@ -172,20 +180,30 @@ fn check(log: &TrustedLog, index: u64, leaf: &[u8], line: &[u8]) -> Option<Resul
         return None;
     }
     if !key_range.key.has_signed(&pae, &signature) {
-        return Some(Err(FaultKind::Invalid.at(index, format!("{key_id} did not sign this payload"))));
+        return Some(Err(LogFaultKind::Invalid.at(index, format!("{key_id} did not sign this payload"))));
     }
-    let in_range = key_range.check(index).map_err(|detail| FaultKind::KeyOutOfRange.at(index, detail));
-    let not_a_statement = |cause| FaultKind::Invalid.at(index, format!("its payload is not a statement: {cause}"));
-    Some(in_range.and_then(|()| read_entry(index, digest, key_id, &payload).map_err(not_a_statement)))
+    if let Err(detail) = key_range.check(index) {
+        return Some(Err(LogFaultKind::KeyOutOfRange.at(index, detail)));
+    }
+    let entry = read_entry(index, digest, key_id, &payload);
+    Some(entry.map_err(|cause| LogFaultKind::Invalid.at(index, format!("its payload is not a statement: {cause}"))))
 }
 
-fn read_entry(index: u64, digest: Hash, key_id: String, payload: &[u8]) -> Result<Entry, String> {
+fn read_entry(index: u64, digest: Hash, key_id: String, payload: &[u8]) -> Result<AuditedEntry, String> {
     #[derive(Deserialize)]
     struct Raw<'a> {
         #[serde(borrow)]
         predicate: &'a RawValue,
     }
-    let Claim { predicate_type, subject_name, subject_sha256, .. } = Claim::parse(payload)?;
+    let ParsedStatement { predicate_type, subject_name, subject_sha256, .. } = ParsedStatement::parse(payload)?;
     let Raw { predicate } = serde_json::from_slice(payload).map_err(|error| error.to_string())?;
-    Ok(Entry { index, digest, key_id, predicate_type, subject_name, subject_sha256, predicate: predicate.get().into() })
+    Ok(AuditedEntry {
+        index,
+        digest,
+        key_id,
+        predicate_type,
+        subject_name,
+        subject_sha256,
+        predicate: predicate.get().into(),
+    })
 }

@@ -11,7 +11,7 @@ use crate::error::printable;
 pub enum AuditError {
     /// The log is not what its keys vouch for.
     #[error(transparent)]
-    Fault(Fault),
+    Fault(LogFault),
 
     /// The audit could not go on, which says nothing about the log.
     #[error("cannot read {path}: {cause}")]
@@ -27,19 +27,19 @@ pub enum AuditError {
 /// Something wrong with a log.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{kind}{}: {detail}", entry.map(|index| format!(" at entry {index}")).unwrap_or_default())]
-pub struct Fault {
+pub struct LogFault {
     /// What kind of fault it is.
-    pub kind: FaultKind,
+    pub kind: LogFaultKind,
     /// The first entry that is wrong, if the fault is in one.
     pub entry: Option<u64>,
     /// What was found, in printable ASCII.
     pub detail: String,
 }
 
-/// The kinds of [`Fault`].
+/// The kinds of [`LogFault`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum FaultKind {
+pub enum LogFaultKind {
     /// A file or an entry is not what was signed and logged.
     Edited,
     /// A file or an entry that the checkpoint covers is missing.
@@ -60,17 +60,17 @@ pub enum FaultKind {
     Invalid,
 }
 
-impl FaultKind {
+impl LogFaultKind {
     pub(super) fn in_log(self, detail: impl fmt::Display) -> AuditError {
-        AuditError::Fault(Fault { kind: self, entry: None, detail: printable(detail) })
+        AuditError::Fault(LogFault { kind: self, entry: None, detail: printable(detail) })
     }
 
     pub(super) fn at(self, index: u64, detail: impl fmt::Display) -> AuditError {
-        AuditError::Fault(Fault { kind: self, entry: Some(index), detail: printable(detail) })
+        AuditError::Fault(LogFault { kind: self, entry: Some(index), detail: printable(detail) })
     }
 }
 
-impl fmt::Display for FaultKind {
+impl fmt::Display for LogFaultKind {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Edited => "edited",

@@ -5,11 +5,11 @@
 
 use rusqlite::{Connection, params};
 
-use super::{AuditError, Entry, FaultKind};
+use super::{AuditError, AuditedEntry, LogFaultKind};
 
-pub(super) struct Seen(Connection);
+pub(super) struct SeenDigests(Connection);
 
-impl Seen {
+impl SeenDigests {
     pub(super) fn new() -> Result<Self, AuditError> {
         // An empty name asks for a file that is deleted with the connection.
         let db = Connection::open("").map_err(scratch)?;
@@ -19,13 +19,14 @@ impl Seen {
         Ok(Self(db))
     }
 
-    pub(super) fn insert(&self, Entry { digest, index, .. }: &Entry) -> Result<(), AuditError> {
+    pub(super) fn insert(&self, AuditedEntry { digest, index, .. }: &AuditedEntry) -> Result<(), AuditError> {
         if self.0.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", params![digest, index]).map_err(scratch)? > 0 {
             return Ok(());
         }
         let first =
             self.0.query_one("SELECT log_index FROM seen WHERE digest = ?", [digest], |row| row.get::<_, u64>(0));
-        Err(FaultKind::Duplicated.at(*index, format!("it is the same statement as entry {}", first.map_err(scratch)?)))
+        Err(LogFaultKind::Duplicated
+            .at(*index, format!("it is the same statement as entry {}", first.map_err(scratch)?)))
     }
 }
 

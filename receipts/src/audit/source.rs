@@ -5,21 +5,21 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::PathBuf;
 
-use super::{AuditError, FaultKind};
+use super::{AuditError, LogFaultKind};
 use crate::error::printable;
-use crate::tile::{FULL, Layer, Tile};
+use crate::tile::{FULL_WIDTH, LogTile, TileLayer};
 
 /// The files of a tiled log.
-pub trait Source {
+pub trait LogSource {
     /// The file at a path such as `checkpoint` or `tile/0/000`, or `None` if there is none.
     fn fetch(&self, path: &str) -> io::Result<Option<Box<dyn Read>>>;
 }
 
 /// A folder that `log export` wrote.
 #[derive(Clone, Debug)]
-pub struct Folder(pub PathBuf);
+pub struct ExportFolder(pub PathBuf);
 
-impl Source for Folder {
+impl LogSource for ExportFolder {
     fn fetch(&self, path: &str) -> io::Result<Option<Box<dyn Read>>> {
         let path = self.0.join(path);
         match fs::metadata(&path) {
@@ -38,23 +38,23 @@ pub(super) struct TileFile {
     pub(super) has_grown: bool,
 }
 
-pub(super) fn open(source: &dyn Source, path: &str) -> Result<Option<Box<dyn Read>>, AuditError> {
+pub(super) fn open(source: &dyn LogSource, path: &str) -> Result<Option<Box<dyn Read>>, AuditError> {
     source.fetch(path).map_err(|cause| unreadable(path, cause))
 }
 
-pub(super) fn open_tile(source: &dyn Source, tile: Tile) -> Result<TileFile, AuditError> {
+pub(super) fn open_tile(source: &dyn LogSource, tile: LogTile) -> Result<TileFile, AuditError> {
     if let Some(contents) = open(source, &tile.to_string())? {
         return Ok(TileFile { contents, has_grown: false });
     }
-    if tile.width < FULL
+    if tile.width < FULL_WIDTH
         && let Some(contents) = open(source, &tile.filled().to_string())?
     {
         return Ok(TileFile { contents, has_grown: true });
     }
     let detail = format!("{} is missing", tile.describe());
     Err(match tile.layer {
-        Layer::Hashes(_) => FaultKind::Dropped.in_log(detail),
-        Layer::Leaves | Layer::Envelopes => FaultKind::Dropped.at(tile.items().start, detail),
+        TileLayer::Hashes(_) => LogFaultKind::Dropped.in_log(detail),
+        TileLayer::Leaves | TileLayer::Envelopes => LogFaultKind::Dropped.at(tile.items().start, detail),
     })
 }
 
@@ -62,7 +62,7 @@ pub(super) fn read(contents: impl Read, path: impl fmt::Display, max_bytes: u64)
     let mut bytes = Vec::new();
     contents.take(max_bytes + 1).read_to_end(&mut bytes).map_err(|cause| unreadable(&path, cause))?;
     if bytes.len() as u64 > max_bytes {
-        return Err(FaultKind::Edited.in_log(format!("{path} is longer than {max_bytes} bytes")));
+        return Err(LogFaultKind::Edited.in_log(format!("{path} is longer than {max_bytes} bytes")));
     }
     Ok(bytes)
 }

@@ -5,16 +5,16 @@ use std::collections::BinaryHeap;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::Value;
 
+use super::StoreError;
 use super::read::{checked_predicate, envelope_row};
-use super::{Failure, Store};
-use crate::{Error, Statement};
+use crate::LogStatement;
 
 /// The columns of the `labels` table, in order.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) struct Labels(pub(super) [String; 6]);
+pub(super) struct EntryLabels(pub(super) [String; 6]);
 
-impl Labels {
-    pub(super) fn of(Statement { kind, predicate, .. }: &Statement) -> Self {
+impl EntryLabels {
+    pub(super) fn of(LogStatement { kind, predicate, .. }: &LogStatement) -> Self {
         let [caller, op, fabric, status] = ["caller", "op", "fabric", "status"].map(|field| predicate[field].as_str());
         let labels = [Some(*kind), caller, op, fabric, status, predicate["energy"]["method"].as_str()];
         Self(labels.map(|label| label.unwrap_or_default().to_owned()))
@@ -23,7 +23,7 @@ impl Labels {
 
 /// Which entries to list. Each label that is given must match.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Filter<'a> {
+pub struct EntryFilter<'a> {
     /// The statement's kind.
     pub kind: Option<&'a str>,
     /// The predicate's `caller`.
@@ -42,7 +42,7 @@ pub struct Filter<'a> {
 
 /// An entry that matches its leaf. Its signature and its place in the tree have not been verified.
 #[derive(Clone, Debug)]
-pub struct Listed {
+pub struct ListedEntry {
     /// The entry's place in the log.
     pub index: u64,
     /// The statement's kind.
@@ -51,24 +51,15 @@ pub struct Listed {
     pub predicate: Value,
 }
 
-impl Store {
-    /// The indices of the newest matching entries, newest first.
-    pub(crate) fn newest(&mut self, filter: &Filter<'_>, limit: usize) -> Result<Vec<u64>, Error> {
-        self.read(|db| newest(db, filter, limit))
-    }
-
-    pub(crate) fn listed(&mut self, index: u64, caller: Option<&str>) -> Result<Listed, Error> {
-        self.read(|db| {
-            let sql = "SELECT * FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
-            let (kind, envelope) = db.query_one(sql, [index], |row| Ok((row.get("kind")?, envelope_row(row)?)))?;
-            Ok(Listed { index, kind, predicate: checked_predicate(&envelope, index, caller)? })
-        })
-    }
+pub(super) fn entry(db: &Connection, index: u64, caller: Option<&str>) -> Result<ListedEntry, StoreError> {
+    let sql = "SELECT * FROM entries JOIN labels USING (label_set) WHERE log_index = ?";
+    let (kind, envelope) = db.query_one(sql, [index], |row| Ok((row.get("kind")?, envelope_row(row)?)))?;
+    Ok(ListedEntry { index, kind, predicate: checked_predicate(&envelope, index, caller)? })
 }
 
 /// Merges the entries of the matching label sets, each of which the index holds in order.
-fn newest(db: &Connection, filter: &Filter<'_>, limit: usize) -> Result<Vec<u64>, Failure> {
-    let Filter { kind, caller, op, fabric, status, method, before } = *filter;
+pub(super) fn newest(db: &Connection, filter: &EntryFilter<'_>, limit: usize) -> Result<Vec<u64>, StoreError> {
+    let EntryFilter { kind, caller, op, fabric, status, method, before } = *filter;
     let mut matching = db.prepare(
         "SELECT label_set FROM labels
          WHERE (kind, caller, op) = (coalesce(?1, kind), coalesce(?2, caller), coalesce(?3, op))

@@ -2,45 +2,45 @@
 
 use std::fs;
 
-use joulemux_receipts::FaultKind::{
+use joulemux_receipts::LogFaultKind::{
     self, Dropped, Duplicated, Edited, Fork, Invalid, KeyOutOfRange, Reordered, Rollback, Untrusted,
 };
-use joulemux_receipts::{Audit, AuditError, Folder, Statement};
+use joulemux_receipts::{Audit, AuditError, ExportFolder, LogStatement};
 use p256::ecdsa::Signature;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
 
 use crate::edits::decode;
-use crate::forger::{Logged, publish};
-use crate::{Node, files_in, seeded, statement};
+use crate::forger::{RawEntry, publish};
+use crate::{TestLog, files_in, seeded, statement};
 
 #[track_caller]
-fn fault<T>(outcome: Result<T, AuditError>) -> (FaultKind, Option<u64>) {
+fn fault<T>(outcome: Result<T, AuditError>) -> (LogFaultKind, Option<u64>) {
     match outcome.err() {
         Some(AuditError::Fault(fault)) => (fault.kind, fault.entry),
         other => panic!("expected a fault, but got {other:?}"),
     }
 }
 
-fn node_with(entries: usize) -> Node {
-    let node = Node::new();
-    (0..entries).for_each(|id| drop(node.append(id)));
+fn node_with(entries: usize) -> TestLog {
+    let node = TestLog::new();
+    node.append_in_order(0..entries);
     node
 }
 
-fn checkpoint(export: &Folder) -> String {
+fn checkpoint(export: &ExportFolder) -> String {
     fs::read_to_string(export.0.join("checkpoint")).unwrap()
 }
 
 #[test]
 fn every_entry_is_handed_on_in_order_as_it_was_signed() {
-    let node = Node::new();
+    let node = TestLog::new();
     assert_eq!(node.audit(&node.export()), Ok(Vec::new()));
     node.append_all(0..300);
     // These make the tile's envelopes too large to check in one group.
     for id in ["large", "larger"] {
-        node.log.append(Statement { predicate: json!({"text": "x".repeat(3 << 20)}), ..statement(id) }).unwrap();
+        node.log.append(LogStatement { predicate: json!({"text": "x".repeat(3 << 20)}), ..statement(id) }).unwrap();
     }
     node.append("last");
 
@@ -58,13 +58,13 @@ fn every_entry_is_handed_on_in_order_as_it_was_signed() {
 #[test]
 fn a_changed_envelope_or_leaf_is_named_with_its_index_and_is_never_handed_on() {
     type Change = fn(&mut Vec<Vec<u8>>);
-    let node = Node::new();
+    let node = TestLog::new();
     node.append_all(0..262);
     let export = node.export();
     let changes: [(Change, _, _); 8] = [
         (|items| items[2][40] ^= 1, Edited, 258),
         (|items| items.push(b"{}".into()), Edited, 262),
-        (|items| drop(items.remove(2)), Dropped, 258),
+        (|items| _ = items.remove(2), Dropped, 258),
         (|items| items.truncate(5), Dropped, 261),
         (|items| items.swap(1, 4), Reordered, 257),
         (|items| items.insert(3, items[2].clone()), Duplicated, 259),
@@ -72,18 +72,22 @@ fn a_changed_envelope_or_leaf_is_named_with_its_index_and_is_never_handed_on() {
         (|items| items.push(items[5].clone()), Duplicated, 262),
     ];
     for file in ["envelopes/001.p/6", "tile/entries/001.p/6"] {
-        let (path, mut items) = (export.0.join(file), Vec::new());
+        let path = export.0.join(file);
+        let mut items = Vec::new();
         let sound = fs::read(&path).unwrap();
-        let (mut rest, is_lines) = (&sound[..], file.starts_with("envelopes"));
+        let mut rest = &sound[..];
+        let is_lines = file.starts_with("envelopes");
         while let [high, low, ..] = *rest {
-            let length = match is_lines {
-                true => rest.iter().position(|&byte| byte == b'\n').unwrap() + 1,
-                false => usize::from(u16::from_be_bytes([high, low])) + 2,
+            let length = if is_lines {
+                rest.iter().position(|&byte| byte == b'\n').unwrap() + 1
+            } else {
+                usize::from(u16::from_be_bytes([high, low])) + 2
             };
             items.push(rest.split_off(..length).unwrap().to_vec());
         }
         for (change, kind, index) in changes {
-            let (mut changed, mut handed_on) = (items.clone(), 0);
+            let mut changed = items.clone();
+            let mut handed_on = 0;
             change(&mut changed);
             fs::write(&path, changed.concat()).unwrap();
             let outcome = Audit::open(&export, &node.trust).unwrap().check_entries(|_| {
@@ -99,7 +103,7 @@ fn a_changed_envelope_or_leaf_is_named_with_its_index_and_is_never_handed_on() {
 
 #[test]
 fn every_file_is_needed_and_checked() {
-    let node = Node::new();
+    let node = TestLog::new();
     node.append_all(0..258);
     let export = node.export();
     for file in files_in(&export.0).iter().filter(|file| *file != "checkpoint") {
@@ -107,29 +111,31 @@ fn every_file_is_needed_and_checked() {
         let mut bytes = fs::read(&path).unwrap();
         fs::remove_file(&path).unwrap();
         assert_eq!(fault(node.audit(&export)).0, Dropped, "{file}");
-        for is_edited in [true, false] {
-            bytes[20] ^= 1;
-            fs::write(&path, &bytes).unwrap();
-            if is_edited {
-                let message = node.audit(&export).unwrap_err().to_string();
-                assert!(message.starts_with("edited") && message.contains(file), "{file}: {message}");
-            }
-        }
+
+        bytes[20] ^= 1;
+        fs::write(&path, &bytes).unwrap();
+        let message = node.audit(&export).unwrap_err().to_string();
+        assert!(message.starts_with("edited") && message.contains(file), "{file}: {message}");
+
+        bytes[20] ^= 1;
+        fs::write(&path, &bytes).unwrap();
     }
-    assert_eq!(fault(Node::new().audit(&export)), (Untrusted, None));
+    assert_eq!(fault(TestLog::new().audit(&export)), (Untrusted, None));
     fs::remove_file(export.0.join("checkpoint")).unwrap();
     assert!(matches!(node.audit(&export), Err(AuditError::Unreadable { .. })));
 }
 
 #[test]
 fn a_kept_checkpoint_shows_a_rollback_and_a_fork() {
-    let node = Node::new();
+    let node = TestLog::new();
     let empty = checkpoint(&node.export());
     node.append_all(0..3);
-    let (backup, at_backup) = (node.cloned(), checkpoint(&node.export()));
+    let backup = node.cloned();
+    let at_backup = checkpoint(&node.export());
     node.append_all(3..7);
     let kept = checkpoint(&node.export());
-    let extends = |node: &Node, earlier: &str| Audit::open(&node.export(), &node.trust).unwrap().check_extends(earlier);
+    let extends =
+        |node: &TestLog, earlier: &str| Audit::open(&node.export(), &node.trust).unwrap().check_extends(earlier);
     assert_eq!([&empty, &at_backup, &kept].map(|earlier| extends(&node, earlier)), [Ok(0), Ok(3), Ok(7)]);
 
     assert_eq!(fault(extends(&backup, &kept)), (Rollback, None));
@@ -138,7 +144,7 @@ fn a_kept_checkpoint_shows_a_rollback_and_a_fork() {
         assert_eq!(fault(extends(&backup, &kept)), (Fork, None));
         assert_eq!(extends(&backup, &at_backup), Ok(3));
     }
-    for not_its_own in [checkpoint(&Node::new().export()), kept.replace("\n7\n", "\n6\n"), String::new()] {
+    for not_its_own in [checkpoint(&TestLog::new().export()), kept.replace("\n7\n", "\n6\n"), String::new()] {
         assert!(matches!(extends(&node, &not_its_own), Err(AuditError::BadEarlier { .. })));
     }
 }
@@ -146,8 +152,8 @@ fn a_kept_checkpoint_shows_a_rollback_and_a_fork() {
 #[test]
 fn the_log_key_cannot_vouch_for_a_repeated_or_unsigned_statement() {
     let node = node_with(3);
-    let [a, b, c] = ["0", "1", "2"].map(|id| Logged::find(&node, id));
-    let audit = |last: Logged| node.audit(&publish(&node, &[a.clone(), b.clone(), last]));
+    let [a, b, c] = ["0", "1", "2"].map(|id| RawEntry::find(&node, id));
+    let audit = |last: RawEntry| node.audit(&publish(&node, &[a.clone(), b.clone(), last]));
     assert_eq!(audit(c.clone()), node.audit(&node.export()));
     assert_eq!(fault(audit(a.clone())), (Duplicated, Some(2)));
 
@@ -158,7 +164,7 @@ fn the_log_key_cannot_vouch_for_a_repeated_or_unsigned_statement() {
     assert_eq!(audit(twin).unwrap_err().to_string(), "duplicated at entry 2: it is the same statement as entry 0");
 
     assert_eq!(fault(audit(c.with_signature(&signature))), (Invalid, Some(2)));
-    assert_eq!(fault(audit(Logged::find(&node_with(1), "0"))), (Untrusted, Some(2)));
+    assert_eq!(fault(audit(RawEntry::find(&node_with(1), "0"))), (Untrusted, Some(2)));
 }
 
 #[test]
@@ -168,22 +174,22 @@ fn a_key_counts_only_within_its_range() {
     thief.append("late");
     node.rotate();
     node.append("new");
-    let [old, goodbye, hello, new] =
-        ["0", "rotation-2-old_key", "rotation-2-new_key", "new"].map(|id| Logged::find(&node, id));
-    let late = Logged::find(&thief, "late");
-    let audit = |auditor: &Node, entries: &[&Logged]| {
+    let [old, old_half, new_half, new] =
+        ["0", "rotation-2-old_key", "rotation-2-new_key", "new"].map(|id| RawEntry::find(&node, id));
+    let late = RawEntry::find(&thief, "late");
+    let audit = |auditor: &TestLog, entries: &[&RawEntry]| {
         auditor.audit(&publish(&node, &entries.iter().copied().cloned().collect::<Vec<_>>()))
     };
-    assert_eq!(audit(&node, &[&old, &goodbye, &hello, &new]).unwrap().len(), 4);
-    assert_eq!(fault(audit(&node, &[&old, &goodbye, &hello, &late])), (KeyOutOfRange, Some(3)));
+    assert_eq!(audit(&node, &[&old, &old_half, &new_half, &new]).unwrap().len(), 4);
+    assert_eq!(fault(audit(&node, &[&old, &old_half, &new_half, &late])), (KeyOutOfRange, Some(3)));
     assert_eq!(fault(audit(&node, &[&new])), (KeyOutOfRange, Some(0)));
     assert_eq!(fault(audit(&node, &[&old, &late, &new])), (KeyOutOfRange, Some(2)), "no rotation was logged");
-    assert_eq!(fault(audit(&node, &[&goodbye])), (Invalid, Some(0)));
-    assert_eq!(fault(audit(&node, &[&old, &goodbye, &new])), (Invalid, Some(2)));
-    assert_eq!(fault(audit(&node, &[&old, &goodbye])), (Dropped, Some(2)));
+    assert_eq!(fault(audit(&node, &[&old_half])), (Invalid, Some(0)));
+    assert_eq!(fault(audit(&node, &[&old, &old_half, &new])), (Invalid, Some(2)));
+    assert_eq!(fault(audit(&node, &[&old, &old_half])), (Dropped, Some(2)));
 
     // The thief's trust folder is from before the rotation.
-    assert_eq!(fault(audit(&thief, &[&old, &goodbye, &late])), (KeyOutOfRange, Some(2)));
+    assert_eq!(fault(audit(&thief, &[&old, &old_half, &late])), (KeyOutOfRange, Some(2)));
     assert_eq!(fault(thief.audit(&node.export())), (Untrusted, Some(2)));
 }
 
@@ -202,7 +208,8 @@ fn random_edits_of_any_file_are_rejected() {
     let result = seeded(500).run(&edit, |(file, at, removed, inserted)| {
         let file = file.get(&files);
         let sound = fs::read(export.0.join(file)).unwrap();
-        let (mut bytes, at) = (sound.clone(), at.index(sound.len() + 1));
+        let mut bytes = sound.clone();
+        let at = at.index(sound.len() + 1);
         bytes.splice(at..sound.len().min(at + removed), inserted);
         fs::write(export.0.join(file), &bytes).unwrap();
         let outcome = node.audit(&export);

@@ -1,12 +1,12 @@
-//! Sigstore's own verifier as an independent judge of the format.
+//! Sigstore's own verifier as an independent check of the format.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Command, Output};
-use std::{env, fs, io};
+use std::{env, fs};
 
-use crate::{Node, OUTPUT, edits, files_in};
+use crate::{OUTPUT, TestLog, edits, files_in};
 
 /// What cosign 3.0.4 accepts and `verify` does not. docs/receipts.md lists the same edits.
 const UNNOTICED: &[&str] = &[
@@ -39,18 +39,15 @@ const UNNOTICED: &[&str] = &[
 ];
 
 struct Cosign<'a> {
-    node: &'a Node,
+    node: &'a TestLog,
     /// Stands in for the network, so that an attempt to go online fails the test.
     proxy: TcpListener,
 }
 
 impl<'a> Cosign<'a> {
-    fn find(node: &'a Node) -> Option<Self> {
+    fn find(node: &'a TestLog) -> Option<Self> {
         if let Err(error) = Command::new("cosign").arg("version").output() {
-            let required = env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default();
-            assert!(!required.split(',').any(|name| name.trim() == "cosign"), "cosign: {error}");
-            // The harness would capture `eprintln!`.
-            let _ = writeln!(io::stderr(), "skipped: cosign cannot be run from PATH ({error})");
+            joulemux_testing::skip("cosign", format_args!("cosign cannot be run from PATH ({error})"));
             return None;
         }
         let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -80,8 +77,8 @@ impl<'a> Cosign<'a> {
             .envs([("HTTP_PROXY", &proxy), ("HTTPS_PROXY", &proxy)])
             .output()
             .unwrap();
-        let connection = self.proxy.accept().map(drop).map_err(|error| error.kind());
-        assert_eq!(connection, Err(ErrorKind::WouldBlock), "cosign tried to go online");
+        let connection = self.proxy.accept();
+        assert!(connection.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), "cosign tried to go online");
         result
     }
 
@@ -93,7 +90,7 @@ impl<'a> Cosign<'a> {
 
 #[test]
 fn cosign_accepts_a_receipt_only_with_its_output() {
-    let node = Node::new();
+    let node = TestLog::new();
     let Some(cosign) = Cosign::find(&node) else { return };
     // The first entry has index 0 and an empty proof, which protobuf treats as absent.
     for id in 0..4 {
@@ -106,7 +103,7 @@ fn cosign_accepts_a_receipt_only_with_its_output() {
 
 #[test]
 fn cosign_accepts_a_receipt_from_before_a_rotation_with_its_own_key() {
-    let mut node = Node::new();
+    let mut node = TestLog::new();
     let old = node.append("old");
     fs::remove_dir_all(node.path("trust")).unwrap();
     node.rotate();
@@ -122,7 +119,7 @@ fn cosign_accepts_a_receipt_from_before_a_rotation_with_its_own_key() {
 
 #[test]
 fn cosign_rejects_every_edit_but_the_documented_ones() {
-    let node = Node::new();
+    let node = TestLog::new();
     let Some(cosign) = Cosign::find(&node) else { return };
     let (bundle, other) = node.two_bundles();
     cosign.assert_accepts(&format!("{bundle:#}"));

@@ -8,22 +8,22 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ed25519_dalek::pkcs8::DecodePrivateKey;
 use ed25519_dalek::{Signer, SigningKey};
-use joulemux_receipts::Folder;
+use joulemux_receipts::ExportFolder;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::edits::{ENTRY, decode};
-use crate::{Node, naive_root};
+use crate::{TestLog, naive_root};
 
 /// An envelope and its leaf.
 #[derive(Clone)]
-pub(crate) struct Logged {
+pub(crate) struct RawEntry {
     pub(crate) envelope: Value,
     pub(crate) leaf: Vec<u8>,
 }
 
-impl Logged {
-    pub(crate) fn find(node: &Node, id: &str) -> Self {
+impl RawEntry {
+    pub(crate) fn find(node: &TestLog, id: &str) -> Self {
         let bundle: Value = serde_json::from_str(&node.log.bundle(id).unwrap().unwrap()).unwrap();
         Self {
             envelope: bundle["dsseEnvelope"].clone(),
@@ -33,7 +33,8 @@ impl Logged {
 
     /// Changes the signature in both places.
     pub(crate) fn with_signature(mut self, der: &[u8]) -> Self {
-        let (old, new) = (self.envelope["signatures"][0]["sig"].take(), BASE64_STANDARD.encode(der));
+        let old = self.envelope["signatures"][0]["sig"].take();
+        let new = BASE64_STANDARD.encode(der);
         self.leaf = String::from_utf8(self.leaf).unwrap().replace(old.as_str().unwrap(), &new).into_bytes();
         self.envelope["signatures"][0]["sig"] = new.into();
         self
@@ -41,8 +42,9 @@ impl Logged {
 }
 
 /// Publishes fewer than 256 entries under `node`'s log key.
-pub(crate) fn publish(node: &Node, entries: &[Logged]) -> Folder {
-    let (dir, size) = (node.path("forged"), entries.len());
+pub(crate) fn publish(node: &TestLog, entries: &[RawEntry]) -> ExportFolder {
+    let dir = node.path("forged");
+    let size = entries.len();
     let write = |path: String, bytes: Vec<u8>| {
         fs::create_dir_all(dir.join(&path).parent().unwrap()).unwrap();
         fs::write(dir.join(path), bytes).unwrap();
@@ -62,5 +64,5 @@ pub(crate) fn publish(node: &Node, entries: &[Logged]) -> Folder {
     let body = format!("{origin}\n{size}\n{}\n", BASE64_STANDARD.encode(naive_root(&leaves)));
     let signature = BASE64_STANDARD.encode([&id[..4], &key.sign(body.as_bytes()).to_bytes()].concat());
     write("checkpoint".into(), format!("{body}\n\u{2014} {origin} {signature}\n").into_bytes());
-    Folder(dir)
+    ExportFolder(dir)
 }

@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use joulemux_receipts::{Error, Log, PublicKeys, Step, Trust, verify};
+use joulemux_receipts::{Error, Log, PublicKeys, Trust, VerifyStep, verify};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{Node, statement};
+use crate::{TestLog, statement};
 
 const KEY_FILES: [&str; 3] = ["receipt.key", "log.key", "public.json"];
 
@@ -15,7 +15,9 @@ const KEY_FILES: [&str; 3] = ["receipt.key", "log.key", "public.json"];
 fn stopped(entries: u32) -> TempDir {
     let data = TempDir::new().unwrap();
     let log = Log::open(data.path()).unwrap();
-    (0..entries).for_each(|id| drop(log.append(statement(id)).unwrap()));
+    for id in 0..entries {
+        log.append(statement(id)).unwrap();
+    }
     data
 }
 
@@ -32,7 +34,8 @@ fn names(dir: &Path) -> Vec<String> {
 
 #[test]
 fn a_first_start_makes_keys_and_a_random_origin() {
-    let (data, other) = (stopped(0), stopped(0));
+    let data = stopped(0);
+    let other = stopped(0);
     assert_eq!(names(data.path()), ["keys", "log.db"]);
     assert_eq!(names(&data.path().join("keys")), ["log.key", "public.json", "receipt.key"]);
     let [keys, other] = [data, other].map(|data| PublicKeys::load(data.path()).unwrap());
@@ -56,9 +59,11 @@ fn private_keys_are_for_their_owner_alone() {
 
 #[test]
 fn a_lost_damaged_or_foreign_key_is_an_error_until_it_is_restored() {
-    let (data, other) = (stopped(1), stopped(0));
+    let data = stopped(1);
+    let other = stopped(0);
     for name in KEY_FILES {
-        let (path, backup) = (key_file(&data, name), data.path().join("backup"));
+        let path = key_file(&data, name);
+        let backup = data.path().join("backup");
         fs::rename(&path, &backup).unwrap();
         let error = Log::open(data.path()).unwrap_err();
         assert!(matches!(&error, Error::MissingKey { path: lost } if *lost == path), "{error}");
@@ -76,7 +81,8 @@ fn a_lost_damaged_or_foreign_key_is_an_error_until_it_is_restored() {
 
 #[test]
 fn a_log_never_gets_new_keys() {
-    let (data, other) = (stopped(1), stopped(0));
+    let data = stopped(1);
+    let other = stopped(0);
     fs::remove_dir_all(data.path().join("keys")).unwrap();
     assert!(matches!(Log::open(data.path()), Err(Error::MissingKey { .. })));
     assert!(matches!(PublicKeys::load(data.path()), Err(Error::NoKeys { .. })));
@@ -100,7 +106,9 @@ fn keys_never_get_a_new_log() {
 fn a_first_start_interrupted_before_its_commit_starts_again() {
     for written in 0..=KEY_FILES.len() {
         let data = stopped(0);
-        KEY_FILES[written..].iter().for_each(|name| fs::write(key_file(&data, name), "").unwrap());
+        for name in &KEY_FILES[written..] {
+            fs::write(key_file(&data, name), "").unwrap();
+        }
         fs::rename(data.path().join("keys"), data.path().join("keys.new")).unwrap();
         fs::write(data.path().join("log.db"), "").unwrap();
         assert!(matches!(PublicKeys::load(data.path()), Err(Error::NoKeys { .. })));
@@ -127,13 +135,13 @@ fn loading_public_keys_creates_nothing_and_works_beside_a_running_log() {
     }
     assert!(names(empty.path()).is_empty());
 
-    let node = Node::new();
+    let node = TestLog::new();
     assert_eq!(PublicKeys::load(&node.path("data")).unwrap(), *node.log.public_keys());
 }
 
 #[test]
 fn published_keys_survive_json_and_are_checked_on_the_way_in() {
-    let node = Node::new();
+    let node = TestLog::new();
     let keys = node.log.public_keys();
     let mut body = serde_json::to_value(keys).unwrap();
     assert_eq!(body["origin"], keys.origin());
@@ -148,8 +156,10 @@ fn published_keys_survive_json_and_are_checked_on_the_way_in() {
 
 #[test]
 fn an_export_covers_past_keys_and_peers() {
-    let [node, peer, successor] = [(); 3].map(|()| Node::new());
-    let body = |node: &Node| serde_json::to_value(node.log.public_keys()).unwrap();
+    let node = TestLog::new();
+    let peer = TestLog::new();
+    let successor = TestLog::new();
+    let body = |node: &TestLog| serde_json::to_value(node.log.public_keys()).unwrap();
     let mut cluster = body(&node);
     cluster["peers"] = json!([body(&peer)]);
     cluster["past_receipt_keys"] = json!([cluster["receipt_key"]]);
@@ -158,24 +168,26 @@ fn an_export_covers_past_keys_and_peers() {
     assert_eq!(names(&node.path("all")), ["keys", "log.vkey", "receipt.pem", "trusted_root.json"]);
 
     let trust = Trust::load(&node.path("all")).unwrap();
-    let accepts = |node: &Node| verify(node.append(0).as_bytes(), &trust).is_ok();
+    let accepts = |node: &TestLog| verify(node.append(0).as_bytes(), &trust).is_ok();
     assert_eq!([&node, &peer, &successor].map(accepts), [true, true, false]);
 }
 
 #[test]
 fn a_receipt_key_counts_only_in_its_own_log() {
-    let (node, other) = (Node::new(), Node::new());
+    let node = TestLog::new();
+    let other = TestLog::new();
     let [mut own, mut peer] = [&node, &other].map(|node| serde_json::to_value(node.log.public_keys()).unwrap());
     std::mem::swap(&mut own["receipt_key"], &mut peer["receipt_key"]);
     own["peers"] = json!([peer]);
     serde_json::from_value::<PublicKeys>(own).unwrap().export(&node.path("crossed")).unwrap();
     let trust = Trust::load(&node.path("crossed")).unwrap();
-    assert_eq!(verify(node.append(0).as_bytes(), &trust).unwrap_err().step, Step::Key);
+    assert_eq!(verify(node.append(0).as_bytes(), &trust).unwrap_err().step, VerifyStep::Key);
 }
 
 #[test]
 fn a_trust_folder_needs_two_files_that_agree_with_the_rest() {
-    let (node, other) = (Node::new(), Node::new());
+    let node = TestLog::new();
+    let other = TestLog::new();
     let load = || Trust::load(&node.path("trust"));
     fs::copy(other.path("trust/receipt.pem"), node.path("trust/receipt.pem")).unwrap();
     assert!(matches!(load(), Err(Error::BadTrust { .. })));
@@ -201,7 +213,7 @@ fn a_trust_folder_needs_two_files_that_agree_with_the_rest() {
 
 #[test]
 fn public_keys_are_not_exported_among_private_ones() {
-    let node = Node::new();
+    let node = TestLog::new();
     for dir in ["data", "data/keys"] {
         let result = node.log.public_keys().export(&node.path(dir));
         assert!(matches!(result, Err(Error::ExportOverKeys { .. })), "{dir}");

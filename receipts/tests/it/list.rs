@@ -1,28 +1,30 @@
 //! Listing entries, and fetching them by caller.
 
-use joulemux_receipts::{Filter, Statement};
+use joulemux_receipts::{EntryFilter, LogStatement};
 use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::json;
 
-use crate::{Node, seeded, statement};
+use crate::{TestLog, seeded, statement};
 
 #[test]
 fn pages_give_exactly_the_matching_entries_newest_first() {
-    let (node, fabrics) = (Node::new(), ["cpu", "cuda:0", "cuda:10", "cuda:1", "cudax"]);
+    let node = TestLog::new();
+    let fabrics = ["cpu", "cuda:0", "cuda:10", "cuda:1", "cudax"];
     let labels =
         |n: usize| (["receipt", "meter"][n % 7 / 6], ["ada", "bo"][n % 2], fabrics[n % 5], ["a", "b", "c"][n % 3]);
     for (n, (kind, caller, fabric, tag)) in (0..40).map(labels).enumerate() {
         let predicate =
             json!({"caller": caller, "fabric": fabric, "op": tag, "status": "done", "energy": {"method": tag}});
-        node.log.append(Statement { kind, predicate, ..statement(n) }).unwrap();
+        node.log.append(LogStatement { kind, predicate, ..statement(n) }).unwrap();
     }
     let any_of = |values: &'static [&'static str]| option::of(select(values));
     let given = (any_of(&["receipt", "meter"]), any_of(&["ada", ""]), any_of(&["cpu", "cuda", "cuda:1"]));
     let others = (any_of(&["a"]), any_of(&["done", "done", "failed"]), any_of(&["a", "b"]), 1..9usize);
     let result = seeded(100).run(&(given, others), |((kind, caller, fabric), (op, status, method, limit))| {
-        let (mut filter, mut listed) = (Filter { kind, caller, op, fabric, status, method, before: None }, Vec::new());
+        let mut filter = EntryFilter { kind, caller, op, fabric, status, method, before: None };
+        let mut listed = Vec::new();
         while let page = node.log.reader().list(&filter, limit, |entry| entry).unwrap()
             && let Some(last) = page.last()
         {
@@ -45,8 +47,8 @@ fn pages_give_exactly_the_matching_entries_newest_first() {
 
 #[test]
 fn a_caller_fetches_only_its_own() {
-    let node = Node::new();
-    let bundle = node.log.append(Statement { predicate: json!({"caller": "ada"}), ..statement("hers") }).unwrap();
+    let node = TestLog::new();
+    let bundle = node.log.append(LogStatement { predicate: json!({"caller": "ada"}), ..statement("hers") }).unwrap();
     node.append("nobody's");
     assert_eq!(node.log.bundle_for("hers", Some("ada")).unwrap(), Some(bundle));
     assert_eq!(node.log.bundle_for("hers", Some("bo")).unwrap(), None);

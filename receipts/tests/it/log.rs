@@ -2,14 +2,14 @@
 
 use std::{fs, thread};
 
-use joulemux_receipts::{Error, Log, Statement};
+use joulemux_receipts::{Error, Log, LogStatement};
 use serde_json::{Value, json};
 
 use crate::edits::{ENTRY, PROOF, decode};
-use crate::{Node, naive_root, statement};
+use crate::{TestLog, naive_root, statement};
 
 /// Asserts that `bundles` are all of one log, with no gap or fork, and can be fetched again.
-fn assert_one_history(node: &Node, bundles: &[String]) {
+fn assert_one_history(node: &TestLog, bundles: &[String]) {
     let mut entries: Vec<_> = bundles.iter().map(|bundle| (node.verified(bundle), bundle)).collect();
     entries.sort_by_key(|(verified, _)| verified.log_index);
     let field = |bundle: &str, parent, name: &str| {
@@ -38,7 +38,7 @@ fn append_concurrently<'a>(logs: &[&'a Log], per_thread: usize) -> Vec<String> {
 
 #[test]
 fn a_reopened_log_carries_on() {
-    let mut node = Node::new();
+    let mut node = TestLog::new();
     let mut bundles = Vec::new();
     for round in 0..6 {
         bundles.extend((0..round).map(|job| node.append(format!("{round}-{job}"))));
@@ -51,13 +51,13 @@ fn a_reopened_log_carries_on() {
 
 #[test]
 fn concurrent_appends_make_one_history() {
-    let node = Node::new();
+    let node = TestLog::new();
     assert_one_history(&node, &append_concurrently(&[&node.log; 16], 4));
 }
 
 #[test]
 fn two_writers_cannot_fork_the_log() {
-    let node = Node::new();
+    let node = TestLog::new();
     let second = Log::open(&node.path("data")).unwrap();
     let mut bundles = append_concurrently(&[&node.log, &second, &node.log, &second], 6);
     let in_turn = [&node.log, &second, &node.log].into_iter().zip(0..);
@@ -67,7 +67,7 @@ fn two_writers_cannot_fork_the_log() {
 
 #[test]
 fn an_id_is_logged_once() {
-    let node = Node::new();
+    let node = TestLog::new();
     let first = node.append("job");
     let error = node.log.append(statement("job")).unwrap_err();
     assert!(matches!(&error, Error::DuplicateId { id } if id == "job"), "{error}");
@@ -76,7 +76,7 @@ fn an_id_is_logged_once() {
 
 #[test]
 fn a_failed_write_or_commit_leaves_no_trace() {
-    let node = Node::new();
+    let node = TestLog::new();
     let database = node.database();
     // A deferred foreign key lets every statement succeed and then fails the COMMIT itself.
     let orphans = "CREATE TABLE orphans (id REFERENCES entries DEFERRABLE INITIALLY DEFERRED)";
@@ -97,7 +97,7 @@ fn a_failed_write_or_commit_leaves_no_trace() {
 
 #[test]
 fn a_log_is_not_writable_from_a_failed_commit_until_one_would_succeed() {
-    let node = Node::new();
+    let node = TestLog::new();
     let mut bundles = vec![node.append("first")];
     for round in 0..2 {
         let refuse =
@@ -116,10 +116,11 @@ fn a_log_is_not_writable_from_a_failed_commit_until_one_would_succeed() {
 
 #[test]
 fn statements_that_differ_only_in_their_id_have_different_digests() {
-    let node = Node::new();
+    let node = TestLog::new();
     let [first, second] = ["a", "b"].map(|id| {
-        let statement = Statement { predicate: json!({"fabric": "cpu"}), ..statement(id) };
-        let (digest, verified) = (statement.digest().unwrap(), node.verified(&node.log.append(statement).unwrap()));
+        let statement = LogStatement { predicate: json!({"fabric": "cpu"}), ..statement(id) };
+        let digest = statement.digest().unwrap();
+        let verified = node.verified(&node.log.append(statement).unwrap());
         assert_eq!((verified.digest, verified.predicate), (digest, json!({"id": id, "fabric": "cpu"})));
         digest
     });
@@ -135,8 +136,8 @@ fn a_damaged_tree_is_never_extended() {
         "DELETE FROM entries WHERE log_index = 2",
         "DELETE FROM checkpoints WHERE tree_size = 3",
     ] {
-        let node = Node::new();
-        (0..3).for_each(|id| drop(node.append(id)));
+        let node = TestLog::new();
+        node.append_in_order(0..3);
         node.database().execute_batch(damage).unwrap();
         assert!(matches!(node.log.append(statement(3)), Err(Error::Corrupt { .. })), "{damage}");
         assert!(matches!(node.log.check_writable(), Err(Error::Corrupt { .. })), "{damage}");
@@ -153,7 +154,7 @@ fn a_damaged_entry_is_not_handed_out() {
         ("entries SET key_id = lower(key_id)", true),
         ("checkpoints SET note = replace(note, char(10) || '1' || char(10), char(10) || '3' || char(10))", true),
     ] {
-        let node = Node::new();
+        let node = TestLog::new();
         node.append(0);
         node.database().execute_batch(&format!("UPDATE {damage}")).unwrap();
         assert!(matches!(node.log.bundle("0"), Err(Error::Corrupt { .. })), "{damage}");
@@ -163,11 +164,11 @@ fn a_damaged_entry_is_not_handed_out() {
 
 #[test]
 fn a_damaged_label_hands_an_entry_to_nobody_else() {
-    let node = Node::new();
-    node.log.append(Statement { predicate: json!({"caller": "ann"}), ..statement(0) }).unwrap();
+    let node = TestLog::new();
+    node.log.append(LogStatement { predicate: json!({"caller": "ann"}), ..statement(0) }).unwrap();
     node.database().execute_batch("UPDATE labels SET caller = 'ano'").unwrap();
     assert!(matches!(node.log.bundle_for("0", Some("ano")), Err(Error::Corrupt { .. })));
-    let filter = joulemux_receipts::Filter { caller: Some("ano"), ..Default::default() };
+    let filter = joulemux_receipts::EntryFilter { caller: Some("ano"), ..Default::default() };
     assert!(matches!(node.log.reader().list(&filter, 1, drop), Err(Error::Corrupt { .. })));
     node.database().execute_batch("UPDATE entries SET id = '1'").unwrap();
     assert!(matches!(node.log.bundle("1"), Err(Error::Corrupt { .. })));
@@ -175,7 +176,7 @@ fn a_damaged_label_hands_an_entry_to_nobody_else() {
 
 #[test]
 fn a_closed_log_is_all_in_one_file_and_takes_no_more() {
-    let node = Node::new();
+    let node = TestLog::new();
     let bundle = node.append(0);
     node.log.close().unwrap();
     assert!(node.log.append(statement(1)).is_err());
@@ -203,8 +204,8 @@ fn a_newer_or_foreign_database_is_refused_and_left_alone() {
 
 #[test]
 fn a_statement_that_a_verifier_could_misread_is_refused() {
-    let node = Node::new();
-    let with = |predicate| Statement { predicate, ..statement(0) };
+    let node = TestLog::new();
+    let with = |predicate| LogStatement { predicate, ..statement(0) };
     let nested = |depth| (0..depth).fold(json!(0), |inner, _| json!({"a": inner}));
     let limit = 1i64 << 53;
     for (refused, reason) in [
@@ -216,9 +217,9 @@ fn a_statement_that_a_verifier_could_misread_is_refused() {
         (with(json!([1])), "must be a JSON object"),
         (with(nested(33)), "nested more than 32 deep"),
         (with(json!({"text": "x".repeat(16 << 20)})), "over the limit"),
-        (Statement { kind: "a:b", ..statement(0) }, "one lower-case word"),
+        (LogStatement { kind: "a:b", ..statement(0) }, "one lower-case word"),
         (with(json!({"id": "another"})), r#"predicate.id is "another", but the entry's id is "0""#),
-        (Statement { kind: "key_rotation", ..statement(0) }, "only a rotation"),
+        (LogStatement { kind: "key_rotation", ..statement(0) }, "only a rotation"),
         (statement(""), "must not be empty"),
     ] {
         let message = node.log.append(refused).unwrap_err().to_string();

@@ -8,6 +8,7 @@ mod keys;
 mod list;
 mod log;
 mod rotation;
+mod schemas;
 mod tiles;
 mod verify;
 mod witness;
@@ -16,16 +17,16 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
-use joulemux_receipts::{Audit, AuditError, Entry, Folder, Log, Statement, Trust, Verified};
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use joulemux_receipts::{Audit, AuditError, AuditedEntry, ExportFolder, Log, LogStatement, Trust, VerifiedEntry};
+use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 const OUTPUT: &[u8] = b"the bytes of an output file";
 
-fn statement(id: impl ToString) -> Statement {
-    Statement {
+fn statement(id: impl ToString) -> LogStatement {
+    LogStatement {
         id: id.to_string(),
         kind: "receipt",
         subject_name: "output.npy".into(),
@@ -36,7 +37,7 @@ fn statement(id: impl ToString) -> Statement {
 }
 
 fn seeded(cases: u32) -> TestRunner {
-    TestRunner::new(Config { cases, rng_seed: RngSeed::Fixed(9162), failure_persistence: None, ..Config::default() })
+    TestRunner::new(joulemux_testing::proptest_config(cases))
 }
 
 /// RFC 6962's definition, sharing no code with the crate.
@@ -56,9 +57,10 @@ fn files_in(dir: &Path) -> Vec<String> {
     let mut files = Vec::new();
     for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
-        match entry.path().is_dir() {
-            true => files.extend(files_in(&entry.path()).iter().map(|rest| format!("{name}/{rest}"))),
-            false => files.push(name),
+        if entry.path().is_dir() {
+            files.extend(files_in(&entry.path()).iter().map(|rest| format!("{name}/{rest}")));
+        } else {
+            files.push(name);
         }
     }
     files.sort();
@@ -66,13 +68,13 @@ fn files_in(dir: &Path) -> Vec<String> {
 }
 
 /// A fresh log with its exported keys.
-struct Node {
+struct TestLog {
     log: Log,
     trust: Trust,
     root: TempDir,
 }
 
-impl Node {
+impl TestLog {
     fn new() -> Self {
         Self::open(TempDir::new().unwrap())
     }
@@ -91,12 +93,18 @@ impl Node {
         self.log.append(statement(id)).unwrap()
     }
 
+    fn append_in_order(&self, ids: impl Iterator<Item = usize>) {
+        for id in ids {
+            self.append(id);
+        }
+    }
+
     /// Many threads share commits, so the ids land in any order.
     fn append_all(&self, ids: Range<usize>) {
         thread::scope(|scope| {
             for thread in 0..32 {
                 let own = ids.clone().skip(thread).step_by(32);
-                scope.spawn(|| own.for_each(|id| drop(self.append(id))));
+                scope.spawn(|| self.append_in_order(own));
             }
         });
     }
@@ -118,12 +126,12 @@ impl Node {
         self.trust = Trust::load(&self.path("trust")).unwrap();
     }
 
-    fn export(&self) -> Folder {
+    fn export(&self) -> ExportFolder {
         self.log.reader().export(&self.path("export")).unwrap();
-        Folder(self.path("export"))
+        ExportFolder(self.path("export"))
     }
 
-    fn audit(&self, export: &Folder) -> Result<Vec<Entry>, AuditError> {
+    fn audit(&self, export: &ExportFolder) -> Result<Vec<AuditedEntry>, AuditError> {
         let mut entries = Vec::new();
         Audit::open(export, &self.trust)?.check_entries(|entry| {
             entries.push(entry);
@@ -138,7 +146,7 @@ impl Node {
         (bundles.nth(6).unwrap(), bundles.next().unwrap())
     }
 
-    fn verified(&self, bundle: &str) -> Verified {
+    fn verified(&self, bundle: &str) -> VerifiedEntry {
         joulemux_receipts::verify(bundle.as_bytes(), &self.trust).unwrap()
     }
 

@@ -2,19 +2,19 @@
 
 use std::{fs, thread};
 
-use joulemux_receipts::{Error, Log, PublicKeys, Step, verify};
+use joulemux_receipts::{Error, Log, PublicKeys, VerifyStep, verify};
 use serde_json::Value;
 
-use crate::{Node, files_in, statement};
+use crate::{TestLog, files_in, statement};
 
-fn assert_keys_are_settled(node: &Node) {
+fn assert_keys_are_settled(node: &TestLog) {
     assert_eq!(files_in(&node.path("data/keys")), ["log.key", "public.json", "receipt.key"]);
     assert_eq!(PublicKeys::load(&node.path("data")).unwrap(), *node.log.public_keys());
 }
 
 #[test]
 fn both_keys_sign_a_rotation_and_every_receipt_verifies_with_the_last_export() {
-    let mut node = Node::new();
+    let mut node = TestLog::new();
     let mut bundles = vec![node.append(0)];
     for id in 1..3 {
         node.rotate();
@@ -28,7 +28,8 @@ fn both_keys_sign_a_rotation_and_every_receipt_verifies_with_the_last_export() {
     assert!(entries.iter().map(|entry| &entry.key_id).eq([0, 0, 1, 1, 1, 2, 2].map(|key| &key_ids[key])));
     for entry in &entries[4..6] {
         let rotation: Value = serde_json::from_str(&entry.predicate).unwrap();
-        let (old, new) = (&rotation["old_key"], &rotation["new_key"]);
+        let old = &rotation["old_key"];
+        let new = &rotation["new_key"];
         assert_eq!([&old["first_index"], &old["last_index"], &new["first_index"]], [2, 4, 5]);
         assert_eq!([&old["id"], &new["id"]], [&key_ids[1], &key_ids[2]]);
     }
@@ -36,18 +37,18 @@ fn both_keys_sign_a_rotation_and_every_receipt_verifies_with_the_last_export() {
 
 #[test]
 fn a_retired_key_signs_nothing_that_verifies() {
-    let mut node = Node::new();
+    let mut node = TestLog::new();
     let thief = node.cloned();
     node.rotate();
     node.verified(&thief.append("within the old range"));
     let error = verify(thief.append("beyond it").as_bytes(), &node.trust).unwrap_err();
-    assert!(error.step == Step::KeyRange && error.detail.contains("retired at entry 0"), "{error}");
-    assert_eq!(verify(node.append(0).as_bytes(), &thief.trust).unwrap_err().step, Step::Key);
+    assert!(error.step == VerifyStep::KeyRange && error.detail.contains("retired at entry 0"), "{error}");
+    assert_eq!(verify(node.append(0).as_bytes(), &thief.trust).unwrap_err().step, VerifyStep::Key);
 }
 
 #[test]
 fn two_writers_rotate_under_each_others_appends() {
-    let mut node = Node::new();
+    let mut node = TestLog::new();
     let second = Log::open(&node.path("data")).unwrap();
     thread::scope(|scope| {
         for (thread, log) in [&node.log, &second, &node.log, &second].into_iter().enumerate() {
@@ -67,7 +68,7 @@ fn two_writers_rotate_under_each_others_appends() {
 
 #[test]
 fn a_rotation_whose_commit_fails_changes_nothing() {
-    let node = Node::new();
+    let node = TestLog::new();
     let keys = node.log.public_keys();
     let trigger = "CREATE TRIGGER fault AFTER INSERT ON identity BEGIN SELECT RAISE(FAIL, 'disk full'); END";
     node.database().execute_batch(trigger).unwrap();
@@ -83,7 +84,7 @@ fn a_rotation_whose_commit_fails_changes_nothing() {
 #[test]
 fn a_rotation_interrupted_after_its_commit_is_finished_by_the_next_start() {
     for not_yet_replaced in [&["receipt.key", "public.json"][..], &["receipt.key"]] {
-        let mut node = Node::new();
+        let mut node = TestLog::new();
         let before = node.cloned();
         node.rotate();
         let keys_dir = node.path("data/keys");

@@ -3,17 +3,17 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, thread};
 
-use joulemux_receipts::{Audit, Error, Reader};
+use joulemux_receipts::{Audit, Error, LogReader};
 
-use crate::forger::{Logged, publish};
-use crate::{Node, files_in};
+use crate::forger::{RawEntry, publish};
+use crate::{TestLog, files_in};
 
 #[test]
 fn published_files_are_those_of_the_specification() {
-    let node = Node::new();
+    let node = TestLog::new();
     let entries = ["a", "b", "c"].map(|id| {
         node.append(id);
-        Logged::find(&node, id)
+        RawEntry::find(&node, id)
     });
     let expected = publish(&node, &entries).0;
     for path in ["checkpoint", "tile/0/000.p/3", "tile/entries/000.p/3"] {
@@ -27,7 +27,7 @@ fn published_files_are_those_of_the_specification() {
 
 #[test]
 fn a_path_is_served_once_the_log_covers_it_and_says_whether_it_may_change() {
-    let node = Node::new();
+    let node = TestLog::new();
     node.append_all(0..258);
     let is_immutable = |path| node.log.reader().get(path).unwrap().map(|file| file.is_immutable);
     for path in
@@ -49,7 +49,7 @@ fn a_path_is_served_once_the_log_covers_it_and_says_whether_it_may_change() {
 
 #[test]
 fn a_repeated_export_adds_only_what_is_new_and_serves_the_older_checkpoint_too() {
-    let node = Node::new();
+    let node = TestLog::new();
     node.append_all(0..5);
     let export = node.export();
     let older = fs::read(export.0.join("checkpoint")).unwrap();
@@ -75,16 +75,17 @@ fn a_repeated_export_adds_only_what_is_new_and_serves_the_older_checkpoint_too()
 
 #[test]
 fn exports_beside_a_busy_writer_are_consistent() {
-    let (node, is_done) = (Node::new(), AtomicBool::new(false));
+    let node = TestLog::new();
+    let is_done = AtomicBool::new(false);
     let mut kept = fs::read_to_string(node.export().0.join("checkpoint")).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
-            (0..60).for_each(|id| drop(node.append(id)));
+            node.append_in_order(0..60);
             is_done.store(true, Ordering::SeqCst);
         });
         while !is_done.load(Ordering::SeqCst) {
-            let export = joulemux_receipts::Folder(node.path("export"));
-            let exported = Reader::open(&node.path("data")).unwrap().export(&export.0).unwrap();
+            let export = joulemux_receipts::ExportFolder(node.path("export"));
+            let exported = LogReader::open(&node.path("data")).unwrap().export(&export.0).unwrap();
             let mut audit = Audit::open(&export, &node.trust).unwrap();
             assert_eq!(audit.check_extends(&kept), Ok(exported.entries - exported.new_entries));
             assert_eq!(node.audit(&export).unwrap().len() as u64, exported.entries);
@@ -95,7 +96,7 @@ fn exports_beside_a_busy_writer_are_consistent() {
 
 #[test]
 fn a_failed_export_leaves_the_earlier_one_or_nothing() {
-    let node = Node::new();
+    let node = TestLog::new();
     node.append_all(0..2);
     let export = node.export();
     node.append_all(2..4);
@@ -110,17 +111,17 @@ fn a_failed_export_leaves_the_earlier_one_or_nothing() {
 
 #[test]
 fn an_export_never_replaces_another_history() {
-    let node = Node::new();
+    let node = TestLog::new();
     let backup = node.cloned();
     node.append(0);
     let export = node.export();
-    let refusal = |node: &Node| node.log.reader().export(&export.0).unwrap_err().to_string();
-    assert!(refusal(&Node::new()).contains("is not one of"));
+    let refusal = |node: &TestLog| node.log.reader().export(&export.0).unwrap_err().to_string();
+    assert!(refusal(&TestLog::new()).contains("is not one of"));
     assert!(refusal(&backup).contains("rolled back"));
     backup.append("other");
     assert!(refusal(&backup).contains("forked"));
     assert_eq!(node.audit(&export).unwrap().len(), 1);
 
     assert!(matches!(node.log.reader().export(&node.path("data")), Err(Error::ExportOverKeys { .. })));
-    assert!(matches!(Reader::open(&node.path("absent")), Err(Error::NoLog { .. })));
+    assert!(matches!(LogReader::open(&node.path("absent")), Err(Error::NoLog { .. })));
 }

@@ -1,22 +1,22 @@
 //! The verifier accepts what the log wrote and nothing else.
 
-use joulemux_receipts::{Step, Verified, verify};
+use joulemux_receipts::{VerifiedEntry, VerifyStep, verify};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::Value;
 
 use crate::edits::{self, ENTRY, NOTE};
-use crate::{Node, seeded, statement};
+use crate::{TestLog, seeded, statement};
 
 #[test]
 fn a_bundle_verifies_to_what_was_appended() {
-    let node = Node::new();
+    let node = TestLog::new();
     node.append("first");
     let mut appended = statement("second");
     appended.kind = "calibration";
     // serde_json gives this key a private meaning when it builds a `Value`.
     appended.predicate["odd"] = serde_json::json!({"$serde_json::private::RawValue": "1"});
-    let expected = Verified {
+    let expected = VerifiedEntry {
         predicate_type: "urn:joulemux:calibration:v1".into(),
         subject_name: "output.npy".into(),
         subject_sha256: appended.subject_sha256,
@@ -32,7 +32,7 @@ fn a_bundle_verifies_to_what_was_appended() {
 
 #[test]
 fn layout_and_witness_signatures_do_not_matter() {
-    let node = Node::new();
+    let node = TestLog::new();
     let (bundle, _) = node.two_bundles();
     let original = node.verified(&node.log.bundle("6").unwrap().unwrap());
     assert_eq!(node.verified(&format!("{bundle:#}").replace('\u{2014}', "\\u2014")), original);
@@ -41,7 +41,7 @@ fn layout_and_witness_signatures_do_not_matter() {
 
 #[test]
 fn the_leaf_is_compact_json_with_sorted_keys() {
-    let bundle: Value = serde_json::from_str(&Node::new().append(0)).unwrap();
+    let bundle: Value = serde_json::from_str(&TestLog::new().append(0)).unwrap();
     let leaf = edits::decode(&bundle.pointer(ENTRY).unwrap()["canonicalizedBody"]);
     let mut parsed: Value = serde_json::from_slice(&leaf).unwrap();
     parsed.sort_all_objects();
@@ -50,20 +50,20 @@ fn the_leaf_is_compact_json_with_sorted_keys() {
 
 #[test]
 fn every_edit_is_rejected() {
-    let node = Node::new();
+    let node = TestLog::new();
     let (bundle, other) = node.two_bundles();
     for edit in edits::of_content(&bundle, &other) {
         assert!(verify(edit.json.as_bytes(), &node.trust).is_err(), "{}", edit.name);
     }
     for edit in edits::of_spelling(&bundle) {
         let step = verify(edit.json.as_bytes(), &node.trust).map_err(|error| error.step);
-        assert_eq!(step, Err(Step::Format), "{}", edit.name);
+        assert_eq!(step, Err(VerifyStep::Format), "{}", edit.name);
     }
 }
 
 #[test]
 fn an_error_names_the_step_that_failed() {
-    let node = Node::new();
+    let node = TestLog::new();
     let (bundle, other) = node.two_bundles();
     let edits = edits::of_content(&bundle, &other);
     for (name, step) in [
@@ -86,27 +86,28 @@ fn an_error_names_the_step_that_failed() {
 
 #[test]
 fn a_bundle_from_another_node_is_not_trusted() {
-    let error = verify(Node::new().append(0).as_bytes(), &Node::new().trust).unwrap_err();
-    assert_eq!(error.step, Step::Key);
+    let error = verify(TestLog::new().append(0).as_bytes(), &TestLog::new().trust).unwrap_err();
+    assert_eq!(error.step, VerifyStep::Key);
 }
 
 #[test]
 fn what_is_not_a_bundle_gets_a_short_printable_error() {
-    let node = Node::new();
+    let node = TestLog::new();
     let bundle = node.append(0);
     let escapes = format!(r#"{{"\u001b[2J{}": 1}}"#, "é".repeat(9000));
-    let (deep, doubled) = ("[".repeat(100_000), bundle.repeat(2));
+    let deep = "[".repeat(100_000);
+    let doubled = bundle.repeat(2);
     let texts = ["", "null", "[]", "{}", "1e999", &escapes, &deep, &doubled, &bundle[..99]];
     for bytes in texts.map(str::as_bytes).into_iter().chain([b"\"\xff\"".as_slice()]) {
         let error = verify(bytes, &node.trust).unwrap_err();
-        assert_eq!(error.step, Step::Format);
+        assert_eq!(error.step, VerifyStep::Format);
         assert!(error.detail.len() < 500 && !error.detail.contains(char::is_control), "{error}");
     }
 }
 
 #[test]
 fn extreme_indices_and_sizes_are_rejected() {
-    let node = Node::new();
+    let node = TestLog::new();
     let bundle = node.append(0);
     for number in ["2", "9223372036854775808", "18446744073709551615", "18446744073709551616", "-1"] {
         for field in [r#""logIndex":"0""#, r#""treeSize":"1""#] {
@@ -118,7 +119,7 @@ fn extreme_indices_and_sizes_are_rejected() {
 
 #[test]
 fn random_edits_of_the_bytes_are_rejected() {
-    let node = Node::new();
+    let node = TestLog::new();
     let (bundle, _) = node.two_bundles();
     let edit = (any::<Index>(), 0..3usize, prop::collection::vec(0..=0x80u8, 0..3));
     let result = seeded(400).run(&edit, |(at, removed, inserted)| {
@@ -134,12 +135,13 @@ fn random_edits_of_the_bytes_are_rejected() {
 
 #[test]
 fn random_edits_of_the_checkpoint_are_rejected() {
-    let node = Node::new();
+    let node = TestLog::new();
     let (bundle, _) = node.two_bundles();
     let note: Vec<char> = bundle.pointer(NOTE).unwrap().as_str().unwrap().chars().collect();
     let edit = (0..note.len(), 0..2usize, "[\n\r +=0A\u{2014}]{0,2}");
     let result = seeded(150).run(&edit, |(at, removed, inserted)| {
-        let (mut characters, mut edited) = (note.clone(), bundle.clone());
+        let mut characters = note.clone();
+        let mut edited = bundle.clone();
         characters.splice(at..at + removed, inserted.chars());
         *edited.pointer_mut(NOTE).unwrap() = String::from_iter(characters).into();
         let accepted = verify(edited.to_string().as_bytes(), &node.trust).is_ok();

@@ -7,7 +7,7 @@ use crate::checkpoint::{LogKey, LogSigner};
 use crate::json::{self, Base64};
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Sealed<T> {
+pub(crate) struct SignedMessage<T> {
     contents: T,
     signature: Base64<Vec<u8>>,
 }
@@ -17,18 +17,19 @@ fn message(contents: &impl Serialize) -> Vec<u8> {
     format!("joulemux witness v1\n{}", json::compact(contents)).into()
 }
 
-impl<T: Serialize> Sealed<T> {
+impl<T: Serialize> SignedMessage<T> {
     pub(crate) fn new(contents: T, signer: &LogSigner) -> Self {
         Self { signature: Base64(signer.secret.sign(&message(&contents)).to_vec()), contents }
     }
 
     /// The contents, if this log signed them.
-    pub(crate) fn open(&self, log: &LogKey) -> Option<&T> {
+    pub(crate) fn verify(&self, log: &LogKey) -> Option<&T> {
         let signature = Signature::from_slice(&self.signature.0).ok()?;
-        log.key.verify_strict(&message(&self.contents), &signature).ok().map(|()| &self.contents)
+        log.key.verify_strict(&message(&self.contents), &signature).ok()?;
+        Some(&self.contents)
     }
 
-    pub(crate) fn unchecked(&self) -> &T {
+    pub(crate) fn unverified(&self) -> &T {
         &self.contents
     }
 }

@@ -19,7 +19,8 @@ impl DiskSpace {
     #[cfg(unix)]
     pub fn at(path: &Path) -> Option<Self> {
         let disk = rustix::fs::statvfs(path).ok()?;
-        let [free_bytes, total_bytes] = [disk.f_bavail, disk.f_blocks].map(|count| count.saturating_mul(disk.f_frsize));
+        let free_bytes = disk.f_bavail.saturating_mul(disk.f_frsize);
+        let total_bytes = disk.f_blocks.saturating_mul(disk.f_frsize);
         (total_bytes > 0).then_some(Self { free_bytes, total_bytes })
     }
 
@@ -39,8 +40,10 @@ impl DiskSpace {
 pub(crate) fn shortage(path: &Path) -> Option<String> {
     // A file system that cannot tell is left to fail a commit.
     let disk = DiskSpace::at(path)?;
-    let (free_bytes, reserve_bytes) = (disk.free_bytes, disk.reserve_bytes());
-    (free_bytes < reserve_bytes).then(|| {
-        format!("its disk is full: {} KiB are free, and jobs need {} KiB", free_bytes >> 10, reserve_bytes >> 10)
-    })
+    if disk.free_bytes >= disk.reserve_bytes() {
+        return None;
+    }
+    let free_kib = disk.free_bytes >> 10;
+    let reserve_kib = disk.reserve_bytes() >> 10;
+    Some(format!("its disk is full: {free_kib} KiB are free, and jobs need {reserve_kib} KiB"))
 }
