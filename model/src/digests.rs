@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
 /// [`Digests`] as a receipt holds them. Which parts are named depends on the release that signed it.
 pub type SignedDigests = BTreeMap<String, Option<String>>;
@@ -29,6 +30,15 @@ pub struct Digests {
     pub added_tokens: Option<String>,
     /// The id of the hub's commit that the files came from. It says where to find them, and decides nothing.
     pub commit: Option<String>,
+}
+
+/// How a model's files are understood.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LoaderVersion {
+    /// As transformers 5 does.
+    Current,
+    /// As the first release did, which only the replay of its responses needs.
+    FirstRelease,
 }
 
 const FIRST_RELEASE_PARTS: [&str; 5] = ["weights", "config", "generation_config", "tokenizer", "chat_template"];
@@ -59,8 +69,12 @@ impl Digests {
     /// The first part in which this model is not the one that a receipt signed.
     pub fn difference(&self, signed: &SignedDigests) -> Option<&'static str> {
         let own = self.to_signed();
-        let later_parts = LATER_PARTS.into_iter().filter(|_| !Self::is_first_release(signed));
-        let mut parts = FIRST_RELEASE_PARTS.into_iter().chain(later_parts);
+        let later_parts: &[&str] = if Self::is_first_release(signed) { &[] } else { &LATER_PARTS };
+        let mut parts = FIRST_RELEASE_PARTS.iter().chain(later_parts).copied();
         parts.find(|&part| own[part].as_ref() != signed.get(part).and_then(Option::as_ref))
     }
+}
+
+pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
 }

@@ -1,13 +1,15 @@
-//! Reads a model's small files, each once, so that its digest is of the bytes that were used.
+//! Reads a model's small files, and writes files into its caches.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use joulemux_util::fs::{AtomicFile, Durability, FileMode, parent_dir};
+use joulemux_util::text::strip_bom;
 use serde::Deserialize;
 
 use crate::Error;
-use crate::model::sha256_hex;
+use crate::digests::sha256_hex;
 
 /// The files that a model may leave out, but answers differently with.
 pub(crate) const SIDE_FILES: [&str; 5] = [
@@ -18,6 +20,7 @@ pub(crate) const SIDE_FILES: [&str; 5] = [
     "chat_template.jinja",
 ];
 
+/// A file that is read once, so that its digest is of the bytes that were used.
 pub(crate) struct SmallFile {
     pub(crate) path: PathBuf,
     pub(crate) bytes: Vec<u8>,
@@ -41,8 +44,7 @@ impl SmallFile {
 
     /// Without a byte-order mark.
     pub(crate) fn text(&self) -> Result<&str, Error> {
-        let text = str::from_utf8(&self.bytes).map_err(|error| self.malformed(error))?;
-        Ok(text.trim_start_matches('\u{feff}'))
+        str::from_utf8(strip_bom(&self.bytes)).map_err(|error| self.malformed(error))
     }
 
     pub(crate) fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
@@ -65,4 +67,39 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, first_bytes: &[u8]) -> Result<(), 
         return Err(Error::malformed(path, detail));
     }
     Ok(())
+}
+
+/// Whether a name from the user, the hub or a model's files is safe as one part of a path or an address.
+pub(crate) fn is_plain(name: &str) -> bool {
+    !name.is_empty()
+        && !name.starts_with('.')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+/// A text file that may be absent, without a byte-order mark and with CRLF as LF.
+pub(crate) fn read_optional_text(path: &Path) -> Result<Option<String>, Error> {
+    match fs::read(path) {
+        Ok(bytes) => Ok(Some(SmallFile { path: path.into(), bytes }.text()?.replace("\r\n", "\n"))),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::file(path)(error)),
+    }
+}
+
+/// Starts a file in a cache that other users may share, and makes its folder if need be.
+pub(crate) fn create_in_cache(path: &Path) -> io::Result<AtomicFile> {
+    fs::create_dir_all(parent_dir(path))?;
+    AtomicFile::create_unnamed(path, FileMode::Shared)
+}
+
+/// A loss of power may lose the file's name, which costs a cache little, but never leaves it half written.
+pub(crate) fn commit_to_cache(file: AtomicFile) -> io::Result<()> {
+    file.sync()?;
+    file.commit(Durability::Volatile)
+}
+
+/// Writes a small file in one go.
+pub(crate) fn write_to_cache(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = create_in_cache(path)?;
+    file.write_all(bytes)?;
+    commit_to_cache(file)
 }

@@ -1,56 +1,35 @@
 //! A model by name: a Hugging Face id, a folder, or a synthetic one.
 
-use std::fs;
-use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
 use joulemux_kernels::Arithmetic;
 use joulemux_kernels::decode::Plan;
-use sha2::{Digest, Sha256};
+use serde_json::{Map, Value};
 
 use crate::chat::ChatTemplate;
-use crate::config::{Config, GenerationConfig};
+use crate::config::{GenerationConfig, ModelConfig};
+use crate::digests::LoaderVersion;
 use crate::files::{SIDE_FILES, SmallFile};
-use crate::hub::Snapshot;
+use crate::hub::HubSnapshot;
 use crate::tokenizer::{ControlTokens, Tokenizer, TokenizerFiles};
-use crate::{Digests, Error, Folders, SamplingDefaults, SignedDigests, convert, synthetic};
-
-/// How far a download or a conversion has come.
-#[derive(Clone, Copy, Debug)]
-pub struct Progress<'a> {
-    /// Such as "downloading model.safetensors".
-    pub task: &'a str,
-    /// Equal to `total_bytes` in the task's last report.
-    pub done_bytes: u64,
-    /// The task's size.
-    pub total_bytes: u64,
-}
-
-/// How a model's files are understood.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reading {
-    /// As transformers 5 does.
-    Current,
-    /// As the first release did, which only the replay of its responses needs.
-    FirstRelease,
-}
+use crate::{Digests, Error, Folders, Message, Progress, SamplingDefaults, SignedDigests, convert, synthetic};
 
 /// A decode plan and the text handling around it.
 pub struct Model {
-    pub(crate) plan: Arc<Plan>,
-    pub(crate) tokenizer: Tokenizer,
-    pub(crate) chat_template: Option<ChatTemplate>,
-    pub(crate) control_tokens: ControlTokens,
-    pub(crate) end_tokens: Vec<u32>,
-    pub(crate) sampling_defaults: SamplingDefaults,
-    pub(crate) digests: Digests,
+    plan: Arc<Plan>,
+    tokenizer: Tokenizer,
+    chat_template: Option<ChatTemplate>,
+    control_tokens: ControlTokens,
+    end_tokens: Vec<u32>,
+    sampling_defaults: SamplingDefaults,
+    digests: Digests,
 }
 
 impl Model {
     /// Finds, downloads and converts as needed. A folder of that name wins over a Hugging Face id.
     pub fn load(name: &str, folders: &Folders, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<Self, Error> {
-        Self::read(name, folders, Reading::Current, progress)
+        Self::read(name, folders, LoaderVersion::Current, progress)
     }
 
     /// Loads a model as the service did that signed these [`Digests`], to replay its response.
@@ -60,44 +39,50 @@ impl Model {
         signed: &SignedDigests,
         progress: &(dyn Fn(Progress<'_>) + Sync),
     ) -> Result<Self, Error> {
-        let reading = if Digests::is_first_release(signed) { Reading::FirstRelease } else { Reading::Current };
-        Self::read(name, folders, reading, progress)
+        let loader =
+            if Digests::is_first_release(signed) { LoaderVersion::FirstRelease } else { LoaderVersion::Current };
+        Self::read(name, folders, loader, progress)
     }
 
     /// Whatever the small files can refuse is refused before any weights are downloaded.
     fn read(
         name: &str,
         folders: &Folders,
-        reading: Reading,
+        loader: LoaderVersion,
         progress: &(dyn Fn(Progress<'_>) + Sync),
     ) -> Result<Self, Error> {
         if let Some(size) = name.strip_prefix("synthetic:") {
-            return synthetic::model(size);
+            return Self::synthetic(size);
         }
-        let snapshot = (!Path::new(name).is_dir()).then(|| Snapshot::open(name, folders, progress)).transpose()?;
-        let folder = snapshot.as_ref().map_or(Path::new(name), Snapshot::folder);
-        let config = Config::read(folder, reading)?;
+        let snapshot = if Path::new(name).is_dir() { None } else { Some(HubSnapshot::open(name, folders, progress)?) };
+        let folder = snapshot.as_ref().map_or(Path::new(name), HubSnapshot::folder);
+        let config = ModelConfig::read(folder, loader)?;
 
         if let Some(snapshot) = &snapshot {
             snapshot.fetch_small_files(&SIDE_FILES)?;
         }
         let generation = GenerationConfig::read(folder)?;
         let files = TokenizerFiles::read(folder)?;
-        let (tokenizer, named_tokens) = files.build(&config, reading)?;
-        let chat_template = ChatTemplate::read(folder, &files.settings, &named_tokens, reading)?;
+        let (tokenizer, named_tokens) = files.build(&config, loader)?;
+        let chat_template = ChatTemplate::read(folder, &files.settings, &named_tokens, loader)?;
         let mut end_tokens = generation.end_tokens.unwrap_or_else(|| config.end_tokens.clone());
         let mut control_tokens = ControlTokens::default();
-        if reading == Reading::Current {
+        if loader == LoaderVersion::Current {
             // Fine-tuned models often name the end of a turn in their tokenizer alone.
-            end_tokens.extend(named_tokens.get("eos_token").and_then(|name| tokenizer.id(name)));
-            let turns = chat_template.as_ref().map(ChatTemplate::sample_turns).transpose()?.unwrap_or_default();
+            if let Some(id) = named_tokens.get("eos_token").and_then(|name| tokenizer.id(name)) {
+                end_tokens.push(id);
+            }
+            let turns = match &chat_template {
+                Some(template) => template.sample_turns()?,
+                None => String::new(),
+            };
             control_tokens = ControlTokens::find(&tokenizer, &files.settings, &turns, &end_tokens);
         }
 
         if let Some(snapshot) = &snapshot {
             snapshot.fetch_weights()?;
         }
-        let (plan, weights) = convert::convert(folder, &config, reading, &folders.converted, progress)?;
+        let (plan, weights) = convert::convert(folder, &config, loader, &folders.converted, progress)?;
         let digests = Digests {
             weights,
             config: config.digest,
@@ -132,6 +117,19 @@ impl Model {
         Self { plan: Arc::new(plan.with_arithmetic(arithmetic)), ..self }
     }
 
+    fn synthetic(size: &str) -> Result<Self, Error> {
+        let (plan, digests) = synthetic::plan(size)?;
+        Ok(Self {
+            plan: Arc::new(plan),
+            tokenizer: Tokenizer::Bytes,
+            chat_template: None,
+            control_tokens: ControlTokens::default(),
+            end_tokens: Vec::new(),
+            sampling_defaults: SamplingDefaults::default(),
+            digests,
+        })
+    }
+
     /// The decode step.
     pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
@@ -151,24 +149,52 @@ impl Model {
     pub fn sampling_defaults(&self) -> &SamplingDefaults {
         &self.sampling_defaults
     }
-}
 
-pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
-    hex::encode(Sha256::digest(bytes))
-}
+    /// The ids of a plain text, with whatever start token the tokenizer adds.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.tokenizer.encode(text)
+    }
 
-/// Whether a name from the user, the hub or a model's files is safe as one part of a path or an address.
-pub(crate) fn is_plain(name: &str) -> bool {
-    !name.is_empty()
-        && !name.starts_with('.')
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-}
+    /// As [`Self::encode`], but the name of a special token stays text.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.tokenizer.encode_masked(text, &self.control_tokens)
+    }
 
-/// A text file that may be absent, without a byte-order mark and with CRLF as LF.
-pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, Error> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::file(path)(error)),
+    /// A conversation in the chat template, ready for the assistant's answer, or `None` if the model has
+    /// no template. `switches` are the template's own, such as `enable_thinking`.
+    pub fn render_chat(&self, messages: &[Message], switches: &Map<String, Value>) -> Result<Option<String>, Error> {
+        let Some(template) = &self.chat_template else { return Ok(None) };
+        template.text(messages, switches).map(Some)
+    }
+
+    /// The ids of [`Self::render_chat`]. Only the template can frame a turn: where a message or a switch
+    /// spells a special token, that stays text.
+    pub fn encode_chat(&self, messages: &[Message], switches: &Map<String, Value>) -> Result<Option<Vec<u32>>, Error> {
+        let Some(template) = &self.chat_template else { return Ok(None) };
+        let Tokenizer::Trained(tokenizer) = &self.tokenizer else { return Ok(None) };
+        template.encode(tokenizer, &self.control_tokens, messages, switches).map(Some)
+    }
+
+    /// The text that some ids add to what came before them.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.tokenizer.token_bytes(token)).collect();
+        String::from_utf8_lossy(&bytes).into()
+    }
+
+    /// The bytes that a token adds to a text, which may be part of a character. A special token adds
+    /// none, and nor does an id that only pads the vocabulary.
+    pub fn spelling(&self, token: u32) -> Vec<u8> {
+        self.tokenizer.token_bytes(token)
+    }
+
+    /// The name of a token that adds nothing to a text, such as `<|im_end|>`.
+    pub fn token_name(&self, token: u32) -> Option<String> {
+        self.tokenizer.name(token)
+    }
+
+    /// Whether a text that starts with a token lacks the space that starts the token's bytes, as in
+    /// SentencePiece. So it is with a chat's answer, but not with the rest of a raw prompt.
+    pub fn drops_leading_space(&self) -> bool {
+        self.tokenizer.drops_leading_space()
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::Error;
-use crate::model::{is_plain, read_optional};
+use crate::files::{is_plain, read_optional_text};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -17,7 +17,7 @@ pub(crate) fn files(folder: &Path) -> Result<Vec<String>, Error> {
         return Ok(vec![SINGLE_FILE.into()]);
     }
     let path = folder.join(INDEX_FILE);
-    let index = read_optional(&path)?.ok_or_else(|| no_weights(&folder.display().to_string()))?;
+    let index = read_optional_text(&path)?.ok_or_else(|| no_weights(&folder.display().to_string()))?;
     parse_index(&index).map_err(|detail| Error::malformed(&path, detail))
 }
 
@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded_cases())]
+        #![proptest_config(joulemux_testing::proptest_config(1024))]
 
         #[test]
         fn an_index_gives_each_file_once_and_none_outside_its_folder(

@@ -1,16 +1,13 @@
-//! Seeded weights in the shapes of real models, with a byte tokenizer and no download.
+//! Seeded weights in the shapes of real models, with no download.
 
-use std::sync::Arc;
+use joulemux_kernels::decode::{Plan, Shape, seeded_plan};
 
-use joulemux_kernels::decode::{Shape, seeded_plan};
-
-use crate::model::sha256_hex;
-use crate::tokenizer::{ControlTokens, Tokenizer};
-use crate::{Digests, Error, Model, SamplingDefaults};
+use crate::digests::sha256_hex;
+use crate::{Digests, Error};
 
 const SEED: u64 = 1;
 
-pub(crate) fn model(size: &str) -> Result<Model, Error> {
+pub(crate) fn plan(size: &str) -> Result<(Plan, Digests), Error> {
     // The last three have the shapes of SmolLM2-135M, Llama 3.2 1B and Llama 3 8B.
     let ([layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context], tied_head) = match size {
         "tiny" => ([2, 128, 256, 4, 2, 32, 256, 2048], true),
@@ -29,14 +26,5 @@ pub(crate) fn model(size: &str) -> Result<Model, Error> {
         config: sha256_hex(&serde_json::to_vec(&shape).expect("a shape is plain integers")),
         ..Digests::default()
     };
-    let plan = Arc::new(seeded_plan(shape, SEED, 0, tied_head)?);
-    Ok(Model {
-        plan,
-        tokenizer: Tokenizer::Bytes,
-        chat_template: None,
-        control_tokens: ControlTokens::default(),
-        end_tokens: Vec::new(),
-        sampling_defaults: SamplingDefaults::default(),
-        digests,
-    })
+    Ok((seeded_plan(shape, SEED, 0, tied_head)?, digests))
 }

@@ -67,6 +67,11 @@ impl ToSchema for KeyRange {
 }
 
 impl KeyRange {
+    /// The key's OpenSSH fingerprint.
+    pub fn key_id(&self) -> &str {
+        self.key.id()
+    }
+
     pub(crate) fn starting(key: ReceiptKey, first_index: u64) -> Self {
         Self { key, first_index, last_index: None }
     }

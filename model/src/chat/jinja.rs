@@ -2,9 +2,11 @@
 
 use jiff::civil::Date;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
-use minijinja::value::{Kwargs, Rest, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
+use minijinja::value::{Rest, ValueKind};
+use minijinja::{Environment, Error, State, Value, filters};
 
+use super::arguments::{bind, invalid};
+use super::strings::LineEnds;
 use super::{python, strings};
 
 /// `strftime_now` shows the start of `date`, so that a conversation has the same tokens all day.
@@ -23,22 +25,6 @@ pub(super) fn render(source: &str, variables: Value, date: Option<Date>) -> Resu
     // Jinja reads every kind of line end as `\n`.
     let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     environment.render_str(&without_generation_tags(&source), variables)
-}
-
-pub(super) fn invalid(detail: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, detail.to_string())
-}
-
-/// Matches arguments with the names of a Python function's parameters. One that is left out is `none`.
-pub(super) fn bind<const N: usize>(arguments: &[Value], names: [&str; N]) -> Result<[Value; N], Error> {
-    let (positional, named): (&[Value], Kwargs) = minijinja::value::from_args(arguments)?;
-    if positional.len() > N {
-        return Err(ErrorKind::TooManyArguments.into());
-    }
-    let bound = std::array::from_fn(|index| {
-        positional.get(index).cloned().or_else(|| named.get(names[index]).ok()).unwrap_or(Value::from(()))
-    });
-    named.assert_all_used().map(|()| bound)
 }
 
 fn strftime(date: Date, format: &str) -> Result<String, Error> {
@@ -83,7 +69,10 @@ fn add_filters(environment: &mut Environment<'_>) {
         let [default] = bind(&arguments, ["default"])?;
         let value = value.as_str().map_or(value.clone(), |text| text.trim().into());
         let default = if arguments.is_empty() { 0.into() } else { default };
-        Ok::<_, Error>(filters::int(state, &value).ok().filter(|_| !value.is_none()).unwrap_or(default))
+        if value.is_none() {
+            return Ok(default);
+        }
+        Ok::<_, Error>(filters::int(state, &value).unwrap_or(default))
     });
     environment.add_filter("round", round);
     environment.add_filter("indent", indent);
@@ -98,9 +87,8 @@ fn add_filters(environment: &mut Environment<'_>) {
     for name in ["length", "count"] {
         environment.add_filter(name, |value: &Value| if value.is_undefined() { Ok(0) } else { filters::length(value) });
     }
-    environment.add_filter("items", |value: &Value| match value.is_undefined() {
-        true => Ok(Value::from(Vec::<Value>::new())),
-        false => filters::items(value),
+    environment.add_filter("items", |value: &Value| {
+        if value.is_undefined() { Ok(Value::from(Vec::<Value>::new())) } else { filters::items(value) }
     });
     for name in ["default", "d"] {
         environment.add_filter(name, |value: &Value, arguments: Rest<Value>| {
@@ -130,7 +118,7 @@ fn indent(text: &str, arguments: Rest<Value>) -> Result<String, Error> {
         format!("{}{line}", if is_indented { &margin } else { "" })
     };
     let text = format!("{text}\n");
-    Ok(strings::lines(&text, false).into_iter().enumerate().map(indented).collect::<Vec<_>>().join("\n"))
+    Ok(strings::lines(&text, LineEnds::Drop).into_iter().enumerate().map(indented).collect::<Vec<_>>().join("\n"))
 }
 
 fn join(items: &Value, arguments: Rest<Value>) -> Result<String, Error> {
@@ -142,13 +130,16 @@ fn join(items: &Value, arguments: Rest<Value>) -> Result<String, Error> {
 
 fn truncate(text: &str, arguments: Rest<Value>) -> Result<String, Error> {
     let [length, cuts_words, end, leeway] = bind(&arguments, ["length", "killwords", "end", "leeway"])?;
-    let (length, end) = (length.as_usize().unwrap_or(255), end.as_str().unwrap_or("..."));
+    let length = length.as_usize().unwrap_or(255);
+    let end = end.as_str().unwrap_or("...");
     if text.chars().count() <= length.saturating_add(leeway.as_usize().unwrap_or(5)) {
         return Ok(text.into());
     }
     let kept: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
-    let whole_words = kept.rsplit_once(' ').filter(|_| !cuts_words.is_true()).map(|(words, _)| words);
-    Ok(format!("{}{end}", whole_words.unwrap_or(&kept)))
+    match kept.rsplit_once(' ') {
+        Some((whole_words, _)) if !cuts_words.is_true() => Ok(format!("{whole_words}{end}")),
+        _ => Ok(format!("{kept}{end}")),
+    }
 }
 
 /// Templates ask these of `tools`, which is `none`, and of `content`, which is a string.

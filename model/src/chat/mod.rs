@@ -1,5 +1,6 @@
 //! The model's own chat template, rendered as transformers renders it.
 
+mod arguments;
 mod jinja;
 mod python;
 mod strings;
@@ -13,10 +14,10 @@ use minijinja::ErrorKind;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::Error;
+use crate::digests::{LoaderVersion, sha256_hex};
 use crate::files::SmallFile;
-use crate::model::{Reading, sha256_hex};
-use crate::tokenizer::{Masks, NamedTokens, Tokenizer};
-use crate::{Error, Model};
+use crate::tokenizer::{ControlMasker, ControlTokens, NamedTokens, SpecialTokens};
 
 /// The switch that gives `strftime_now` another day than today, as `2025-01-31`. Templates do not see it.
 pub const DATE_SWITCH: &str = "date";
@@ -30,48 +31,29 @@ pub struct Message {
     pub content: String,
 }
 
-impl Model {
-    /// A conversation in the chat template, ready for the assistant's answer, or `None` if the model has
-    /// no template. `switches` are the template's own, such as `enable_thinking`.
-    pub fn render_chat(&self, messages: &[Message], switches: &Map<String, Value>) -> Result<Option<String>, Error> {
-        let render = |template: &ChatTemplate| template.prompt(messages, switches, template.date(switches)?);
-        self.chat_template.as_ref().map(render).transpose()
-    }
-
-    /// The ids of [`Self::render_chat`]. Only the template can frame a turn: where a message or a switch
-    /// spells a special token, that stays text.
-    pub fn encode_chat(&self, messages: &[Message], switches: &Map<String, Value>) -> Result<Option<Vec<u32>>, Error> {
-        let (Some(template), Tokenizer::Trained(tokenizer)) = (&self.chat_template, &self.tokenizer) else {
-            return Ok(None);
-        };
-        let date = template.date(switches)?;
-        let plain = template.prompt(messages, switches, date)?;
-        let mut masks = Masks::new(tokenizer, &self.control_tokens, &plain);
-        let mask_message =
-            |message: &Message| Ok(Message { role: message.role, content: masks.mask(&message.content)? });
-        let messages: Vec<Message> = messages.iter().map(mask_message).collect::<Result<_, Error>>()?;
-        let mask_switch = |(name, value): (&String, _)| Ok((name.clone(), mask_json(&mut masks, value)?));
-        let switches = switches.iter().map(mask_switch).collect::<Result<_, Error>>()?;
-        let masked = (!masks.is_empty()).then(|| template.prompt(&messages, &switches, date)).transpose()?;
-        masks.encode(&plain, masked.as_ref().unwrap_or(&plain), false).map(Some)
-    }
-}
-
-fn mask_json(masks: &mut Masks<'_>, value: &Value) -> Result<Value, Error> {
+fn mask_json(masker: &mut ControlMasker<'_>, value: &Value) -> Result<Value, Error> {
     match value {
-        Value::String(text) => masks.mask(text).map(Value::from),
-        Value::Array(items) => items.iter().map(|item| mask_json(masks, item)).collect(),
+        Value::String(text) => masker.mask(text).map(Value::from),
+        Value::Array(items) => items.iter().map(|item| mask_json(masker, item)).collect(),
         Value::Object(fields) => {
-            fields.iter().map(|(name, value)| Ok((masks.mask(name)?, mask_json(masks, value)?))).collect()
+            fields.iter().map(|(name, value)| Ok((masker.mask(name)?, mask_json(masker, value)?))).collect()
         }
         other => Ok(other.clone()),
     }
 }
 
+/// What a rendered conversation ends with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    LastTurn,
+    /// The start of the assistant's answer.
+    GenerationPrompt,
+}
+
 pub(crate) struct ChatTemplate {
     source: String,
     named_tokens: NamedTokens,
-    reading: Reading,
+    loader: LoaderVersion,
 }
 
 impl ChatTemplate {
@@ -80,7 +62,7 @@ impl ChatTemplate {
         folder: &Path,
         settings: &Value,
         named_tokens: &NamedTokens,
-        reading: Reading,
+        loader: LoaderVersion,
     ) -> Result<Option<Self>, Error> {
         let inline = match &settings["chat_template"] {
             Value::Array(named) => {
@@ -93,11 +75,38 @@ impl ChatTemplate {
             Some(file) => Some(file.text()?.replace("\r\n", "\n")),
             None => inline.and_then(Value::as_str).map(String::from),
         };
-        Ok(source.map(|source| Self { source, named_tokens: named_tokens.clone(), reading }))
+        Ok(source.map(|source| Self { source, named_tokens: named_tokens.clone(), loader }))
     }
 
     pub(crate) fn digest(&self) -> String {
         sha256_hex(self.source.as_bytes())
+    }
+
+    pub(crate) fn text(&self, messages: &[Message], switches: &Map<String, Value>) -> Result<String, Error> {
+        self.prompt(messages, switches, self.date(switches)?)
+    }
+
+    /// The ids of [`Self::text`], in which no message or switch can spell a control token.
+    pub(crate) fn encode(
+        &self,
+        tokenizer: &tokenizers::Tokenizer,
+        control_tokens: &ControlTokens,
+        messages: &[Message],
+        switches: &Map<String, Value>,
+    ) -> Result<Vec<u32>, Error> {
+        let date = self.date(switches)?;
+        let plain = self.prompt(messages, switches, date)?;
+        let mut masker = ControlMasker::new(tokenizer, control_tokens, &plain);
+        let mut masked_messages = Vec::new();
+        for Message { role, content } in messages {
+            masked_messages.push(Message { role, content: masker.mask(content)? });
+        }
+        let mut masked_switches = Map::new();
+        for (name, value) in switches {
+            masked_switches.insert(name.clone(), mask_json(&mut masker, value)?);
+        }
+        let masked = if masker.is_empty() { &plain } else { &self.prompt(&masked_messages, &masked_switches, date)? };
+        masker.encode(&plain, masked, SpecialTokens::Omit)
     }
 
     /// The frames of all kinds of turn. This refuses a template that needs something that its
@@ -107,9 +116,14 @@ impl ChatTemplate {
         let date = self.date(&Map::new())?;
         let mut turns = String::new();
         // What only opens an answer, such as `<think>`, is no frame: answers hold it as text.
-        for (messages, opens_answer) in [(&messages[..], false), (&messages[1..], false), (&messages[1..2], true)] {
-            match self.render(messages, &Map::new(), opens_answer, date) {
-                Ok(text) if !opens_answer => turns += &text,
+        let samples = [
+            (&messages[..], Ending::LastTurn),
+            (&messages[1..], Ending::LastTurn),
+            (&messages[1..2], Ending::GenerationPrompt),
+        ];
+        for (messages, ending) in samples {
+            match self.render(messages, &Map::new(), ending, date) {
+                Ok(text) if ending == Ending::LastTurn => turns += &text,
                 Err(error) if !matches!(error.kind(), ErrorKind::InvalidOperation | ErrorKind::UndefinedError) => {
                     return Err(Error::Unsupported(format!("the model's chat template cannot be rendered: {error}")));
                 }
@@ -121,7 +135,7 @@ impl ChatTemplate {
 
     /// The first release gave templates no date.
     fn date(&self, switches: &Map<String, Value>) -> Result<Option<Date>, Error> {
-        if self.reading == Reading::FirstRelease {
+        if self.loader == LoaderVersion::FirstRelease {
             return Ok(None);
         }
         let Some(given) = switches.get(DATE_SWITCH) else {
@@ -133,7 +147,7 @@ impl ChatTemplate {
     }
 
     fn prompt(&self, messages: &[Message], switches: &Map<String, Value>, date: Option<Date>) -> Result<String, Error> {
-        let rendered = self.render(messages, switches, true, date);
+        let rendered = self.render(messages, switches, Ending::GenerationPrompt, date);
         rendered.map_err(|error| Error::Text(format!("the model's chat template refused the messages: {error}")))
     }
 
@@ -141,7 +155,7 @@ impl ChatTemplate {
         &self,
         messages: &[Message],
         switches: &Map<String, Value>,
-        add_generation_prompt: bool,
+        ending: Ending,
         date: Option<Date>,
     ) -> Result<String, minijinja::Error> {
         use minijinja::Value as Variable;
@@ -152,7 +166,7 @@ impl ChatTemplate {
         variables.extend(self.named_tokens.iter().map(|(name, text)| (&**name, Variable::from(&**text))));
         variables.extend([
             ("messages", Variable::from_serialize(messages)),
-            ("add_generation_prompt", add_generation_prompt.into()),
+            ("add_generation_prompt", (ending == Ending::GenerationPrompt).into()),
             ("tools", ().into()),
         ]);
         jinja::render(&self.source, variables.into_iter().collect(), date)

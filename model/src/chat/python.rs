@@ -3,8 +3,8 @@
 use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
 
-use super::jinja::{bind, invalid};
-use crate::tokenizer::STAND_INS;
+use super::arguments::{bind, invalid};
+use crate::tokenizer::PLACEHOLDERS;
 
 /// Python's `str`.
 pub(super) fn text(value: &Value) -> String {
@@ -43,7 +43,7 @@ fn float(number: f64) -> String {
 fn quoted(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     // After a first character, Rust escapes just those that Python calls unprintable.
-    let prints = |letter: char| STAND_INS.contains(&letter) || format!(" {letter}").escape_debug().count() == 2;
+    let prints = |letter: char| PLACEHOLDERS.contains(&letter) || format!(" {letter}").escape_debug().count() == 2;
     let escape = |letter: char| match (letter, u32::from(letter)) {
         ('\n' | '\r' | '\t' | '\\', _) => letter.escape_default().to_string(),
         _ if letter == quote => format!("\\{quote}"),
@@ -64,14 +64,21 @@ pub(super) fn json(value: &Value, arguments: &[Value]) -> Result<String, Error> 
         Some(spaces) => Some(" ".repeat(spaces.clamp(0, 256) as usize)),
         None => indent.as_str().map(String::from),
     };
-    let (comma, colon) = match separators.is_none() {
-        true => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
-        false => (separators.get_item_by_index(0)?.to_string(), separators.get_item_by_index(1)?.to_string()),
+    let mut style = JsonStyle {
+        ensure_ascii: ensure_ascii.is_true(),
+        comma: if indent.is_some() { "," } else { ", " }.into(),
+        colon: ": ".into(),
+        indent,
+        sort_keys: sort_keys.is_true(),
     };
-    Json { ensure_ascii: ensure_ascii.is_true(), indent, comma, colon, sort_keys: sort_keys.is_true() }.write(value, 0)
+    if !separators.is_none() {
+        style.comma = separators.get_item_by_index(0)?.to_string();
+        style.colon = separators.get_item_by_index(1)?.to_string();
+    }
+    style.write(value, 0)
 }
 
-struct Json {
+struct JsonStyle {
     ensure_ascii: bool,
     indent: Option<String>,
     comma: String,
@@ -79,7 +86,7 @@ struct Json {
     sort_keys: bool,
 }
 
-impl Json {
+impl JsonStyle {
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
         match value.kind() {
             ValueKind::None => Ok("null".into()),
@@ -108,17 +115,23 @@ impl Json {
     }
 
     fn lay_out(&self, items: &[String], depth: usize) -> String {
-        let Some(indent) = self.indent.as_ref().filter(|_| !items.is_empty()) else { return items.join(&self.comma) };
+        if items.is_empty() {
+            return String::new();
+        }
+        let Some(indent) = &self.indent else { return items.join(&self.comma) };
         let inner = format!("\n{}", indent.repeat(depth + 1));
         format!("{inner}{}\n{}", items.join(&format!("{}{inner}", self.comma)), indent.repeat(depth))
     }
 
     fn string(&self, text: &str) -> String {
         let quoted = serde_json::Value::from(text).to_string();
-        let escape = |letter: char| match letter > '~' && !STAND_INS.contains(&letter) {
-            true => letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
-            false => String::from(letter),
-        };
-        if self.ensure_ascii { quoted.chars().map(escape).collect() } else { quoted }
+        if self.ensure_ascii { quoted.chars().map(escape_non_ascii).collect() } else { quoted }
     }
+}
+
+fn escape_non_ascii(letter: char) -> String {
+    if letter <= '~' || PLACEHOLDERS.contains(&letter) {
+        return letter.into();
+    }
+    letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }

@@ -2,7 +2,20 @@
 
 use minijinja::{Error, Value};
 
-use super::jinja::{bind, invalid};
+use super::arguments::{bind, invalid};
+
+/// The end of a text at which splitting begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Left,
+    Right,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LineEnds {
+    Keep,
+    Drop,
+}
 
 /// `None` leaves the method to `pycompat`.
 pub(super) fn method(text: &str, name: &str, arguments: &[Value]) -> Result<Option<Value>, Error> {
@@ -18,11 +31,16 @@ pub(super) fn method(text: &str, name: &str, arguments: &[Value]) -> Result<Opti
             if name == "lstrip" { text } else { text.trim_end_matches(is_stripped) }.into()
         }
         "split" | "rsplit" => {
-            let [separator, most_cuts] = bind(arguments, ["sep", "maxsplit"])?;
-            let most_parts = most_cuts.as_usize().map_or(usize::MAX, |cuts| cuts.saturating_add(1));
-            Value::from_iter(split(text, separator.as_str(), most_parts, name == "rsplit"))
+            let [separator, max_cuts] = bind(arguments, ["sep", "maxsplit"])?;
+            let max_parts = max_cuts.as_usize().map_or(usize::MAX, |cuts| cuts.saturating_add(1));
+            let side = if name == "rsplit" { Side::Right } else { Side::Left };
+            Value::from_iter(split(text, separator.as_str(), max_parts, side))
         }
-        "splitlines" => Value::from_iter(lines(text, bind(arguments, ["keepends"])?[0].is_true())),
+        "splitlines" => {
+            let [keeps_ends] = bind(arguments, ["keepends"])?;
+            let ends = if keeps_ends.is_true() { LineEnds::Keep } else { LineEnds::Drop };
+            Value::from_iter(lines(text, ends))
+        }
         "partition" | "rpartition" => {
             let separator = argument()?;
             let (cut, uncut) = match name {
@@ -70,52 +88,69 @@ fn title_case(letter: char) -> String {
 
 /// A `capital` at the start and after each character that `ends_word`, and lower case elsewhere.
 pub(super) fn title(text: &str, ends_word: impl Fn(char) -> bool, capital: fn(char) -> String) -> String {
-    let starts = [true].into_iter().chain(text.chars().map(ends_word));
-    let case = |(letter, starts): (char, bool)| match starts {
-        true => capital(letter),
-        false => letter.to_lowercase().to_string(),
-    };
-    text.chars().zip(starts).map(case).collect()
+    let mut titled = String::new();
+    let mut starts_word = true;
+    for letter in text.chars() {
+        if starts_word {
+            titled += &capital(letter);
+        } else {
+            titled.extend(letter.to_lowercase());
+        }
+        starts_word = ends_word(letter);
+    }
+    titled
 }
 
-fn split<'a>(text: &'a str, separator: Option<&str>, most_parts: usize, from_end: bool) -> Vec<&'a str> {
-    let mut parts = match separator {
-        Some(separator) if from_end => text.rsplitn(most_parts, separator).collect(),
-        Some(separator) => text.splitn(most_parts, separator).collect(),
-        None => words(text, most_parts, from_end),
+fn split<'a>(text: &'a str, separator: Option<&str>, max_parts: usize, side: Side) -> Vec<&'a str> {
+    let mut parts = match (separator, side) {
+        (Some(separator), Side::Left) => text.splitn(max_parts, separator).collect(),
+        (Some(separator), Side::Right) => text.rsplitn(max_parts, separator).collect(),
+        (None, _) => words(text, max_parts, side),
     };
-    if from_end {
+    if side == Side::Right {
         parts.reverse();
     }
     parts
 }
 
 /// In the order in which they are cut off.
-fn words(mut rest: &str, most_parts: usize, from_end: bool) -> Vec<&str> {
+fn words(mut rest: &str, max_parts: usize, side: Side) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
-        rest = if from_end { rest.trim_end_matches(is_space) } else { rest.trim_start_matches(is_space) };
-        let cut = match from_end {
-            true => rest.rsplit_once(is_space).map(|(rest, word)| (word, rest)),
-            false => rest.split_once(is_space),
+        let cut = match side {
+            Side::Left => {
+                rest = rest.trim_start_matches(is_space);
+                rest.split_once(is_space)
+            }
+            Side::Right => {
+                rest = rest.trim_end_matches(is_space);
+                rest.rsplit_once(is_space).map(|(rest, word)| (word, rest))
+            }
         };
-        let Some((word, remaining)) = cut.filter(|_| words.len() + 1 < most_parts) else {
-            words.extend(Some(rest).filter(|rest| !rest.is_empty()));
-            return words;
-        };
-        words.push(word);
-        rest = remaining;
+        match cut {
+            Some((word, remaining)) if words.len() + 1 < max_parts => {
+                words.push(word);
+                rest = remaining;
+            }
+            _ => break,
+        }
     }
+    if !rest.is_empty() {
+        words.push(rest);
+    }
+    words
 }
 
-pub(super) fn lines(mut rest: &str, keeps_ends: bool) -> Vec<&str> {
+pub(super) fn lines(mut rest: &str, ends: LineEnds) -> Vec<&str> {
     let ends_line = |letter| matches!(letter, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
     let mut lines = Vec::new();
     while let Some((at, end)) = rest.match_indices(ends_line).next() {
         let next = at + if rest[at..].starts_with("\r\n") { 2 } else { end.len() };
-        lines.push(&rest[..if keeps_ends { next } else { at }]);
+        lines.push(&rest[..if ends == LineEnds::Keep { next } else { at }]);
         rest = &rest[next..];
     }
-    lines.extend(Some(rest).filter(|rest| !rest.is_empty()));
+    if !rest.is_empty() {
+        lines.push(rest);
+    }
     lines
 }

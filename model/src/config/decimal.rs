@@ -40,7 +40,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded_cases())]
+        #![proptest_config(joulemux_testing::proptest_config(1024))]
 
         #[test]
         fn the_point_may_stand_anywhere(

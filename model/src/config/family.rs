@@ -26,7 +26,8 @@ impl Family {
     /// Refuses by name whatever the decode step does not have.
     pub(super) fn of(config: &Value) -> Result<Self, Error> {
         let Some(&(_, family)) = FAMILIES.iter().find(|(name, _)| config["model_type"] == *name) else {
-            let (model_type, known) = (&config["model_type"], FAMILIES.map(|(name, _)| name).join(", "));
+            let model_type = &config["model_type"];
+            let known = FAMILIES.map(|(name, _)| name).join(", ");
             return Err(Error::Unsupported(format!(
                 "the model's model_type is {model_type}, and only these are supported: {known}"
             )));
@@ -54,8 +55,10 @@ impl Family {
             Self::Mistral => true,
             Self::Qwen2 | Self::Qwen3 => config["use_sliding_window"] == true,
         };
+        if !slides {
+            return Ok(None);
+        }
         match config.get("sliding_window") {
-            _ if !slides => Ok(None),
             None => Ok(Some(DEFAULT_WINDOW)),
             Some(Value::Null) => Ok(None),
             Some(value) => match value.as_u64() {

@@ -17,13 +17,13 @@ pub(crate) use self::generation::GenerationConfig;
 pub use self::generation::SamplingDefaults;
 use self::rope::RopeJson;
 use crate::Error;
+use crate::digests::LoaderVersion;
 use crate::files::SmallFile;
-use crate::model::Reading;
 
 /// The most positions that [`Shape`] allows. A model that offers more is used up to here.
 const MAX_CONTEXT: u64 = 1 << 19;
 
-pub(crate) struct Config {
+pub(crate) struct ModelConfig {
     pub(crate) family: Family,
     pub(crate) shape: Shape,
     pub(crate) tied_head: bool,
@@ -70,16 +70,16 @@ impl From<TokenIds> for Vec<u32> {
     }
 }
 
-impl Config {
-    pub(crate) fn read(folder: &Path, reading: Reading) -> Result<Self, Error> {
-        Self::parse(&SmallFile::read(folder, "config.json")?, reading)
+impl ModelConfig {
+    pub(crate) fn read(folder: &Path, loader: LoaderVersion) -> Result<Self, Error> {
+        Self::parse(&SmallFile::read(folder, "config.json")?, loader)
     }
 
-    fn parse(file: &SmallFile, reading: Reading) -> Result<Self, Error> {
+    fn parse(file: &SmallFile, loader: LoaderVersion) -> Result<Self, Error> {
         // The family comes first: another architecture is to be named, not to be found lacking a field.
         let settings: Value = file.json()?;
         let family = Family::of(&settings)?;
-        if reading == Reading::Current {
+        if loader == LoaderVersion::Current {
             family::check_layers(&settings)?;
         }
         let json: ConfigJson<'_> = file.json()?;
@@ -109,7 +109,7 @@ impl Config {
             family,
             shape,
             tied_head: json.tie_word_embeddings,
-            rope_steps: rope.steps(&settings, shape.head_dim, reading)?,
+            rope_steps: rope.steps(&settings, shape.head_dim, loader)?,
             norm_epsilon: epsilon(shape.hidden)?,
             head_norm_epsilon: if family == Family::Qwen3 { epsilon(shape.head_dim)? } else { 0 },
             end_tokens: json.eos_token_id.map(Vec::from).unwrap_or_default(),

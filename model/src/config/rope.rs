@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::decimal::scaled;
 use super::family::unsupported;
 use crate::Error;
-use crate::model::Reading;
+use crate::digests::LoaderVersion;
 
 const ONE_Q32: i128 = 1 << 32;
 
@@ -20,12 +20,12 @@ pub(super) struct RopeJson<'a> {
     partial_rotary_factor: Option<&'a RawValue>,
     original_max_position_embeddings: Option<&'a RawValue>,
     max_position_embeddings: Option<&'a RawValue>,
-    rope_scaling: Option<Parameters<'a>>,
-    rope_parameters: Option<Parameters<'a>>,
+    rope_scaling: Option<RopeParameters<'a>>,
+    rope_parameters: Option<RopeParameters<'a>>,
 }
 
 #[derive(Default, Deserialize)]
-struct Parameters<'a> {
+struct RopeParameters<'a> {
     rope_type: Option<String>,
     #[serde(rename = "type")]
     older_type: Option<String>,
@@ -40,12 +40,12 @@ struct Parameters<'a> {
 
 impl RopeJson<'_> {
     /// See [`rope_steps`]. `settings` is the same file.
-    pub(super) fn steps(self, settings: &Value, head_dim: usize, reading: Reading) -> Result<Vec<u32>, Error> {
-        let is_current = reading == Reading::Current;
+    pub(super) fn steps(self, settings: &Value, head_dim: usize, loader: LoaderVersion) -> Result<Vec<u32>, Error> {
+        let is_current = loader == LoaderVersion::Current;
         let is_empty = settings["rope_scaling"].as_object().is_some_and(|scaling| scaling.is_empty());
-        let (key, mut parameters) = match self.rope_scaling.filter(|_| !(is_empty && is_current)) {
-            Some(parameters) => ("rope_scaling", parameters),
-            None => ("rope_parameters", self.rope_parameters.unwrap_or_default()),
+        let (key, mut parameters) = match self.rope_scaling {
+            Some(parameters) if !(is_empty && is_current) => ("rope_scaling", parameters),
+            _ => ("rope_parameters", self.rope_parameters.unwrap_or_default()),
         };
         if is_current {
             if settings[key].as_object().is_some_and(|parameters| parameters.values().any(Value::is_object)) {
@@ -71,7 +71,7 @@ impl RopeJson<'_> {
     }
 }
 
-impl Parameters<'_> {
+impl RopeParameters<'_> {
     fn llama3(&self, key: &str) -> Result<RopeScaling, Error> {
         let at_least = |name: &str, number: Option<&RawValue>, scale: i128, least: i128| {
             let missing = || Error::Unsupported(format!("the model's {key} is of type llama3, but has no {name}"));

@@ -4,8 +4,11 @@ use serde_json::json;
 
 use super::*;
 
-fn parse(config: &Value) -> Result<Config, Error> {
-    Config::parse(&SmallFile { path: "config.json".into(), bytes: config.to_string().into() }, Reading::Current)
+fn parse(config: &Value) -> Result<ModelConfig, Error> {
+    ModelConfig::parse(
+        &SmallFile { path: "config.json".into(), bytes: config.to_string().into() },
+        LoaderVersion::Current,
+    )
 }
 
 fn config(model_type: &str, [hidden, intermediate, heads, kv_heads, vocabulary]: [u32; 5], more: Value) -> Value {
@@ -77,7 +80,7 @@ fn settings() -> impl Strategy<Value = (String, Value)> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded_cases())]
+    #![proptest_config(joulemux_testing::proptest_config(1024))]
 
     #[test]
     fn any_settings_give_a_usable_config_or_an_error(changes in prop::collection::vec(settings(), 1..3)) {
@@ -88,7 +91,7 @@ proptest! {
                 None => config[&name] = value,
             }
         }
-        if let Ok(Config { shape, rope_steps, .. }) = parse(&config) {
+        if let Ok(ModelConfig { shape, rope_steps, .. }) = parse(&config) {
             prop_assert!(shape.check().is_ok() && rope_steps.len() == shape.head_dim / 2);
             // No pair turns more than a radian, which is 2^32 / 2 pi.
             prop_assert!(rope_steps.iter().all(|&step| step <= 683_565_276));

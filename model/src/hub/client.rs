@@ -10,36 +10,36 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
 use super::Folders;
-use super::retry::Failure;
+use super::retry::RequestError;
 use crate::Error;
-use crate::model::is_plain;
+use crate::files::is_plain;
 
 const MAX_REDIRECTS: usize = 5;
 /// In the order in which `ureq` tries them.
 const PROXY_VARIABLES: [&str; 6] = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 
-pub(super) struct Client<'a> {
+pub(super) struct HubClient<'a> {
     agent: Agent,
     hub_url: &'a str,
     token: Option<&'a str>,
 }
 
 /// What the hub says of one file.
-pub(super) enum Lookup {
-    Found(Remote),
+pub(super) enum FileLookup {
+    Found(RemoteFile),
     /// The commit exists, and has no such file.
     NotInCommit,
     /// Any other 404. It may come from a proxy or an outage, so it must not be remembered.
     NotFound,
 }
 
-pub(super) struct Remote {
+pub(super) struct RemoteFile {
     url: String,
     pub(super) commit: String,
     pub(super) etag: String,
 }
 
-impl Remote {
+impl RemoteFile {
     /// A large file's name is its SHA-256. A small one's is a git id, and TLS has to vouch for it.
     pub(super) fn sha256(&self) -> Option<&str> {
         (self.etag.len() == 64).then_some(&self.etag)
@@ -50,10 +50,11 @@ impl Remote {
     }
 }
 
-impl<'a> Client<'a> {
+impl<'a> HubClient<'a> {
     /// `None` when offline.
     pub(super) fn new(folders: &'a Folders) -> Option<Self> {
-        let (hub_url, timeout) = (folders.hub_url.as_deref()?.trim_end_matches('/'), Some(folders.hub_timeout));
+        let hub_url = folders.hub_url.as_deref()?.trim_end_matches('/');
+        let timeout = Some(folders.hub_timeout);
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .http_status_as_error(false)
@@ -66,7 +67,7 @@ impl<'a> Client<'a> {
         Some(Self { agent: config.build().into(), hub_url, token: folders.hub_token.as_deref() })
     }
 
-    pub(super) fn look_up(&self, repository: &str, revision: &str, file: &str) -> Result<Lookup, Failure> {
+    pub(super) fn look_up(&self, repository: &str, revision: &str, file: &str) -> Result<FileLookup, RequestError> {
         let url = format!("{}/{repository}/resolve/{}/{file}", self.hub_url, revision.replace('/', "%2F"));
         let mut response = self.follow(Method::HEAD, &url, 0)?;
         // The hub gives a reason for each 404. Some mirrors never do, so one without is believed the second time.
@@ -74,10 +75,10 @@ impl<'a> Client<'a> {
             response = self.follow(Method::HEAD, &url, 0)?;
         }
         match (response.status().as_u16(), commit_and_etag(&response)) {
-            (404, _) if header(&response, "x-error-code") == Some("EntryNotFound") => Ok(Lookup::NotInCommit),
-            (404, _) => Ok(Lookup::NotFound),
+            (404, _) if header(&response, "x-error-code") == Some("EntryNotFound") => Ok(FileLookup::NotInCommit),
+            (404, _) => Ok(FileLookup::NotFound),
             (200..=399, Some((commit, etag))) => {
-                Ok(Lookup::Found(Remote { commit: commit.into(), etag: etag.into(), url }))
+                Ok(FileLookup::Found(RemoteFile { commit: commit.into(), etag: etag.into(), url }))
             }
             (200..=399, None) => Err(failed(&url, "the hub's answer does not name the file; check HF_ENDPOINT").into()),
             _ => Err(self.refusal(&url, &response)),
@@ -85,7 +86,7 @@ impl<'a> Client<'a> {
     }
 
     /// The file from `first_byte` on, or all of it if the server will not do that. Returns where the body begins.
-    pub(super) fn get(&self, remote: &Remote, first_byte: u64) -> Result<(u64, Body), Failure> {
+    pub(super) fn get(&self, remote: &RemoteFile, first_byte: u64) -> Result<(u64, Body), RequestError> {
         let response = self.follow(Method::GET, &remote.url, first_byte)?;
         let range = header(&response, "content-range").unwrap_or_default();
         match response.status().as_u16() {
@@ -99,30 +100,33 @@ impl<'a> Client<'a> {
     }
 
     /// The first response that is no redirect, or that tells a `HEAD` request what it needs.
-    fn follow(&self, method: Method, first_url: &str, first_byte: u64) -> Result<Response<Body>, Failure> {
+    fn follow(&self, method: Method, first_url: &str, first_byte: u64) -> Result<Response<Body>, RequestError> {
         check_proxy().map_err(|detail| failed(first_url, detail))?;
         let mut url = first_url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::builder().method(&method).uri(&url);
-            if let Some(token) = self.token.filter(|_| origin(&url).eq_ignore_ascii_case(origin(self.hub_url))) {
+            if let Some(token) = self.token
+                && origin(&url).eq_ignore_ascii_case(origin(self.hub_url))
+            {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if first_byte > 0 {
                 request = request.header("range", format!("bytes={first_byte}-"));
             }
-            let unfit = |error| failed(first_url, format!("{error}; check HF_ENDPOINT and HF_TOKEN"));
-            let response = self.agent.run(request.body(()).map_err(unfit)?).map_err(|error| lost(first_url, &error))?;
+            let invalid = |error| failed(first_url, format!("{error}; check HF_ENDPOINT and HF_TOKEN"));
+            let response =
+                self.agent.run(request.body(()).map_err(invalid)?).map_err(|error| no_response(first_url, &error))?;
             // The headers that name the blob are on the redirect to the storage host.
             let is_enough = method == Method::HEAD && commit_and_etag(&response).is_some();
-            url = match header(&response, "location").filter(|_| response.status().is_redirection()) {
-                Some(location) if !is_enough => resolve(&url, location),
+            url = match header(&response, "location") {
+                Some(location) if response.status().is_redirection() && !is_enough => resolve(&url, location),
                 _ => return Ok(response),
             };
         }
         Err(failed(first_url, "too many redirects").into())
     }
 
-    fn refusal(&self, url: &str, response: &Response<Body>) -> Failure {
+    fn refusal(&self, url: &str, response: &Response<Body>) -> RequestError {
         let detail = match (response.status().as_u16(), self.token) {
             (401 | 403, None) => "there is no such model, or it is private or gated and needs HF_TOKEN".into(),
             (401, Some(_)) => "the hub does not accept the token; check HF_TOKEN".into(),
@@ -131,7 +135,7 @@ impl<'a> Client<'a> {
             (status @ (404 | 408 | 429 | 500..), _) => {
                 let pause = header(response, "retry-after").and_then(|seconds| seconds.parse().ok());
                 let error = failed(url, format!("the hub answered {status}; try again later"));
-                return Failure::Transient(error, pause.map(Duration::from_secs));
+                return RequestError::Transient(error, pause.map(Duration::from_secs));
             }
             (status, _) => format!("the hub answered {status}"),
         };
@@ -144,14 +148,14 @@ fn failed(url: &str, detail: impl Into<String>) -> Error {
 }
 
 /// For a request that got no response.
-fn lost(url: &str, cause: &ureq::Error) -> Failure {
+fn no_response(url: &str, cause: &ureq::Error) -> RequestError {
     use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
     let error = failed(url, format!("{cause}; to use only the cache, set HF_HUB_OFFLINE=1"));
     match cause {
         // This is how a certificate is refused.
         Io(cause) if cause.kind() == ErrorKind::InvalidData => error.into(),
         Io(_) | Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_) => {
-            Failure::Transient(error, None)
+            RequestError::Transient(error, None)
         }
         _ => error.into(),
     }
@@ -197,14 +201,14 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded_cases())]
+        #![proptest_config(joulemux_testing::proptest_config(1024))]
 
         #[test]
         fn what_has_the_hubs_origin_has_its_scheme_host_and_port(
             location in "(https?://(hub\\.test)?|/)[@:./?#a1\\\\]{0,6}(hub\\.test)?[:/1]{0,2}",
         ) {
             let url = resolve("https://hub.test/owner/name", &location);
-            if let (true, Ok(uri)) = (origin(&url) == "https://hub.test", url.parse::<Uri>()) {
+            if origin(&url) == "https://hub.test" && let Ok(uri) = url.parse::<Uri>() {
                 let parts = (uri.scheme_str(), uri.host(), uri.port_u16());
                 prop_assert_eq!(parts, (Some("https"), Some("hub.test"), None));
             }

@@ -43,10 +43,11 @@ impl Folders {
             let saved = || fs::read_to_string(token_file).ok().and_then(trimmed);
             text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN")).or_else(saved)
         };
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let timeout_s = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         Self {
             hub_cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| hub_home.join("hub")),
-            hub_url: (!is_offline).then(|| text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into())),
+            hub_url: if is_offline { None } else { Some(endpoint) },
             hub_token: if text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true) { None } else { token() },
             hub_timeout: timeout_s.filter(|&s| s > 0).map_or(DEFAULT_TIMEOUT, |s| Duration::from_secs(s.into())),
             converted: path("JOULEMUX_CACHE").unwrap_or_else(|| cache.join("joulemux")).join("models"),
@@ -103,7 +104,8 @@ mod tests {
     fn no_token_is_sent_if_implicit_ones_are_turned_off() {
         let home = tempfile::tempdir().unwrap();
         fs::write(home.path().join("token"), "saved\n").unwrap();
-        let (home, given) = (("HF_HOME", home.path().to_str().unwrap()), ("HF_TOKEN", "given"));
+        let home = ("HF_HOME", home.path().to_str().unwrap());
+        let given = ("HF_TOKEN", "given");
         let off = ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True");
         assert_eq!(with(&[home]).hub_token.as_deref(), Some("saved"));
         assert_eq!(with(&[home, given]).hub_token.as_deref(), Some("given"));

@@ -1,6 +1,6 @@
 //! `OWNER/NAME`, or `OWNER/NAME@REVISION`.
 
-use crate::model::is_plain;
+use crate::files::is_plain;
 
 /// Every part is safe in a path and in an address.
 #[derive(Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded_cases())]
+        #![proptest_config(joulemux_testing::proptest_config(1024))]
 
         #[test]
         fn an_id_is_split_at_its_revision(

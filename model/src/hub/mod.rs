@@ -17,27 +17,28 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use joulemux_util::fs::parent_dir;
 use serde_json::Value;
 
-use self::client::{Client, Lookup};
+use self::client::{FileLookup, HubClient};
 use self::download::Download;
 pub use self::folders::Folders;
 use self::id::ModelId;
-use self::pin::Pin;
+use self::pin::RevisionPin;
 use self::retry::retry;
-use crate::draft::{folder_of, write_whole};
+use crate::files::write_to_cache;
 use crate::shards::{self, INDEX_FILE, SINGLE_FILE};
 use crate::{Error, Progress};
 
 const CONFIG_FILE: &str = "config.json";
 
 /// One commit of a model. Its files come in three steps, so that a model can be refused before its weights are fetched.
-pub(crate) struct Snapshot<'a> {
+pub(crate) struct HubSnapshot<'a> {
     repository: Repository<'a>,
     commit: String,
     folder: PathBuf,
     /// `None` if the name gives the commit.
-    pin: Option<Pin>,
+    pin: Option<RevisionPin>,
 }
 
 struct Repository<'a> {
@@ -46,12 +47,12 @@ struct Repository<'a> {
     root: PathBuf,
     locks: PathBuf,
     /// `None` when offline.
-    client: Option<Client<'a>>,
+    client: Option<HubClient<'a>>,
     progress: &'a dyn Fn(Progress<'_>),
 }
 
-impl<'a> Snapshot<'a> {
-    /// Settles the commit, and fetches `config.json`.
+impl<'a> HubSnapshot<'a> {
+    /// Resolves the commit, and fetches `config.json`.
     pub(crate) fn open(name: &'a str, folders: &'a Folders, progress: &'a dyn Fn(Progress<'_>)) -> Result<Self, Error> {
         let Some(id) = ModelId::parse(name) else {
             return Err(Error::NotFound(format!(
@@ -63,17 +64,20 @@ impl<'a> Snapshot<'a> {
             return Err(Error::malformed(&folders.hub_cache, "`~USER` is not expanded; give the cache's whole path"));
         }
         let folder_name = format!("models--{}", id.repository.replace('/', "--"));
-        let pin = (!id.names_a_commit()).then(|| Pin::new(folders, &folder_name, id.revision));
+        let pin = if id.names_a_commit() { None } else { Some(RevisionPin::new(folders, &folder_name, id.revision)) };
         let repository = Repository {
             name,
             id,
             root: folders.hub_cache.join(&folder_name),
             locks: folders.hub_cache.join(".locks").join(&folder_name),
-            client: Client::new(folders),
+            client: HubClient::new(folders),
             progress,
         };
         let commit = match &pin {
-            Some(pin) => pin.commit()?.map_or_else(|| repository.latest_commit(), Ok)?,
+            Some(pin) => match pin.commit()? {
+                Some(commit) => commit,
+                None => repository.latest_commit()?,
+            },
             None => repository.id.revision.into(),
         };
         let snapshot = Self { folder: repository.root.join("snapshots").join(&commit), repository, commit, pin };
@@ -96,11 +100,15 @@ impl<'a> Snapshot<'a> {
         let is_here = |file: &String| self.folder.join(file).exists();
         let has_weights = shards::files(&self.folder).is_ok_and(|files| files.iter().all(is_here));
         for file in side_files.iter().filter(|file| self.cached(file).is_none()) {
+            if !has_weights {
+                self.fetch(file)?;
+                continue;
+            }
             // A cache with all the weights serves while the hub is down, as it does offline.
-            match has_weights.then(|| client.look_up(self.repository.id.repository, &self.commit, file)) {
-                Some(Err(_)) if !self.is_listed(file).unwrap_or(false) => break,
-                Some(Ok(lookup)) => self.store(file, lookup)?,
-                _ => self.fetch(file)?,
+            match client.look_up(self.repository.id.repository, &self.commit, file) {
+                Ok(lookup) => self.store(file, lookup)?,
+                Err(_) if self.is_listed(file) == Some(true) => self.fetch(file)?,
+                Err(_) => break,
             };
         }
         Ok(())
@@ -112,18 +120,28 @@ impl<'a> Snapshot<'a> {
         if !(is_sharded || self.fetch(SINGLE_FILE)? || self.fetch(INDEX_FILE)?) {
             return Err(shards::no_weights(self.repository.name));
         }
-        shards::files(&self.folder)?.iter().try_for_each(|file| self.require(file))?;
-        self.pin.as_ref().map_or(Ok(()), |pin| pin.keep(&self.commit))
+        for file in shards::files(&self.folder)? {
+            self.require(&file)?;
+        }
+        if let Some(pin) = &self.pin {
+            pin.save(&self.commit)?;
+        }
+        Ok(())
     }
 
     fn require(&self, file: &str) -> Result<(), Error> {
-        let missing = || Error::NotFound(format!("the model {} has no {file}", self.repository.name));
-        self.fetch(file)?.then_some(()).ok_or_else(missing)
+        if !self.fetch(file)? {
+            return Err(Error::NotFound(format!("the model {} has no {file}", self.repository.name)));
+        }
+        Ok(())
     }
 
     /// Puts the file in the snapshot unless it is there, and returns whether the model has it.
     fn fetch(&self, file: &str) -> Result<bool, Error> {
-        self.cached(file).map_or_else(|| self.store(file, self.repository.look_up(&self.commit, file)?), Ok)
+        match self.cached(file) {
+            Some(has_file) => Ok(has_file),
+            None => self.store(file, self.repository.look_up(&self.commit, file)?),
+        }
     }
 
     /// `true` if the file is here, `false` if the commit is known to lack it, and `None` if the hub must be asked.
@@ -131,14 +149,20 @@ impl<'a> Snapshot<'a> {
         if self.folder.join(file).exists() {
             return Some(true);
         }
-        (self.absence_note(file).exists() || self.is_listed(file) == Some(false)).then_some(false)
+        if self.absence_note(file).exists() || self.is_listed(file) == Some(false) {
+            return Some(false);
+        }
+        None
     }
 
     /// Whether the commit has the file, if `hf download` has left a list of its files.
     fn is_listed(&self, file: &str) -> Option<bool> {
         let path = self.repository.root.join("trees").join(format!("{}.json", self.commit));
         let tree: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-        tree["files"].as_object().filter(|_| tree["format_version"] == 1).map(|files| files.contains_key(file))
+        if tree["format_version"] != 1 {
+            return None;
+        }
+        Some(tree["files"].as_object()?.contains_key(file))
     }
 
     fn absence_note(&self, file: &str) -> PathBuf {
@@ -146,23 +170,25 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Acts on what the hub has said of a file, and returns whether the model has it.
-    fn store(&self, file: &str, lookup: Lookup) -> Result<bool, Error> {
+    fn store(&self, file: &str, lookup: FileLookup) -> Result<bool, Error> {
         let Repository { root, locks, progress, .. } = &self.repository;
         let remote = match lookup {
-            Lookup::Found(remote) => remote,
-            Lookup::NotFound => return Ok(false),
-            Lookup::NotInCommit => {
+            FileLookup::Found(remote) => remote,
+            FileLookup::NotFound => return Ok(false),
+            FileLookup::NotInCommit => {
                 // The note merely saves a request, so a cache that cannot take it is no fault.
-                let _ = write_whole(&self.absence_note(file), b"");
+                let _ = write_to_cache(&self.absence_note(file), b"");
                 return Ok(false);
             }
         };
         if remote.commit != self.commit {
             return Err(remote.failed(format!("the hub offers the file of another commit, {}", remote.commit)));
         }
-        let (blob, link) = (root.join("blobs").join(&remote.etag), self.folder.join(file));
+        let blob = root.join("blobs").join(&remote.etag);
+        let link = self.folder.join(file);
         if !blob.exists() {
-            let (client, task) = (self.repository.client(file)?, &format!("downloading {file}"));
+            let client = self.repository.client(file)?;
+            let task = &format!("downloading {file}");
             let lock = locks.join(format!("{}.lock", remote.etag));
             Download { client, remote: &remote, task, progress }.save(&blob, &lock)?;
         }
@@ -174,17 +200,17 @@ impl<'a> Snapshot<'a> {
 impl Repository<'_> {
     fn latest_commit(&self) -> Result<String, Error> {
         match self.look_up(self.id.revision, CONFIG_FILE)? {
-            Lookup::Found(remote) => Ok(remote.commit),
-            Lookup::NotInCommit | Lookup::NotFound => Err(self.unknown()),
+            FileLookup::Found(remote) => Ok(remote.commit),
+            FileLookup::NotInCommit | FileLookup::NotFound => Err(self.unknown()),
         }
     }
 
-    fn look_up(&self, revision: &str, file: &str) -> Result<Lookup, Error> {
+    fn look_up(&self, revision: &str, file: &str) -> Result<FileLookup, Error> {
         let client = self.client(file)?;
         retry(|| client.look_up(self.id.repository, revision, file))
     }
 
-    fn client(&self, file: &str) -> Result<&Client<'_>, Error> {
+    fn client(&self, file: &str) -> Result<&HubClient<'_>, Error> {
         let offline = || format!("{file} of {} is not in the cache, and HF_HUB_OFFLINE is set", self.name);
         self.client.as_ref().ok_or_else(|| Error::NotFound(offline()))
     }
@@ -196,6 +222,6 @@ impl Repository<'_> {
 
 /// Replaces a dangling link, or one that another process has just made.
 fn place_link(link: &Path, target: &Path) -> std::io::Result<()> {
-    fs::create_dir_all(folder_of(link))?;
-    Ok(tempfile::Builder::new().make_in(folder_of(link), |path| symlink(target, path))?.persist(link)?)
+    fs::create_dir_all(parent_dir(link))?;
+    Ok(tempfile::Builder::new().make_in(parent_dir(link), |path| symlink(target, path))?.persist(link)?)
 }

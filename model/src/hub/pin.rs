@@ -5,11 +5,10 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::draft::write_whole;
-use crate::model::{is_plain, read_optional};
+use crate::files::{is_plain, read_optional_text, write_to_cache};
 use crate::{Error, Folders};
 
-pub(super) struct Pin {
+pub(super) struct RevisionPin {
     /// Among the references, so that `hf cache prune` keeps its commit. No branch's name begins with a dot.
     in_hub_cache: PathBuf,
     /// For a hub cache that only its owner may write to.
@@ -17,7 +16,7 @@ pub(super) struct Pin {
     shared_reference: PathBuf,
 }
 
-impl Pin {
+impl RevisionPin {
     /// `repository` is the name of its folder in the hub cache.
     pub(super) fn new(folders: &Folders, repository: &str, revision: &str) -> Self {
         let references = folders.hub_cache.join(repository).join("refs");
@@ -30,15 +29,17 @@ impl Pin {
 
     /// The pinned commit, or else the one that the cache has under this name.
     pub(super) fn commit(&self) -> Result<Option<String>, Error> {
-        self.pinned()?
-            .map_or_else(|| Ok(read(&self.shared_reference)?.filter(|text| is_plain(text))), |pinned| Ok(Some(pinned)))
+        if let Some(pinned) = self.pinned()? {
+            return Ok(Some(pinned));
+        }
+        Ok(read(&self.shared_reference)?.filter(|text| is_plain(text)))
     }
 
-    pub(super) fn keep(&self, commit: &str) -> Result<(), Error> {
+    pub(super) fn save(&self, commit: &str) -> Result<(), Error> {
         if self.pinned()?.is_some() {
             return Ok(());
         }
-        let write = |path| write_whole(path, commit.as_bytes());
+        let write = |path| write_to_cache(path, commit.as_bytes());
         let is_denied =
             |error: &io::Error| [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem].contains(&error.kind());
         match write(&self.in_hub_cache) {
@@ -63,5 +64,5 @@ impl Pin {
 }
 
 fn read(path: &Path) -> Result<Option<String>, Error> {
-    Ok(read_optional(path)?.map(|text| text.trim().to_owned()))
+    Ok(read_optional_text(path)?.map(|text| text.trim().to_owned()))
 }

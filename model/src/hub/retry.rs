@@ -8,10 +8,10 @@ use crate::Error;
 const MAX_FAILURES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 /// The hub counts its rate limits over five minutes.
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 /// Why one try failed.
-pub(super) enum Failure {
+pub(super) enum RequestError {
     /// Another try may succeed, after the pause that the hub asked for, if it did.
     Transient(Error, Option<Duration>),
     /// More of the file has arrived than ever before, so the next try starts at once.
@@ -19,23 +19,23 @@ pub(super) enum Failure {
     Permanent(Error),
 }
 
-impl From<Error> for Failure {
+impl From<Error> for RequestError {
     fn from(error: Error) -> Self {
         Self::Permanent(error)
     }
 }
 
-pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Error> {
+pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, RequestError>) -> Result<T, Error> {
     let mut failures = 0;
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(Failure::Interrupted) => failures = 0,
-            Err(Failure::Permanent(error)) => return Err(error),
-            Err(Failure::Transient(error, asked_pause)) => {
+            Err(RequestError::Interrupted) => failures = 0,
+            Err(RequestError::Permanent(error)) => return Err(error),
+            Err(RequestError::Transient(error, asked_pause)) => {
                 let pause = asked_pause.unwrap_or(FIRST_PAUSE * (1 << failures));
                 failures += 1;
-                if failures == MAX_FAILURES || pause > LONGEST_PAUSE {
+                if failures == MAX_FAILURES || pause > MAX_PAUSE {
                     return Err(error);
                 }
                 std::thread::sleep(pause);

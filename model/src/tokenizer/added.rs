@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use super::{NamedTokens, TokenizerFiles};
 use crate::Error;
 use crate::files::SmallFile;
@@ -15,7 +15,7 @@ const USUAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
-struct Token {
+struct TokenSpec {
     content: String,
     #[serde(default)]
     single_word: bool,
@@ -32,7 +32,7 @@ struct Token {
     tag: Option<String>,
 }
 
-impl Token {
+impl TokenSpec {
     fn special(content: &str) -> Self {
         Self { content: content.into(), special: true, ..Self::default() }
     }
@@ -49,40 +49,42 @@ impl Token {
 }
 
 /// `None` is a token that a file says the model does not have.
-type Named = Vec<(String, Option<Token>)>;
+type NamedSpecs = Vec<(String, Option<TokenSpec>)>;
 
 #[derive(Default)]
-pub(super) struct Tokens {
+pub(super) struct AddedTokens {
     /// By the ids that the files give them.
-    listed: BTreeMap<u32, Token>,
+    listed: BTreeMap<u32, TokenSpec>,
     /// In the order in which they get ids, if the vocabulary lacks them.
-    named: Vec<(String, Token)>,
-    extra: Vec<Token>,
+    named: Vec<(String, TokenSpec)>,
+    extra: Vec<TokenSpec>,
 }
 
 /// The parts of `tokenizer.json` that name tokens.
 #[derive(Deserialize)]
 struct TokenizerJson {
     #[serde(default)]
-    added_tokens: Vec<Listed>,
+    added_tokens: Vec<ListedToken>,
     #[serde(default)]
     padding: Value,
 }
 
 #[derive(Deserialize)]
-struct Listed {
+struct ListedToken {
     id: u32,
     #[serde(flatten)]
-    token: Token,
+    token: TokenSpec,
 }
 
-impl Tokens {
-    pub(super) fn read(files: &TokenizerFiles, class: Class) -> Result<Self, Error> {
+impl AddedTokens {
+    pub(super) fn read(files: &TokenizerFiles, class: TokenizerClass) -> Result<Self, Error> {
         let own: TokenizerJson = files.tokenizer.json()?;
         let mut tokens = Self::default();
-        let (mut named, mut overriding) = (Named::new(), Named::new());
+        let mut named = NamedSpecs::new();
+        let mut overriding = NamedSpecs::new();
         // The older name of the extra tokens counts only if no file has the newer.
-        let (mut extra, mut additional) = (None, None);
+        let mut extra = None;
+        let mut additional = None;
         if let Some(file) = &files.tokenizer_config {
             // What this file says of a model's own names, in plain text, wins over `special_tokens_map.json`.
             let is_own = |(name, _): &(String, _)| !USUAL_NAMES.contains(&&**name) && files.settings[name].is_string();
@@ -102,7 +104,8 @@ impl Tokens {
                 let map = Value::Object(file.json()?);
                 named.extend(names(file, &map)?);
                 overriding.extend(own_names(&map));
-                let special = |tokens: Vec<Token>| tokens.into_iter().map(|token| Token { special: true, ..token });
+                let special =
+                    |tokens: Vec<TokenSpec>| tokens.into_iter().map(|token| TokenSpec { special: true, ..token });
                 if let Some(more) = list(file, &map["extra_special_tokens"])? {
                     extra.get_or_insert_default().extend(special(more));
                 }
@@ -113,27 +116,27 @@ impl Tokens {
             if let Some(file) = &files.added_tokens {
                 tokens.list_added_tokens(file.json()?, &named, extra.as_deref().unwrap_or_default());
             }
-            tokens.listed.extend(own.added_tokens.into_iter().map(|Listed { id, token }| (id, token)));
+            tokens.listed.extend(own.added_tokens.into_iter().map(|ListedToken { id, token }| (id, token)));
         }
         tokens.extra = extra.or(additional).unwrap_or_default();
         let padding = own.padding["pad_token"].as_str().map(|content| ("pad_token", content));
         let defaults = padding.into_iter().chain(class.default_tokens());
-        let defaults = defaults.map(|(name, content)| (name.into(), Some(Token::special(content))));
-        tokens.named = settle(defaults.chain(named).chain(overriding));
+        let defaults = defaults.map(|(name, content)| (name.into(), Some(TokenSpec::special(content))));
+        tokens.named = resolve_names(defaults.chain(named).chain(overriding));
         Ok(tokens)
     }
 
     /// `added_tokens.json` has no flags, so they follow from what has been named so far. Transformers
     /// has not yet read the objects of `tokenizer_config.json` at that point.
-    fn list_added_tokens(&mut self, ids: BTreeMap<String, u32>, named: &Named, extra: &[Token]) {
-        let named = settle(named.iter().filter(|(name, _)| USUAL_NAMES.contains(&&**name)).cloned());
+    fn list_added_tokens(&mut self, ids: BTreeMap<String, u32>, named: &NamedSpecs, extra: &[TokenSpec]) {
+        let named = resolve_names(named.iter().filter(|(name, _)| USUAL_NAMES.contains(&&**name)).cloned());
         for (content, id) in ids {
             let special = named
                 .iter()
                 .map(|(_, token)| token)
                 .chain(extra)
                 .any(|token| token.content == content && token.tag.is_none());
-            self.listed.insert(id, Token { content, special, normalized: Some(!special), ..Token::default() });
+            self.listed.insert(id, TokenSpec { content, special, normalized: Some(!special), ..TokenSpec::default() });
         }
     }
 
@@ -142,33 +145,38 @@ impl Tokens {
     }
 
     /// A token that the tokenizer already has keeps its id, and takes the flags that come last.
-    pub(super) fn add_to(&self, tokenizer: &mut tokenizers::Tokenizer, class: Class) -> tokenizers::Result<()> {
+    pub(super) fn add_to(
+        &self,
+        tokenizer: &mut tokenizers::Tokenizer,
+        class: TokenizerClass,
+    ) -> tokenizers::Result<()> {
         let special = || self.named.iter().map(|(_, token)| token).chain(&self.extra);
         let mut known: HashSet<String> = tokenizer.get_added_vocabulary().get_vocab().keys().cloned().collect();
         known.extend(self.listed.values().map(|token| token.content.clone()));
-        let mut unknown: Vec<&Token> = Vec::new();
+        let mut unknown: Vec<&TokenSpec> = Vec::new();
         for token in special().filter(|token| !known.contains(&token.content)) {
             if !unknown.contains(&token) {
                 unknown.push(token);
             }
         }
-        let build = |token: &Token| {
+        let build = |token: &TokenSpec| {
             let is_named = self.named.iter().any(|(_, named)| named.content == token.content);
-            Token { special: token.special || is_named, ..token.clone() }.build()
+            TokenSpec { special: token.special || is_named, ..token.clone() }.build()
         };
         tokenizer.add_tokens(self.listed.values().chain(unknown).map(build))?;
-        if class == Class::Qwen2 {
-            tokenizer.add_tokens(special().map(|token| Token::special(&token.content).build()))?;
+        if class == TokenizerClass::Qwen2 {
+            tokenizer.add_tokens(special().map(|token| TokenSpec::special(&token.content).build()))?;
         }
         Ok(())
     }
 }
 
 /// The settings that name a token. Others that end in `_token`, such as `add_bos_token`, are switches.
-fn names(file: &SmallFile, settings: &Value) -> Result<Named, Error> {
-    let mut named = Named::new();
+fn names(file: &SmallFile, settings: &Value) -> Result<NamedSpecs, Error> {
+    let mut named = NamedSpecs::new();
     for (name, value) in settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token")) {
-        let (token, is_usual) = (Token::of(value), USUAL_NAMES.contains(&&**name));
+        let token = TokenSpec::of(value);
+        let is_usual = USUAL_NAMES.contains(&&**name);
         if is_usual && token.is_none() && !value.is_null() {
             return Err(file.malformed(format!("{name} is {value}, which is no token")));
         }
@@ -180,30 +188,30 @@ fn names(file: &SmallFile, settings: &Value) -> Result<Named, Error> {
 }
 
 /// `extra_special_tokens`, if that is an object, whose names may be any.
-fn own_names(settings: &Value) -> impl Iterator<Item = (String, Option<Token>)> {
+fn own_names(settings: &Value) -> impl Iterator<Item = (String, Option<TokenSpec>)> {
     let named = settings["extra_special_tokens"].as_object().into_iter().flatten();
-    named.map(|(name, value)| (name.clone(), Token::of(value)))
+    named.map(|(name, value)| (name.clone(), TokenSpec::of(value)))
 }
 
 /// Each name keeps its first place, after the usual ones, and its last token.
-fn settle(named: impl Iterator<Item = (String, Option<Token>)>) -> Vec<(String, Token)> {
-    let mut settled: Named = USUAL_NAMES.map(|name| (name.into(), None)).into();
+fn resolve_names(named: impl Iterator<Item = (String, Option<TokenSpec>)>) -> Vec<(String, TokenSpec)> {
+    let mut resolved: NamedSpecs = USUAL_NAMES.map(|name| (name.into(), None)).into();
     for (name, token) in named {
-        match settled.iter_mut().find(|(known, _)| *known == name) {
+        match resolved.iter_mut().find(|(known, _)| *known == name) {
             Some((_, earlier)) => *earlier = token,
-            None => settled.push((name, token)),
+            None => resolved.push((name, token)),
         }
     }
-    settled.into_iter().filter_map(|(name, token)| Some((name, token?))).collect()
+    resolved.into_iter().filter_map(|(name, token)| Some((name, token?))).collect()
 }
 
 /// The tokens of a setting, if that is a list.
-fn list(file: &SmallFile, setting: &Value) -> Result<Option<Vec<Token>>, Error> {
-    let token = |value| Token::of(value).ok_or_else(|| file.malformed(format!("{value} is no token")));
+fn list(file: &SmallFile, setting: &Value) -> Result<Option<Vec<TokenSpec>>, Error> {
+    let token = |value| TokenSpec::of(value).ok_or_else(|| file.malformed(format!("{value} is no token")));
     setting.as_array().map(|values| values.iter().map(token).collect()).transpose()
 }
 
 pub(super) fn named_in_first_release(settings: &Value) -> NamedTokens {
-    let token = |name: &str| Some((name.into(), Token::of(&settings[name])?.content));
+    let token = |name: &str| Some((name.into(), TokenSpec::of(&settings[name])?.content));
     ["bos_token", "eos_token", "pad_token", "unk_token"].into_iter().filter_map(token).collect()
 }

@@ -8,13 +8,13 @@ use tokenizers::processors::template::TemplateProcessing;
 
 use super::{NamedTokens, TokenizerFiles};
 use crate::Error;
-use crate::config::{Config, Family};
+use crate::config::{Family, ModelConfig};
 
 const QWEN2_PATTERN: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(super) enum TokenizerClass {
     /// `tokenizer.json` as it is.
     Plain,
     Llama,
@@ -25,20 +25,20 @@ pub(super) enum Class {
 }
 
 /// Without the `Fast` that a name may end in.
-const CLASSES: [(&str, Class); 8] = [
-    ("TokenizersBackend", Class::Plain),
-    ("PreTrainedTokenizer", Class::Plain),
-    ("BloomTokenizer", Class::Plain),
-    ("LlamaTokenizer", Class::Llama),
-    ("CodeLlamaTokenizer", Class::CodeLlama),
-    ("Qwen2Tokenizer", Class::Qwen2),
-    ("GPT2Tokenizer", Class::Gpt2),
-    ("GPTNeoXTokenizer", Class::GptNeoX),
+const CLASSES: [(&str, TokenizerClass); 8] = [
+    ("TokenizersBackend", TokenizerClass::Plain),
+    ("PreTrainedTokenizer", TokenizerClass::Plain),
+    ("BloomTokenizer", TokenizerClass::Plain),
+    ("LlamaTokenizer", TokenizerClass::Llama),
+    ("CodeLlamaTokenizer", TokenizerClass::CodeLlama),
+    ("Qwen2Tokenizer", TokenizerClass::Qwen2),
+    ("GPT2Tokenizer", TokenizerClass::Gpt2),
+    ("GPTNeoXTokenizer", TokenizerClass::GptNeoX),
 ];
 
 /// What a class takes from `tokenizer.json`.
 #[derive(Deserialize)]
-struct Kept<'a> {
+struct KeptFields<'a> {
     #[serde(borrow)]
     model: KeptModel<'a>,
     post_processor: Option<&'a RawValue>,
@@ -53,7 +53,7 @@ struct KeptModel<'a> {
 
 /// Some fields of a JSON object, with others laid beside them.
 #[derive(Serialize)]
-struct Joined<T> {
+struct MergedObject<T> {
     #[serde(flatten)]
     kept: T,
     #[serde(flatten)]
@@ -61,13 +61,13 @@ struct Joined<T> {
 }
 
 #[derive(Serialize)]
-struct Rebuilt<'a> {
-    model: Joined<KeptModel<'a>>,
+struct RebuiltTokenizer<'a> {
+    model: MergedObject<KeptModel<'a>>,
     post_processor: Option<&'a RawValue>,
 }
 
-impl Class {
-    pub(super) fn of(files: &TokenizerFiles, config: &Config) -> Result<Self, Error> {
+impl TokenizerClass {
+    pub(super) fn of(files: &TokenizerFiles, config: &ModelConfig) -> Result<Self, Error> {
         let declared = files.settings["tokenizer_class"].as_str().or(config.tokenizer_class.as_deref());
         // Transformers corrects the classes that models often get wrong, unless they bring code of their own.
         let auto_map = &files.settings["auto_map"];
@@ -117,26 +117,34 @@ impl Class {
 
     /// The class's own `tokenizer.json`, without added tokens, or `None` if the model's is to be used.
     pub(super) fn rebuild(self, files: &TokenizerFiles, named_tokens: &NamedTokens) -> Result<Option<String>, Error> {
-        let adds_space = |default| files.settings["add_prefix_space"].as_bool().unwrap_or(default);
+        let adds_space = files.settings["add_prefix_space"].as_bool();
+        let gpt2 = ByteLevel { pattern: None, adds_space: adds_space.unwrap_or(false), normalizer: None };
         let (model, steps) = match self {
             Self::Plain => return Ok(None),
             Self::Llama => {
                 let scheme = if files.settings["legacy"] == true { "always" } else { "first" };
-                sentencepiece(if adds_space(true) { scheme } else { "never" }, adds_space(true), None)
+                let strips_space = adds_space.unwrap_or(true);
+                let prepend_scheme = if strips_space { scheme } else { "never" };
+                SentencePiece { prepend_scheme, strips_space, unknown_token: None }.into_json()
             }
             Self::CodeLlama => {
-                sentencepiece(if adds_space(true) { "first" } else { "never" }, true, named_tokens.get("unk_token"))
+                let prepend_scheme = if adds_space.unwrap_or(true) { "first" } else { "never" };
+                let unknown_token = named_tokens.get("unk_token");
+                SentencePiece { prepend_scheme, strips_space: true, unknown_token }.into_json()
             }
-            Self::Qwen2 => byte_level(Some(QWEN2_PATTERN), adds_space(false), Some("NFC")),
-            Self::Gpt2 => byte_level(None, adds_space(false), None),
-            Self::GptNeoX => byte_level(None, adds_space(false), Some("NFC")),
+            Self::Qwen2 => ByteLevel { pattern: Some(QWEN2_PATTERN), normalizer: Some("NFC"), ..gpt2 }.into_json(),
+            Self::Gpt2 => gpt2.into_json(),
+            Self::GptNeoX => ByteLevel { normalizer: Some("NFC"), ..gpt2 }.into_json(),
         };
-        let Kept { model: kept, post_processor } = files.tokenizer.json()?;
+        let KeptFields { model: kept, post_processor } = files.tokenizer.json()?;
         // Without merges, transformers would cut every text into letters, which no model was trained on.
         if kept.merges.is_none() {
             return Ok(None);
         }
-        let rebuilt = Joined { kept: Rebuilt { model: Joined { kept, others: model }, post_processor }, others: steps };
+        let rebuilt = MergedObject {
+            kept: RebuiltTokenizer { model: MergedObject { kept, others: model }, post_processor },
+            others: steps,
+        };
         serde_json::to_string(&rebuilt).map(Some).map_err(|error| files.tokenizer.malformed(error))
     }
 
@@ -159,31 +167,60 @@ impl Class {
     }
 }
 
-/// The settings of the BPE model, and the steps around it.
-fn sentencepiece(prepend_scheme: &str, strips_space: bool, unknown: Option<&String>) -> (Value, Value) {
-    let mut decoders = vec![
-        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
-        json!({"type": "ByteFallback"}),
-        json!({"type": "Fuse"}),
-    ];
-    decoders.extend(strips_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
-    let steps = json!({
-        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    });
-    (json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true, "unk_token": unknown}), steps)
+struct SentencePiece<'a> {
+    prepend_scheme: &'static str,
+    strips_space: bool,
+    unknown_token: Option<&'a String>,
 }
 
-/// As above. Without a pattern, words are split by GPT-2's.
-fn byte_level(pattern: Option<&str>, adds_space: bool, normalizer: Option<&str>) -> (Value, Value) {
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": pattern.is_none()});
-    let split =
-        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let pre_tokenizers: Vec<Value> = pattern.map(split).into_iter().chain([bytes.clone()]).collect();
-    let steps = json!({
-        "normalizer": normalizer.map(|name| json!({"type": name})),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
-        "decoder": bytes,
-    });
-    (json!({"type": "BPE"}), steps)
+impl SentencePiece<'_> {
+    /// The settings of the BPE model, and the steps around it.
+    fn into_json(self) -> (Value, Value) {
+        let Self { prepend_scheme, strips_space, unknown_token } = self;
+        let mut decoders = vec![
+            json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+            json!({"type": "ByteFallback"}),
+            json!({"type": "Fuse"}),
+        ];
+        if strips_space {
+            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+        }
+        let steps = json!({
+            "pre_tokenizer": {
+                "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false,
+            },
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        });
+        (json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true, "unk_token": unknown_token}), steps)
+    }
+}
+
+struct ByteLevel {
+    /// Without one, words are split by GPT-2's.
+    pattern: Option<&'static str>,
+    adds_space: bool,
+    normalizer: Option<&'static str>,
+}
+
+impl ByteLevel {
+    /// The settings of the BPE model, and the steps around it.
+    fn into_json(self) -> (Value, Value) {
+        let Self { pattern, adds_space, normalizer } = self;
+        let bytes = json!({
+            "type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": pattern.is_none(),
+        });
+        let mut pre_tokenizers = Vec::new();
+        if let Some(pattern) = pattern {
+            let split =
+                json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+            pre_tokenizers.push(split);
+        }
+        pre_tokenizers.push(bytes.clone());
+        let steps = json!({
+            "normalizer": normalizer.map(|name| json!({"type": name})),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+            "decoder": bytes,
+        });
+        (json!({"type": "BPE"}), steps)
+    }
 }

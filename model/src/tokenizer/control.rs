@@ -1,6 +1,6 @@
 //! Keeps a caller's text from becoming a token that frames or ends a turn.
 //!
-//! In that text, each character with which such a token starts is swapped for a stand-in. No cutting
+//! In that text, each character with which such a token starts is swapped for a placeholder. No cutting
 //! or joining by a template can then make one of it. The characters are put back once the tokenizer
 //! has picked out the added tokens, and before it cuts up the rest.
 
@@ -9,14 +9,15 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value;
 use tokenizers::{
-    Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+    Encoding, Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    Token,
 };
 
 use super::{Tokenizer, rejected};
 use crate::Error;
 
 /// Unicode's last plane, which is for private use.
-pub(crate) const STAND_INS: RangeInclusive<char> = '\u{100000}'..='\u{10FFFD}';
+pub(crate) const PLACEHOLDERS: RangeInclusive<char> = '\u{100000}'..='\u{10FFFD}';
 
 /// The special tokens, and the other added tokens that frame or end a turn.
 #[derive(Default)]
@@ -33,7 +34,8 @@ impl ControlTokens {
     /// `turns` is a conversation in the model's chat template, and `settings` is `tokenizer_config.json`.
     pub(crate) fn find(tokenizer: &Tokenizer, settings: &Value, turns: &str, end_tokens: &[u32]) -> Self {
         let Tokenizer::Trained(tokenizer) = tokenizer else { return Self::default() };
-        let (vocabulary, declared) = (tokenizer.get_added_vocabulary(), settings["chat_control_tokens"].as_array());
+        let vocabulary = tokenizer.get_added_vocabulary();
+        let declared = settings["chat_control_tokens"].as_array();
         // A word or white space that a template happens to hold is no frame.
         let is_sign = |letter: char| !letter.is_alphanumeric() && !letter.is_whitespace();
         let (control, others): (Vec<_>, Vec<_>) =
@@ -62,6 +64,11 @@ impl ControlTokens {
         tokens.allowed = others.iter().map(|(_, token)| &token.content).filter(is_allowed).cloned().collect();
         tokens
     }
+
+    /// Whether `text` starts with an added token that a caller may spell.
+    fn allows(&self, text: &str) -> bool {
+        self.allowed.iter().any(|name| text.starts_with(name))
+    }
 }
 
 fn normalize(tokenizer: &tokenizers::Tokenizer, character: char) -> String {
@@ -72,22 +79,30 @@ fn normalize(tokenizer: &tokenizers::Tokenizer, character: char) -> String {
     }
 }
 
-/// The stand-ins of one prompt.
-pub(crate) struct Masks<'a> {
+/// Whether the tokenizer adds its own start and end tokens to a text.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SpecialTokens {
+    Add,
+    /// A chat template has written them.
+    Omit,
+}
+
+/// The placeholders of one prompt.
+pub(crate) struct ControlMasker<'a> {
     tokenizer: &'a tokenizers::Tokenizer,
     control: &'a ControlTokens,
-    /// The possible stand-ins that the prompt holds as text.
+    /// The possible placeholders that the prompt holds as text.
     taken: HashSet<char>,
-    /// For each character that has been met, its stand-in if it needs one.
-    stand_ins: HashMap<char, Option<char>>,
+    /// For each character that has been met, its placeholder if it needs one.
+    placeholders: HashMap<char, Option<char>>,
     originals: HashMap<char, char>,
 }
 
-impl<'a> Masks<'a> {
-    /// `prompt` is the whole text, without stand-ins.
+impl<'a> ControlMasker<'a> {
+    /// `prompt` is the whole text, without placeholders.
     pub(crate) fn new(tokenizer: &'a tokenizers::Tokenizer, control: &'a ControlTokens, prompt: &str) -> Self {
-        let taken = prompt.chars().filter(|character| STAND_INS.contains(character)).collect();
-        Self { tokenizer, control, taken, stand_ins: HashMap::new(), originals: HashMap::new() }
+        let taken = prompt.chars().filter(|character| PLACEHOLDERS.contains(character)).collect();
+        Self { tokenizer, control, taken, placeholders: HashMap::new(), originals: HashMap::new() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -98,52 +113,67 @@ impl<'a> Masks<'a> {
     pub(crate) fn mask(&mut self, text: &str) -> Result<String, Error> {
         let mut masked = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
-            let is_allowed = || self.control.allowed.iter().any(|name| text[at..].starts_with(name));
-            let stand_in = match self.stand_ins.get(&character) {
-                Some(&known) => known,
-                None => self.free_stand_in(character)?,
-            };
-            masked.push(stand_in.filter(|_| !is_allowed()).unwrap_or(character));
-            if self.stand_ins.insert(character, stand_in).is_none() {
-                self.originals.extend(stand_in.map(|stand_in| (stand_in, character)));
+            match self.placeholder(character)? {
+                Some(placeholder) if !self.control.allows(&text[at..]) => masked.push(placeholder),
+                _ => masked.push(character),
             }
         }
         Ok(masked)
     }
 
-    fn free_stand_in(&self, character: char) -> Result<Option<char>, Error> {
+    fn placeholder(&mut self, character: char) -> Result<Option<char>, Error> {
+        if let Some(&known) = self.placeholders.get(&character) {
+            return Ok(known);
+        }
+        let placeholder = self.free_placeholder(character)?;
+        self.placeholders.insert(character, placeholder);
+        if let Some(placeholder) = placeholder {
+            self.originals.insert(placeholder, character);
+        }
+        Ok(placeholder)
+    }
+
+    fn free_placeholder(&self, character: char) -> Result<Option<char>, Error> {
         let ControlTokens { first_characters, normalized_first_characters: normalized, .. } = self.control;
         let becomes_one = || normalize(self.tokenizer, character).chars().any(|part| normalized.contains(&part));
         if !first_characters.contains(&character) && !becomes_one() {
             return Ok(None);
         }
-        let free = { STAND_INS }.find(|free| !self.taken.contains(free) && !self.originals.contains_key(free));
+        let free = { PLACEHOLDERS }.find(|free| !self.taken.contains(free) && !self.originals.contains_key(free));
         free.map(Some).ok_or_else(|| Error::Text("the text holds too many different private-use characters".into()))
     }
 
     /// The ids of `plain`, unless it has other control tokens than the same text `masked` has.
-    pub(crate) fn encode(&self, plain: &str, masked: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
-        let split =
-            |text| self.tokenizer.get_added_vocabulary().extract_and_normalize(self.tokenizer.get_normalizer(), text);
-        let encode = || {
-            if masked == plain {
-                return self.tokenizer.encode_fast(plain, add_special_tokens);
-            }
-            let (mut pieces, mut safe) = (split(plain), split(masked));
-            if self.control_ids(&safe) != self.control_ids(&pieces) {
-                safe.normalize(|piece| {
-                    piece.map(|character| *self.originals.get(&character).unwrap_or(&character));
-                    Ok(())
-                })?;
-                pieces = safe;
-            }
-            if let Some(pre_tokenizer) = self.tokenizer.get_pre_tokenizer() {
-                pre_tokenizer.pre_tokenize(&mut pieces)?;
-            }
-            pieces.tokenize(|word| self.tokenize(word.get()))?;
-            self.tokenizer.post_process(pieces.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
+    pub(crate) fn encode(&self, plain: &str, masked: &str, special_tokens: SpecialTokens) -> Result<Vec<u32>, Error> {
+        let add_special_tokens = special_tokens == SpecialTokens::Add;
+        let encoding = if masked == plain {
+            self.tokenizer.encode_fast(plain, add_special_tokens)
+        } else {
+            let encoding = self.encode_safely(plain, masked).map_err(rejected)?;
+            self.tokenizer.post_process(encoding, None, add_special_tokens)
         };
-        Ok(encode().map_err(rejected)?.get_ids().to_vec())
+        Ok(encoding.map_err(rejected)?.get_ids().to_vec())
+    }
+
+    fn encode_safely(&self, plain: &str, masked: &str) -> tokenizers::Result<Encoding> {
+        let mut pieces = self.split_at_added_tokens(plain);
+        let mut safe = self.split_at_added_tokens(masked);
+        if self.control_ids(&safe) != self.control_ids(&pieces) {
+            safe.normalize(|piece| {
+                piece.map(|character| *self.originals.get(&character).unwrap_or(&character));
+                Ok(())
+            })?;
+            pieces = safe;
+        }
+        if let Some(pre_tokenizer) = self.tokenizer.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|word| self.tokenize(word.get()))?;
+        pieces.into_encoding(None, 0, OffsetType::None)
+    }
+
+    fn split_at_added_tokens(&self, text: &str) -> PreTokenizedString {
+        self.tokenizer.get_added_vocabulary().extract_and_normalize(self.tokenizer.get_normalizer(), text)
     }
 
     fn control_ids(&self, pieces: &PreTokenizedString) -> Vec<u32> {
@@ -164,7 +194,8 @@ impl<'a> Masks<'a> {
         else {
             return Ok(tokens);
         };
-        let (mut tokens, mut start) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut start = 0;
         for end in word.match_indices(&name).map(|(at, _)| at + cut).chain([word.len()]) {
             tokens.extend(self.tokenize(&word[start..end])?);
             start = end;

@@ -8,14 +8,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Map, Value};
+use tokenizers::Decoder;
 use tokenizers::models::ModelWrapper;
 
-use self::class::Class;
-pub(crate) use self::control::{ControlTokens, Masks, STAND_INS};
+use self::class::TokenizerClass;
+pub(crate) use self::control::{ControlMasker, ControlTokens, PLACEHOLDERS, SpecialTokens};
 use crate::Error;
-use crate::config::{Config, Family};
+use crate::config::{Family, ModelConfig};
+use crate::digests::LoaderVersion;
 use crate::files::SmallFile;
-use crate::model::Reading;
 
 pub(crate) enum Tokenizer {
     /// A byte is its own id, and an id stands for its low byte.
@@ -24,19 +25,72 @@ pub(crate) enum Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+    pub(crate) fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         match self {
             Self::Bytes => Ok(text.bytes().map(u32::from).collect()),
-            Self::Trained(tokenizer) => {
-                Ok(tokenizer.encode_fast(text, add_special_tokens).map_err(rejected)?.get_ids().to_vec())
-            }
+            Self::Trained(tokenizer) => Ok(tokenizer.encode_fast(text, true).map_err(rejected)?.get_ids().to_vec()),
         }
+    }
+
+    /// As [`Self::encode`], but the name of a control token stays text.
+    pub(crate) fn encode_masked(&self, text: &str, control_tokens: &ControlTokens) -> Result<Vec<u32>, Error> {
+        let Self::Trained(tokenizer) = self else { return self.encode(text) };
+        let mut masker = ControlMasker::new(tokenizer, control_tokens, text);
+        let masked = masker.mask(text)?;
+        masker.encode(text, &masked, SpecialTokens::Add)
     }
 
     pub(crate) fn id(&self, name: &str) -> Option<u32> {
         let Self::Trained(tokenizer) = self else { return None };
         tokenizer.token_to_id(name)
     }
+
+    pub(crate) fn name(&self, token: u32) -> Option<String> {
+        let Self::Trained(tokenizer) = self else { return None };
+        tokenizer.id_to_token(token)
+    }
+
+    pub(crate) fn token_bytes(&self, token: u32) -> Vec<u8> {
+        let Self::Trained(tokenizer) = self else { return vec![token as u8] };
+        let Some(name) = tokenizer.id_to_token(token) else { return Vec::new() };
+        if tokenizer.get_added_vocabulary().is_special_token(&name) {
+            return Vec::new();
+        }
+        let Some(decoder) = tokenizer.get_decoder() else { return format!(" {name}").into() };
+        // Some decoders drop the space that starts a text, so the token is given a predecessor.
+        let text = decode_names(decoder, &["a", &name]);
+        let text = text.strip_prefix('a').unwrap_or(&text);
+        if text.contains(char::REPLACEMENT_CHARACTER)
+            && let Some(bytes) = raw_bytes(&name)
+        {
+            return bytes;
+        }
+        text.into()
+    }
+
+    pub(crate) fn drops_leading_space(&self) -> bool {
+        let Self::Trained(tokenizer) = self else { return false };
+        let Some(decoder) = tokenizer.get_decoder() else { return true };
+        ["▁b", "Ġb", " b", "b"]
+            .into_iter()
+            .any(|name| decode_names(decoder, &["a", name]) == "a b" && decode_names(decoder, &[name]) == "b")
+    }
+}
+
+fn decode_names(decoder: &impl Decoder, names: &[&str]) -> String {
+    decoder.decode(names.iter().map(|&name| name.into()).collect()).unwrap_or_default()
+}
+
+/// Reads the name of a token that is not whole characters: SentencePiece's `<0xF0>`, or GPT-2's
+/// alphabet, in which the bytes that do not print are numbered from U+0100.
+fn raw_bytes(name: &str) -> Option<Vec<u8>> {
+    if let Some(digits) = name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
+        return u8::from_str_radix(digits, 16).ok().map(|byte| vec![byte]);
+    }
+    let unprintable = || (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]);
+    name.chars()
+        .map(|letter| u8::try_from(letter).ok().or_else(|| unprintable().nth(letter as usize - 0x100)))
+        .collect()
 }
 
 fn rejected(error: tokenizers::Error) -> Error {
@@ -68,10 +122,10 @@ impl TokenizerFiles {
         })
     }
 
-    pub(crate) fn build(&self, config: &Config, reading: Reading) -> Result<(Tokenizer, NamedTokens), Error> {
-        let (mut tokenizer, named_tokens) = match reading {
-            Reading::Current => self.build_as_transformers(config)?,
-            Reading::FirstRelease => {
+    pub(crate) fn build(&self, config: &ModelConfig, loader: LoaderVersion) -> Result<(Tokenizer, NamedTokens), Error> {
+        let (mut tokenizer, named_tokens) = match loader {
+            LoaderVersion::Current => self.build_as_transformers(config)?,
+            LoaderVersion::FirstRelease => {
                 (self.parse(self.tokenizer.text()?)?, added::named_in_first_release(&self.settings))
             }
         };
@@ -80,9 +134,9 @@ impl TokenizerFiles {
         Ok((Tokenizer::Trained(Box::new(tokenizer)), named_tokens))
     }
 
-    fn build_as_transformers(&self, config: &Config) -> Result<(tokenizers::Tokenizer, NamedTokens), Error> {
-        let class = Class::of(self, config)?;
-        let tokens = added::Tokens::read(self, class)?;
+    fn build_as_transformers(&self, config: &ModelConfig) -> Result<(tokenizers::Tokenizer, NamedTokens), Error> {
+        let class = TokenizerClass::of(self, config)?;
+        let tokens = added::AddedTokens::read(self, class)?;
         let named_tokens = tokens.named();
         let mut tokenizer = match class.rebuild(self, &named_tokens)? {
             Some(json) => self.parse(&json)?,
@@ -101,7 +155,7 @@ impl TokenizerFiles {
     }
 
     /// The settings with which transformers would give other ids or another text.
-    fn refuse_unsupported(&self, tokenizer: &tokenizers::Tokenizer, config: &Config) -> Result<(), Error> {
+    fn refuse_unsupported(&self, tokenizer: &tokenizers::Tokenizer, config: &ModelConfig) -> Result<(), Error> {
         let is_on = |name: &str| self.settings[name] == true;
         let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
         let cleans_up = !is_bpe || is_on("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output");

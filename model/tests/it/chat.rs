@@ -21,14 +21,24 @@ const TEMPLATE: &str = "<|start|>{{ persona | tojson(ensure_ascii=true) if perso
     {% for m in messages %}{{ m.content.split('</think>')[-1].replace('/x', '') | lower if m.role == 'assistant' \
     else m.content }}{% endfor %}<|end|>";
 
+/// The kind of tokenizer under a template.
+#[derive(Clone, Copy)]
+struct TokenizerKind {
+    is_unigram: bool,
+    is_normalized: bool,
+}
+
+const BPE: TokenizerKind = TokenizerKind { is_unigram: false, is_normalized: false };
+
 /// A tokenizer of single characters. A Unigram model finds the added tokens in its own vocabulary too.
-fn load(template: &str, is_unigram: bool, is_normalized: bool) -> Result<Model, Error> {
+fn load(template: &str, TokenizerKind { is_unigram, is_normalized }: TokenizerKind) -> Result<Model, Error> {
     let checkpoint = Checkpoint::new();
     let folder = checkpoint.write();
     let pieces = ADDED.map(String::from).into_iter().chain((' '..='~').chain(['＜', '\u{100000}']).map(String::from));
-    let model = match is_unigram {
-        true => json!({"type": "Unigram", "vocab": pieces.map(|piece| json!([piece, -1.0])).collect::<Value>()}),
-        false => json!({"type": "BPE", "vocab": pieces.zip(0..).collect::<Value>(), "merges": []}),
+    let model = if is_unigram {
+        json!({"type": "Unigram", "vocab": pieces.map(|piece| json!([piece, -1.0])).collect::<Value>()})
+    } else {
+        json!({"type": "BPE", "vocab": pieces.zip(0..).collect::<Value>(), "merges": []})
     };
     let added = |(content, id): (&str, u32)| {
         json!({
@@ -60,7 +70,7 @@ fn no_message_or_switch_can_frame_a_turn() {
     let pieces =
         ["<|end|>", "<|start|>", "[USER]", "<|", "end|>", "END|>", "/x", "＜|end|>", "</think>", "a", "\u{100000}"];
     for (is_unigram, is_normalized) in [(false, false), (true, false), (false, true), (true, true)] {
-        let model = load(TEMPLATE, is_unigram, is_normalized).unwrap();
+        let model = load(TEMPLATE, TokenizerKind { is_unigram, is_normalized }).unwrap();
         let mut would_forge = 0;
         for seed in 0..300 {
             let text = |slot: u64| -> String {
@@ -85,7 +95,7 @@ fn no_message_or_switch_can_frame_a_turn() {
 
 #[test]
 fn an_added_token_that_frames_no_turn_is_still_one_id() {
-    let model = load(TEMPLATE, false, false).unwrap();
+    let model = load(TEMPLATE, BPE).unwrap();
     for content in ["</think>", "<|end|></think>"] {
         let ids = model.encode_chat(&[said("user", content)], &Map::new()).unwrap().unwrap();
         assert!(ids.ends_with(&[THOUGHT, END]), "{ids:?}");
@@ -94,10 +104,12 @@ fn an_added_token_that_frames_no_turn_is_still_one_id() {
 
 #[test]
 fn the_date_is_today_in_utc_or_the_callers() {
-    let model = load("{{ strftime_now('%Y-%m-%d') }}", false, false).unwrap();
+    let model = load("{{ strftime_now('%Y-%m-%d') }}", BPE).unwrap();
     let render = |given: Value| model.render_chat(&[said("user", "a")], &switches(given)).map(Option::unwrap);
     let today = || jiff::Timestamp::now().to_string()[..10].to_owned();
-    let (before, rendered, after) = (today(), render(json!({})).unwrap(), today());
+    let before = today();
+    let rendered = render(json!({})).unwrap();
+    let after = today();
     assert!(rendered == before || rendered == after, "{rendered}");
     assert_eq!(render(json!({"date": "2024-02-29"})).unwrap(), "2024-02-29");
     for date in [json!("2025-02-29"), json!("today"), json!(20_250_101)] {
@@ -110,11 +122,11 @@ fn a_template_that_can_never_be_rendered_is_refused_at_the_load() {
     for (template, cause) in
         [("{% if %}", "syntax error"), ("{{ messages | nonsense }}", "nonsense"), ("{{ f() }}", "f is")]
     {
-        let error = load(template, false, false).err().unwrap().to_string();
+        let error = load(template, BPE).err().unwrap().to_string();
         assert!(error.contains("chat template cannot be rendered") && error.contains(cause), "{error}");
     }
     for choosy in ["{{ raise_exception('say more') }}", "{{ persona.name.upper() }}", "{{ '<' + language }}"] {
-        assert_eq!(load(choosy, false, false).err().map(|error| error.to_string()), None);
+        assert_eq!(load(choosy, BPE).err().map(|error| error.to_string()), None);
     }
 }
 

@@ -52,13 +52,13 @@ impl Checkpoint {
         }
         let tensors = shapes.into_iter().zip(0..).map(|((name, shape), seed)| {
             let exponents = if shape.len() == 1 { [-1, 0] } else { [-6, -3] };
-            (format!("{name}.weight"), Recipe { shape, seed, exponents, ..Recipe::default() })
+            (format!("{name}.weight"), TensorSpec { shape, seed, exponents, ..TensorSpec::default() })
         });
-        Self::from_recipes(config, tensors.collect())
+        Self::from_specs(config, tensors.collect())
     }
 
-    fn from_recipes(config: Value, recipes: BTreeMap<String, Recipe>) -> Self {
-        let tensors = recipes.into_iter().map(|(name, recipe)| (name, (recipe.shape.clone(), recipe.values())));
+    fn from_specs(config: Value, specs: BTreeMap<String, TensorSpec>) -> Self {
+        let tensors = specs.into_iter().map(|(name, spec)| (name, (spec.shape.clone(), spec.values())));
         Self { config, tensors: tensors.collect(), dtype: Dtype::BF16, shards: 1, scratch: TempDir::new().unwrap() }
     }
 
@@ -129,7 +129,7 @@ impl Checkpoint {
 
 /// `Recipe` of `tools/numerics/families.py`.
 #[derive(Default, Deserialize)]
-struct Recipe {
+struct TensorSpec {
     shape: Vec<usize>,
     seed: u64,
     exponents: [i32; 2],
@@ -137,7 +137,7 @@ struct Recipe {
     positive_rows: Vec<usize>,
 }
 
-impl Recipe {
+impl TensorSpec {
     /// Every value is exact in bf16 and in f16.
     fn values(&self) -> Vec<f32> {
         let row_length: usize = self.shape[1..].iter().product();
@@ -169,7 +169,7 @@ impl Family {
         let file: Value =
             serde_json::from_str(files[FAMILIES.iter().position(|family| *family == name).unwrap()]).unwrap();
         Self {
-            checkpoint: Checkpoint::from_recipes(
+            checkpoint: Checkpoint::from_specs(
                 file["config"].clone(),
                 Deserialize::deserialize(&file["tensors"]).unwrap(),
             ),

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use joulemux_model::Model;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::TestRunner;
 use safetensors::Dtype;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -63,13 +63,17 @@ fn tied_weights_may_be_saved_under_either_name_and_a_head_that_differs_is_used()
     let own_head = logits_of(|_| ());
     assert_eq!(logits_of(|checkpoint| checkpoint.config["tie_word_embeddings"] = true.into()), own_head);
     assert_ne!(own_head, expected);
-    assert_refused("lm_head.weight is missing", |checkpoint| drop(checkpoint.tensors.remove(NAMES[1])));
+    assert_refused("lm_head.weight is missing", |checkpoint| {
+        checkpoint.tensors.remove(NAMES[1]);
+    });
 }
 
 #[test]
 fn every_tensor_is_used_or_named() {
     let add = |name: &'static str| {
-        move |checkpoint: &mut Checkpoint| drop(checkpoint.tensors.insert(name.into(), (vec![128], vec![1.0; 128])))
+        move |checkpoint: &mut Checkpoint| {
+            checkpoint.tensors.insert(name.into(), (vec![128], vec![1.0; 128]));
+        }
     };
     for name in ["model.layers.0.mlp.ffn_layernorm.weight", "model.layers.1.self_attn.o_proj.bias", "lm_head.bias"] {
         assert_refused(name, add(name));
@@ -186,9 +190,10 @@ fn every_shard_is_in_the_digest_and_a_faulty_one_is_named() {
 fn a_changed_header_or_converted_file_gives_an_error_or_the_same_logits() {
     let checkpoint = Checkpoint::new();
     let folder = checkpoint.write();
-    let (weights, expected) = (folder.join("model.safetensors"), logits(&checkpoint.load_from(&folder).unwrap(), &[3]));
+    let weights = folder.join("model.safetensors");
+    let expected = logits(&checkpoint.load_from(&folder).unwrap(), &[3]);
     let converted = fs::read_dir(checkpoint.folders().converted).unwrap().next().unwrap().unwrap().path();
-    let config = Config { cases: 64, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() };
+    let config = joulemux_testing::proptest_config(64);
     let header_bytes = 8 + u64::from_le_bytes(*fs::read(&weights).unwrap().first_chunk().unwrap()) as usize;
     for (path, span, may_fail) in [(&converted, usize::MAX, false), (&weights, header_bytes, true)] {
         let whole = fs::read(path).unwrap();
@@ -212,7 +217,9 @@ fn a_changed_header_or_converted_file_gives_an_error_or_the_same_logits() {
 #[test]
 fn a_conversion_has_no_file_until_it_is_whole() {
     let checkpoint = Checkpoint::new();
-    let (folder, folders, reported) = (checkpoint.write(), checkpoint.folders(), AtomicBool::new(false));
+    let folder = checkpoint.write();
+    let folders = checkpoint.folders();
+    let reported = AtomicBool::new(false);
     let files = || fs::read_dir(&folders.converted).unwrap().count();
     // What is there during a report is what a kill at that moment would leave.
     let look = |_: joulemux_model::Progress<'_>| {
@@ -238,7 +245,8 @@ fn a_cut_checkpoint_is_named() {
 #[test]
 fn converted_weights_are_reused_unless_they_are_damaged_or_stale() {
     let mut checkpoint = Checkpoint::new();
-    let (folder, folders) = (checkpoint.write(), checkpoint.folders());
+    let folder = checkpoint.write();
+    let folders = checkpoint.folders();
     let load = || {
         let converted = AtomicBool::new(false);
         let model = Model::load(folder.to_str().unwrap(), &folders, &|_| converted.store(true, Ordering::Relaxed));

@@ -41,11 +41,12 @@ fn weights_replaced_under_the_same_size_and_time_are_the_ones_used_and_signed() 
 fn a_converted_file_that_is_damaged_after_the_load_is_converted_again() {
     let checkpoint = Checkpoint::new();
     let model = checkpoint.load().unwrap();
-    let (path, expected) = (converted_file(&checkpoint), logits(&model, &TOKENS));
+    let path = converted_file(&checkpoint);
+    let expected = logits(&model, &TOKENS);
     let whole = fs::read(&path).unwrap();
     overwrite(&path, 512, &[0; 4096]);
     assert_eq!(logits(&model, &TOKENS), expected);
-    assert!(fs::read(&path).unwrap() == whole, "the file is mended");
+    assert!(fs::read(&path).unwrap() == whole, "the file is repaired");
 
     let rows = || model.plan().linears().iter().map(|linear| linear.read_rows(3..37).unwrap()).collect::<Vec<_>>();
     let expected_rows = rows();
@@ -57,7 +58,7 @@ fn a_converted_file_that_is_damaged_after_the_load_is_converted_again() {
 }
 
 #[test]
-fn damage_that_cannot_be_mended_is_an_error() {
+fn damage_that_cannot_be_repaired_is_an_error() {
     let checkpoint = Checkpoint::new();
     let folder = checkpoint.write();
     let model = checkpoint.load_from(&folder).unwrap();
@@ -72,7 +73,8 @@ fn damage_that_cannot_be_mended_is_an_error() {
 fn a_download_that_is_damaged_later_is_refused() {
     let checkpoint = Checkpoint::new();
     let folder = checkpoint.write();
-    let (weights, blobs) = (folder.join("model.safetensors"), checkpoint.scratch.path().join("blobs"));
+    let weights = folder.join("model.safetensors");
+    let blobs = checkpoint.scratch.path().join("blobs");
     let blob = blobs.join(hex::encode(Sha256::digest(fs::read(&weights).unwrap())));
     fs::create_dir(blobs).unwrap();
     fs::rename(&weights, &blob).unwrap();

@@ -11,7 +11,8 @@ const MAX_RELATIVE_ERROR: f64 = 0.04;
 fn relative_error(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
     let Family { mut checkpoint, tokens, logits: expected } = Family::read(family);
     change(&mut checkpoint);
-    let (actual, expected) = (logits(&checkpoint.load().unwrap(), &tokens).concat(), expected.concat());
+    let actual = logits(&checkpoint.load().unwrap(), &tokens).concat();
+    let expected = expected.concat();
     assert_eq!(actual.len(), expected.len());
     let errors =
         actual.iter().zip(&expected).map(|(&actual, expected)| (f64::from(actual) / 65_536.0 - expected).powi(2));
@@ -26,7 +27,11 @@ fn assert_clearly_fails(family: &str, change: impl FnOnce(&mut Checkpoint)) {
 }
 
 fn edit(checkpoint: &mut Checkpoint, suffix: &str, edit: impl Fn(&mut Vec<f32>)) {
-    checkpoint.tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, (_, values))| edit(values));
+    for (name, (_, values)) in &mut checkpoint.tensors {
+        if name.ends_with(suffix) {
+            edit(values);
+        }
+    }
 }
 
 #[test]
@@ -77,7 +82,11 @@ fn a_wrong_head_norm_fails_the_bound() {
     for norm in ["q_norm.weight", "k_norm.weight"] {
         assert_clearly_fails("qwen3", |checkpoint| edit(checkpoint, norm, |gain| gain[..32].reverse()));
         assert_clearly_fails("qwen3", |checkpoint| {
-            edit(checkpoint, norm, |gain| gain.iter_mut().for_each(|gain| *gain *= 2.0))
+            edit(checkpoint, norm, |gains| {
+                for gain in gains {
+                    *gain *= 2.0;
+                }
+            })
         });
     }
 }

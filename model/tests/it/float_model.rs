@@ -9,6 +9,12 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+fn add(sums: &mut [f64], terms: &[f64]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += term;
+    }
+}
+
 fn float_logits(checkpoint: &Checkpoint) -> Vec<Vec<f64>> {
     let weight =
         |name: &str| checkpoint.tensors[&format!("{name}.weight")].1.iter().map(|&w| w.into()).collect::<Vec<f64>>();
@@ -26,12 +32,13 @@ fn float_logits(checkpoint: &Checkpoint) -> Vec<Vec<f64>> {
             let [q, k, v] = ["q", "k", "v"].map(|part| linear(&name(&format!("self_attn.{part}_proj")), &normed));
             cache.push((rope(k, position), v));
             let mixed = attend(&rope(q, position), cache);
-            x.iter_mut().zip(linear(&name("self_attn.o_proj"), &mixed)).for_each(|(x, y)| *x += y);
+            add(&mut x, &linear(&name("self_attn.o_proj"), &mixed));
 
             let normed = norm(&name("post_attention_layernorm"), &x);
-            let (gate, up) = (linear(&name("mlp.gate_proj"), &normed), linear(&name("mlp.up_proj"), &normed));
+            let gate = linear(&name("mlp.gate_proj"), &normed);
+            let up = linear(&name("mlp.up_proj"), &normed);
             let gated: Vec<f64> = gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
-            x.iter_mut().zip(linear(&name("mlp.down_proj"), &gated)).for_each(|(x, y)| *x += y);
+            add(&mut x, &linear(&name("mlp.down_proj"), &gated));
         }
         linear("lm_head", &norm("model.norm", &x))
     };
@@ -42,8 +49,10 @@ fn rope(mut heads: Vec<f64>, position: usize) -> Vec<f64> {
     for head in heads.chunks_mut(HEAD_DIM) {
         for i in 0..HEAD_DIM / 2 {
             let (sin, cos) = (position as f64 * 500f64.powf(-2.0 * i as f64 / HEAD_DIM as f64)).sin_cos();
-            let (a, b) = (head[i], head[i + HEAD_DIM / 2]);
-            (head[i], head[i + HEAD_DIM / 2]) = (a * cos - b * sin, b * cos + a * sin);
+            let a = head[i];
+            let b = head[i + HEAD_DIM / 2];
+            head[i] = a * cos - b * sin;
+            head[i + HEAD_DIM / 2] = b * cos + a * sin;
         }
     }
     heads

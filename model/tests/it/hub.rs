@@ -29,7 +29,7 @@ fn cached(checkpoint: &Checkpoint, path: &str) -> PathBuf {
 
 #[track_caller]
 fn assert_fails(result: Result<Vec<Vec<i32>>, String>, causes: &[&str]) -> String {
-    let error = result.map(drop).unwrap_err();
+    let Err(error) = result else { panic!("the load succeeded") };
     assert!(causes.iter().all(|cause| error.contains(cause)), "{error}");
     error
 }
@@ -38,7 +38,8 @@ fn assert_fails(result: Result<Vec<Vec<i32>>, String>, causes: &[&str]) -> Strin
 fn a_model_is_downloaded_into_the_standard_cache_and_then_needs_no_hub() {
     for (shards, file) in [(1, "model.safetensors"), (3, "model-00002-of-00003.safetensors")] {
         let checkpoint = Checkpoint { shards, ..Checkpoint::new() };
-        let (expected, hub) = (Ok(logits(&checkpoint.load().unwrap(), &TOKENS)), Hub::of(checkpoint.write()));
+        let expected = Ok(logits(&checkpoint.load().unwrap(), &TOKENS));
+        let hub = Hub::of(checkpoint.write());
         assert_fails(load(&checkpoint, "owner/name", None), &["HF_HUB_OFFLINE"]);
         assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), expected);
         hub.requests.lock().unwrap().clear();
@@ -54,7 +55,8 @@ fn a_model_is_downloaded_into_the_standard_cache_and_then_needs_no_hub() {
 
 #[test]
 fn a_pinned_revision_gives_that_revisions_weights() {
-    let (new, mut old) = (Checkpoint::new(), Checkpoint::new());
+    let new = Checkpoint::new();
+    let mut old = Checkpoint::new();
     old.tensors.get_mut("lm_head.weight").unwrap().1[0] = 1.0;
     let hub = Hub { old_folder: old.write(), ..Hub::of(new.write()) };
     let [new_logits, old_logits] = [&new, &old].map(|checkpoint| Ok(logits(&checkpoint.load().unwrap(), &TOKENS)));
@@ -93,7 +95,8 @@ fn the_token_goes_to_the_hub_and_not_to_its_storage() {
 
 #[test]
 fn a_name_keeps_its_commit_when_another_tool_follows_the_branch() {
-    let (new, mut old) = (Checkpoint::new(), Checkpoint::new());
+    let new = Checkpoint::new();
+    let mut old = Checkpoint::new();
     old.tensors.get_mut("lm_head.weight").unwrap().1[0] = 1.0;
     let hub = Hub { old_folder: old.write(), ..Hub::of(new.write()) };
     let pinned = load(&new, "owner/name", Some(&Hub { is_behind: true, ..hub.clone() }));
@@ -166,7 +169,8 @@ fn what_an_earlier_run_left_is_checked_before_it_is_used() {
 fn loads_at_the_same_time_download_each_file_once() {
     let checkpoint = Checkpoint::new();
     let hub = Hub::of(checkpoint.write());
-    let (folders, expected) = (Folders { hub_url: Some(hub.serve()), ..checkpoint.folders() }, expected(&checkpoint));
+    let folders = Folders { hub_url: Some(hub.serve()), ..checkpoint.folders() };
+    let expected = expected(&checkpoint);
     std::thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| assert_eq!(load_with(&folders, "owner/name").as_ref(), Ok(&expected)));
@@ -180,14 +184,14 @@ fn a_refusal_that_passes_is_tried_again() {
     let checkpoint = Checkpoint::new();
     fs::write(checkpoint.write().join("generation_config.json"), "{}").unwrap();
     let hub = Hub::of(checkpoint.write());
-    hub.mishaps.lock().unwrap().extend([
+    hub.injected_errors.lock().unwrap().extend([
         ("main/config.json", "429 Too Many Requests"),
         ("generation_config.json", "404 Not Found"),
         ("GET /storage", UNAVAILABLE),
         ("GET /storage", "429 Too Many Requests\r\nRetry-After: 1"),
     ]);
     assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), Ok(expected(&checkpoint)));
-    assert_eq!(hub.mishaps.lock().unwrap().len(), 0);
+    assert_eq!(hub.injected_errors.lock().unwrap().len(), 0);
     assert!(cached(&checkpoint, &format!("snapshots/{COMMIT}/generation_config.json")).exists());
 }
 
@@ -196,7 +200,7 @@ fn a_404_without_a_reason_is_not_remembered() {
     let checkpoint = Checkpoint::new();
     fs::write(checkpoint.write().join("generation_config.json"), "{}").unwrap();
     let hub = Hub::of(checkpoint.write());
-    hub.mishaps.lock().unwrap().extend([("generation_config.json", "404 Not Found"); 2]);
+    hub.injected_errors.lock().unwrap().extend([("generation_config.json", "404 Not Found"); 2]);
     for is_fetched in [false, true] {
         load(&checkpoint, "owner/name", Some(&hub)).unwrap();
         assert_eq!(cached(&checkpoint, &format!("snapshots/{COMMIT}/generation_config.json")).exists(), is_fetched);
@@ -209,7 +213,7 @@ fn another_tools_cache_serves_while_the_hub_is_down() {
     let hub = Hub::of(checkpoint.write());
     let whole = load(&checkpoint, "owner/name", Some(&hub));
     fs::remove_dir_all(cached(&checkpoint, ".no_exist")).unwrap();
-    hub.mishaps.lock().unwrap().extend([("", UNAVAILABLE); 20]);
+    hub.injected_errors.lock().unwrap().extend([("", UNAVAILABLE); 20]);
     hub.requests.lock().unwrap().clear();
     assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), whole);
     assert_eq!(hub.requests_with("").len(), 1, "nothing says whether the model has more files");

@@ -40,7 +40,7 @@ pub(crate) struct Hub {
     /// Puts `main` at [`OLD_COMMIT`].
     pub(crate) is_behind: bool,
     /// A text, and the status and headers that the next request with that text gets instead. Each is used once.
-    pub(crate) mishaps: Arc<Mutex<Vec<(&'static str, &'static str)>>>,
+    pub(crate) injected_errors: Arc<Mutex<Vec<(&'static str, &'static str)>>>,
     /// The head of each request so far.
     pub(crate) requests: Arc<Mutex<Vec<String>>>,
 }
@@ -58,10 +58,12 @@ impl Hub {
     /// A SOCKS5 proxy to ports on 127.0.0.1. Returns its address, and the port of each connection.
     #[allow(dead_code, reason = "a proxy is named in the environment, so only the binary's tests can use one")]
     pub(crate) fn serve_socks() -> (String, mpsc::Receiver<u16>) {
-        let (listener, (sender, ports)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (sender, ports) = mpsc::channel();
         let url = format!("socks5://{}", listener.local_addr().unwrap());
         let relay = move |mut client: TcpStream| {
-            let (mut greeting, mut request) = ([0; 3], [0; 10]);
+            let mut greeting = [0; 3];
+            let mut request = [0; 10];
             client.read_exact(&mut greeting)?;
             client.write_all(&[5, 0])?;
             client.read_exact(&mut request)?;
@@ -69,11 +71,16 @@ impl Hub {
             sender.send(port).unwrap();
             let mut server = TcpStream::connect(("127.0.0.1", port))?;
             client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
-            let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
+            let mut from_client = client.try_clone()?;
+            let mut to_server = server.try_clone()?;
             std::thread::spawn(move || io::copy(&mut from_client, &mut to_server));
             io::copy(&mut server, &mut client)
         };
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|client| drop(relay(client))));
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let _ = relay(client);
+            }
+        });
         (url, ports)
     }
 
@@ -83,10 +90,13 @@ impl Hub {
 
     /// The hub knows the address of its storage; the storage host needs none.
     fn listen(&self, storage_url: Option<String>) -> String {
-        let (listener, hub) = (TcpListener::bind("127.0.0.1:0").unwrap(), self.clone());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub = self.clone();
         let url = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || {
-            listener.incoming().for_each(|connection| hub.answer(connection.unwrap(), storage_url.as_deref()));
+            for connection in listener.incoming() {
+                hub.answer(connection.unwrap(), storage_url.as_deref());
+            }
         });
         url
     }
@@ -95,16 +105,20 @@ impl Hub {
         let lines = BufReader::new(&connection).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
         let head = lines.collect::<Vec<_>>().join("\n");
         self.requests.lock().unwrap().push(head.clone());
-        let mishap = self.mishaps.lock().unwrap().extract_if(.., |(text, _)| head.contains(*text)).next();
+        let injected = self.injected_errors.lock().unwrap().extract_if(.., |(text, _)| head.contains(*text)).next();
         let (mut status, mut body) =
-            mishap.map_or_else(|| self.route(&head, storage_url), |(_, status)| (status.into(), Vec::new()));
+            injected.map_or_else(|| self.route(&head, storage_url), |(_, status)| (status.into(), Vec::new()));
         let last_weights = ["/model.safetensors ", "3-of-00003.safetensors "].iter().any(|name| head.contains(name));
         let fault = if last_weights && storage_url.is_none() { self.fault } else { Fault::None };
         let range = head.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
-        if let Some(first) = range.filter(|_| status.starts_with("200") && fault != Fault::CutWithoutRanges) {
-            status = match first < body.len() {
-                true => format!("206 Partial\r\nContent-Range: bytes {first}-{}/{}", body.len() - 1, body.len()),
-                false => "416 Range Not Satisfiable".into(),
+        if let Some(first) = range
+            && status.starts_with("200")
+            && fault != Fault::CutWithoutRanges
+        {
+            status = if first < body.len() {
+                format!("206 Partial\r\nContent-Range: bytes {first}-{}/{}", body.len() - 1, body.len())
+            } else {
+                "416 Range Not Satisfiable".into()
             };
             body.drain(..body.len().min(first));
         }
@@ -148,12 +162,14 @@ impl Hub {
         };
         let etag: String = Sha256::digest(&file).iter().map(|byte| format!("{byte:02x}")).collect();
         let names = format!("X-Repo-Commit: {commit}\r\nX-Linked-Etag: \"{etag}\"");
-        match storage_url.filter(|_| path[1] == "owner") {
-            Some(url) if name.ends_with(".safetensors") => {
+        match storage_url {
+            Some(url) if path[1] == "owner" && name.ends_with(".safetensors") => {
                 refuse(&format!("302 Found\r\nLocation: {url}/storage/{commit}/{name}\r\n{names}"))
             }
-            Some(_) => refuse(&format!("307 Temporary Redirect\r\nLocation: /cache/{commit}/{name}")),
-            None => (format!("200 OK\r\n{names}"), file),
+            Some(_) if path[1] == "owner" => {
+                refuse(&format!("307 Temporary Redirect\r\nLocation: /cache/{commit}/{name}"))
+            }
+            _ => (format!("200 OK\r\n{names}"), file),
         }
     }
 }

@@ -1,7 +1,5 @@
 //! The real model. It is downloaded only when `JOULEMUX_TEST_REQUIRE` names `model`.
 
-use std::io::Write;
-
 use joulemux_model::{Error, Folders, Message, Model};
 use sha2::{Digest, Sha256};
 
@@ -9,12 +7,16 @@ use crate::checkpoint::logits;
 
 #[test]
 fn smollm2_gives_its_committed_logits() {
-    let required = std::env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default().split(',').any(|name| name == "model");
-    let folders = Folders::from_env();
-    let folders = Folders { hub_url: folders.hub_url.clone().filter(|_| required), hub_token: None, ..folders };
+    let mut folders = Folders { hub_token: None, ..Folders::from_env() };
+    if !joulemux_testing::is_required("model") {
+        folders.hub_url = None;
+    }
     let model = match Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", &folders, &|_| ()) {
-        Err(Error::NotFound(_)) if !required => {
-            let _ = writeln!(std::io::stderr(), "skipped: SmolLM2-135M-Instruct is not in the Hugging Face cache");
+        Err(Error::NotFound(cause)) => {
+            joulemux_testing::skip(
+                "model",
+                format_args!("SmolLM2-135M-Instruct is not in the Hugging Face cache: {cause}"),
+            );
             return;
         }
         loaded => loaded.unwrap(),

@@ -26,9 +26,12 @@ fn the_sampler_draws_its_committed_tokens() {
 
 #[test]
 fn draws_follow_the_softmax_of_the_logits() {
-    let (logits, sampler) = ([0, 1 << 16, i32::MIN + 1, 2 << 16], Sampler::new(0.5, 0, 1.0, 1).unwrap());
+    let logits = [0, 1 << 16, i32::MIN + 1, 2 << 16];
+    let sampler = Sampler::new(0.5, 0, 1.0, 1).unwrap();
     let mut counts = [0.0; 4];
-    (0..100_000).for_each(|position| counts[sampler.sample(&logits, position) as usize] += 1e-5);
+    for position in 0..100_000 {
+        counts[sampler.sample(&logits, position) as usize] += 1e-5;
+    }
     let total = 1.0 + 2f64.exp() + 4f64.exp();
     for (count, weight) in counts.into_iter().zip([1.0, 2f64.exp(), 0.0, 4f64.exp()]) {
         assert!((count - weight / total).abs() < 0.004, "{counts:?}");
@@ -142,7 +145,8 @@ fn a_stop_string_never_leaks_and_what_only_starts_one_is_released() {
 
 #[test]
 fn any_bytes_stream_as_their_whole_text_up_to_its_first_stop() {
-    let (alphabet, stops) = (b"ab\xC3\xA9\xF0\x9F\x98\x80\xFF", ["aab", "éb", "b\u{FFFD}é"]);
+    let alphabet = b"ab\xC3\xA9\xF0\x9F\x98\x80\xFF";
+    let stops = ["aab", "éb", "b\u{FFFD}é"];
     let mut stopped = 0;
     for seed in 0..3000 {
         let bytes: Vec<u8> = (0..40).map(|i| alphabet[random64(seed, i) as usize % alphabet.len()]).collect();

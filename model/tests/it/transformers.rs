@@ -1,6 +1,5 @@
 //! Token ids, decoded text and rendered prompts against transformers itself, over seeded folders.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
@@ -43,12 +42,9 @@ struct ChatCase {
 
 #[test]
 fn seeded_folders_give_the_ids_texts_and_prompts_of_transformers() {
-    let is_required =
-        env::var("JOULEMUX_TEST_REQUIRE").unwrap_or_default().split(',').any(|name| name == "transformers");
     let find = "from importlib.metadata import version; version('jinja2'); assert version('transformers') >= '5.27'";
-    if !is_required && !Command::new("python3").args(["-c", find]).output().is_ok_and(|output| output.status.success())
-    {
-        let _ = writeln!(std::io::stderr(), "skipped: python3 has no transformers 5");
+    if !Command::new("python3").args(["-c", find]).output().is_ok_and(|output| output.status.success()) {
+        joulemux_testing::skip("transformers", "python3 has no transformers 5");
         return;
     }
     let count = env::var("JOULEMUX_TEST_FOLDERS").map_or(FOLDERS, |count| count.parse().unwrap());
@@ -83,7 +79,10 @@ fn compare(model: &Model, expected: &Expected) -> Result<(), String> {
     for TextCase { text, ids, decoded } in &expected.texts {
         same(&format!("the ids of {text:?}"), &model.encode(text).map_err(|error| error.to_string())?, ids)?;
         let spelled = model.decode(ids);
-        let answer = spelled.strip_prefix(' ').filter(|_| model.drops_leading_space()).unwrap_or(&spelled);
+        let answer = match spelled.strip_prefix(' ') {
+            Some(rest) if model.drops_leading_space() => rest,
+            _ => &spelled,
+        };
         same(&format!("the text of {ids:?}"), answer, decoded)?;
     }
     for ChatCase { messages, switches, prompt, ids, error } in &expected.chats {

@@ -4,7 +4,7 @@ use joulemux_kernels::decode::{Norm, Scale};
 use joulemux_kernels::fixed::{hadamard, pack};
 
 /// Rotates a Q32 row and rounds it to int8. The scale includes `factor_q60`.
-pub(crate) fn row(weights: &mut [i64], factor_q60: i128, out: &mut [i8]) -> Scale {
+pub(super) fn row(weights: &mut [i64], factor_q60: i128, out: &mut [i8]) -> Scale {
     hadamard(weights);
     let largest = weights.iter().map(|weight| weight.unsigned_abs()).max().unwrap_or(0);
     let step = largest.div_ceil(127).max(1) as i64;
@@ -23,7 +23,7 @@ pub(crate) fn row(weights: &mut [i64], factor_q60: i128, out: &mut [i8]) -> Scal
 }
 
 /// An RMSNorm from its Q32 gain.
-pub(crate) fn norm(gain: &[i64], epsilon: u64) -> Norm {
+pub(super) fn norm(gain: &[i64], epsilon: u64) -> Norm {
     let root_width_q24 = ((gain.len() as u64) << 48).isqrt() as i64;
     let (gain, first_shift) = pack(gain, 30, 0);
     let (gain, second_shift) = pack(&gain.iter().map(|gain| gain * root_width_q24).collect::<Vec<_>>(), 23, 0);

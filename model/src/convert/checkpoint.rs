@@ -17,33 +17,34 @@ use crate::files::refuse_lfs_pointer;
 use crate::{Error, shards};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
-/// Whole files and tensors are read in pieces of this size.
-const PIECE_BYTES: u64 = 1 << 20;
+/// Whole files and tensors are read in chunks of this size.
+const CHUNK_BYTES: u64 = 1 << 20;
 /// How many unused tensors a refusal names.
-const NAMED_TENSORS: usize = 8;
+const MAX_NAMED_TENSORS: usize = 8;
 /// Weights are below 2^14, so that a rotated Q32 row stays far inside 64 bits.
 const MAX_EXPONENT: i32 = 13;
 
-pub(crate) struct Checkpoint {
+pub(super) struct ModelCheckpoint {
     folder: PathBuf,
     /// Sorted by name.
     shards: Vec<Shard>,
-    tensors: BTreeMap<String, Tensor>,
+    tensors: BTreeMap<String, TensorUse>,
 }
 
-struct Tensor {
+struct TensorUse {
     shard: usize,
     is_used: AtomicBool,
 }
 
-impl Checkpoint {
-    pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
+impl ModelCheckpoint {
+    pub(super) fn open(folder: &Path) -> Result<Self, Error> {
         let shards = shards::files(folder)?.into_iter().map(|name| Shard::open(folder, name));
-        let (shards, mut tensors) = (shards.collect::<Result<Vec<_>, _>>()?, BTreeMap::new());
+        let shards = shards.collect::<Result<Vec<_>, _>>()?;
+        let mut tensors = BTreeMap::new();
         for (index, shard) in shards.iter().enumerate() {
             for name in shard.metadata.offset_keys() {
                 // So the shards alone decide the answers, and the digest need not cover their index.
-                if let Some(other) = tensors.insert(name.clone(), Tensor { shard: index, is_used: false.into() }) {
+                if let Some(other) = tensors.insert(name.clone(), TensorUse { shard: index, is_used: false.into() }) {
                     let detail = format!("the tensor {name} is also in {}", shards[other.shard].name);
                     return Err(Error::malformed(&shard.path, detail));
                 }
@@ -54,38 +55,40 @@ impl Checkpoint {
 
     /// A hash of all names and bytes, which is quick enough to take at every load. Sizes and times would
     /// not show a file that was damaged, or replaced by a tool that keeps them.
-    pub(crate) fn fingerprint(&self) -> Result<blake3::Hash, Error> {
+    pub(super) fn fingerprint(&self) -> Result<blake3::Hash, Error> {
         let mut fingerprint = blake3::Hasher::new();
         for shard in &self.shards {
-            let hash = |piece| Ok(blake3::hash(&shard.piece(0..shard.file_bytes, piece)?).into());
-            let pieces = (0..shard.file_bytes.div_ceil(PIECE_BYTES)).into_par_iter();
-            let hashes: Vec<[u8; 32]> = pieces.map(hash).collect::<Result<_, Error>>()?;
+            let hash = |chunk| Ok(blake3::hash(&shard.chunk(0..shard.file_bytes, chunk)?).into());
+            let chunks = (0..shard.file_bytes.div_ceil(CHUNK_BYTES)).into_par_iter();
+            let hashes: Vec<[u8; 32]> = chunks.map(hash).collect::<Result<_, Error>>()?;
             fingerprint.update(format!("{} {}\n", shard.name, shard.file_bytes).as_bytes());
             fingerprint.update(hashes.as_flattened());
         }
         Ok(fingerprint.finalize())
     }
 
-    pub(crate) fn refuse_change_since(&self, fingerprint: blake3::Hash) -> Result<(), Error> {
+    pub(super) fn refuse_change_since(&self, fingerprint: blake3::Hash) -> Result<(), Error> {
         if self.fingerprint()? != fingerprint {
             return Err(Error::malformed(&self.folder, "the weights changed while they were converted; try again"));
         }
         Ok(())
     }
 
-    pub(crate) fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
     }
 
     /// Whether two tensors have the same type, shape and bytes. Both then count as used.
-    pub(crate) fn is_copy(&self, name: &str, other_name: &str) -> Result<bool, Error> {
-        let (shard, other_shard) = (self.shard_of(name)?, self.shard_of(other_name)?);
-        let ((info, span), (other_info, other_span)) = (shard.locate(name), other_shard.locate(other_name));
-        if (info.dtype, &info.shape) != (other_info.dtype, &other_info.shape) {
+    pub(super) fn is_copy(&self, name: &str, other_name: &str) -> Result<bool, Error> {
+        let shard = self.shard_of(name)?;
+        let other_shard = self.shard_of(other_name)?;
+        let (info, span) = shard.locate(name);
+        let (other_info, other_span) = other_shard.locate(other_name);
+        if info.dtype != other_info.dtype || info.shape != other_info.shape {
             return Ok(false);
         }
-        for piece in 0..(span.end - span.start).div_ceil(PIECE_BYTES) {
-            if shard.piece(span.clone(), piece)? != other_shard.piece(other_span.clone(), piece)? {
+        for chunk in 0..(span.end - span.start).div_ceil(CHUNK_BYTES) {
+            if shard.chunk(span.clone(), chunk)? != other_shard.chunk(other_span.clone(), chunk)? {
                 return Ok(false);
             }
         }
@@ -93,16 +96,16 @@ impl Checkpoint {
     }
 
     /// A tensor that nothing has read belongs to a step that the plan lacks, so the answers would be wrong.
-    pub(crate) fn refuse_unused(&self) -> Result<(), Error> {
+    pub(super) fn refuse_unused(&self) -> Result<(), Error> {
         // Older checkpoints saved RoPE's frequencies, which follow from the config.
-        let is_unused = |(name, tensor): &(&String, &Tensor)| {
+        let is_unused = |(name, tensor): &(&String, &TensorUse)| {
             !tensor.is_used.load(Ordering::Relaxed) && !name.ends_with(".inv_freq")
         };
         let unused: Vec<&str> = self.tensors.iter().filter(is_unused).map(|(name, _)| &**name).collect();
         if unused.is_empty() {
             return Ok(());
         }
-        let (named, others) = unused.split_at(unused.len().min(NAMED_TENSORS));
+        let (named, others) = unused.split_at(unused.len().min(MAX_NAMED_TENSORS));
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
         Err(Error::Unsupported(format!(
             "the model has tensors that its config.json has no use for, so it would give wrong answers: {}{others}",
@@ -111,7 +114,7 @@ impl Checkpoint {
     }
 
     /// The SHA-256 of the one file, or of what `sha256sum` prints for the shards.
-    pub(crate) fn sha256(&self) -> Result<[u8; 32], Error> {
+    pub(super) fn sha256(&self) -> Result<[u8; 32], Error> {
         if let [shard] = &self.shards[..] {
             return shard.sha256();
         }
@@ -121,7 +124,7 @@ impl Checkpoint {
     }
 
     /// A range of the values of a tensor, which must have this shape.
-    pub(crate) fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
+    pub(super) fn read(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Vec<i64>, Error> {
         self.shard_of(name)?.read(name, shape, values)
     }
 
@@ -175,17 +178,17 @@ impl Shard {
         (info, self.data_start + info.data_offsets.0 as u64..self.data_start + info.data_offsets.1 as u64)
     }
 
-    fn piece(&self, span: Range<u64>, index: u64) -> Result<Vec<u8>, Error> {
-        let start = span.start + index * PIECE_BYTES;
-        let mut bytes = vec![0; PIECE_BYTES.min(span.end - start) as usize];
+    fn chunk(&self, span: Range<u64>, index: u64) -> Result<Vec<u8>, Error> {
+        let start = span.start + index * CHUNK_BYTES;
+        let mut bytes = vec![0; CHUNK_BYTES.min(span.end - start) as usize];
         self.file.read_exact_at(&mut bytes, start).map_err(Error::file(&self.path))?;
         Ok(bytes)
     }
 
     fn sha256(&self) -> Result<[u8; 32], Error> {
         let mut digest = Sha256::new();
-        for piece in 0..self.file_bytes.div_ceil(PIECE_BYTES) {
-            digest.update(self.piece(0..self.file_bytes, piece)?);
+        for chunk in 0..self.file_bytes.div_ceil(CHUNK_BYTES) {
+            digest.update(self.chunk(0..self.file_bytes, chunk)?);
         }
         let digest = digest.finalize();
         // The Hugging Face cache names a large file after its SHA-256, which shows damage since its download.
@@ -260,7 +263,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded_cases())]
+        #![proptest_config(joulemux_testing::proptest_config(1024))]
 
         #[test]
         fn any_f32_is_rounded_to_q32_or_refused(bits: u32) {

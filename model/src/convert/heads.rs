@@ -4,19 +4,21 @@ use joulemux_kernels::decode::HeadStage;
 use joulemux_kernels::fixed::{bit_length, round_shift};
 use joulemux_kernels::tables::{LOG2_E, ONE};
 
-use crate::checkpoint::Checkpoint;
-use crate::config::{Config, Family};
-use crate::{Error, quantize};
+use super::checkpoint::ModelCheckpoint;
+use super::quantize;
+use crate::Error;
+use crate::config::{Family, ModelConfig};
 
 /// `log2(e) / sqrt(head_dim)` in Q60. The queries absorb it, so that scores are in base 2.
-pub(crate) fn score_factor(head_dim: usize) -> i128 {
+pub(super) fn score_factor(head_dim: usize) -> i128 {
     // The largest head size, 256, would overflow in Q120.
     let root_q60 = (head_dim as u128).checked_mul(1 << 120).map_or(16 << 60, u128::isqrt);
     (((LOG2_E as u128) << 60) / root_q60) as i128
 }
 
-pub(crate) fn stage(checkpoint: &Checkpoint, config: &Config, layer: usize) -> Result<HeadStage, Error> {
-    let (shape, score_factor) = (&config.shape, score_factor(config.shape.head_dim));
+pub(super) fn stage(checkpoint: &ModelCheckpoint, config: &ModelConfig, layer: usize) -> Result<HeadStage, Error> {
+    let shape = &config.shape;
+    let score_factor = score_factor(config.shape.head_dim);
     let read = |name: &str, width: usize, factor_q60: i128| {
         let values = checkpoint.read(&format!("model.layers.{layer}.self_attn.{name}"), &[width], 0..width)?;
         Ok::<Vec<i64>, Error>(values.into_iter().map(|value| ((i128::from(value) * factor_q60) >> 60) as i64).collect())
@@ -61,7 +63,8 @@ fn balance(query: &mut [i64], key: &mut [i64]) {
 mod tests {
     #[test]
     fn balancing_evens_out_each_pair_and_keeps_its_products() {
-        let (mut query, mut key) = ([1, 256, -2, 64].map(|gain| gain << 20), [512, 1, 8, -4].map(|gain| gain << 20));
+        let mut query = [1, 256, -2, 64].map(|gain| gain << 20);
+        let mut key = [512, 1, 8, -4].map(|gain| gain << 20);
         super::balance(&mut query, &mut key);
         assert_eq!(query, [16, 32, -32, 8].map(|gain| gain << 20));
         assert_eq!(key, [64, 16, 1, -64].map(|gain| gain << 19));

@@ -11,58 +11,58 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use joulemux_kernels::decode::WeightSource;
 use rayon::prelude::*;
 
-use crate::checkpoint::Checkpoint;
-use crate::recipe::{BLOCK_ROWS, Recipe};
+use super::checkpoint::ModelCheckpoint;
+use super::matrices::{BLOCK_ROWS, MatrixSpec};
 
 /// Reading, not mapping, keeps the file out of the memory of a process that packs its own copy.
-pub(super) struct Files {
+pub(super) struct CacheFiles {
     converted: File,
     path: PathBuf,
     /// Kept open to convert a damaged block again.
-    checkpoint: Checkpoint,
+    checkpoint: ModelCheckpoint,
     warning: Once,
 }
 
-impl Files {
-    pub(super) fn new(converted: File, path: PathBuf, checkpoint: Checkpoint) -> Self {
+impl CacheFiles {
+    pub(super) fn new(converted: File, path: PathBuf, checkpoint: ModelCheckpoint) -> Self {
         Self { converted, path, checkpoint, warning: Once::new() }
     }
 }
 
 /// Where a matrix lies in the file, and what it held.
-pub(super) struct Matrix {
+pub(super) struct MatrixExtent {
     start: u64,
     pub(super) block_hashes: Vec<[u8; 32]>,
 }
 
-impl Matrix {
-    pub(super) fn hash(file: &File, start: u64, recipe: &Recipe) -> io::Result<Self> {
+impl MatrixExtent {
+    pub(super) fn hash(file: &File, start: u64, spec: &MatrixSpec) -> io::Result<Self> {
         let hash = |block| {
-            let span = span(recipe, block);
+            let span = span(spec, block);
             let mut bytes = vec![0; span.len()];
             file.read_exact_at(&mut bytes, start + span.start as u64)?;
             Ok(blake3::hash(&bytes).into())
         };
-        Ok(Self { start, block_hashes: (0..recipe.blocks()).into_par_iter().map(hash).collect::<io::Result<_>>()? })
+        Ok(Self { start, block_hashes: (0..spec.blocks()).into_par_iter().map(hash).collect::<io::Result<_>>()? })
     }
 }
 
 /// The offsets of a block's values in its matrix.
-fn span(recipe: &Recipe, block: usize) -> Range<usize> {
-    block * BLOCK_ROWS * recipe.inputs..recipe.outputs().min((block + 1) * BLOCK_ROWS) * recipe.inputs
+fn span(spec: &MatrixSpec, block: usize) -> Range<usize> {
+    block * BLOCK_ROWS * spec.inputs..spec.outputs().min((block + 1) * BLOCK_ROWS) * spec.inputs
 }
 
-pub(super) struct MatrixValues {
-    pub(super) files: Arc<Files>,
-    pub(super) recipe: Recipe,
-    pub(super) matrix: Matrix,
+pub(super) struct CachedWeights {
+    pub(super) files: Arc<CacheFiles>,
+    pub(super) spec: MatrixSpec,
+    pub(super) matrix: MatrixExtent,
 }
 
-impl WeightSource for MatrixValues {
+impl WeightSource for CachedWeights {
     fn read(&self, mut offset: usize, mut values: &mut [i8]) -> io::Result<()> {
         while !values.is_empty() {
-            let block = offset / (BLOCK_ROWS * self.recipe.inputs);
-            let span = span(&self.recipe, block);
+            let block = offset / (BLOCK_ROWS * self.spec.inputs);
+            let span = span(&self.spec, block);
             let (wanted, rest) = values.split_at_mut(values.len().min(span.end - offset));
             if wanted.len() == span.len() {
                 self.read_block(block, wanted)?;
@@ -78,27 +78,27 @@ impl WeightSource for MatrixValues {
     }
 }
 
-impl MatrixValues {
-    /// Mending takes no lock and no thread, since fabrics read from the threads of their own pools.
+impl CachedWeights {
+    /// A repair takes no lock and no thread, since fabrics read from the threads of their own pools.
     fn read_block(&self, block: usize, values: &mut [i8]) -> io::Result<()> {
-        let Files { converted, path, checkpoint, warning } = &*self.files;
-        let position = self.matrix.start + span(&self.recipe, block).start as u64;
-        let is_sound = |values: &[i8]| blake3::hash(cast_slice(values)) == self.matrix.block_hashes[block];
-        if converted.read_exact_at(cast_slice_mut(values), position).is_ok() && is_sound(values) {
+        let CacheFiles { converted, path, checkpoint, warning } = &*self.files;
+        let position = self.matrix.start + span(&self.spec, block).start as u64;
+        let is_intact = |values: &[i8]| blake3::hash(cast_slice(values)) == self.matrix.block_hashes[block];
+        if converted.read_exact_at(cast_slice_mut(values), position).is_ok() && is_intact(values) {
             return Ok(());
         }
-        let again = self.recipe.convert(checkpoint, block).ok().filter(|(again, _)| is_sound(again));
+        let again = self.spec.convert(checkpoint, block).ok().filter(|(again, _)| is_intact(again));
         let Some((again, _)) = again else {
             let detail = "is damaged, and the model's own files have changed too; load the model again";
             return Err(io::Error::new(io::ErrorKind::InvalidData, format!("{} {detail}", path.display())));
         };
         values.copy_from_slice(&again);
-        // A file that cannot be mended only costs this conversion at each read.
-        let mended =
+        // A file that cannot be repaired only costs this conversion at each read.
+        let repaired =
             File::options().write(true).open(path).and_then(|file| file.write_all_at(cast_slice(values), position));
         warning.call_once(|| {
             let path = path.display();
-            tracing::warn!(%path, mended = mended.is_ok(), "converted weights were damaged, and were converted again");
+            tracing::warn!(%path, mended = repaired.is_ok(), "converted weights were damaged, and were converted again");
         });
         Ok(())
     }

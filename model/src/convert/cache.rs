@@ -4,8 +4,6 @@
 //! checksum: the BLAKE3 of all that, with each block of rows replaced by its own BLAKE3. It appears
 //! whole or not at all. It is checked when it is opened, and a block again whenever a fabric reads it.
 
-mod values;
-
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
@@ -15,67 +13,69 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use joulemux_kernels::ARITHMETIC_VERSION;
 use joulemux_kernels::decode::{Linear, Scale};
+use joulemux_util::fs::parent_dir;
+use joulemux_util::thread::thread_name;
 use rayon::prelude::*;
 
-use self::values::{Files, Matrix, MatrixValues};
-use crate::checkpoint::Checkpoint;
-use crate::config::Config;
-use crate::draft::{Draft, folder_of};
-use crate::model::sha256_hex;
-use crate::recipe::Recipe;
+use super::cached_weights::{CacheFiles, CachedWeights, MatrixExtent};
+use super::checkpoint::ModelCheckpoint;
+use super::matrices::MatrixSpec;
+use crate::config::ModelConfig;
+use crate::digests::sha256_hex;
+use crate::files::{commit_to_cache, create_in_cache};
 use crate::{Error, Progress};
 
 /// Conversion works on this many blocks at a time, so that it needs little memory.
 const BLOCKS_PER_BATCH: usize = 64;
 
-pub(crate) struct Converted {
-    pub(crate) linears: Vec<Linear>,
-    pub(crate) source_sha256: [u8; 32],
+pub(super) struct ConvertedWeights {
+    pub(super) linears: Vec<Linear>,
+    pub(super) source_sha256: [u8; 32],
 }
 
-/// One matrix for each recipe, from the cache or else converted into it.
-pub(crate) fn open(
+/// One matrix for each spec, from the cache or else converted into it.
+pub(super) fn open(
     folder: &Path,
-    checkpoint: Checkpoint,
-    recipes: Vec<Recipe>,
-    config: &Config,
+    checkpoint: ModelCheckpoint,
+    specs: Vec<MatrixSpec>,
+    config: &ModelConfig,
     progress: &(dyn Fn(Progress<'_>) + Sync),
-) -> Result<Converted, Error> {
-    let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| "jmx-convert".into()).build();
+) -> Result<ConvertedWeights, Error> {
+    let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| thread_name("convert")).build();
     let pool = pool.map_err(|error| Error::file(folder)(io::Error::other(error)))?;
     let fingerprint = pool.install(|| checkpoint.fingerprint())?;
-    let key = format!("{ARITHMETIC_VERSION} {} {} {fingerprint}", config.digest, recipes.len());
+    let key = format!("{ARITHMETIC_VERSION} {} {} {fingerprint}", config.digest, specs.len());
     let path = folder.join(format!("{}.bin", sha256_hex(key.as_bytes())));
     // Missing or damaged, it is only a cache.
-    let Checked { file, matrices, source_sha256 } = pool.install(|| {
-        check(&path, &recipes).or_else(|_| {
-            write(&path, &checkpoint, fingerprint, &recipes, progress)?;
-            check(&path, &recipes).map_err(Error::file(&path))
+    let VerifiedCache { file, matrices, source_sha256 } = pool.install(|| {
+        check(&path, &specs).or_else(|_| {
+            write(&path, &checkpoint, fingerprint, &specs, progress)?;
+            check(&path, &specs).map_err(Error::file(&path))
         })
     })?;
-    let files = Arc::new(Files::new(file, path, checkpoint));
-    let linear = |(recipe, (matrix, scales)): (Recipe, _)| {
-        let inputs = recipe.inputs;
-        Linear { inputs, scales, source: Arc::new(MatrixValues { files: Arc::clone(&files), recipe, matrix }) }
+    let files = Arc::new(CacheFiles::new(file, path, checkpoint));
+    let linear = |(spec, (matrix, scales)): (MatrixSpec, _)| {
+        let inputs = spec.inputs;
+        Linear { inputs, scales, source: Arc::new(CachedWeights { files: Arc::clone(&files), spec, matrix }) }
     };
-    Ok(Converted { linears: recipes.into_iter().zip(matrices).map(linear).collect(), source_sha256 })
+    Ok(ConvertedWeights { linears: specs.into_iter().zip(matrices).map(linear).collect(), source_sha256 })
 }
 
-struct Checked {
+struct VerifiedCache {
     file: File,
-    matrices: Vec<(Matrix, Vec<Scale>)>,
+    matrices: Vec<(MatrixExtent, Vec<Scale>)>,
     source_sha256: [u8; 32],
 }
 
-fn check(path: &Path, recipes: &[Recipe]) -> io::Result<Checked> {
+fn check(path: &Path, specs: &[MatrixSpec]) -> io::Result<VerifiedCache> {
     let file = File::open(path)?;
     let mut checksum = blake3::Hasher::new();
     let mut matrices = Vec::new();
     let mut start = 0;
-    for recipe in recipes {
-        let matrix = Matrix::hash(&file, start, recipe)?;
-        start += (recipe.outputs() * recipe.inputs) as u64;
-        let mut scales = vec![Scale { multiplier: 0, shift: 0 }; recipe.outputs()];
+    for spec in specs {
+        let matrix = MatrixExtent::hash(&file, start, spec)?;
+        start += (spec.outputs() * spec.inputs) as u64;
+        let mut scales = vec![Scale { multiplier: 0, shift: 0 }; spec.outputs()];
         file.read_exact_at(cast_slice_mut(&mut scales), start)?;
         start += size_of_val(&scales[..]) as u64;
         checksum.update(matrix.block_hashes.as_flattened()).update(cast_slice(&scales));
@@ -87,47 +87,48 @@ fn check(path: &Path, recipes: &[Recipe]) -> io::Result<Checked> {
     if checksum.update(&source_sha256).finalize() != expected {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the checksum does not match"));
     }
-    Ok(Checked { file, matrices, source_sha256 })
+    Ok(VerifiedCache { file, matrices, source_sha256 })
 }
 
 fn write(
     path: &Path,
-    checkpoint: &Checkpoint,
+    checkpoint: &ModelCheckpoint,
     fingerprint: blake3::Hash,
-    recipes: &[Recipe],
+    specs: &[MatrixSpec],
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<(), Error> {
-    let draft = Draft::of(path).map_err(|error| {
+    let file = create_in_cache(path).map_err(|error| {
         let fix = format!("{error}; set JOULEMUX_CACHE to a folder that can hold converted models");
-        Error::file(folder_of(path))(io::Error::new(error.kind(), fix))
+        Error::file(parent_dir(path))(io::Error::new(error.kind(), fix))
     })?;
-    let mut file = BufWriter::with_capacity(1 << 20, draft);
+    let mut file = BufWriter::with_capacity(1 << 20, file);
     let mut append = |bytes: &[u8]| file.write_all(bytes).map_err(Error::file(path));
     let (checksum, source_sha256) =
-        rayon::join(|| write_matrices(&mut append, checkpoint, recipes, progress), || checkpoint.sha256());
-    let (mut checksum, source_sha256) = (checksum?, source_sha256?);
+        rayon::join(|| write_matrices(&mut append, checkpoint, specs, progress), || checkpoint.sha256());
+    let mut checksum = checksum?;
+    let source_sha256 = source_sha256?;
     checkpoint.refuse_change_since(fingerprint)?;
     append(&source_sha256)?;
     append(checksum.update(&source_sha256).finalize().as_bytes())?;
-    let publish = || file.into_inner().map_err(io::IntoInnerError::into_error)?.publish();
-    publish().map_err(Error::file(path))
+    let file = file.into_inner().map_err(|error| Error::file(path)(error.into_error()))?;
+    commit_to_cache(file).map_err(Error::file(path))
 }
 
 /// Returns the checksum so far.
 fn write_matrices(
     append: &mut impl FnMut(&[u8]) -> Result<(), Error>,
-    checkpoint: &Checkpoint,
-    recipes: &[Recipe],
+    checkpoint: &ModelCheckpoint,
+    specs: &[MatrixSpec],
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<blake3::Hasher, Error> {
     let mut checksum = blake3::Hasher::new();
-    let total_bytes = recipes.iter().map(|recipe| (recipe.outputs() * recipe.inputs) as u64).sum();
+    let total_bytes = specs.iter().map(|spec| (spec.outputs() * spec.inputs) as u64).sum();
     let mut done_bytes = 0;
-    for recipe in recipes {
+    for spec in specs {
         let mut scales = Vec::new();
-        for first in (0..recipe.blocks()).step_by(BLOCKS_PER_BATCH) {
-            let batch = (first..recipe.blocks().min(first + BLOCKS_PER_BATCH)).into_par_iter();
-            let blocks: Vec<_> = batch.map(|block| recipe.convert(checkpoint, block)).collect::<Result<_, _>>()?;
+        for first in (0..spec.blocks()).step_by(BLOCKS_PER_BATCH) {
+            let batch = (first..spec.blocks().min(first + BLOCKS_PER_BATCH)).into_par_iter();
+            let blocks: Vec<_> = batch.map(|block| spec.convert(checkpoint, block)).collect::<Result<_, _>>()?;
             for (values, block_scales) in blocks {
                 append(cast_slice(&values))?;
                 checksum.update(blake3::hash(cast_slice(&values)).as_bytes());
