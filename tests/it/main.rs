@@ -14,6 +14,7 @@ mod fabrics;
 mod faults;
 mod golden;
 mod inputs;
+mod layers;
 mod log;
 mod machine_lock;
 mod metering;
