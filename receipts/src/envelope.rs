@@ -141,3 +141,12 @@ fn openssh_fingerprint(point: &[u8]) -> Hash {
     }
     sha256(&[&encoded])
 }
+
+#[cfg(test)]
+mod tests {
+    /// `.cargo/config.toml` turns it off.
+    #[test]
+    fn the_first_signature_does_not_wait_for_jitter_entropy() {
+        assert!(aws_lc_rs::try_fips_cpu_jitter_entropy().is_err());
+    }
+}
