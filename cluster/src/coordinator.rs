@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use joulemux_engine::{Cancel, Job, JobCost, TokenSink};
 use joulemux_jobs::{ExecuteError, JobMode, SignedJob};
-use joulemux_protocol::{
-    AttemptEnding, Decision, ErrorCode, JobError, JobOutcome, JobRequest, JobResponse, Policy, Task,
-};
+use joulemux_protocol::{AttemptEnding, Decision, ErrorCode, JobError, JobRequest, JobResponse, Policy, Task};
 use joulemux_scheduler::{Offer, split_node};
 
 use crate::attempts::{AttemptHistory, attempt_topic};

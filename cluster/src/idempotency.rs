@@ -126,3 +126,21 @@ fn undecided(TransportError(cause): TransportError) -> JobError {
     let detail = format!("another node may have a job with this Idempotency-Key, and {cause}; try again shortly");
     JobError::new(ErrorCode::Unavailable, detail)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_claim_of_protocol_1_names_no_node() {
+        let key = json!({"name": vec![1; 32], "fingerprint": vec![2; 32]});
+        let job = json!({"id": "0a", "op": "gemm", "status": "queued", "created_at": "2026-01-01T00:00:00.000Z"});
+        let claim: KeyClaim = decode(&encode(&json!({"key": key, "job": job}))).unwrap();
+        assert_eq!(claim.key.name(), [1; 32]);
+        assert_eq!(claim.job.id, "0a");
+        assert_eq!(claim.node, None);
+        assert!(!claim.was_answered);
+    }
+}

@@ -44,5 +44,8 @@ mod worker;
 mod nats;
 mod service;
 
+#[cfg(test)]
+mod simulation;
+
 pub use nats::{NatsCredentials, NatsServers, NatsSettings};
 pub use service::{Cluster, JoinError};

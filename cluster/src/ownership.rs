@@ -177,3 +177,32 @@ impl OwnershipTable {
         self.leftovers.pin_operands(record.job_id(), objects.collect());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use joulemux_protocol::AttemptEnding;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_record_of_protocol_1_is_read() {
+        let value = encode(&json!({
+            "owner": "b",
+            "home": "a",
+            "caller": "alice",
+            "key": null,
+            "seed": 7,
+            "request": {"inline": "{}"},
+            "summary": {"id": "0a", "op": "decode", "status": "queued", "created_at": "2026-01-01T00:00:00.000Z"},
+            "last_try": {"node": "c", "attempt": 2, "sent_by": "b", "fabric": "c/cpu", "ending": "lost"},
+            "was_adopted": true,
+            "has_ended": false,
+        }));
+        let record = Ownership::from_row(Row { revision: 9, value }).unwrap();
+        assert_eq!(record.job_id(), "0a");
+        assert_eq!(record.revision, 9);
+        assert_eq!(record.accepted_by, "a");
+        assert_eq!(record.last_attempt.unwrap().ending, AttemptEnding::Lost);
+    }
+}

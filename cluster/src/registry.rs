@@ -261,3 +261,26 @@ impl Registry {
         self.connection().is_some_and(|connection| self.clock.elapsed(connection.since) > SILENCE_TIMEOUT)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::SystemClock;
+    use crate::message::decode;
+
+    #[test]
+    fn a_node_of_protocol_1_is_left_out_with_its_reason() {
+        let heartbeat = br#"{"protocol": 1, "origin": "log", "started_us": 5, "card_digest": "ab", "checkpoint": "",
+        "closed": null, "loads": {"cpu": {"queue_us": 0, "long_queue_us": 0, "power_mw": null}}}"#;
+        let clock: Arc<dyn Clock> = Arc::new(SystemClock);
+        let registry = Registry::new(&clock);
+        let has_new_descriptor = registry.record_heartbeat("old", decode(heartbeat).unwrap());
+        assert!(has_new_descriptor);
+
+        let peer = &registry.peers()["old"];
+        let exclusion = peer.exclusion(&Ok(()), peer.heard_at).unwrap();
+        assert_eq!(exclusion.status, FabricStatus::Refused);
+        assert_eq!(exclusion.reason, "its node has cluster protocol 1, and this one 2");
+        assert!(!peer.answers_questions(peer.heard_at));
+    }
+}

@@ -107,3 +107,21 @@ fn decode_protocol_1_row(value: &[u8]) -> Result<Outcome, JobError> {
     };
     Ok(Outcome { attempt, caller, result, tokens })
 }
+
+#[cfg(test)]
+mod tests {
+    use joulemux_protocol::ErrorCode;
+
+    use super::*;
+
+    #[test]
+    fn a_row_of_protocol_1_is_read() {
+        let row =
+            br#"{"attempt": {"node": "b", "attempt": 2, "sent_by": "a"}, "caller": "alice", "was_cancelled": false,
+        "error": {"code": "non_finite", "detail": "it overflows"}, "stored": null, "pieces": []}
+    "#;
+        let outcome = decode_row(row).unwrap();
+        assert_eq!(outcome.attempt, Attempt { node: "b".into(), number: 2, sent_by: Some("a".into()) });
+        assert_eq!(outcome.result.unwrap_err().code, ErrorCode::NonFinite);
+    }
+}

@@ -68,7 +68,6 @@ pub(crate) const ABSENT: u64 = 0;
 /// A value, and the revision that a change of it must name.
 #[derive(Clone, Debug)]
 pub(crate) struct Row {
-    pub(crate) key: String,
     pub(crate) revision: u64,
     pub(crate) value: Vec<u8>,
 }

@@ -64,8 +64,8 @@ fn connection_lost() -> TransportError {
 }
 
 async fn read_row(layout: &Layout, entry: kv::Entry) -> Result<Option<Row>, NatsError> {
-    let kv::Entry { key, revision, value, operation: Operation::Put, .. } = entry else { return Ok(None) };
-    Ok(layout.payloads.resolve(&value).await?.map(|value| Row { key, revision, value }))
+    let kv::Entry { revision, value, operation: Operation::Put, .. } = entry else { return Ok(None) };
+    Ok(layout.payloads.resolve(&value).await?.map(|value| Row { revision, value }))
 }
 
 /// The new revision, or `None` if the server says that the row is at another one.
