@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use joulemux_engine::{FabricDescriptor, FabricQueue, ModelDescriptor};
-use joulemux_receipts::Introduction;
+use joulemux_receipts::SignedKeys;
 use joulemux_scheduler::Power;
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub(crate) struct Heartbeat {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct NodeDescriptor {
     /// A node that keeps a log trusts no descriptor without them.
-    pub(crate) keys: Option<Introduction>,
+    pub(crate) keys: Option<SignedKeys>,
     /// The heartbeat's `started_us`, once the node has its fabrics and its models.
     pub(crate) ready_since_start_us: Option<u64>,
     pub(crate) arithmetic_version: u32,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joulemux_engine::{ClaimedResult, FabricQueue, Job};
 use joulemux_jobs::IdempotencyKey;
 use joulemux_protocol::{CrossCheckVerdict, JobError, JobResponse, SettledAttempt, TensorRef};
-use joulemux_receipts::{Introduction, WitnessError};
+use joulemux_receipts::{SignedKeys, WitnessError};
 use joulemux_scheduler::Power;
 
 use crate::descriptor::NodeDescriptor;
@@ -40,7 +40,7 @@ pub(crate) trait Machine: Send + Sync {
     fn host_power(&self) -> Arc<Power>;
 
     /// Remembers another node's keys, unless they contradict those that it had.
-    fn meet(&self, keys: Option<&Introduction>) -> Result<(), WitnessError>;
+    fn meet(&self, keys: Option<&SignedKeys>) -> Result<(), WitnessError>;
 
     fn has_log_entry(&self, id: &str) -> Result<bool, JobError>;
 

@@ -9,7 +9,7 @@ use joulemux_protocol::{
     CrossCheckVerdict, Decision, ErrorCode, FabricFailure, JobError, JobOutput, JobRequest, JobResponse, JobState,
     OutputValues, TensorOutput, TensorRef, TokenEvent, TranscriptText,
 };
-use joulemux_receipts::{Challenge, Extension};
+use joulemux_receipts::{ConsistencyRequest, ConsistencyResponse};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -109,7 +109,7 @@ pub(crate) enum Question {
         name: TensorRef,
     },
     /// The latest checkpoint, and the proof that it extends the last one that was cosigned.
-    Extension(Challenge),
+    ConsistencyResponse(ConsistencyRequest),
     /// Asks the node to keep this checkpoint of its log, which the sender has cosigned.
     KeepCosigned(String),
 }
@@ -121,7 +121,7 @@ pub(crate) enum Reply {
     Jobs(Vec<ListedJob>),
     Transcript(TranscriptText),
     Bundles(Vec<String>),
-    Extension(Extension),
+    ConsistencyResponse(ConsistencyResponse),
     /// The node has the thing, or has done what was asked.
     Yes,
 }

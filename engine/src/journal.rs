@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use joulemux_meter::now_us;
 use joulemux_protocol::{EntryHeader, EntryKind, JobError, Predicate, SOFTWARE, Timestamp};
-use joulemux_receipts::{Log, Statement};
+use joulemux_receipts::{Log, LogStatement};
 use sha2::{Digest, Sha256};
 
 use crate::{log_error, random_bytes};
@@ -69,8 +69,8 @@ impl Journal {
     }
 }
 
-fn statement<P: Predicate>(id: &str, subject_name: &str, subject_sha256: [u8; 32], predicate: &P) -> Statement {
-    Statement {
+fn statement<P: Predicate>(id: &str, subject_name: &str, subject_sha256: [u8; 32], predicate: &P) -> LogStatement {
+    LogStatement {
         id: id.into(),
         kind: P::KIND.name(),
         subject_name: subject_name.into(),

@@ -71,23 +71,3 @@ pub use store::{EntryFilter, ListedEntry};
 pub use trust::Trust;
 pub use verify::{VerifiedEntry, unverified_predicate, verify};
 pub use witness::{ConsistencyRequest, ConsistencyResponse, SignedKeys, Witness, WitnessError};
-
-// Shorter names.
-pub use self::AuditedEntry as Entry;
-pub use self::ConsistencyRequest as Challenge;
-pub use self::ConsistencyResponse as Extension;
-pub use self::EntryFilter as Filter;
-pub use self::ExportFolder as Folder;
-pub use self::ExportSummary as Exported;
-pub use self::ListedEntry as Listed;
-pub use self::LogFault as Fault;
-pub use self::LogFaultKind as FaultKind;
-pub use self::LogFile as Published;
-pub use self::LogReader as Reader;
-pub use self::LogSource as Source;
-pub use self::LogStatement as Statement;
-pub use self::SignedKeys as Introduction;
-pub use self::VerifiedEntry as Verified;
-pub use self::VerifyStep as Step;
-pub use self::WitnessReport as Cosigned;
-pub use self::WitnessedCheckpoints as Witnessed;

@@ -25,7 +25,8 @@
 //! let offer = |fabric, device, time| {
 //!     let mut costs = Costs::default();
 //!     costs.observe(work, 1, time);
-//!     let quote = CostModel { costs: &costs, host: &host, device, threads: &[1] }.quote(&[Item::times(work, 1)]);
+//!     let model = CostModel { costs: &costs, host: &host, device, threads: &[1] };
+//!     let quote = model.quote(&[Item::times(work, 1)]);
 //!     Offer::priced(fabric, quote.unwrap(), 0)
 //! };
 //! let offers = vec![

@@ -11,7 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use joulemux_receipts::{Log, Reader};
+use joulemux_receipts::{Log, LogReader};
 use joulemux_util::fs::{parent_dir, sync_dir};
 use rusqlite::backup::StepResult;
 use rusqlite::{Connection, OpenFlags};
@@ -39,7 +39,7 @@ pub struct Backup {
 /// Writes a data folder that can be started. `target` appears whole and durable, or not at all.
 pub fn back_up(data_dir: &Path, target: &Path) -> Result<Backup, StorageError> {
     // What has no log is no data folder.
-    Reader::open(data_dir)?;
+    LogReader::open(data_dir)?;
     let target = &std::path::absolute(target).map_err(StorageError::file(target))?;
     if target.exists() && fs::read_dir(target).map_err(StorageError::file(target))?.next().is_some() {
         return Err(StorageError::File {

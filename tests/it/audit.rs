@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use joulemux_audit::{AuditReport, Auditor, TotalsQuery};
 use joulemux_kernels::random::random64;
 use joulemux_protocol::EntryKind;
-use joulemux_receipts::{Audit, AuditError, Entry, Folder, Log, Statement, Trust};
+use joulemux_receipts::{Audit, AuditError, AuditedEntry, ExportFolder, Log, LogStatement, Trust};
 use serde_json::Value;
 
 use crate::support::Machine;
@@ -38,8 +38,8 @@ fn read_json(path: &Path) -> Value {
 }
 
 /// The entries of a folder that holds `export` and `trust`.
-fn exported_entries(folder: &Path) -> Vec<Entry> {
-    let export = Folder(folder.join("export"));
+fn exported_entries(folder: &Path) -> Vec<AuditedEntry> {
+    let export = ExportFolder(folder.join("export"));
     let trust = Trust::load(&folder.join("trust")).unwrap();
     let mut entries = Vec::new();
     let keep = |entry| {
@@ -57,13 +57,13 @@ pub(crate) fn assert_export_fits_schema(folder: &Path) {
 
 /// A real log, to be edited and signed again.
 #[derive(Clone)]
-struct History(Vec<Statement>);
+struct History(Vec<LogStatement>);
 
 impl History {
     fn recorded() -> Self {
         let mut statements = Vec::new();
         for entry in exported_entries(&fixture_sets()[0]) {
-            let Entry { predicate_type, subject_name, subject_sha256, predicate, .. } = entry;
+            let AuditedEntry { predicate_type, subject_name, subject_sha256, predicate, .. } = entry;
             let kind = EntryKind::of(&predicate_type).unwrap();
             // It names the recorded keys, and the log is signed again with others.
             if kind == EntryKind::KeyRotation {
@@ -71,7 +71,7 @@ impl History {
             }
             let predicate: Value = serde_json::from_str(&predicate).unwrap();
             let id = predicate["id"].as_str().unwrap().into();
-            statements.push(Statement { id, kind: kind.name(), subject_name, subject_sha256, predicate });
+            statements.push(LogStatement { id, kind: kind.name(), subject_name, subject_sha256, predicate });
         }
         Self(statements)
     }
@@ -88,7 +88,7 @@ impl History {
 
     /// Appends an entry again under another id, and returns its predicate.
     fn repeat(&mut self, index: usize) -> &mut Value {
-        let mut copy = Statement { id: format!("copy-{}", self.0.len()), ..self.0[index].clone() };
+        let mut copy = LogStatement { id: format!("copy-{}", self.0.len()), ..self.0[index].clone() };
         copy.predicate["id"] = copy.id.clone().into();
         self.0.push(copy);
         &mut self.0.last_mut().unwrap().predicate
@@ -110,7 +110,7 @@ impl History {
     fn audit(&self) -> AuditReport {
         let mut auditor = Auditor::new(TotalsQuery::default()).unwrap();
         for (index, statement) in (0..).zip(&self.0) {
-            let entry = Entry {
+            let entry = AuditedEntry {
                 index,
                 digest: if statement.kind == "calibration" { statement.digest().unwrap_or_default() } else { [0; 32] },
                 key_id: String::new(),

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-use joulemux_receipts::{Audit, AuditError, Folder, Trust};
+use joulemux_receipts::{Audit, AuditError, ExportFolder, Trust};
 use serde_json::{Value, json};
 
 use crate::support::{Machine, Mounted, Service, gemm, tensor, wait_until, with};
@@ -28,11 +28,11 @@ fn checkpoint(service: &Service) -> String {
 fn assert_nothing_is_lost(machine: &Machine, answers: &[Value], checkpoints: &[String]) {
     machine.expect(0, "keys export trust");
     machine.expect(0, "log export export");
-    let export = Folder(machine.path("export"));
+    let export = ExportFolder(machine.path("export"));
     let trust = Trust::load(&machine.path("trust")).unwrap();
     let mut audit = Audit::open(&export, &trust).unwrap();
     let mut logged = BTreeSet::new();
-    let note_digest = |entry: joulemux_receipts::Entry| {
+    let note_digest = |entry: joulemux_receipts::AuditedEntry| {
         logged.insert((entry.index, entry.digest));
         Ok::<_, AuditError>(())
     };

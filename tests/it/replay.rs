@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::UNIX_EPOCH;
 
-use joulemux_receipts::{Log, Statement};
+use joulemux_receipts::{Log, LogStatement};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -35,7 +35,7 @@ fn forge(machine: &Machine, response: &Value, subject_sha256: [u8; 32], edit: im
     predicate["id"] = json!(id);
     edit(&mut predicate);
     let subject_name = signed["subject"][0]["name"].as_str().unwrap().into();
-    let forged = Statement { id, kind: "receipt", subject_name, subject_sha256, predicate };
+    let forged = LogStatement { id, kind: "receipt", subject_name, subject_sha256, predicate };
     fs::write(machine.path("forged.json"), Log::open(&machine.path("data")).unwrap().append(forged).unwrap()).unwrap();
 }
 

@@ -17,7 +17,7 @@ use joulemux_protocol::{
     CalibrationEntry, CrossCheckEntry, Energy, EnergyEvidence, EntryHeader, EntryKind, Receipt, Timestamp,
     counter_charge, counter_method,
 };
-use joulemux_receipts::{AuditError, Entry};
+use joulemux_receipts::{AuditError, AuditedEntry};
 use joulemux_scheduler::{Charge, Method, Power, absolute_id};
 use rusqlite::params;
 use serde::Serialize;
@@ -125,7 +125,7 @@ impl Auditor {
     }
 
     /// Takes the next entry. An error means that the audit cannot go on, and says nothing about the log.
-    pub fn add(&mut self, proven: &Entry) -> Result<(), AuditError> {
+    pub fn add(&mut self, proven: &AuditedEntry) -> Result<(), AuditError> {
         let Some(kind) = EntryKind::of(&proven.predicate_type) else {
             self.unknown_entries += 1;
             return Ok(());
@@ -169,7 +169,7 @@ impl Auditor {
         Ok(())
     }
 
-    fn add_sound_entry(&mut self, proven: &Entry, entry: &LogEntry) -> rusqlite::Result<()> {
+    fn add_sound_entry(&mut self, proven: &AuditedEntry, entry: &LogEntry) -> rusqlite::Result<()> {
         let index = proven.index;
         match entry {
             LogEntry::Receipt(receipt) => self.add_receipt(index, receipt)?,
@@ -208,7 +208,7 @@ impl Auditor {
         Ok(())
     }
 
-    fn add_calibration(&mut self, proven: &Entry, calibration: &CalibrationEntry) -> rusqlite::Result<()> {
+    fn add_calibration(&mut self, proven: &AuditedEntry, calibration: &CalibrationEntry) -> rusqlite::Result<()> {
         let CalibrationEntry { fabrics: [fabric], power, trials, .. } = calibration;
         let work = BilledWork::of_calibration(calibration);
         for trial in trials {

@@ -10,7 +10,7 @@ use joulemux_fabrics::{Fabric, FabricKind, RunError, Unavailable};
 use joulemux_kernels::Arithmetic;
 use joulemux_model::Progress;
 use joulemux_protocol::{EntryKind, JobBody, JobError, JobOutcome, JobRequest, Op, Receipt, Task};
-use joulemux_receipts::{Trust, Verified};
+use joulemux_receipts::{Trust, VerifiedEntry};
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{LogEntry, ReceiptVersions};
@@ -164,7 +164,7 @@ pub fn replay(
 }
 
 /// It is read before the rest of the receipt, which a later arithmetic may have given another shape.
-fn signed_arithmetic(signed: &Verified) -> Result<Arithmetic, ReplayError> {
+fn signed_arithmetic(signed: &VerifiedEntry) -> Result<Arithmetic, ReplayError> {
     let is_receipt = EntryKind::of(&signed.predicate_type) == Some(EntryKind::Receipt);
     match ReceiptVersions::deserialize(&signed.predicate) {
         Ok(ReceiptVersions { arithmetic_version, software, .. }) if is_receipt => {

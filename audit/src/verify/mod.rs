@@ -3,7 +3,7 @@
 mod response;
 
 use joulemux_protocol::EntryKind;
-use joulemux_receipts::{Trust, Verified, VerifyError};
+use joulemux_receipts::{Trust, VerifiedEntry, VerifyError};
 use sha2::{Digest, Sha256};
 
 use self::response::WrittenResponse;
@@ -15,7 +15,7 @@ use crate::untrusted::printable;
 #[derive(Debug)]
 pub struct VerifiedEntry {
     /// What was signed and logged, with any fields that this version does not know.
-    pub signed: Verified,
+    pub signed: VerifiedEntry,
     /// What it is about.
     pub kind: EntryKind,
     /// What it says.
@@ -44,7 +44,7 @@ pub fn verify(file: &[u8], trust: &Trust, output_file: Option<&[u8]>) -> Result<
 
 /// A bundle or a response whose signature and proof hold, and whose content has not been read.
 pub(crate) struct SignedFile<'a> {
-    pub(crate) signed: Verified,
+    pub(crate) signed: VerifiedEntry,
     response: Option<WrittenResponse<'a>>,
 }
 
@@ -92,7 +92,7 @@ impl<'a> SignedFile<'a> {
     }
 }
 
-fn check_subject(what: &str, sha256: [u8; 32], signed: &Verified) -> Result<(), FailedCheck> {
+fn check_subject(what: &str, sha256: [u8; 32], signed: &VerifiedEntry) -> Result<(), FailedCheck> {
     if sha256 == signed.subject_sha256 {
         return Ok(());
     }

@@ -3,7 +3,7 @@
 //! Both are compared as they were written, and not as types, which would drop the fields that they do not know.
 
 use joulemux_protocol::{FinishReason, JobOutcome, Receipt, TensorInfo, TensorJson, Transcript};
-use joulemux_receipts::Verified;
+use joulemux_receipts::VerifiedEntry;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -60,7 +60,7 @@ impl<'a> WrittenResponse<'a> {
     }
 
     /// Returns whether the response held the output.
-    pub(super) fn check(&self, signed: &Verified, receipt: &Receipt) -> Result<bool, FailedCheck> {
+    pub(super) fn check(&self, signed: &VerifiedEntry, receipt: &Receipt) -> Result<bool, FailedCheck> {
         let response = joulemux_receipts::parse_unambiguous(self.file).map_err(|error| fault(&error.to_string()))?;
         for (field, value) in signed.predicate.as_object().into_iter().flatten() {
             if field != "output" {

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use joulemux_audit::{Auditor, Difference, LogEntry, ReplayError, ReplayFiles, TotalsQuery, replay, verify};
 use joulemux_protocol::EntryKind;
-use joulemux_receipts::{Audit, AuditError, Entry, Folder, Log, Statement, Trust};
+use joulemux_receipts::{Audit, AuditError, AuditedEntry, ExportFolder, Log, LogStatement, Trust};
 use serde_json::{Value, json};
 
 use crate::repository_path;
 
-fn recorded_entries() -> Vec<Entry> {
+fn recorded_entries() -> Vec<AuditedEntry> {
     let folder = repository_path("tests/fixtures/8c39b92");
-    let export = Folder(folder.join("export"));
+    let export = ExportFolder(folder.join("export"));
     let trust = Trust::load(&folder.join("trust")).unwrap();
     let mut entries = Vec::new();
     let mut audit = Audit::open(&export, &trust).unwrap();
@@ -27,8 +27,8 @@ fn read(kind: EntryKind, predicate: &str) -> LogEntry {
     LogEntry::read(kind, &mut serde_json::Deserializer::from_str(predicate)).unwrap()
 }
 
-fn statement_like(recorded: &Entry, predicate: Value) -> Statement {
-    Statement {
+fn statement_like(recorded: &AuditedEntry, predicate: Value) -> LogStatement {
+    LogStatement {
         id: predicate["id"].as_str().unwrap().into(),
         kind: EntryKind::of(&recorded.predicate_type).unwrap().name(),
         subject_name: recorded.subject_name.clone(),
@@ -78,14 +78,14 @@ fn the_entries_of_a_cluster_are_written_again_unchanged() {
 }
 
 /// A recorded product's receipt, with these fields in place of its own.
-fn edited_receipt(fields: Value) -> Entry {
+fn edited_receipt(fields: Value) -> AuditedEntry {
     let recorded = recorded_entries().into_iter().find(|entry| entry.subject_name == "output.npy").unwrap();
     let mut predicate: Value = serde_json::from_str(&recorded.predicate).unwrap();
     predicate.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    Entry { predicate: predicate.to_string(), ..recorded }
+    AuditedEntry { predicate: predicate.to_string(), ..recorded }
 }
 
-fn sign(entry: &Entry) -> (String, Trust) {
+fn sign(entry: &AuditedEntry) -> (String, Trust) {
     let data_dir = tempfile::tempdir().unwrap();
     let log = Log::open(data_dir.path()).unwrap();
     let bundle = log.append(statement_like(entry, serde_json::from_str(&entry.predicate).unwrap())).unwrap();

@@ -10,7 +10,7 @@ use joulemux_meter::now_us;
 use joulemux_protocol::{
     EntryHeader, FabricKind, JobError, SOFTWARE, SettledAttempt, SettlementEntry, TensorRef, Timestamp,
 };
-use joulemux_receipts::{Introduction, Witness, WitnessError};
+use joulemux_receipts::{SignedKeys, Witness, WitnessError};
 use joulemux_scheduler::Power;
 use sha2::{Digest, Sha256};
 
@@ -68,7 +68,7 @@ impl Machine for EngineMachine {
         self.engine.host_power()
     }
 
-    fn meet(&self, keys: Option<&Introduction>) -> Result<(), WitnessError> {
+    fn meet(&self, keys: Option<&SignedKeys>) -> Result<(), WitnessError> {
         self.witness.meet(keys.ok_or_else(|| WitnessError::Refused("it shows no keys".into()))?)
     }
 

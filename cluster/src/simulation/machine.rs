@@ -10,7 +10,7 @@ use joulemux_protocol::{
     ErrorCode, FabricKind, FabricReport, FabricStatus, JobError, JobResponse, Method, Operation, SettledAttempt,
     TensorRef,
 };
-use joulemux_receipts::{Introduction, WitnessError};
+use joulemux_receipts::{SignedKeys, WitnessError};
 use joulemux_scheduler::{Basis, Costs, Power, Time, Work};
 
 use super::history::History;
@@ -112,7 +112,7 @@ impl Machine for SimulatedMachine {
         Arc::clone(&self.host_power)
     }
 
-    fn meet(&self, _keys: Option<&Introduction>) -> Result<(), WitnessError> {
+    fn meet(&self, _keys: Option<&SignedKeys>) -> Result<(), WitnessError> {
         Ok(())
     }
 

@@ -7,7 +7,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish};
 use joulemux_audit::{Auditor, Dimension, FindingKind, TotalsQuery, parse_range_end, parse_range_start};
 use joulemux_protocol::Timestamp;
-use joulemux_receipts::{Audit, AuditError, Cosigned, Fault, FaultKind, Folder, Source, Trust, Witnessed};
+use joulemux_receipts::{
+    Audit, AuditError, ExportFolder, LogFault, LogFaultKind, LogSource, Trust, WitnessReport, WitnessedCheckpoints,
+};
 use serde::Serialize;
 
 use super::audit_report::{AuditOutcome, AuditedLog, AuditedLogs, ExtendedCheckpoint};
@@ -94,7 +96,7 @@ impl<'a> AuditJson<'a> {
             }
             Err(error) => {
                 let first_fault = match error.downcast_ref() {
-                    Some(AuditError::Fault(Fault { kind, entry, .. })) => {
+                    Some(AuditError::Fault(LogFault { kind, entry, .. })) => {
                         Some(FirstFault::InLog { fault: kind.to_string().replace(' ', "_"), entry: *entry })
                     }
                     _ => None,
@@ -141,7 +143,7 @@ fn audit(args: &Args) -> Result<AuditOutcome> {
     let mut witnessed = Vec::new();
     for place in &args.logs {
         let source = open_source(place, args.token.clone(), &store)?;
-        witnessed.push(args.name_log_in_error(place, Witnessed::fetch(&*source))?);
+        witnessed.push(args.name_log_in_error(place, WitnessedCheckpoints::fetch(&*source))?);
         sources.push(source);
     }
     let mut audits = Vec::new();
@@ -182,7 +184,7 @@ impl Args {
     }
 }
 
-fn open_source(place: &Path, token: Option<String>, store: &CheckpointStore) -> Result<Box<dyn Source>> {
+fn open_source(place: &Path, token: Option<String>, store: &CheckpointStore) -> Result<Box<dyn LogSource>> {
     if let Some(url) = place.to_str()
         && (url.starts_with("http://") || url.starts_with("https://"))
     {
@@ -193,7 +195,7 @@ fn open_source(place: &Path, token: Option<String>, store: &CheckpointStore) -> 
         bail!("{log} has no checkpoint; give a folder written by `joulemux log export DIR`, or an http(s) URL");
     }
     store.check_outside(place)?;
-    Ok(Box::new(Folder(place.into())))
+    Ok(Box::new(ExportFolder(place.into())))
 }
 
 fn distinct_origins(audits: &[Audit<'_>]) -> Result<Vec<String>, UsageError> {
@@ -214,7 +216,7 @@ struct LogChecker<'a> {
     trust: &'a Trust,
     store: CheckpointStore,
     /// What each of the logs' nodes has seen of the others.
-    witnessed: Vec<Witnessed>,
+    witnessed: Vec<WitnessedCheckpoints>,
     /// Of all the logs.
     origins: Vec<String>,
     since: Vec<SavedCheckpoint>,
@@ -266,10 +268,10 @@ impl LogChecker<'_> {
         Ok(extends)
     }
 
-    fn check_witnessed(&self, audit: &mut Audit<'_>) -> Result<Vec<Cosigned>> {
+    fn check_witnessed(&self, audit: &mut Audit<'_>) -> Result<Vec<WitnessReport>> {
         let allow_behind = self.args.allow_behind;
         audit.check_witnessed(&self.witnessed, self.trust, allow_behind).map_err(|error| match error {
-            AuditError::Fault(Fault { kind: FaultKind::Rollback, .. }) if !allow_behind => {
+            AuditError::Fault(LogFault { kind: LogFaultKind::Rollback, .. }) if !allow_behind => {
                 anyhow!(error).context("it was cut, or this copy is behind; give its URL, or pass --allow-behind")
             }
             error => error.into(),

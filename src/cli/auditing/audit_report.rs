@@ -5,7 +5,7 @@ use std::slice;
 
 use anyhow::Result;
 use joulemux_audit::{AuditReport, Balance, EnergySum, GroupKey, SuspectResults, Total};
-use joulemux_receipts::Cosigned;
+use joulemux_receipts::WitnessReport;
 use serde::Serialize;
 
 use crate::cli::report::{self, csv_text, joules, labelled, printable, seconds, table};
@@ -41,7 +41,7 @@ pub(super) struct AuditedLog {
     pub(super) entries_by_type: BTreeMap<String, u64>,
     pub(super) checkpoint: String,
     pub(super) extends: Vec<ExtendedCheckpoint>,
-    pub(super) cosigned: Vec<Cosigned>,
+    pub(super) cosigned: Vec<WitnessReport>,
     /// The last entries, which no other node is known to have seen.
     pub(super) not_cosigned: u64,
     pub(super) remembered_in: Option<String>,
@@ -143,7 +143,7 @@ impl AuditedLog {
         if self.extends.is_empty() && cosigned.is_empty() {
             rows.push(("extends", "no earlier checkpoint was at hand, so a rollback or a fork would not show".into()));
         }
-        for Cosigned { witness, entries, .. } in &cosigned {
+        for WitnessReport { witness, entries, .. } in &cosigned {
             rows.push(("cosigned", format!("at size {entries} by {witness}")));
         }
         if !cosigned.is_empty() && self.not_cosigned > 0 {

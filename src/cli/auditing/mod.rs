@@ -10,7 +10,7 @@ mod verify;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use joulemux_receipts::{Exported, Reader};
+use joulemux_receipts::{ExportSummary, LogReader};
 
 use super::io::{print, print_json};
 use super::settings::Settings;
@@ -47,10 +47,10 @@ impl Command {
 }
 
 fn export_log(settings: &Settings, dir: &Path) -> Result<()> {
-    let exported = Reader::open(&settings.engine.data_dir)?.export(dir)?;
+    let exported = LogReader::open(&settings.engine.data_dir)?.export(dir)?;
     if settings.json {
         return print_json(&exported);
     }
-    let Exported { origin, entries, new_entries } = exported;
+    let ExportSummary { origin, entries, new_entries } = exported;
     print(format!("{} holds the log {origin} (entries: {entries}, new: {new_entries})", dir.display()))
 }

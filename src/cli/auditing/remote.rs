@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use flate2::read::MultiGzDecoder;
-use joulemux_receipts::Source;
+use joulemux_receipts::LogSource;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
@@ -58,7 +58,7 @@ impl RemoteLog {
     }
 }
 
-impl Source for RemoteLog {
+impl LogSource for RemoteLog {
     fn fetch(&self, path: &str) -> io::Result<Option<Box<dyn Read>>> {
         let mut delays_s = RETRY_DELAYS_S.into_iter();
         loop {

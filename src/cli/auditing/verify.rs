@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use joulemux_audit::{LogEntry, PassedCheck, VerificationError, VerifiedEntry, verify};
 use joulemux_protocol::{EntryHeader, EntryKind, Receipt};
-use joulemux_receipts::{Trust, Verified};
+use joulemux_receipts::{Trust, VerifiedEntry};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -95,7 +95,7 @@ pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
 
 /// Every check that was passed, in order.
 fn all_checks(verified: &VerifiedEntry) -> Vec<PassedCheck> {
-    let Verified { key_id, origin, log_index, tree_size, .. } = &verified.signed;
+    let VerifiedEntry { key_id, origin, log_index, tree_size, .. } = &verified.signed;
     let mut checks = vec![
         PassedCheck { name: "signature", detail: format!("by the trusted key {key_id}") },
         PassedCheck { name: "log", detail: format!("entry {log_index} of {tree_size} in {origin}") },

@@ -8,7 +8,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use joulemux_engine::log_error;
 use joulemux_protocol::{BundleJson, EnergySummary, ErrorCode, JobError};
-use joulemux_receipts::{Filter, Listed, PublicKeys, Published, Witnessed};
+use joulemux_receipts::{EntryFilter, ListedEntry, LogFile, PublicKeys, WitnessedCheckpoints};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -132,7 +132,7 @@ async fn list_receipts(
         caller.require(Role::Auditor)?;
     }
     let list = move |service: &Service| {
-        let filter = Filter {
+        let filter = EntryFilter {
             kind: Some(query.kind.as_deref().unwrap_or("receipt")).filter(|kind| *kind != "all"),
             caller: None,
             op: query.op.as_deref(),
@@ -148,7 +148,7 @@ async fn list_receipts(
         let mut receipts = Vec::new();
         for caller in callers {
             // One more than a page tells whether there is another.
-            let listed = service.engine.log().reader().list(&Filter { caller, ..filter }, limit + 1, summarize);
+            let listed = service.engine.log().reader().list(&EntryFilter { caller, ..filter }, limit + 1, summarize);
             for summary in listed.map_err(log_error)? {
                 receipts.push(summary?);
             }
@@ -158,7 +158,7 @@ async fn list_receipts(
     service.blocking(list).await
 }
 
-fn summarize(Listed { index, kind, predicate }: Listed) -> Result<ReceiptSummary, Problem> {
+fn summarize(ListedEntry { index, kind, predicate }: ListedEntry) -> Result<ReceiptSummary, Problem> {
     let predicate = PredicateSummary::deserialize(predicate).map_err(|error| {
         Problem::new(ErrorCode::Internal, format!("entry {index} of the log cannot be read: {error}"))
     })?;
@@ -228,7 +228,7 @@ async fn get_checkpoint(State(service): State<Service>) -> Reply {
 
 /// Fetch the checkpoints that this node and the others have cosigned for each other
 #[utoipa::path(get, path = "/log/witnessed", tag = "log",
-    responses((status = 200, description = "Signed notes", body = Witnessed)))]
+    responses((status = 200, description = "Signed notes", body = WitnessedCheckpoints)))]
 async fn get_witnessed(State(service): State<Service>) -> Reply {
     log_file(service, "witnessed".into(), JSON, "public").await
 }
@@ -256,8 +256,7 @@ async fn get_envelopes(
 
 async fn log_file(service: Service, path: String, content_type: &'static str, cache_scope: &'static str) -> Reply {
     let read = move |service: &Service| {
-        let Some(Published { bytes, is_immutable }) = service.engine.log().reader().get(&path).map_err(log_error)?
-        else {
+        let Some(LogFile { bytes, is_immutable }) = service.engine.log().reader().get(&path).map_err(log_error)? else {
             // The tile may exist a moment later, so no cache may keep this answer.
             let detail =
                 format!("the log has no {path}; a tile that is not full has a path such as tile/0/000.p/WIDTH");

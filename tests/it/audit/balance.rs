@@ -1,7 +1,7 @@
 //! Charges against made-up meter statements, so that each figure is known.
 
 use joulemux_audit::{AuditReport, FindingKind};
-use joulemux_receipts::Statement;
+use joulemux_receipts::LogStatement;
 use serde_json::{Value, json};
 
 use super::{Draws, History, charge, number, schedule};
@@ -13,8 +13,8 @@ const PERIOD_S: u64 = 10;
 #[derive(Clone)]
 struct MeteredLog {
     history: History,
-    job: Statement,
-    meter: Statement,
+    job: LogStatement,
+    meter: LogStatement,
 }
 
 impl MeteredLog {
@@ -27,7 +27,7 @@ impl MeteredLog {
         Self { history, job, meter }
     }
 
-    fn add(&mut self, template: Statement) -> &mut Value {
+    fn add(&mut self, template: LogStatement) -> &mut Value {
         self.history.0.push(template);
         let index = self.history.0.len() - 1;
         self.history.repeat(index);

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use joulemux_receipts::Entry;
+use joulemux_receipts::AuditedEntry;
 use joulemux_testing::need;
 use serde_json::{Value, json};
 
@@ -149,8 +149,8 @@ fn schema_errors(predicates: &[Value]) -> Option<Vec<String>> {
 }
 
 #[track_caller]
-pub(super) fn assert_fits_schema(entries: &[Entry]) {
-    let pair = |entry: &Entry| {
+pub(super) fn assert_fits_schema(entries: &[AuditedEntry]) {
+    let pair = |entry: &AuditedEntry| {
         json!([entry.predicate_type.split(':').nth(2), serde_json::from_str::<Value>(&entry.predicate).unwrap()])
     };
     assert_eq!(schema_errors(&entries.iter().map(pair).collect::<Vec<_>>()).unwrap_or_default(), [""; 0]);
