@@ -38,6 +38,12 @@ impl IdempotencyKey {
         if index == 0 { self } else { Self { name: name.finalize().into(), ..self } }
     }
 
+    /// The same key without a trace of its request, since a digest would confirm a guess at the prompt.
+    #[must_use]
+    pub(crate) fn without_fingerprint(self) -> Self {
+        Self { fingerprint: [0; 32], ..self }
+    }
+
     /// Refuses a key that `first` took for another request.
     pub fn check_repeats(&self, first: Option<Self>) -> Result<(), JobError> {
         if first != Some(*self) {

@@ -166,6 +166,7 @@ impl JobService {
         let Preparer { executor, tensors, limits, .. } = &self.preparer;
 
         // Take the key. A repeat ends here.
+        let key = if job.request.is_stored() { key } else { key.map(IdempotencyKey::without_fingerprint) };
         let handle = match self.claim_key(&job, key)? {
             ControlFlow::Continue(handle) => handle,
             ControlFlow::Break(first_answer) => return Ok(first_answer.repeated()),

@@ -12,7 +12,8 @@ use crate::Error;
 use crate::digests::sha256_hex;
 
 /// The files that a model may leave out, but answers differently with.
-pub(crate) const SIDE_FILES: [&str; 5] = [
+pub(crate) const SIDE_FILES: [&str; 6] = [
+    "adapter_config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

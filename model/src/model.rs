@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::chat::ChatTemplate;
 use crate::config::{GenerationConfig, ModelConfig};
 use crate::digests::LoaderVersion;
-use crate::files::{SIDE_FILES, SmallFile};
+use crate::files::SmallFile;
 use crate::hub::HubSnapshot;
 use crate::tokenizer::{ControlTokens, Tokenizer, TokenizerFiles};
 use crate::{Digests, Error, Folders, Message, Progress, SamplingDefaults, SignedDigests, convert, synthetic};
@@ -56,12 +56,17 @@ impl Model {
         }
         let snapshot = if Path::new(name).is_dir() { None } else { Some(HubSnapshot::open(name, folders, progress)?) };
         let folder = snapshot.as_ref().map_or(Path::new(name), HubSnapshot::folder);
-        let config = ModelConfig::read(folder, loader)?;
+        let config_file = SmallFile::read(folder, "config.json")?;
+        let config = ModelConfig::parse(&config_file, loader)?;
 
         if let Some(snapshot) = &snapshot {
-            snapshot.fetch_small_files(&SIDE_FILES)?;
+            snapshot.fetch_small_files()?;
+            if loader == LoaderVersion::Current {
+                snapshot.refuse_adapter()?;
+                snapshot.check_small_files()?;
+            }
         }
-        let generation = GenerationConfig::read(folder)?;
+        let generation = GenerationConfig::read(folder, &config_file, loader)?;
         let files = TokenizerFiles::read(folder)?;
         let (tokenizer, named_tokens) = files.build(&config, loader)?;
         let chat_template = ChatTemplate::read(folder, &files.settings, &named_tokens, loader)?;

@@ -171,7 +171,19 @@ impl JobStore {
     }
 
     pub(crate) fn find_by_key(&self, caller: &str, key: &IdempotencyKey) -> Result<Option<JobRow>, JobError> {
-        Ok(select(&self.lock(), "caller = ?1 AND key = ?2", params![caller, key.name])?.pop())
+        let connection = self.lock();
+        // A damaged index can hide a row, and the job would then run twice.
+        for index in ["jobs_by_key", "jobs_by_key_copy"] {
+            let condition =
+                format!("created_us = (SELECT created_us FROM jobs INDEXED BY {index} WHERE caller = ?1 AND key = ?2)");
+            if let Some(row) = select(&connection, &condition, params![caller, key.name])?.pop() {
+                if row.metadata.key.is_none_or(|stored| stored.name != key.name) {
+                    return Err(damaged("record", &row.metadata.id));
+                }
+                return Ok(Some(row));
+            }
+        }
+        Ok(None)
     }
 
     /// The newest of the caller's ended jobs that were created before `before_us`.

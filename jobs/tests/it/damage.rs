@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use joulemux_jobs::JobApi;
+use joulemux_jobs::{JobApi, Limits};
 use joulemux_protocol::{ErrorCode, JobError};
 use serde_json::json;
 
 use crate::harness::{Harness, files_in};
-use crate::requests::{decode, gemm, id_of, parsed, softmax, with};
+use crate::requests::{decode, gemm, id_of, key_for, parsed, softmax, with};
 
 #[track_caller]
 fn assert_damaged<T: std::fmt::Debug>(result: Result<T, JobError>) {
@@ -113,4 +113,26 @@ fn a_result_replaces_its_damaged_copy_and_a_damaged_shape_is_not_believed() {
     let harness = harness.restart("");
     let operand = json!({"ref": result["ref"]});
     assert_eq!(harness.run("ann", &gemm(&operand, &operand), None).unwrap_err().code, ErrorCode::NotFound);
+}
+
+#[test]
+fn a_flipped_bit_in_any_copy_of_a_key_never_makes_a_second_job() {
+    let name = key_for("k", &softmax()).name();
+    for copy in 0..3 {
+        let harness = Harness::new();
+        let first = parsed(harness.run("ann", &softmax(), Some("k")));
+        let folder = harness.stop();
+        let path = folder.path().join("jobs.db");
+        let mut file = fs::read(&path).unwrap();
+        let starts: Vec<usize> = (0..file.len()).filter(|&start| file[start..].starts_with(&name)).collect();
+        assert_eq!(starts.len(), 3, "the row and its two indexes");
+        file[starts[copy] + 9] ^= 1;
+        fs::write(&path, file).unwrap();
+
+        let harness = Harness::open(folder, Limits::default());
+        match harness.run("ann", &softmax(), Some("k")) {
+            Ok(repeat) => assert_eq!(parsed(Ok(repeat)), first),
+            refused => assert_damaged(refused),
+        }
+    }
 }

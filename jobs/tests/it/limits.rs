@@ -6,11 +6,7 @@ use joulemux_protocol::{ErrorCode, JobError};
 use serde_json::{Value, json};
 
 use crate::harness::{Harness, config};
-use crate::requests::{decode, gemm, new_job, parsed, softmax, with};
-
-fn tensor(dtype: &str, shape: &[usize], data: Value) -> Value {
-    json!({"dtype": dtype, "shape": shape, "data": data})
-}
+use crate::requests::{decode, gemm, new_job, parsed, softmax, tensor, with};
 
 fn run_without_service(engine: &Engine, body: &Value) -> Result<Value, JobError> {
     Ok(json!(run_directly(engine, &Limits::default(), new_job("ann", body))?))

@@ -7,6 +7,7 @@ mod keys;
 mod limits;
 mod npy;
 mod queue;
+mod refusals;
 mod requests;
 mod scripted;
 mod storage;

@@ -6,6 +6,10 @@ use joulemux_protocol::{JobError, JobRequest};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+pub(crate) fn tensor(dtype: &str, shape: &[usize], data: Value) -> Value {
+    json!({"dtype": dtype, "shape": shape, "data": data})
+}
+
 pub(crate) fn softmax() -> Value {
     json!({"op": "softmax", "x": {"dtype": "float32", "shape": [2], "data": [3, 3]}})
 }

@@ -217,6 +217,8 @@ fn with_store_false_only_the_receipt_is_kept() {
 
     let harness = harness.restart("").loaded();
     assert_eq!(harness.run("ann", &job, Some("k")).unwrap_err().code, ErrorCode::Conflict);
+    let guess = decode(json!({"stop": "a guess", "store": false}));
+    assert_eq!(harness.run("ann", &guess, Some("k")).unwrap_err().code, ErrorCode::Conflict, "a guess gets no hint");
     assert_eq!(json!(harness.service.jobs("ann", None, None, 9).unwrap())["jobs"].as_array().unwrap().len(), 2);
 }
 

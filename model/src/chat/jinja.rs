@@ -3,11 +3,15 @@
 use jiff::civil::Date;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::value::{Rest, ValueKind};
-use minijinja::{Environment, Error, State, Value, filters};
+use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
+use minijinja_contrib::globals;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::arguments::{bind, invalid};
 use super::strings::LineEnds;
 use super::{python, strings};
+
+const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
 /// `strftime_now` shows the start of `date`, so that a conversation has the same tokens all day.
 pub(super) fn render(source: &str, variables: Value, date: Option<Date>) -> Result<String, Error> {
@@ -17,6 +21,8 @@ pub(super) fn render(source: &str, variables: Value, date: Option<Date>) -> Resu
     environment.set_formatter(|output, _, value| Ok(output.write_str(&python::text(value))?));
     environment.set_unknown_method_callback(method);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+    environment.add_function("joiner", globals::joiner);
+    environment.add_function("cycler", |Rest(items): Rest<Value>| globals::cycler(items));
     if let Some(date) = date {
         environment.add_function("strftime_now", move |format: &str| strftime(date, format));
     }
@@ -35,6 +41,9 @@ fn strftime(date: Date, format: &str) -> Result<String, Error> {
 }
 
 fn method(state: &State<'_, '_>, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
+    if value.is_undefined() {
+        return Err(ErrorKind::UndefinedError.into());
+    }
     if let Some(text) = value.as_str()
         && let Some(result) = strings::method(text, name, arguments)?
     {
@@ -74,6 +83,11 @@ fn add_filters(environment: &mut Environment<'_>) {
         }
         Ok::<_, Error>(filters::int(state, &value).unwrap_or(default))
     });
+    environment.add_filter("center", |value: &Value, arguments: Rest<Value>| {
+        let [width] = bind(&arguments, ["width"])?;
+        strings::pad(&python::text(value), "center", &[width.as_usize().unwrap_or(80).into()])
+    });
+    environment.add_filter("urlencode", |text: &str| utf8_percent_encode(text, URL_ESCAPED).to_string());
     environment.add_filter("round", round);
     environment.add_filter("indent", indent);
     environment.add_filter("join", join);

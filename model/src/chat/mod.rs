@@ -42,6 +42,18 @@ fn mask_json(masker: &mut ControlMasker<'_>, value: &Value) -> Result<Value, Err
     }
 }
 
+/// Whether the template needs something that its environment lacks, so that no other messages would help.
+fn is_unsupported(error: &minijinja::Error) -> bool {
+    match error.kind() {
+        ErrorKind::UndefinedError => false,
+        // MiniJinja cannot format a string with `%`.
+        ErrorKind::InvalidOperation => {
+            error.detail().is_some_and(|detail| detail.contains("% operator on unsupported types string"))
+        }
+        _ => true,
+    }
+}
+
 /// What a rendered conversation ends with.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Ending {
@@ -124,7 +136,7 @@ impl ChatTemplate {
         for (messages, ending) in samples {
             match self.render(messages, &Map::new(), ending, date) {
                 Ok(text) if ending == Ending::LastTurn => turns += &text,
-                Err(error) if !matches!(error.kind(), ErrorKind::InvalidOperation | ErrorKind::UndefinedError) => {
+                Err(error) if is_unsupported(&error) => {
                     return Err(Error::Unsupported(format!("the model's chat template cannot be rendered: {error}")));
                 }
                 _ => {}

@@ -4,6 +4,8 @@ use minijinja::{Error, Value};
 
 use super::arguments::{bind, invalid};
 
+const MAX_PADDED_CHARS: usize = 4096;
+
 /// The end of a text at which splitting begins.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Side {
@@ -61,6 +63,7 @@ pub(super) fn method(text: &str, name: &str, arguments: &[Value]) -> Result<Opti
                 None => return Err(invalid("the substring is not found")),
             }
         }
+        "center" | "ljust" | "rjust" => pad(text, name, arguments)?.into(),
         "title" => title(text, |before| !is_cased(before), title_case).into(),
         "capitalize" => title(text, |_| false, title_case).into(),
         "islower" => (text.contains(char::is_lowercase) && !text.contains(char::is_uppercase)).into(),
@@ -69,6 +72,24 @@ pub(super) fn method(text: &str, name: &str, arguments: &[Value]) -> Result<Opti
         "isalpha" | "isalnum" | "isdigit" | "isnumeric" if text.is_empty() => false.into(),
         _ => return Ok(None),
     }))
+}
+
+/// `center`, `ljust` or `rjust`.
+pub(super) fn pad(text: &str, name: &str, arguments: &[Value]) -> Result<String, Error> {
+    let [width, fill] = bind(arguments, ["width", "fillchar"])?;
+    let width = width.as_usize().unwrap_or(0);
+    if width > MAX_PADDED_CHARS {
+        return Err(invalid(format!("{name} pads to at most {MAX_PADDED_CHARS} characters")));
+    }
+    let margin = width.saturating_sub(text.chars().count());
+    let left = match name {
+        "ljust" => 0,
+        "rjust" => margin,
+        // Python puts an odd character on the left if the width is odd too.
+        _ => margin / 2 + (margin & width & 1),
+    };
+    let fill = fill.as_str().unwrap_or(" ");
+    Ok(format!("{}{text}{}", fill.repeat(left), fill.repeat(margin - left)))
 }
 
 /// Python counts the four separators of ASCII as white space too.

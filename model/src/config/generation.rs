@@ -1,4 +1,4 @@
-//! Reads `generation_config.json`: the end tokens, and the defaults of sampling.
+//! Reads `generation_config.json`, or else `config.json`: the end tokens, and the defaults of sampling.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::TokenIds;
 use crate::Error;
+use crate::digests::LoaderVersion;
 use crate::files::SmallFile;
 
 /// The settings of transformers that change an answer and that [`Sampler`] lacks, with the number that turns each off.
@@ -61,10 +62,15 @@ struct GenerationJson {
 }
 
 impl GenerationConfig {
-    pub(crate) fn read(folder: &Path) -> Result<Self, Error> {
-        let Some(file) = SmallFile::read_optional(folder, "generation_config.json")? else {
-            return Ok(Self::default());
-        };
+    pub(crate) fn read(folder: &Path, config_file: &SmallFile, loader: LoaderVersion) -> Result<Self, Error> {
+        match SmallFile::read_optional(folder, "generation_config.json")? {
+            Some(file) => Ok(Self { digest: Some(file.digest()), ..Self::parse(&file)? }),
+            None if loader == LoaderVersion::FirstRelease => Ok(Self::default()),
+            None => Ok(Self { end_tokens: None, ..Self::parse(config_file)? }),
+        }
+    }
+
+    fn parse(file: &SmallFile) -> Result<Self, Error> {
         let json: GenerationJson = file.json()?;
         // A temperature below the sampler's least is how some models ask for greedy decoding.
         let is_greedy = json.do_sample == Some(false)
@@ -78,7 +84,7 @@ impl GenerationConfig {
             top_p: json.top_p.map(|share| share.clamp(1.0 / 65_536.0, 1.0)),
             unapplied: unapplied(&file.json()?),
         };
-        Ok(Self { end_tokens: json.eos_token_id.map(Vec::from), sampling_defaults, digest: Some(file.digest()) })
+        Ok(Self { end_tokens: json.eos_token_id.map(Vec::from), sampling_defaults, digest: None })
     }
 }
 

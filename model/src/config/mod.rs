@@ -5,8 +5,6 @@ mod family;
 mod generation;
 mod rope;
 
-use std::path::Path;
-
 use joulemux_kernels::decode::Shape;
 use serde::Deserialize;
 use serde_json::Value;
@@ -71,11 +69,7 @@ impl From<TokenIds> for Vec<u32> {
 }
 
 impl ModelConfig {
-    pub(crate) fn read(folder: &Path, loader: LoaderVersion) -> Result<Self, Error> {
-        Self::parse(&SmallFile::read(folder, "config.json")?, loader)
-    }
-
-    fn parse(file: &SmallFile, loader: LoaderVersion) -> Result<Self, Error> {
+    pub(crate) fn parse(file: &SmallFile, loader: LoaderVersion) -> Result<Self, Error> {
         // The family comes first: another architecture is to be named, not to be found lacking a field.
         let settings: Value = file.json()?;
         let family = Family::of(&settings)?;

@@ -1,10 +1,11 @@
-//! The two requests that a download needs. Redirects are followed here, so that the token goes to
+//! The requests that a download needs. Redirects are followed here, so that the token goes to
 //! the hub's own origin and never to a storage host.
 
 use std::env;
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use serde::Deserialize;
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
@@ -39,12 +40,17 @@ pub(super) struct RemoteFile {
     pub(super) etag: String,
 }
 
-impl RemoteFile {
-    /// A large file's name is its SHA-256. A small one's is a git id, and TLS has to vouch for it.
-    pub(super) fn sha256(&self) -> Option<&str> {
-        (self.etag.len() == 64).then_some(&self.etag)
-    }
+#[derive(Deserialize)]
+struct ModelInfo {
+    siblings: Vec<ListedFile>,
+}
 
+#[derive(Deserialize)]
+struct ListedFile {
+    rfilename: String,
+}
+
+impl RemoteFile {
     pub(super) fn failed(&self, detail: impl Into<String>) -> Error {
         failed(&self.url, detail)
     }
@@ -70,9 +76,13 @@ impl<'a> HubClient<'a> {
     pub(super) fn look_up(&self, repository: &str, revision: &str, file: &str) -> Result<FileLookup, RequestError> {
         let url = format!("{}/{repository}/resolve/{}/{file}", self.hub_url, revision.replace('/', "%2F"));
         let mut response = self.follow(Method::HEAD, &url, 0)?;
-        // The hub gives a reason for each 404. Some mirrors never do, so one without is believed the second time.
+        // The hub gives a reason for each 404. Mirrors may not, and then the list of files decides, or a second 404.
         if response.status() == 404 && header(&response, "x-error-code").is_none() {
-            response = self.follow(Method::HEAD, &url, 0)?;
+            match self.is_listed(repository, revision, file) {
+                Some(true) => return Err(self.refusal(&url, &response)),
+                Some(false) => return Ok(FileLookup::NotInCommit),
+                None => response = self.follow(Method::HEAD, &url, 0)?,
+            }
         }
         match (response.status().as_u16(), commit_and_etag(&response)) {
             (404, _) if header(&response, "x-error-code") == Some("EntryNotFound") => Ok(FileLookup::NotInCommit),
@@ -83,6 +93,14 @@ impl<'a> HubClient<'a> {
             (200..=399, None) => Err(failed(&url, "the hub's answer does not name the file; check HF_ENDPOINT").into()),
             _ => Err(self.refusal(&url, &response)),
         }
+    }
+
+    /// `None` if the hub gives no list of the revision's files.
+    fn is_listed(&self, repository: &str, revision: &str, file: &str) -> Option<bool> {
+        let url = format!("{}/api/models/{repository}/revision/{}", self.hub_url, revision.replace('/', "%2F"));
+        let response = self.follow(Method::GET, &url, 0).ok().filter(|response| response.status() == 200)?;
+        let model: ModelInfo = serde_json::from_slice(&response.into_body().read_to_vec().ok()?).ok()?;
+        Some(model.siblings.iter().any(|sibling| sibling.rfilename == file))
     }
 
     /// The file from `first_byte` on, or all of it if the server will not do that. Returns where the body begins.

@@ -1,12 +1,12 @@
 //! Bringing one file into the cache, over as many requests and runs as it takes.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use joulemux_util::fs::parent_dir;
-use sha2::{Digest, Sha256};
 
+use super::blob;
 use super::client::{HubClient, RemoteFile};
 use super::retry::{RequestError, retry};
 use crate::{Error, Progress};
@@ -39,7 +39,7 @@ impl Download<'_> {
         for _ in 0..2 {
             let mut furthest_bytes = partial.bytes()?;
             retry(|| self.continue_once(&partial, &mut furthest_bytes))?;
-            if self.is_intact(&partial).map_err(Error::file(&partial.path))? {
+            if blob::fits_name(&partial.path, &self.remote.etag).map_err(Error::file(&partial.path))? {
                 partial.file.sync_all().map_err(Error::file(blob))?;
                 return fs::rename(&partial.path, blob).map_err(Error::file(blob));
             }
@@ -52,7 +52,7 @@ impl Download<'_> {
     /// One request, for all that is missing. `furthest_bytes` is the furthest that any has come.
     fn continue_once(&self, partial: &PartialFile, furthest_bytes: &mut u64) -> Result<(), RequestError> {
         // Only a digest can tell that the pieces fit together.
-        let can_resume = self.remote.sha256().is_some();
+        let can_resume = blob::is_digest(&self.remote.etag);
         let (mut done_bytes, body) = self.client.get(self.remote, if can_resume { partial.bytes()? } else { 0 })?;
         if done_bytes == 0 {
             partial.clear()?;
@@ -76,18 +76,6 @@ impl Download<'_> {
             done_bytes += read_bytes as u64;
             (self.progress)(Progress { task: self.task, done_bytes, total_bytes: total_bytes.max(done_bytes) });
         }
-    }
-
-    fn is_intact(&self, partial: &PartialFile) -> io::Result<bool> {
-        let Some(expected) = self.remote.sha256() else { return Ok(true) };
-        let mut file = &partial.file;
-        let mut digest = Sha256::new();
-        let mut buffer = vec![0; BUFFER_BYTES];
-        file.rewind()?;
-        while let read_bytes @ 1.. = file.read(&mut buffer)? {
-            digest.update(&buffer[..read_bytes]);
-        }
-        Ok(hex::encode(digest.finalize()) == expected)
     }
 }
 

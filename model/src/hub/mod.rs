@@ -6,6 +6,7 @@
 //! hub about a branch at every load and follows it, takes a token from the environment unless it is given one, sets no
 //! timeout, starts a cut download again from nothing, and checks no digest of what it fetches over HTTP.
 
+mod blob;
 mod client;
 mod download;
 mod folders;
@@ -26,11 +27,12 @@ pub use self::folders::Folders;
 use self::id::ModelId;
 use self::pin::RevisionPin;
 use self::retry::retry;
-use crate::files::write_to_cache;
+use crate::files::{SIDE_FILES, write_to_cache};
 use crate::shards::{self, INDEX_FILE, SINGLE_FILE};
 use crate::{Error, Progress};
 
 const CONFIG_FILE: &str = "config.json";
+const TOKENIZER_FILE: &str = "tokenizer.json";
 
 /// One commit of a model. Its files come in three steps, so that a model can be refused before its weights are fetched.
 pub(crate) struct HubSnapshot<'a> {
@@ -92,14 +94,14 @@ impl<'a> HubSnapshot<'a> {
         &self.commit
     }
 
-    /// Fetches `tokenizer.json`, and those of `side_files` that the model has. They come before the weights, so that an
+    /// Fetches `tokenizer.json`, and the side files that the model has. They come before the weights, so that an
     /// interrupted download cannot pass for a whole one when the cache is all there is.
-    pub(crate) fn fetch_small_files(&self, side_files: &[&str]) -> Result<(), Error> {
-        self.require("tokenizer.json")?;
+    pub(crate) fn fetch_small_files(&self) -> Result<(), Error> {
+        self.require(TOKENIZER_FILE)?;
         let Some(client) = &self.repository.client else { return Ok(()) };
         let is_here = |file: &String| self.folder.join(file).exists();
         let has_weights = shards::files(&self.folder).is_ok_and(|files| files.iter().all(is_here));
-        for file in side_files.iter().filter(|file| self.cached(file).is_none()) {
+        for file in SIDE_FILES.iter().filter(|file| self.cached(file).is_none()) {
             if !has_weights {
                 self.fetch(file)?;
                 continue;
@@ -110,6 +112,35 @@ impl<'a> HubSnapshot<'a> {
                 Err(_) if self.is_listed(file) == Some(true) => self.fetch(file)?,
                 Err(_) => break,
             };
+        }
+        Ok(())
+    }
+
+    /// Transformers would apply an adapter that the commit has beside its weights.
+    pub(crate) fn refuse_adapter(&self) -> Result<(), Error> {
+        if self.folder.join("adapter_config.json").exists() {
+            return Err(Error::Unsupported(format!(
+                "the model {} has an adapter, which is not supported; merge it into the weights",
+                self.repository.name
+            )));
+        }
+        Ok(())
+    }
+
+    /// A receipt names the commit, so the files must still be that commit's. One that differs may have been edited on
+    /// purpose, and so is not replaced.
+    pub(crate) fn check_small_files(&self) -> Result<(), Error> {
+        for file in [CONFIG_FILE, TOKENIZER_FILE, INDEX_FILE].iter().chain(&SIDE_FILES) {
+            let link = self.folder.join(file);
+            let Ok(blob) = fs::canonicalize(&link) else { continue };
+            let name = blob.file_name().unwrap_or_default().to_string_lossy();
+            if !blob::fits_name(&blob, &name).map_err(Error::file(&link))? {
+                let detail = format!(
+                    "it differs from the hub's file; delete {} to download it again, or copy the folder and load that",
+                    blob.display()
+                );
+                return Err(Error::malformed(&link, detail));
+            }
         }
         Ok(())
     }

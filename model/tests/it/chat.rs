@@ -119,13 +119,22 @@ fn the_date_is_today_in_utc_or_the_callers() {
 
 #[test]
 fn a_template_that_can_never_be_rendered_is_refused_at_the_load() {
-    for (template, cause) in
-        [("{% if %}", "syntax error"), ("{{ messages | nonsense }}", "nonsense"), ("{{ f() }}", "f is")]
-    {
+    for (template, cause) in [
+        ("{% if %}", "syntax error"),
+        ("{{ messages | nonsense }}", "nonsense"),
+        ("{{ f() }}", "f is"),
+        ("{{ '%s!' % messages[0].role }}", "% operator"),
+    ] {
         let error = load(template, BPE).err().unwrap().to_string();
         assert!(error.contains("chat template cannot be rendered") && error.contains(cause), "{error}");
     }
-    for choosy in ["{{ raise_exception('say more') }}", "{{ persona.name.upper() }}", "{{ '<' + language }}"] {
+    for choosy in [
+        "{{ raise_exception('say more') }}",
+        "{{ persona.name.upper() }}",
+        "{{ '<' + language }}",
+        "{{ effort.upper() }}",
+        "{{ messages[1].get('role') }}",
+    ] {
         assert_eq!(load(choosy, BPE).err().map(|error| error.to_string()), None);
     }
 }

@@ -208,6 +208,40 @@ fn a_404_without_a_reason_is_not_remembered() {
 }
 
 #[test]
+fn a_404_without_a_reason_is_not_believed_against_the_list_of_files() {
+    let checkpoint = Checkpoint::new();
+    fs::write(checkpoint.write().join("generation_config.json"), "{}").unwrap();
+    let hub = Hub { lists_files: true, ..Hub::of(checkpoint.write()) };
+    let bare_404 = "404 Not Found\r\nRetry-After: 0";
+    hub.injected_errors.lock().unwrap().extend([("generation_config.json", bare_404); 3]);
+    hub.injected_errors.lock().unwrap().push(("chat_template.jinja", bare_404));
+    load(&checkpoint, "owner/name", Some(&hub)).unwrap();
+    assert!(cached(&checkpoint, &format!("snapshots/{COMMIT}/generation_config.json")).exists());
+    assert!(cached(&checkpoint, &format!(".no_exist/{COMMIT}/chat_template.jinja")).exists());
+}
+
+#[test]
+fn a_small_file_that_has_changed_in_the_cache_is_refused_until_it_is_deleted() {
+    let checkpoint = Checkpoint::new();
+    let hub = Hub::of(checkpoint.write());
+    let sound = load(&checkpoint, "owner/name", Some(&hub));
+    let blob = fs::canonicalize(cached(&checkpoint, &format!("snapshots/{COMMIT}/tokenizer.json"))).unwrap();
+    fs::write(&blob, fs::read_to_string(&blob).unwrap().replace("w5", "x5")).unwrap();
+    assert_fails(load(&checkpoint, "owner/name", Some(&hub)), &["tokenizer.json", "differs", blob.to_str().unwrap()]);
+    fs::remove_file(&blob).unwrap();
+    assert_eq!(load(&checkpoint, "owner/name", Some(&hub)), sound);
+}
+
+#[test]
+fn a_model_with_an_adapter_is_refused_without_downloading_its_weights() {
+    let checkpoint = Checkpoint::new();
+    fs::write(checkpoint.write().join("adapter_config.json"), "{}").unwrap();
+    let hub = Hub::of(checkpoint.write());
+    assert_fails(load(&checkpoint, "owner/name", Some(&hub)), &["has an adapter"]);
+    assert_eq!(hub.requests_with("safetensors"), [""; 0]);
+}
+
+#[test]
 fn another_tools_cache_serves_while_the_hub_is_down() {
     let checkpoint = Checkpoint::new();
     let hub = Hub::of(checkpoint.write());

@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 pub(crate) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -39,6 +40,8 @@ pub(crate) struct Hub {
     pub(crate) fault: Fault,
     /// Puts `main` at [`OLD_COMMIT`].
     pub(crate) is_behind: bool,
+    /// Lists the files of [`COMMIT`] at `/api/models`.
+    pub(crate) lists_files: bool,
     /// A text, and the status and headers that the next request with that text gets instead. Each is used once.
     pub(crate) injected_errors: Arc<Mutex<Vec<(&'static str, &'static str)>>>,
     /// The head of each request so far.
@@ -145,6 +148,11 @@ impl Hub {
             return refuse("401 Unauthorized");
         }
         let path: Vec<&str> = head.split(' ').nth(1).unwrap().split('/').collect();
+        if self.lists_files && path[1] == "api" {
+            let names = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().file_name());
+            let siblings: Vec<_> = names.map(|name| json!({"rfilename": name.to_str()})).collect();
+            return ("200 OK".into(), json!({"siblings": siblings}).to_string().into());
+        }
         let (["", "owner", "name", "resolve", revision, name] | ["", "storage" | "cache", revision, name]) = path[..]
         else {
             return refuse("404 Not Found");

@@ -108,3 +108,16 @@ fn a_receipt_of_the_first_release_gets_the_model_that_it_ran() {
     checkpoint.tensors.remove("lm_head.weight");
     assert_eq!(logits(&first, &TOKENS), logits(&checkpoint.load().unwrap(), &TOKENS), "it dropped the saved head");
 }
+
+#[test]
+fn without_a_generation_config_the_sampling_defaults_are_those_of_the_config() {
+    let mut checkpoint = Checkpoint::new();
+    checkpoint.config["temperature"] = 0.5.into();
+    checkpoint.config["top_k"] = 3.into();
+    let expected = SamplingDefaults { temperature: Some(0.5), top_k: Some(3), ..SamplingDefaults::default() };
+    assert_eq!(*checkpoint.load().unwrap().sampling_defaults(), expected);
+
+    let folder = checkpoint.write();
+    fs::write(folder.join("generation_config.json"), "{}").unwrap();
+    assert_eq!(*checkpoint.load_from(&folder).unwrap().sampling_defaults(), SamplingDefaults::default());
+}

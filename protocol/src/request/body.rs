@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use joulemux_scheduler::Objective;
+use joulemux_util::text::strip_bom;
 use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -173,7 +174,7 @@ pub enum Strings {
 impl JobBody {
     /// Reads the fields, within the limits on their size.
     pub fn parse(json: &[u8]) -> Result<Self, JobError> {
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let json = strip_bom(json);
         // The syntax is checked first, so that a body cut short is never blamed on one of its fields.
         serde_json::from_slice::<IgnoredAny>(json).map_err(|error| syntax_error(json, &error))?;
         check_body_size(json)?;
