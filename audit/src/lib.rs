@@ -30,5 +30,5 @@ pub use auditor::{
 };
 pub use check::{FailedCheck, PassedCheck};
 pub use entry::LogEntry;
-pub use replay::{Difference, ReplayError, ReplayFiles, ReplayReport, SentRequest, TokenCounts, replay};
-pub use verify::{VerificationError, VerifiedEntry, verify};
+pub use replay::{Difference, ReplayError, ReplayFiles, ReplayReport, ReplayedTokens, SentRequest, replay};
+pub use verify::{Verification, VerificationError, verify};

@@ -13,7 +13,7 @@ use crate::context::NodeContext;
 use crate::follow::{Follower, Loss, TokenRelay};
 use crate::leftovers::Leftover;
 use crate::machine::TensorRole;
-use crate::message::{Attempt, AttemptStart, MessageBody, Outcome, WorkKind, WorkResult, mismatched};
+use crate::message::{Attempt, AttemptResult, AttemptStart, MessageBody, WorkKind, WorkResult, mismatched};
 use crate::offers::remote_offers;
 use crate::ownership::{HandedOver, Ownership};
 use crate::results::Commit;
@@ -97,11 +97,11 @@ struct Coordinator<'a> {
     setbacks: Setbacks,
     /// Whether the broker may have, or yet get, a result of this job.
     may_have_committed: bool,
-    progress: Progress,
+    progress: AttemptProgress,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Progress {
+enum AttemptProgress {
     Unanswered,
     Answered,
     HandedOver,
@@ -159,11 +159,11 @@ impl<'a> Coordinator<'a> {
             ownership,
             setbacks: Setbacks::default(),
             may_have_committed: mode == JobMode::Queued,
-            progress: Progress::Unanswered,
+            progress: AttemptProgress::Unanswered,
         })
     }
 
-    fn read_committed(&self) -> Option<Box<Outcome>> {
+    fn read_committed(&self) -> Option<Box<AttemptResult>> {
         if !self.may_have_committed {
             return None;
         }
@@ -239,7 +239,7 @@ impl<'a> Coordinator<'a> {
         if let Some(record) = &mut self.ownership
             && self.context.ownership.record_attempt(record, begun).is_err()
         {
-            self.progress = Progress::HandedOver;
+            self.progress = AttemptProgress::HandedOver;
             return Err(HandedOver);
         }
         Ok(Attempt { node: node.into(), number: begun.attempt, sent_by })
@@ -332,7 +332,7 @@ impl<'a> Coordinator<'a> {
     }
 
     /// Makes a committed outcome the job's answer.
-    fn accept(&mut self, outcome: Outcome) -> Result<Box<JobResponse>, JobError> {
+    fn accept(&mut self, outcome: AttemptResult) -> Result<Box<JobResponse>, JobError> {
         if let Some(name) = outcome.stored_output()
             && let Err(error) = self.context.transfers.fetch_tensor(&outcome.caller, name, TensorRole::Result)
         {
@@ -342,7 +342,7 @@ impl<'a> Coordinator<'a> {
         self.history.choose(outcome.attempt);
         let response = outcome.result?;
         self.relay.pass(0, outcome.tokens);
-        self.progress = Progress::Answered;
+        self.progress = AttemptProgress::Answered;
         Ok(Box::new(response))
     }
 
@@ -366,9 +366,9 @@ impl<'a> Coordinator<'a> {
 impl Drop for Coordinator<'_> {
     fn drop(&mut self) {
         let goes_on = match self.progress {
-            Progress::Unanswered => self.mode == JobMode::Queued && self.cancel.is_interrupted(),
-            Progress::Answered => false,
-            Progress::HandedOver => true,
+            AttemptProgress::Unanswered => self.mode == JobMode::Queued && self.cancel.is_interrupted(),
+            AttemptProgress::Answered => false,
+            AttemptProgress::HandedOver => true,
         };
         if !goes_on {
             self.settle();
@@ -402,7 +402,7 @@ impl LocalAttempt<'_> {
     pub(crate) fn commit(self, result: Result<JobResponse, JobError>) -> Result<SignedJob, JobError> {
         let Self { mut coordinator, attempt, has_rivals } = self;
         let results = &coordinator.context.results;
-        let own = Outcome { attempt, caller: coordinator.caller.clone(), result, tokens: Vec::new() };
+        let own = AttemptResult { attempt, caller: coordinator.caller.clone(), result, tokens: Vec::new() };
         // What the service's stopping cut short is no result.
         if has_rivals && !coordinator.cancel.is_interrupted() {
             let committed = results.commit(&coordinator.job_id, &own);
@@ -416,7 +416,7 @@ impl LocalAttempt<'_> {
             }
         }
         let response = own.result?;
-        coordinator.progress = Progress::Answered;
+        coordinator.progress = AttemptProgress::Answered;
         Ok(SignedJob::Here(response))
     }
 }

@@ -8,7 +8,7 @@ use joulemux_scheduler::Costs;
 use sha2::{Digest, Sha256};
 
 use crate::descriptor::NodeDescriptor;
-use crate::machine::Machine;
+use crate::machine::LocalMachine;
 use crate::message::{decode, encode};
 use crate::network::Network;
 use crate::transport::{Table, TransportError};
@@ -37,7 +37,7 @@ impl DescriptorPublisher {
     pub(crate) fn publish(
         &mut self,
         network: &Network,
-        machine: &dyn Machine,
+        machine: &dyn LocalMachine,
     ) -> Result<Option<String>, TransportError> {
         let Some(connection) = network.registry.connection() else { return Ok(None) };
         let now = network.clock.now();
@@ -82,7 +82,7 @@ fn digest_of(json: &[u8]) -> String {
 }
 
 /// Fetches each descriptor that a heartbeat has announced.
-pub(crate) fn fetch_descriptors(network: &Network, machine: &dyn Machine) -> Result<(), TransportError> {
+pub(crate) fn fetch_descriptors(network: &Network, machine: &dyn LocalMachine) -> Result<(), TransportError> {
     let now = network.clock.now();
     let mut announced = Vec::new();
     for (name, peer) in network.registry.peers().iter() {

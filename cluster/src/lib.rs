@@ -4,7 +4,7 @@
 //! attempt at a time to a *remote worker*, until one has committed a result.
 //!
 //! The protocol sees the world through three seams: `Clock` for time and threads, `Transport` for the broker, and
-//! `Machine` with `LocalJobs` for the engine and the job service. `service` and `nats` fill them in for real, and the
+//! `LocalMachine` with `LocalJobs` for the engine and the job service. `service` and `nats` fill them in for real, and the
 //! tests' `simulation` does so in memory.
 
 // The seams, and what passes through them.

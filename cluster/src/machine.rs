@@ -29,7 +29,7 @@ pub(crate) enum TensorRole {
 }
 
 /// The engine, its log and the tensor store.
-pub(crate) trait Machine: Send + Sync {
+pub(crate) trait LocalMachine: Send + Sync {
     fn check_ready(&self) -> Result<(), JobError>;
 
     fn status(&self) -> MachineStatus;

@@ -27,7 +27,7 @@ pub(crate) fn unreadable(cause: impl std::fmt::Display) -> JobError {
 
 /// A message may be lost, so each is repeated, or has a twin in a table.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Message {
+pub(crate) struct NodeMessage {
     pub(crate) from: String,
     /// The work item or the question that it is about.
     pub(crate) topic: String,
@@ -109,7 +109,7 @@ pub(crate) enum Question {
         name: TensorRef,
     },
     /// The latest checkpoint, and the proof that it extends the last one that was cosigned.
-    ConsistencyResponse(ConsistencyRequest),
+    Extension(ConsistencyRequest),
     /// Asks the node to keep this checkpoint of its log, which the sender has cosigned.
     KeepCosigned(String),
 }
@@ -121,7 +121,7 @@ pub(crate) enum Reply {
     Jobs(Vec<ListedJob>),
     Transcript(TranscriptText),
     Bundles(Vec<String>),
-    ConsistencyResponse(ConsistencyResponse),
+    Extension(ConsistencyResponse),
     /// The node has the thing, or has done what was asked.
     Yes,
 }
@@ -196,13 +196,13 @@ pub(crate) struct AttemptStart {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum WorkResult {
     /// The job's outcome, whichever attempt made it.
-    Outcome(Box<Outcome>),
+    Outcome(Box<AttemptResult>),
     Verdict(CrossCheckVerdict),
 }
 
 /// How a job ended.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Outcome {
+pub(crate) struct AttemptResult {
     pub(crate) attempt: Attempt,
     pub(crate) caller: String,
     pub(crate) result: Result<JobResponse, JobError>,
@@ -210,7 +210,7 @@ pub(crate) struct Outcome {
     pub(crate) tokens: Vec<TokenEvent>,
 }
 
-impl Outcome {
+impl AttemptResult {
     /// A result that the response only names. It travels through the object store.
     pub(crate) fn stored_output(&self) -> Option<TensorRef> {
         match &self.result.as_ref().ok()?.output {

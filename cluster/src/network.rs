@@ -8,7 +8,7 @@ use std::time::Duration;
 use joulemux_protocol::{ErrorCode, JobError};
 
 use crate::clock::{Clock, Monitor};
-use crate::message::{Message, MessageBody, Question, Reply, encode};
+use crate::message::{MessageBody, NodeMessage, Question, Reply, encode};
 use crate::registry::Registry;
 use crate::transport::{ELECTION_TIMEOUT, Recipient, Transport, TransportError};
 
@@ -17,7 +17,7 @@ pub(crate) const RETRY_PERIOD: Duration = Duration::from_millis(250);
 /// How soon a question notices that a node has gone.
 const REPLY_POLL_PERIOD: Duration = Duration::from_millis(200);
 
-type MessageQueue = Monitor<VecDeque<Message>>;
+type MessageQueue = Monitor<VecDeque<NodeMessage>>;
 
 pub(crate) struct Network {
     /// This node's.
@@ -92,7 +92,7 @@ impl Network {
     /// It never blocks.
     pub(crate) fn send(&self, to: Recipient<'_>, topic: &str, body: MessageBody) {
         if let Ok(broker) = self.broker() {
-            broker.send(to, encode(&Message { from: self.name.clone(), topic: topic.into(), body }));
+            broker.send(to, encode(&NodeMessage { from: self.name.clone(), topic: topic.into(), body }));
         }
     }
 
@@ -103,7 +103,7 @@ impl Network {
     }
 
     /// A message that nobody waits for is dropped.
-    pub(crate) fn deliver(&self, message: Message) {
+    pub(crate) fn deliver(&self, message: NodeMessage) {
         if let Some(inbox) = self.inboxes.lock().unwrap().get(&message.topic) {
             inbox.update(|messages| messages.push_back(message));
         }
@@ -142,7 +142,7 @@ impl Network {
             if awaited.is_empty() || self.registry.check_joined().is_err() || now > deadline {
                 return replies;
             }
-            if let Some(Message { from, body: MessageBody::Reply(result), .. }) = inbox.receive(REPLY_POLL_PERIOD) {
+            if let Some(NodeMessage { from, body: MessageBody::Reply(result), .. }) = inbox.receive(REPLY_POLL_PERIOD) {
                 awaited.remove(&from);
                 let reply = NodeReply { node: from, result };
                 if is_enough(&reply) {
@@ -166,7 +166,7 @@ fn reply_timeout(question: &Question) -> Duration {
 }
 
 impl Inbox<'_> {
-    pub(crate) fn receive(&self, timeout: Duration) -> Option<Message> {
+    pub(crate) fn receive(&self, timeout: Duration) -> Option<NodeMessage> {
         self.messages.wait_for(timeout, VecDeque::pop_front)
     }
 }

@@ -16,7 +16,7 @@ use crate::descriptor::{Heartbeat, PROTOCOL_VERSION};
 use crate::discovery::{DescriptorPublisher, fetch_descriptors};
 use crate::locks::NamedLocks;
 use crate::machine::{LocalJobs, MachineStatus};
-use crate::message::{Message, MessageBody, Question, WorkItem, decode};
+use crate::message::{MessageBody, NodeMessage, Question, WorkItem, decode};
 use crate::transport::{Delivery, Recipient, TransportError};
 use crate::worker::RemoteWorker;
 
@@ -120,7 +120,7 @@ impl Node {
 
     /// It never blocks. A message of another protocol is dropped.
     pub(crate) fn on_message(self: &Arc<Self>, bytes: &[u8]) {
-        let Ok(message) = decode::<Message>(bytes) else { return };
+        let Ok(message) = decode::<NodeMessage>(bytes) else { return };
         match message.body {
             MessageBody::KeepAlive(keep_alive) => self.worker.on_keep_alive(&message.from, &message.topic, keep_alive),
             MessageBody::Stop => self.worker.stop(&message.topic),

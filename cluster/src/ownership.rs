@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::leftovers::{Leftover, Leftovers};
 use crate::message::{decode, encode};
 use crate::network::Network;
-use crate::transfers::{Transfers, tensor_object};
-use crate::transport::{LazyContents, Row, Table, TransportError};
+use crate::transfers::{TensorTransfers, tensor_object};
+use crate::transport::{LazyContents, Table, TableRow, TransportError};
 
 /// It is on the broker's disk, so the job's request is kept apart, in memory.
 #[derive(Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
-    fn from_row(row: Row) -> Option<Self> {
+    fn from_row(row: TableRow) -> Option<Self> {
         Some(Self { revision: row.revision, ..decode(&row.value).ok()? })
     }
 
@@ -58,12 +58,12 @@ impl From<HandedOver> for ExecuteError {
 
 pub(crate) struct OwnershipTable {
     network: Arc<Network>,
-    transfers: Arc<Transfers>,
+    transfers: Arc<TensorTransfers>,
     leftovers: Arc<Leftovers>,
 }
 
 impl OwnershipTable {
-    pub(crate) fn new(network: &Arc<Network>, transfers: &Arc<Transfers>, leftovers: &Arc<Leftovers>) -> Self {
+    pub(crate) fn new(network: &Arc<Network>, transfers: &Arc<TensorTransfers>, leftovers: &Arc<Leftovers>) -> Self {
         Self { network: Arc::clone(network), transfers: Arc::clone(transfers), leftovers: Arc::clone(leftovers) }
     }
 
@@ -199,7 +199,7 @@ mod tests {
             "was_adopted": true,
             "has_ended": false,
         }));
-        let record = Ownership::from_row(Row { revision: 9, value }).unwrap();
+        let record = Ownership::from_row(TableRow { revision: 9, value }).unwrap();
         assert_eq!(record.job_id(), "0a");
         assert_eq!(record.revision, 9);
         assert_eq!(record.accepted_by, "a");

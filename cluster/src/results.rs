@@ -6,9 +6,9 @@ use joulemux_protocol::{JobError, JobResponse, TokenEvent};
 use serde::Deserialize;
 
 use crate::leftovers::{Leftover, Leftovers};
-use crate::message::{Attempt, Outcome, decode, encode, unreadable};
+use crate::message::{Attempt, AttemptResult, decode, encode, unreadable};
 use crate::network::Network;
-use crate::transfers::{Transfers, tensor_object};
+use crate::transfers::{TensorTransfers, tensor_object};
 use crate::transport::{ABSENT, Table, TransportError};
 
 /// The row of a job that has ended. It keeps a late attempt from committing the result again.
@@ -21,7 +21,7 @@ pub(crate) enum Commit {
     },
     /// The job had this result already. It may be the same outcome, if an earlier try took effect.
     Lost {
-        winner: Box<Outcome>,
+        winner: Box<AttemptResult>,
         size_bytes: usize,
     },
     /// The job has ended, and its result has been removed.
@@ -30,16 +30,16 @@ pub(crate) enum Commit {
 
 pub(crate) struct ResultTable {
     network: Arc<Network>,
-    transfers: Arc<Transfers>,
+    transfers: Arc<TensorTransfers>,
     leftovers: Arc<Leftovers>,
 }
 
 impl ResultTable {
-    pub(crate) fn new(network: &Arc<Network>, transfers: &Arc<Transfers>, leftovers: &Arc<Leftovers>) -> Self {
+    pub(crate) fn new(network: &Arc<Network>, transfers: &Arc<TensorTransfers>, leftovers: &Arc<Leftovers>) -> Self {
         Self { network: Arc::clone(network), transfers: Arc::clone(transfers), leftovers: Arc::clone(leftovers) }
     }
 
-    pub(crate) fn read(&self, job_id: &str) -> Result<Option<Box<Outcome>>, TransportError> {
+    pub(crate) fn read(&self, job_id: &str) -> Result<Option<Box<AttemptResult>>, TransportError> {
         match self.network.broker()?.read(Table::Results, job_id)? {
             Some(row) if row.value != TOMBSTONE => decode_row(&row.value).map(Some),
             _ => Ok(None),
@@ -47,7 +47,7 @@ impl ResultTable {
     }
 
     /// Makes `outcome` the job's result, unless it has one.
-    pub(crate) fn commit(&self, job_id: &str, outcome: &Outcome) -> Result<Commit, TransportError> {
+    pub(crate) fn commit(&self, job_id: &str, outcome: &AttemptResult) -> Result<Commit, TransportError> {
         if let Some(name) = outcome.stored_output() {
             self.transfers.share_tensor(&outcome.caller, name)?;
         }
@@ -66,7 +66,7 @@ impl ResultTable {
     }
 
     /// For a stored result that the job's owner has, or no longer wants.
-    pub(crate) fn discard_output(&self, outcome: &Outcome) {
+    pub(crate) fn discard_output(&self, outcome: &AttemptResult) {
         if let Some(name) = outcome.stored_output() {
             self.leftovers.add(Leftover::Tensor { object: tensor_object(&outcome.caller, name) });
         }
@@ -84,13 +84,13 @@ impl ResultTable {
     }
 }
 
-fn decode_row(value: &[u8]) -> Result<Box<Outcome>, TransportError> {
+fn decode_row(value: &[u8]) -> Result<Box<AttemptResult>, TransportError> {
     let outcome = decode(value).or_else(|error| decode_protocol_1_row(value).map_err(|_| error));
     outcome.map(Box::new).map_err(|error| TransportError(error.detail))
 }
 
 /// Protocol 1 wrote a header, and after it the response.
-fn decode_protocol_1_row(value: &[u8]) -> Result<Outcome, JobError> {
+fn decode_protocol_1_row(value: &[u8]) -> Result<AttemptResult, JobError> {
     #[derive(Deserialize)]
     struct Header {
         attempt: Attempt,
@@ -105,7 +105,7 @@ fn decode_protocol_1_row(value: &[u8]) -> Result<Outcome, JobError> {
         Some(error) => Err(error),
         None => Ok(JobResponse::deserialize(&mut documents).map_err(unreadable)?),
     };
-    Ok(Outcome { attempt, caller, result, tokens })
+    Ok(AttemptResult { attempt, caller, result, tokens })
 }
 
 #[cfg(test)]

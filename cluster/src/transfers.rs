@@ -6,7 +6,7 @@ use joulemux_protocol::{ErrorCode, JobError, TensorRef};
 
 use crate::leftovers::{Leftover, Leftovers};
 use crate::locks::NamedLocks;
-use crate::machine::{Machine, TensorRole};
+use crate::machine::{LocalMachine, TensorRole};
 use crate::message::Question;
 use crate::network::{Network, NodeReply};
 use crate::transport::{Bucket, LazyContents, Recipient, TransportError};
@@ -19,17 +19,17 @@ pub(crate) fn tensor_object(caller: &str, name: TensorRef) -> String {
     format!("tensor-{}", hex::encode(name.private_to(caller).0))
 }
 
-pub(crate) struct Transfers {
+pub(crate) struct TensorTransfers {
     network: Arc<Network>,
-    machine: Arc<dyn Machine>,
+    machine: Arc<dyn LocalMachine>,
     leftovers: Arc<Leftovers>,
     /// A second writer of an object would remove the chunks of the first.
     uploads: NamedLocks,
     downloads: NamedLocks,
 }
 
-impl Transfers {
-    pub(crate) fn new(network: &Arc<Network>, machine: &Arc<dyn Machine>, leftovers: &Arc<Leftovers>) -> Self {
+impl TensorTransfers {
+    pub(crate) fn new(network: &Arc<Network>, machine: &Arc<dyn LocalMachine>, leftovers: &Arc<Leftovers>) -> Self {
         Self {
             network: Arc::clone(network),
             machine: Arc::clone(machine),

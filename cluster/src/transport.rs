@@ -67,7 +67,7 @@ pub(crate) const ABSENT: u64 = 0;
 
 /// A value, and the revision that a change of it must name.
 #[derive(Clone, Debug)]
-pub(crate) struct Row {
+pub(crate) struct TableRow {
     pub(crate) revision: u64,
     pub(crate) value: Vec<u8>,
 }
@@ -89,9 +89,9 @@ pub(crate) trait Transport: Send + Sync {
     /// Removes a work item, if it is still queued. An attempt that has begun goes on.
     fn withdraw(&self, id: &WorkItemId) -> Result<(), TransportError>;
 
-    fn read(&self, table: Table, key: &str) -> Result<Option<Row>, TransportError>;
+    fn read(&self, table: Table, key: &str) -> Result<Option<TableRow>, TransportError>;
 
-    fn rows(&self, table: Table) -> Result<Vec<Row>, TransportError>;
+    fn rows(&self, table: Table) -> Result<Vec<TableRow>, TransportError>;
 
     /// Writes a row whatever is there.
     fn write(&self, table: Table, key: &str, value: &[u8]) -> Result<(), TransportError>;

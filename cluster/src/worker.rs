@@ -12,7 +12,7 @@ use joulemux_protocol::{ErrorCode, JobError, JobOutcome, JobResponse, Policy, To
 use crate::clock::Monitor;
 use crate::context::NodeContext;
 use crate::machine::LocalJobs;
-use crate::message::{Attempt, KeepAlive, MessageBody, Outcome, WorkItem, WorkKind, WorkResult};
+use crate::message::{Attempt, AttemptResult, KeepAlive, MessageBody, WorkItem, WorkKind, WorkResult};
 use crate::network::{Network, RETRY_PERIOD};
 use crate::results::Commit;
 use crate::transport::{Delivery, ELECTION_TIMEOUT, Recipient};
@@ -57,7 +57,7 @@ struct RunningState {
 }
 
 /// Keeps a work item listed as running until it is dropped.
-struct Registration<'a> {
+struct CancelRegistration<'a> {
     worker: &'a RemoteWorker,
     topic: &'a str,
     /// Whether the worker had no room for it.
@@ -144,14 +144,14 @@ impl RemoteWorker {
     }
 
     /// `None` if an item of this topic is running.
-    fn register<'a>(&'a self, item: &'a Arc<RunningItem>) -> Option<Registration<'a>> {
+    fn register<'a>(&'a self, item: &'a Arc<RunningItem>) -> Option<CancelRegistration<'a>> {
         let mut running = self.running.lock();
         if running.contains_key(&item.topic) {
             return None;
         }
         let is_surplus = running.len() >= MAX_RUNNING_ITEMS;
         running.insert(item.topic.clone(), Arc::clone(item));
-        Some(Registration { worker: self, topic: &item.topic, is_surplus })
+        Some(CancelRegistration { worker: self, topic: &item.topic, is_surplus })
     }
 
     /// Returns the report to the item's owner, or the reason to decline it.
@@ -197,13 +197,13 @@ impl RemoteWorker {
                 let result = self.jobs.run_attempt(job, &attempt, start);
                 check_final(&result, &running.cancel)?;
                 let tokens = running.state.lock().tokens.clone();
-                Ok(self.commit(&job_id, Outcome { attempt, caller, result, tokens }, &running.cancel))
+                Ok(self.commit(&job_id, AttemptResult { attempt, caller, result, tokens }, &running.cancel))
             }
         }
     }
 
     /// Returns the report to the job's owner.
-    fn commit(&self, job_id: &str, outcome: Outcome, cancel: &Cancel) -> MessageBody {
+    fn commit(&self, job_id: &str, outcome: AttemptResult, cancel: &Cancel) -> MessageBody {
         let NodeContext { network, results, .. } = &*self.context;
         let finished_at = network.clock.now();
         loop {
@@ -250,7 +250,7 @@ impl RunningItem {
     }
 }
 
-impl Drop for Registration<'_> {
+impl Drop for CancelRegistration<'_> {
     fn drop(&mut self) {
         self.worker.running.update(|running| running.remove(self.topic));
     }
@@ -277,6 +277,6 @@ fn check_final(result: &Result<JobResponse, JobError>, cancel: &Cancel) -> Resul
     }
 }
 
-fn report_outcome(outcome: Box<Outcome>, size_bytes: usize) -> MessageBody {
+fn report_outcome(outcome: Box<AttemptResult>, size_bytes: usize) -> MessageBody {
     MessageBody::Done((size_bytes <= MAX_SENT_OUTCOME_BYTES).then_some(WorkResult::Outcome(outcome)))
 }

@@ -1,6 +1,6 @@
 //! A fabric earns its work by passing the conformance cases. The verdict is kept.
 
-use joulemux_fabrics::conform::{self, Outcome};
+use joulemux_fabrics::conform::{self, CaseOutcome};
 use joulemux_fabrics::{Fabric, FabricError, RunError};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ const VARIANT_HANDICAP: f64 = 1.75;
 pub(crate) struct ConformanceVerdict {
     pub(crate) cases: usize,
     /// The cases that differed, required or not.
-    pub(crate) differences: Vec<Outcome>,
+    pub(crate) differences: Vec<CaseOutcome>,
 }
 
 /// The verdict on the variant that a fabric is left in.

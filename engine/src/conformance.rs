@@ -1,6 +1,6 @@
 //! Runs the conformance cases afresh, whatever verdict is stored.
 
-use joulemux_fabrics::conform::Outcome;
+use joulemux_fabrics::conform::CaseOutcome;
 use joulemux_fabrics::{FabricKind, Opener, Unavailable};
 use joulemux_protocol::FabricStatus;
 use serde::Serialize;
@@ -24,7 +24,7 @@ pub struct ConformanceReport {
     /// How many cases ran.
     pub cases: usize,
     /// The cases that differed. Only a `required` one refuses a fabric.
-    pub differences: Vec<Outcome>,
+    pub differences: Vec<CaseOutcome>,
 }
 
 /// Tests each configured fabric in turn. If the data folder has been used before, the verdicts

@@ -11,7 +11,7 @@ use joulemux_kernels::decode::Plan;
 use joulemux_util::spawn_named_scoped;
 
 use crate::cpu_time::ThreadClock;
-use crate::fabric::Outcome;
+use crate::fabric::CaseOutcome;
 use crate::freivalds::ProductCheck;
 use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
 
@@ -81,7 +81,7 @@ impl Fabric for Checked {
         self.fabric.decoder(plan)
     }
 
-    fn own_cases(&self) -> Result<Vec<Outcome>, FabricError> {
+    fn own_cases(&self) -> Result<Vec<CaseOutcome>, FabricError> {
         self.fabric.own_cases()
     }
 }

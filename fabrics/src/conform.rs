@@ -6,7 +6,7 @@ use joulemux_kernels::TensorPlan;
 use joulemux_kernels::conformance::{self, Case, DecodeCase, DecodeStep, Expected, Input};
 use joulemux_kernels::decode::Slot;
 
-pub use crate::fabric::Outcome;
+pub use crate::fabric::CaseOutcome;
 use crate::fabric::kernel_digest;
 use crate::{Fabric, FabricError, RunError, Sequences, run_tensor};
 
@@ -16,15 +16,15 @@ pub fn corpus_digest() -> String {
 }
 
 /// Runs the fabric's own cases and, unless one of those refuses it, the common ones.
-pub fn run(fabric: &dyn Fabric) -> Result<Vec<Outcome>, FabricError> {
+pub fn run(fabric: &dyn Fabric) -> Result<Vec<CaseOutcome>, FabricError> {
     let mut outcomes = fabric.own_cases()?;
-    if outcomes.iter().any(Outcome::refuses) {
+    if outcomes.iter().any(CaseOutcome::refuses) {
         return Ok(outcomes);
     }
     let expected = conformance::expected_outputs();
     for case in conformance::cases() {
         let difference = check_case(fabric, &case, expected.get(&case.name))?;
-        outcomes.push(Outcome { name: case.name, required: true, difference });
+        outcomes.push(CaseOutcome { name: case.name, required: true, difference });
     }
     Ok(outcomes)
 }

@@ -55,7 +55,7 @@ pub trait Fabric {
 
     /// Runs the conformance cases that only this kind of fabric has, such as its language's
     /// integer semantics. They run before the common cases.
-    fn own_cases(&self) -> Result<Vec<Outcome>, FabricError> {
+    fn own_cases(&self) -> Result<Vec<CaseOutcome>, FabricError> {
         Ok(Vec::new())
     }
 }
@@ -137,7 +137,7 @@ pub struct Usage {
 
 /// The result of one conformance case.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct CaseOutcome {
     /// The case's name.
     pub name: String,
     /// Whether a difference refuses the fabric. Behaviour that no kernel relies on is only reported.
@@ -146,7 +146,7 @@ pub struct Outcome {
     pub difference: Option<String>,
 }
 
-impl Outcome {
+impl CaseOutcome {
     /// Whether this outcome keeps the fabric from being admitted.
     pub fn refuses(&self) -> bool {
         self.required && self.difference.is_some()

@@ -10,7 +10,7 @@ use crate::other_processes::OtherProcesses;
 use crate::poller::CounterSnapshot;
 use crate::sensor::{Hardware, SensorSpec};
 use crate::span::{SpanTotals, WorkSegment, WorkSegments};
-use crate::statement::RunningTotals;
+use crate::statement::StatementTotals;
 use crate::timeline::Timeline;
 use crate::{MeterError, MeterInfo, MeterStatement, Share, Span};
 
@@ -28,7 +28,7 @@ pub(crate) struct DomainHistory {
     rated_core_mw: u64,
     pub(crate) timeline: Timeline,
     pub(crate) idle: BaselineTracker,
-    pub(crate) totals: RunningTotals,
+    pub(crate) totals: StatementTotals,
     other_processes: OtherProcesses,
     owners: HashMap<u64, OwnerSegments>,
     /// The times of the last span, which the other rows of a batched step repeat. The device is busy only once.
@@ -57,7 +57,7 @@ impl DomainHistory {
             rated_core_mw,
             timeline: Timeline::default(),
             idle: BaselineTracker::default(),
-            totals: RunningTotals::default(),
+            totals: StatementTotals::default(),
             other_processes: OtherProcesses::default(),
             owners: HashMap::new(),
             last_span_us: (0, 0),

@@ -46,7 +46,7 @@ pub struct CounterValue {
 }
 
 #[derive(Default)]
-pub(crate) struct RunningTotals {
+pub(crate) struct StatementTotals {
     energy_uj: u64,
     covered_us: u64,
     uncovered_us: u64,
@@ -56,7 +56,7 @@ pub(crate) struct RunningTotals {
     pub(crate) recent_mw: Option<u64>,
 }
 
-impl RunningTotals {
+impl StatementTotals {
     pub(crate) fn add_snapshot(&mut self, earlier: &CounterSnapshot, snapshot: &CounterSnapshot) {
         let length_us = snapshot.at_us - earlier.at_us;
         let Ok(energy_uj) = snapshot.energy_uj else {

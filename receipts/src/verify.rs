@@ -75,7 +75,7 @@ pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<VerifiedEntry, Verify
 /// The predicate in a bundle that comes from a trusted log. No signature is checked.
 pub fn unverified_predicate(bundle_json: &str) -> Option<Value> {
     let logged = LoggedEnvelope::parse(bundle_json.as_bytes()).ok()?;
-    Some(Claim::parse(&logged.envelope.payload).ok()?.predicate)
+    Some(ParsedStatement::parse(&logged.envelope.payload).ok()?.predicate)
 }
 
 fn check_inclusion(leaf: &[u8], inclusion: &Inclusion, key: &LogKey) -> Result<(), VerifyError> {

@@ -65,7 +65,7 @@ pub(super) fn start(Options { format, level }: Options, process: Process) {
         (Some(Level::Info), _) | (None, Process::Service) => tracing::Level::INFO,
         (Some(Level::Debug), _) => tracing::Level::DEBUG,
     };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(|| LogWriter);
+    let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(|| StderrWriter);
     match format {
         Format::Auto | Format::Text if process == Process::Command => log.without_time().init(),
         Format::Text => log.init(),
@@ -116,9 +116,9 @@ fn write_line(line: &[u8]) {
 }
 
 /// The subscriber's writer. Each write is one whole line.
-struct LogWriter;
+struct StderrWriter;
 
-impl Write for LogWriter {
+impl Write for StderrWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         write_line(line);
         Ok(line.len())

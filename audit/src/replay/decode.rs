@@ -9,10 +9,10 @@ use joulemux_model::{Folders, Model, Progress, SamplingDefaults, SignedDigests};
 use joulemux_protocol::{DecodeTask, ModelIdentity, Sampling, TRANSCRIPT_VERSION, Task, Transcript};
 use serde::Serialize;
 
-use super::{Difference, ReplayError, ReplayReport, SignedJob, TokenCounts, as_json};
+use super::{Difference, JobToReplay, ReplayError, ReplayReport, ReplayedTokens, as_json};
 
 pub(super) fn replay(
-    job: SignedJob<'_>,
+    job: JobToReplay<'_>,
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<ReplayReport, ReplayError> {
     let transcript = read_transcript(job.files.transcript, &job.receipt.software)?;
@@ -46,7 +46,7 @@ pub(super) fn replay(
             Difference::Output.because(divergence.to_string())
         }
     })?;
-    let tokens = TokenCounts { prompt: transcript.prompt.len(), generated: transcript.output.tokens.len() };
+    let tokens = ReplayedTokens { prompt: transcript.prompt.len(), generated: transcript.output.tokens.len() };
     Ok(job.into_report(transcript.output.digest, duration, Some(tokens)))
 }
 

@@ -14,7 +14,7 @@ use joulemux_receipts::{Trust, VerifiedEntry};
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{LogEntry, ReceiptVersions};
-use crate::verify::{SignedFile, VerificationError, VerifiedEntry};
+use crate::verify::{SignedFile, Verification, VerificationError};
 
 /// What the auditor has of a job.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,12 +52,12 @@ pub struct ReplayReport {
     /// Of the computation, without loading the model.
     pub duration: Duration,
     /// Present for a generation.
-    pub tokens: Option<TokenCounts>,
+    pub tokens: Option<ReplayedTokens>,
 }
 
 /// The length of a generation.
 #[derive(Clone, Copy, Debug)]
-pub struct TokenCounts {
+pub struct ReplayedTokens {
     /// Of its prompt.
     pub prompt: usize,
     /// Of its output.
@@ -141,7 +141,7 @@ pub fn replay(
     // A response's own transcript is checked with it, and one given beside it as its output file.
     let own_transcript = file.transcript().map(String::from);
     let transcript = files.transcript.or(own_transcript.as_deref().map(str::as_bytes));
-    let VerifiedEntry { signed, entry, .. } = file.check(transcript)?;
+    let Verification { signed, entry, .. } = file.check(transcript)?;
     let LogEntry::Receipt(receipt) = entry else {
         return Err(ReplayError::Impossible(format!("it is a {:?}, not a job's receipt", signed.predicate_type)));
     };
@@ -156,7 +156,7 @@ pub fn replay(
 
     let (fabric_id, fabric) = open_fabric()?;
     let job =
-        SignedJob { receipt: *receipt, arithmetic, files: ReplayFiles { transcript, ..files }, fabric_id, fabric };
+        JobToReplay { receipt: *receipt, arithmetic, files: ReplayFiles { transcript, ..files }, fabric_id, fabric };
     match job.receipt.op {
         Op::Decode => decode::replay(job, progress),
         Op::Gemm | Op::Softmax => tensor::replay(job),
@@ -182,7 +182,7 @@ fn signed_arithmetic(signed: &VerifiedEntry) -> Result<Arithmetic, ReplayError> 
 }
 
 /// A verified receipt, and the means to compute its job.
-struct SignedJob<'a> {
+struct JobToReplay<'a> {
     receipt: Receipt,
     arithmetic: Arithmetic,
     files: ReplayFiles<'a>,
@@ -190,7 +190,7 @@ struct SignedJob<'a> {
     fabric: Box<dyn Fabric>,
 }
 
-impl SignedJob<'_> {
+impl JobToReplay<'_> {
     /// What was asked for, if the request is at hand. `seed` stands in for one that it leaves out.
     fn requested_tasks(&self, seed: u64) -> Result<Vec<Task>, ReplayError> {
         let requests = match self.files.request {
@@ -223,7 +223,7 @@ impl SignedJob<'_> {
             .because(format!("{detail}; it was computed on {id}, and --fabric reference has the last word"))
     }
 
-    fn into_report(self, digest: String, duration: Duration, tokens: Option<TokenCounts>) -> ReplayReport {
+    fn into_report(self, digest: String, duration: Duration, tokens: Option<ReplayedTokens>) -> ReplayReport {
         ReplayReport { receipt: self.receipt, fabric: self.fabric_id, digest, duration, tokens }
     }
 }

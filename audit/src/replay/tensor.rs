@@ -8,9 +8,9 @@ use joulemux_protocol::{
     ErrorCode, JobError, Op, Operand, Task, TensorInputs, TensorJson, TensorOperands, TensorRef, npy,
 };
 
-use super::{Difference, ReplayError, ReplayReport, SignedJob, as_json};
+use super::{Difference, JobToReplay, ReplayError, ReplayReport, as_json};
 
-pub(super) fn replay(job: SignedJob<'_>) -> Result<ReplayReport, ReplayError> {
+pub(super) fn replay(job: JobToReplay<'_>) -> Result<ReplayReport, ReplayError> {
     let receipt = &job.receipt;
     let operands = match job.requested_tasks(0)?.into_iter().next() {
         Some(Task::Tensor(task)) => task.operands,

@@ -13,7 +13,7 @@ use crate::untrusted::printable;
 
 /// A receipt, or another entry of the log, that passed every check.
 #[derive(Debug)]
-pub struct VerifiedEntry {
+pub struct Verification {
     /// What was signed and logged, with any fields that this version does not know.
     pub signed: VerifiedEntry,
     /// What it is about.
@@ -38,7 +38,7 @@ pub enum VerificationError {
 }
 
 /// Checks a bundle, or a job response that holds one, and the job's output file if there is one.
-pub fn verify(file: &[u8], trust: &Trust, output_file: Option<&[u8]>) -> Result<VerifiedEntry, VerificationError> {
+pub fn verify(file: &[u8], trust: &Trust, output_file: Option<&[u8]>) -> Result<Verification, VerificationError> {
     SignedFile::open(file, trust)?.check(output_file)
 }
 
@@ -61,7 +61,7 @@ impl<'a> SignedFile<'a> {
         self.response.as_ref()?.transcript()
     }
 
-    pub(crate) fn check(self, output_file: Option<&[u8]>) -> Result<VerifiedEntry, VerificationError> {
+    pub(crate) fn check(self, output_file: Option<&[u8]>) -> Result<Verification, VerificationError> {
         let Self { signed, response } = self;
         let Some(kind) = EntryKind::of(&signed.predicate_type) else {
             let detail = format!("this version of joulemux does not know {:?}; upgrade it", signed.predicate_type);
@@ -88,7 +88,7 @@ impl<'a> SignedFile<'a> {
             check_subject("the output file", Sha256::digest(output_file).into(), &signed)?;
             output_checked = true;
         }
-        Ok(VerifiedEntry { signed, kind, entry, checks, output_checked })
+        Ok(Verification { signed, kind, entry, checks, output_checked })
     }
 }
 

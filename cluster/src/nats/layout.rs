@@ -54,7 +54,7 @@ pub(super) fn work_subject(node: &str) -> String {
     format!("joulemux.orders.{node}")
 }
 
-pub(super) struct Layout {
+pub(super) struct BrokerLayout {
     pub(super) client: Client,
     pub(super) jetstream: Context,
     pub(super) work_queues: Stream,
@@ -65,7 +65,7 @@ pub(super) struct Layout {
     pub(super) payloads: LargePayloads,
 }
 
-impl Layout {
+impl BrokerLayout {
     pub(super) async fn open(client: Client, replicas: usize) -> Result<Self, NatsError> {
         let jetstream = jetstream::new(client.clone());
         // The largest come last, so that on a small server it is they that shrink.

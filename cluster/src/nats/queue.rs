@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::NatsError;
-use super::layout::{self, Layout};
+use super::layout::{self, BrokerLayout};
 use crate::node::Node;
 use crate::transport::Delivery;
 
@@ -29,7 +29,7 @@ pub(super) struct WorkQueue {
 }
 
 impl WorkQueue {
-    pub(super) async fn open(layout: &Layout, node: &str) -> Result<Self, NatsError> {
+    pub(super) async fn open(layout: &BrokerLayout, node: &str) -> Result<Self, NatsError> {
         let config = pull::Config {
             durable_name: Some(node.into()),
             filter_subject: layout::work_subject(node),
@@ -44,7 +44,7 @@ impl WorkQueue {
     }
 
     /// The attempts go on when this ends.
-    pub(super) async fn serve(mut self, layout: &Arc<Layout>, node: &Arc<Node>) -> Result<Infallible, NatsError> {
+    pub(super) async fn serve(mut self, layout: &Arc<BrokerLayout>, node: &Arc<Node>) -> Result<Infallible, NatsError> {
         loop {
             let item = self.items.next().await.ok_or("the node's queue was removed")??;
             let delivery = match item.info() {
@@ -57,7 +57,7 @@ impl WorkQueue {
 }
 
 async fn run_and_acknowledge(
-    layout: Arc<Layout>,
+    layout: Arc<BrokerLayout>,
     node: Arc<Node>,
     item: Message,
     delivery: Delivery,

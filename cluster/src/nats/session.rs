@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::layout::{self, Layout};
+use super::layout::{self, BrokerLayout};
 use super::queue::WorkQueue;
 use super::transport::{NatsTransport, OutgoingMessage, Session};
 use super::{NatsError, NatsSettings, objects};
@@ -97,7 +97,7 @@ async fn connect(node: &str, settings: &NatsSettings, closed: Arc<Notify>) -> Re
 }
 
 struct JoinedSession {
-    layout: Arc<Layout>,
+    layout: Arc<BrokerLayout>,
     first_heartbeat: SentHeartbeat,
     heartbeats: kv::Watch,
     direct_messages: Subscriber,
@@ -115,7 +115,7 @@ impl JoinedSession {
         if !client.server_info().jetstream {
             return Err("it has no JetStream; start it with --jetstream".into());
         }
-        let layout = Layout::open(client, replicas).await?;
+        let layout = BrokerLayout::open(client, replicas).await?;
         let name = node.name();
         // A namesake must get none of the messages and work items of the node that has the name.
         let entry = layout.registry.entry(name).await?;
@@ -146,7 +146,11 @@ impl JoinedSession {
     }
 }
 
-async fn send_heartbeats(layout: &Layout, node: &Arc<Node>, mut last: SentHeartbeat) -> Result<Infallible, NatsError> {
+async fn send_heartbeats(
+    layout: &BrokerLayout,
+    node: &Arc<Node>,
+    mut last: SentHeartbeat,
+) -> Result<Infallible, NatsError> {
     loop {
         node.on_heartbeat_sent(last.round_trip);
         sleep(HEARTBEAT_PERIOD).await;
@@ -154,7 +158,11 @@ async fn send_heartbeats(layout: &Layout, node: &Arc<Node>, mut last: SentHeartb
     }
 }
 
-async fn send_heartbeat(layout: &Layout, node: &Arc<Node>, last_revision: u64) -> Result<SentHeartbeat, NatsError> {
+async fn send_heartbeat(
+    layout: &BrokerLayout,
+    node: &Arc<Node>,
+    last_revision: u64,
+) -> Result<SentHeartbeat, NatsError> {
     let sender = Arc::clone(node);
     let heartbeat = spawn_blocking(move || encode(&sender.heartbeat())).await?;
     let sent_at = Instant::now();
@@ -186,7 +194,7 @@ fn read_heartbeat(entry: &kv::Entry) -> Option<Heartbeat> {
 
 /// A large message gets a task of its own, so that it holds up no other.
 async fn send_messages(
-    layout: &Arc<Layout>,
+    layout: &Arc<BrokerLayout>,
     mut unsent: mpsc::Receiver<OutgoingMessage>,
 ) -> Result<Infallible, NatsError> {
     loop {
@@ -199,13 +207,13 @@ async fn send_messages(
     }
 }
 
-async fn send_large_message(layout: Arc<Layout>, message: OutgoingMessage) -> Result<(), NatsError> {
+async fn send_large_message(layout: Arc<BrokerLayout>, message: OutgoingMessage) -> Result<(), NatsError> {
     let reference = layout.payloads.wrap(&message.bytes).await?;
     Ok(layout.client.publish(message.subject, reference).await?)
 }
 
 async fn receive_messages(
-    layout: &Arc<Layout>,
+    layout: &Arc<BrokerLayout>,
     mut direct_messages: Subscriber,
     mut broadcasts: Subscriber,
     node: &Arc<Node>,
@@ -224,7 +232,7 @@ async fn receive_messages(
     }
 }
 
-async fn receive_large_message(layout: Arc<Layout>, node: Arc<Node>, reference: Bytes) {
+async fn receive_large_message(layout: Arc<BrokerLayout>, node: Arc<Node>, reference: Bytes) {
     if let Ok(Some(message)) = layout.payloads.resolve(&reference).await {
         // Reading it here would hold up the heartbeats.
         spawn_blocking(move || node.on_message(&message));

@@ -14,10 +14,10 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use super::layout::{self, Layout};
+use super::layout::{self, BrokerLayout};
 use super::streams::delete_message;
 use super::{NatsError, objects};
-use crate::transport::{Bucket, LazyContents, Recipient, Row, Table, Transport, TransportError, WorkItemId};
+use crate::transport::{Bucket, LazyContents, Recipient, Table, TableRow, Transport, TransportError, WorkItemId};
 
 /// A listing has failed if no row comes for this long, as when its last one is removed meanwhile.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ const CONTENTION_PAUSE: Duration = Duration::from_millis(20);
 const MAX_CONTENTION_TRIES: usize = 250;
 
 pub(super) struct Session {
-    pub(super) layout: Arc<Layout>,
+    pub(super) layout: Arc<BrokerLayout>,
     pub(super) outbox: mpsc::Sender<OutgoingMessage>,
 }
 
@@ -46,7 +46,7 @@ impl NatsTransport {
     }
 
     /// Fails as soon as the session ends.
-    fn call<T>(&self, work: impl AsyncFnOnce(&Layout) -> Result<T, NatsError>) -> Result<T, TransportError> {
+    fn call<T>(&self, work: impl AsyncFnOnce(&BrokerLayout) -> Result<T, NatsError>) -> Result<T, TransportError> {
         let mut session = self.session.subscribe();
         let layout = session.borrow_and_update().as_ref().map(|session| Arc::clone(&session.layout));
         let layout = layout.ok_or_else(connection_lost)?;
@@ -63,9 +63,9 @@ fn connection_lost() -> TransportError {
     TransportError("the connection to NATS was lost".into())
 }
 
-async fn read_row(layout: &Layout, entry: kv::Entry) -> Result<Option<Row>, NatsError> {
+async fn read_row(layout: &BrokerLayout, entry: kv::Entry) -> Result<Option<TableRow>, NatsError> {
     let kv::Entry { revision, value, operation: Operation::Put, .. } = entry else { return Ok(None) };
-    Ok(layout.payloads.resolve(&value).await?.map(|value| Row { revision, value }))
+    Ok(layout.payloads.resolve(&value).await?.map(|value| TableRow { revision, value }))
 }
 
 /// The new revision, or `None` if the server says that the row is at another one.
@@ -116,14 +116,14 @@ impl Transport for NatsTransport {
         })
     }
 
-    fn read(&self, table: Table, key: &str) -> Result<Option<Row>, TransportError> {
+    fn read(&self, table: Table, key: &str) -> Result<Option<TableRow>, TransportError> {
         self.call(async |layout| match layout.tables[&table].entry(key).await? {
             Some(entry) => read_row(layout, entry).await,
             None => Ok(None),
         })
     }
 
-    fn rows(&self, table: Table) -> Result<Vec<Row>, TransportError> {
+    fn rows(&self, table: Table) -> Result<Vec<TableRow>, TransportError> {
         self.call(async |layout| {
             let bucket = &layout.tables[&table];
             let mut rows = Vec::new();

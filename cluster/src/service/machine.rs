@@ -15,7 +15,7 @@ use joulemux_scheduler::Power;
 use sha2::{Digest, Sha256};
 
 use crate::descriptor::NodeDescriptor;
-use crate::machine::{Machine, MachineStatus, TensorRole};
+use crate::machine::{LocalMachine, MachineStatus, TensorRole};
 
 /// For each fabric of a descriptor.
 const MAX_LISTED_WEIGHTS: usize = 256;
@@ -30,7 +30,7 @@ pub(super) fn loaded_models(engine: &Engine) -> BTreeMap<String, ModelDescriptor
     engine.model_names().into_iter().filter_map(|name| engine.model(&name).ok().map(|model| (name, model))).collect()
 }
 
-impl Machine for EngineMachine {
+impl LocalMachine for EngineMachine {
     fn check_ready(&self) -> Result<(), JobError> {
         self.engine.check_ready()
     }

@@ -9,7 +9,7 @@ use crate::clock::Clock;
 use crate::descriptor::Heartbeat;
 use crate::node::Node;
 use crate::transport::{
-    ABSENT, Bucket, Delivery, HEARTBEAT_PERIOD, LazyContents, Recipient, Row, SILENCE_TIMEOUT, Table, Transport,
+    ABSENT, Bucket, Delivery, HEARTBEAT_PERIOD, LazyContents, Recipient, SILENCE_TIMEOUT, Table, TableRow, Transport,
     TransportError, WorkItemId,
 };
 
@@ -62,7 +62,7 @@ pub(super) struct BrokerState {
     sessions: BTreeMap<String, Session>,
     heartbeats: BTreeMap<String, (Heartbeat, Duration)>,
     last_revision: u64,
-    rows: BTreeMap<(Table, String), Row>,
+    rows: BTreeMap<(Table, String), TableRow>,
     objects: BTreeMap<(Bucket, String), Vec<u8>>,
     /// By sequence number.
     work_items: BTreeMap<u64, QueuedItem>,
@@ -88,7 +88,7 @@ impl BrokerState {
 
     fn write(&mut self, table: Table, key: &str, value: &[u8]) -> u64 {
         self.last_revision += 1;
-        self.rows.insert((table, key.into()), Row { revision: self.last_revision, value: value.into() });
+        self.rows.insert((table, key.into()), TableRow { revision: self.last_revision, value: value.into() });
         self.last_revision
     }
 
@@ -322,11 +322,11 @@ impl Transport for MemoryTransport {
         })
     }
 
-    fn read(&self, table: Table, key: &str) -> Result<Option<Row>, TransportError> {
+    fn read(&self, table: Table, key: &str) -> Result<Option<TableRow>, TransportError> {
         self.call_on_row(table, key, |state| state.rows.get(&(table, key.into())).cloned())
     }
 
-    fn rows(&self, table: Table) -> Result<Vec<Row>, TransportError> {
+    fn rows(&self, table: Table) -> Result<Vec<TableRow>, TransportError> {
         self.call(|state| state.rows.iter().filter(|((of, _), _)| *of == table).map(|(_, row)| row.clone()).collect())
     }
 

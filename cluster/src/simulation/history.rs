@@ -6,12 +6,12 @@ use std::time::Duration;
 use joulemux_protocol::{AttemptEnding, JobResponse, JobState, SettledAttempt};
 
 use super::broker::BrokerState;
-use crate::message::{Attempt, Outcome, decode};
+use crate::message::{Attempt, AttemptResult, decode};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct History {
     /// By their numbers.
-    pub(super) executions: Vec<Execution>,
+    pub(super) executions: Vec<FinishedAttempt>,
     /// By job, the executions whose response a caller has been given.
     pub(super) answers: BTreeMap<String, BTreeSet<usize>>,
     /// By key, the jobs that a caller has been told of.
@@ -31,7 +31,7 @@ pub(super) struct History {
 
 /// An attempt that ran to its end.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Execution {
+pub(super) struct FinishedAttempt {
     pub(super) job_id: String,
     pub(super) attempt: Attempt,
     /// Whether its node knew of no earlier attempt.
@@ -55,7 +55,7 @@ impl History {
     }
 
     /// Returns its number.
-    pub(super) fn record_execution(&mut self, execution: Execution) -> usize {
+    pub(super) fn record_execution(&mut self, execution: FinishedAttempt) -> usize {
         self.executions.push(execution);
         self.executions.len() - 1
     }
@@ -121,7 +121,7 @@ impl History {
         let mut by_restarts: BTreeMap<u32, BTreeSet<usize>> = BTreeMap::new();
         let mut uncommitted = results.clone();
         for accepted in &broker.accepted_results {
-            if let Ok(response) = decode::<Outcome>(&accepted.value).unwrap().result
+            if let Ok(response) = decode::<AttemptResult>(&accepted.value).unwrap().result
                 && let number = Self::execution_of(&response)
                 && results.contains(&number)
             {

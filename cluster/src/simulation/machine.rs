@@ -15,7 +15,7 @@ use joulemux_scheduler::{Basis, Costs, Power, Time, Work};
 
 use super::history::History;
 use crate::descriptor::NodeDescriptor;
-use crate::machine::{Machine, MachineStatus, TensorRole};
+use crate::machine::{LocalMachine, MachineStatus, TensorRole};
 
 pub(super) const FABRIC: &str = "cpu";
 const WORK: Work = Work { operation: Operation::Softmax, size: 4096 };
@@ -68,7 +68,7 @@ impl SimulatedMachine {
     }
 }
 
-impl Machine for SimulatedMachine {
+impl LocalMachine for SimulatedMachine {
     fn check_ready(&self) -> Result<(), JobError> {
         Ok(())
     }

@@ -15,7 +15,7 @@ use joulemux_protocol::{
 use joulemux_scheduler::{Offer, Prediction, Reason, RoutingContext, route};
 
 use super::clock::{Process, Scheduler};
-use super::history::{Execution, History};
+use super::history::{FinishedAttempt, History};
 use super::machine::{COST, FABRIC, SimulatedMachine, StoredJob};
 use crate::clock::Monitor;
 use crate::context::NodeContext;
@@ -249,7 +249,7 @@ impl SimulatedService {
                 sink.send(TokenEvent { token, text: String::new(), fabric: FABRIC.into(), logprob: None });
             }
         }
-        let execution = self.history().record_execution(Execution {
+        let execution = self.history().record_execution(FinishedAttempt {
             job_id: job.id.clone(),
             attempt: attempt.clone(),
             is_first: start.failures.is_empty(),

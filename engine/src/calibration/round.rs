@@ -30,7 +30,7 @@ pub(super) fn calibrated_devices(devices: &DevicePool) -> Vec<Arc<Device>> {
 }
 
 /// One thing to repeat.
-struct Target {
+struct CalibrationTarget {
     work: Work,
     threads: u32,
     data: TargetData,
@@ -41,7 +41,7 @@ enum TargetData {
     Model(Workload),
 }
 
-impl Target {
+impl CalibrationTarget {
     fn seeded(sample: SampleSize, threads: u32) -> Self {
         Self { work: sample.work(), threads, data: TargetData::Seeded(sample) }
     }
@@ -129,7 +129,7 @@ impl<'a> Round<'a> {
                 let is_spanned = device.info.silicon == Silicon::Host
                     && models.iter().any(|model| model.work.size >= sample.work().size);
                 if index < 2 || (timing::is_affordable(device, sample, threads) && !is_spanned) {
-                    self.calibrate(device, &Target::seeded(sample, threads), 0)?;
+                    self.calibrate(device, &CalibrationTarget::seeded(sample, threads), 0)?;
                 }
             }
         }
@@ -144,7 +144,11 @@ impl<'a> Round<'a> {
         Ok(())
     }
 
-    fn measure_powers(&mut self, device: &Device, targets: impl Iterator<Item = Target>) -> Result<(), String> {
+    fn measure_powers(
+        &mut self,
+        device: &Device,
+        targets: impl Iterator<Item = CalibrationTarget>,
+    ) -> Result<(), String> {
         for target in targets {
             if self.scope == Scope::Everything || !target.has_sure_power(device) {
                 self.calibrate(device, &target, trial_count(device))?;
@@ -155,7 +159,7 @@ impl<'a> Round<'a> {
 
     /// The sizes whose power is measured, the most telling first. A GPU's power depends on how full
     /// the work keeps it, so it gets every size. A core's depends far less on that.
-    fn power_targets(&self, device: &Device) -> Vec<Target> {
+    fn power_targets(&self, device: &Device) -> Vec<CalibrationTarget> {
         if !device.meter.has_counter() {
             return Vec::new();
         }
@@ -183,7 +187,7 @@ impl<'a> Round<'a> {
     }
 
     /// Times a target, and with `trials` measures its power too, in the first idle stretch that no job cuts short.
-    fn calibrate(&mut self, device: &Device, target: &Target, trials: usize) -> Result<(), String> {
+    fn calibrate(&mut self, device: &Device, target: &CalibrationTarget, trials: usize) -> Result<(), String> {
         let machine = self.machine;
         let mut faults = 0;
         while !machine.activity.is_stopping() {
@@ -223,7 +227,7 @@ impl<'a> Round<'a> {
     fn attempt(
         &self,
         device: &Device,
-        target: &Target,
+        target: &CalibrationTarget,
         trials: usize,
         epoch: u64,
     ) -> Result<Option<Measurement>, AttemptError> {
@@ -252,19 +256,19 @@ impl<'a> Round<'a> {
 }
 
 /// The resident models, and then the affordable samples down to the smallest, which is always among them.
-fn targets_from_largest(device: &Device, operation: Operation, threads: u32) -> Vec<Target> {
+fn targets_from_largest(device: &Device, operation: Operation, threads: u32) -> Vec<CalibrationTarget> {
     let mut targets = model_targets(device, operation, threads);
     let samples: Vec<_> = timing::samples(device, operation).collect();
     for (index, &sample) in samples.iter().enumerate().rev() {
         if index == 0 || timing::is_affordable(device, sample, threads) {
-            targets.push(Target::seeded(sample, threads));
+            targets.push(CalibrationTarget::seeded(sample, threads));
         }
     }
     targets
 }
 
 /// Steps of the models that are already on the fabric. Nothing is loaded for the sake of calibration.
-fn model_targets(device: &Device, operation: Operation, threads: u32) -> Vec<Target> {
+fn model_targets(device: &Device, operation: Operation, threads: u32) -> Vec<CalibrationTarget> {
     let rows = match operation {
         Operation::Decode => 1,
         Operation::Prefill => SAMPLE_ROWS,
@@ -273,5 +277,5 @@ fn model_targets(device: &Device, operation: Operation, threads: u32) -> Vec<Tar
     let models = device.resident.models.lock().unwrap().clone();
     let steps = models.into_iter().map(|(name, plan)| Workload::step(Some(name), plan, 0, rows));
     let short = steps.filter(|step| device.expected_ns(step.work, threads) <= MAX_MODEL_STEP_NS);
-    short.map(|step| Target { work: step.work, threads, data: TargetData::Model(step) }).collect()
+    short.map(|step| CalibrationTarget { work: step.work, threads, data: TargetData::Model(step) }).collect()
 }

@@ -11,7 +11,7 @@ use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Shape};
 use joulemux_protocol::TokenEvent;
 use joulemux_scheduler::Work;
 
-use super::{AccountId, Completion, Device, TimeAtPower, TimedSpan, catch_panic};
+use super::{AccountId, Device, TaskResult, TimeAtPower, TimedSpan, catch_panic};
 use crate::work::batch_work;
 use crate::{Cancel, TokenSink};
 
@@ -52,7 +52,7 @@ pub(crate) struct RunningSequence {
     usage: TimeAtPower,
     /// The whole of each step that it had rows in.
     run_ns: u64,
-    reply: SyncSender<Completion<()>>,
+    reply: SyncSender<TaskResult<()>>,
 }
 
 impl RunningSequence {
@@ -61,7 +61,7 @@ impl RunningSequence {
         fabric_id: &str,
         account: AccountId,
         threads: u32,
-        reply: SyncSender<Completion<()>>,
+        reply: SyncSender<TaskResult<()>>,
     ) -> Self {
         let last_step = task.generation.lock().steps_done() + task.steps;
         Self {
@@ -101,7 +101,7 @@ impl RunningSequence {
     pub(super) fn finish(self, result: Result<(), RunError>) {
         let queue_ns = (self.queued.elapsed().as_nanos() as u64).saturating_sub(self.run_ns);
         // The job waits for this, so the send cannot fail.
-        _ = self.reply.send(Completion { result, usage: self.usage, run_ns: self.run_ns, queue_ns });
+        _ = self.reply.send(TaskResult { result, usage: self.usage, run_ns: self.run_ns, queue_ns });
     }
 }
 

@@ -68,7 +68,7 @@ struct CommandQueue {
 }
 
 /// A task's result, and what it took whether or not it succeeded.
-pub(crate) struct Completion<T> {
+pub(crate) struct TaskResult<T> {
     pub(crate) result: Result<T, RunError>,
     /// Of a batched step, only this job's share.
     pub(crate) usage: TimeAtPower,
@@ -154,7 +154,7 @@ impl Device {
         account: AccountId,
         work: Work,
         task: impl FnOnce(&mut Worker) -> Result<T, RunError> + Send + 'static,
-    ) -> Completion<T> {
+    ) -> TaskResult<T> {
         let queued = Instant::now();
         let threads = self.all_threads();
         self.submit(&self.queue.short_ns, self.expected_ns(work, threads), |reply| {
@@ -165,13 +165,13 @@ impl Device {
                 let result = catch_panic(|| task(worker));
                 let (time, usage) = span.end(&*worker.fabric, work, account);
                 // The caller waits for this, so the send cannot fail.
-                _ = reply.send(Completion { result, usage, run_ns: time.busy_ns, queue_ns });
+                _ = reply.send(TaskResult { result, usage, run_ns: time.busy_ns, queue_ns });
             }))
         })
     }
 
     /// Computes a GEMM or a softmax. The result is `None` if it was cancelled.
-    pub(crate) fn compute(&self, account: AccountId, threads: u32, task: SlicedTask) -> Completion<Option<Tensor>> {
+    pub(crate) fn compute(&self, account: AccountId, threads: u32, task: SlicedTask) -> TaskResult<Option<Tensor>> {
         let expected_ns = self.expected_ns(task.work_on(self), threads);
         let queued_ns = if expected_ns > SLICE_NS { &self.queue.long_ns } else { &self.queue.short_ns };
         let queued = Instant::now();
@@ -182,7 +182,7 @@ impl Device {
 
     /// Puts a generation in its model's batch until it has made the task's steps or ended. Other work
     /// waits for one of its steps at most, so only one counts as queued.
-    pub(crate) fn generate(&self, account: AccountId, threads: u32, task: SequenceTask) -> Completion<()> {
+    pub(crate) fn generate(&self, account: AccountId, threads: u32, task: SequenceTask) -> TaskResult<()> {
         self.submit(&self.queue.short_ns, self.expected_ns(task.step_work, threads), |reply| {
             Command::Generate(RunningSequence::new(task, &self.id, account, threads, reply))
         })
@@ -192,14 +192,14 @@ impl Device {
         &self,
         queued_ns: &AtomicU64,
         expected_ns: u64,
-        command: impl FnOnce(SyncSender<Completion<T>>) -> Command,
-    ) -> Completion<T> {
+        command: impl FnOnce(SyncSender<TaskResult<T>>) -> Command,
+    ) -> TaskResult<T> {
         let (reply, answer) = mpsc::sync_channel(1);
         self.queue.jobs.fetch_add(1, Relaxed);
         queued_ns.fetch_add(expected_ns, Relaxed);
         self.send(command(reply));
         let lost =
-            |_| Completion { result: Err(thread_ended()), usage: TimeAtPower::default(), run_ns: 0, queue_ns: 0 };
+            |_| TaskResult { result: Err(thread_ended()), usage: TimeAtPower::default(), run_ns: 0, queue_ns: 0 };
         let completion = answer.recv().unwrap_or_else(lost);
         queued_ns.fetch_sub(expected_ns, Relaxed);
         self.queue.jobs.fetch_sub(1, Relaxed);

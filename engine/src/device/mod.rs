@@ -11,7 +11,7 @@ mod worker;
 
 pub(crate) use account::{AccountId, EnergyAccount, TimeAtPower, TimedSpan, Trusted};
 pub(crate) use batch::{SequenceTask, SharedGeneration};
-pub(crate) use handle::{Completion, Device, fabric_key, is_gpu};
+pub(crate) use handle::{Device, TaskResult, fabric_key, is_gpu};
 pub(crate) use host::Host;
 pub(crate) use pool::{DEVICE_FIX, DevicePool, DeviceStatus};
 pub(crate) use slices::{SLICE_NS, SlicedTask};

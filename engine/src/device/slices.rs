@@ -11,7 +11,7 @@ use joulemux_protocol::TensorRef;
 use joulemux_scheduler::{Time, Work};
 use joulemux_util::LruCache;
 
-use super::{AccountId, Completion, Device, TimeAtPower, TimedSpan, catch_panic};
+use super::{AccountId, Device, TaskResult, TimeAtPower, TimedSpan, catch_panic};
 use crate::Cancel;
 use crate::work::{Weight, tensor_work};
 
@@ -64,7 +64,7 @@ pub(crate) struct QueuedTask {
     pub(super) account: AccountId,
     pub(super) threads: u32,
     pub(super) queued: Instant,
-    pub(super) reply: SyncSender<Completion<Option<Tensor>>>,
+    pub(super) reply: SyncSender<TaskResult<Option<Tensor>>>,
 }
 
 /// Such a task there, and how far it has come.
@@ -130,7 +130,7 @@ impl SlicedJob {
     pub(super) fn finish(self, result: Result<Option<Tensor>, RunError>) {
         let queue_ns = (self.request.queued.elapsed().as_nanos() as u64).saturating_sub(self.time.busy_ns);
         // The job waits for this, so the send cannot fail.
-        _ = self.request.reply.send(Completion { result, usage: self.usage, run_ns: self.time.busy_ns, queue_ns });
+        _ = self.request.reply.send(TaskResult { result, usage: self.usage, run_ns: self.time.busy_ns, queue_ns });
     }
 }
 

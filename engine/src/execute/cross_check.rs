@@ -74,7 +74,7 @@ pub(super) enum ModelLoad {
 
 /// The job whose result is checked.
 #[derive(Clone, Copy)]
-pub(super) struct CheckedJob {
+pub(super) struct JobUnderCheck {
     pub(super) started_us: u64,
     /// Whether its caller already has the result.
     pub(super) is_answered: bool,
@@ -159,7 +159,7 @@ impl ResultToCheck {
         cost: JobCost,
         outside: Option<&dyn OutsideChecker>,
     ) -> Result<CheckOutcome, JobError> {
-        let job = CheckedJob { started_us: execution.started_us, is_answered: false };
+        let job = JobUnderCheck { started_us: execution.started_us, is_answered: false };
         if let Some(theirs) = outside.and_then(|outside| self.ask_outside(execution, job_policy, cost, outside)) {
             if theirs.agreed {
                 for author in &self.authors {
@@ -261,7 +261,7 @@ impl ResultToCheck {
         &self,
         execution: &mut Execution<'_>,
         second: &Arc<Device>,
-        job: CheckedJob,
+        job: JobUnderCheck,
     ) -> Result<CheckOutcome, JobError> {
         let agreed = self.holds_on(execution, &second.id)?;
         let mut verdict = CrossCheckVerdict { fabric: second.id.clone(), agreed, quarantined: Vec::new() };

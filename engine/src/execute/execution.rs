@@ -11,7 +11,7 @@ use joulemux_scheduler::{Decision, Grant, Operation, Policy, Work};
 use super::router::{Router, has_failed};
 use crate::Cancel;
 use crate::activity::Activity;
-use crate::device::{AccountId, Completion, Device, EnergyAccount, Worker, is_gpu};
+use crate::device::{AccountId, Device, EnergyAccount, TaskResult, Worker, is_gpu};
 use crate::health::{self, WrongResult};
 use crate::machine::Machine;
 
@@ -129,7 +129,7 @@ impl<'a> Execution<'a> {
 
     /// Charges what a task took, even if it failed. `None` means that the fabric failed, and will not be offered to
     /// this job again. An error is the job's own, and would be the same on any fabric.
-    pub(super) fn charge<T>(&mut self, device: &Arc<Device>, done: Completion<T>) -> Result<Option<T>, JobError> {
+    pub(super) fn charge<T>(&mut self, device: &Arc<Device>, done: TaskResult<T>) -> Result<Option<T>, JobError> {
         self.spent.open_account(device).usage.add(&done.usage);
         self.spent.queue_ns += done.queue_ns;
         self.spent.run_ns += done.run_ns;

@@ -10,7 +10,7 @@ use joulemux_protocol::{
 use joulemux_scheduler::Policy;
 use joulemux_util::spawn_named;
 
-use super::cross_check::{CheckWork, CheckedJob, ModelLoad, ResultToCheck};
+use super::cross_check::{CheckWork, JobUnderCheck, ModelLoad, ResultToCheck};
 use super::execution::Execution;
 use super::prepare::PreparedWork;
 use super::{ClaimedResult, PreparedJob};
@@ -134,7 +134,7 @@ fn check_and_log(
     job_started_us: u64,
     origin: OutsideOrigin,
 ) -> Result<CrossCheckVerdict, JobError> {
-    let job = CheckedJob { started_us: job_started_us, is_answered: true };
+    let job = JobUnderCheck { started_us: job_started_us, is_answered: true };
     let verdict = result.check_on(&mut execution, second, job).map(|outcome| outcome.verdict);
     let Some(energy) = execution.settle() else { return verdict };
     execution.machine.totals.add_energy(EnergyUse::CrossCheck, &energy, 1);

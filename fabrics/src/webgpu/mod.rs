@@ -20,7 +20,7 @@ use joulemux_kernels::wgsl::{KernelSet, Semantics};
 use self::device::Device;
 use self::resident::{GemmKernel, ResidentBuffers, SoftmaxKernel, WebgpuDecoder};
 use self::threads::DriverThreads;
-use crate::fabric::Outcome;
+use crate::fabric::CaseOutcome;
 use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
 
 pub(crate) use self::adapter::discover;
@@ -73,13 +73,13 @@ impl Fabric for Webgpu {
         Ok(Box::new(WebgpuDecoder::load(ResidentBuffers::new(&self.device), plan)?))
     }
 
-    fn own_cases(&self) -> Result<Vec<Outcome>, FabricError> {
+    fn own_cases(&self) -> Result<Vec<CaseOutcome>, FabricError> {
         let semantics = Semantics::committed();
         let mut results = vec![0; semantics.result_len()];
         ResidentBuffers::new(&self.device).run(&semantics.job(self.device.target), cast_slice_mut(&mut results))?;
         let compared = semantics.judge(&results).into_iter();
         Ok(compared
-            .map(|(case, difference)| Outcome { name: case.name.clone(), required: case.required, difference })
+            .map(|(case, difference)| CaseOutcome { name: case.name.clone(), required: case.required, difference })
             .collect())
     }
 }

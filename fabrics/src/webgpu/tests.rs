@@ -10,14 +10,15 @@ use wgpu::{AdapterInfo, Backend, DeviceType};
 use super::memory::MAX_IDLE_BYTES;
 use super::resident::ResidentBuffers;
 use super::{Webgpu, adapter, threads};
-use crate::conform::{self, Outcome};
+use crate::conform::{self, CaseOutcome};
 use crate::{Fabric, FabricError, RunError, Sequences, Silicon};
 
 const UNTOUCHED: u8 = 0xA5;
 
 fn open_with(target: Target, capacity_bytes: u64) -> Option<Webgpu> {
     let opened = adapter::list().and_then(|infos| adapter::open(0, &infos[0], target, capacity_bytes));
-    let reason = match opened.map(|fabric| (fabric.own_cases().unwrap().into_iter().find(Outcome::refuses), fabric)) {
+    let reason = match opened.map(|fabric| (fabric.own_cases().unwrap().into_iter().find(CaseOutcome::refuses), fabric))
+    {
         Ok((None, fabric)) => return Some(fabric),
         Ok((Some(outcome), _)) => format!("the driver is refused: {outcome:?}"),
         Err(unavailable) => unavailable.reason,
@@ -54,7 +55,7 @@ fn splitting_everything_changes_no_bit() {
     for set in KernelSet::ALL {
         let target = Target { set, part_bytes: 16_500, slab_bytes: 16_000, submission_work: 1 << 26 };
         let Some(fabric) = open_with(target, u64::MAX) else { return };
-        let failures: Vec<_> = conform::run(&fabric).unwrap().into_iter().filter(Outcome::refuses).collect();
+        let failures: Vec<_> = conform::run(&fabric).unwrap().into_iter().filter(CaseOutcome::refuses).collect();
         assert_eq!(failures, [], "{set:?}");
     }
 }

@@ -114,7 +114,8 @@ fn the_lavapipe_that_cuts_loops_short_is_refused() {
     };
     in_child(&[("VK_DRIVER_FILES", &driver)], || {
         let fabric = discover(FabricKind::Webgpu, &Options::default()).unwrap().remove(0)().unwrap();
-        let refusals: Vec<_> = conform::run(&*fabric).unwrap().into_iter().filter(conform::Outcome::refuses).collect();
+        let refusals: Vec<_> =
+            conform::run(&*fabric).unwrap().into_iter().filter(conform::CaseOutcome::refuses).collect();
         assert_eq!(refusals.iter().map(|outcome| outcome.name.as_str()).collect::<Vec<_>>(), ["wgsl long loop"]);
         let difference = refusals[0].difference.as_ref().unwrap();
         assert!(difference.contains("is 65535, expected 131071") && difference.contains("install Mesa 25.0"));

@@ -56,7 +56,7 @@ fn is_unsupported(error: &minijinja::Error) -> bool {
 
 /// What a rendered conversation ends with.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Ending {
+enum RenderUntil {
     LastTurn,
     /// The start of the assistant's answer.
     GenerationPrompt,
@@ -129,13 +129,13 @@ impl ChatTemplate {
         let mut turns = String::new();
         // What only opens an answer, such as `<think>`, is no frame: answers hold it as text.
         let samples = [
-            (&messages[..], Ending::LastTurn),
-            (&messages[1..], Ending::LastTurn),
-            (&messages[1..2], Ending::GenerationPrompt),
+            (&messages[..], RenderUntil::LastTurn),
+            (&messages[1..], RenderUntil::LastTurn),
+            (&messages[1..2], RenderUntil::GenerationPrompt),
         ];
         for (messages, ending) in samples {
             match self.render(messages, &Map::new(), ending, date) {
-                Ok(text) if ending == Ending::LastTurn => turns += &text,
+                Ok(text) if ending == RenderUntil::LastTurn => turns += &text,
                 Err(error) if is_unsupported(&error) => {
                     return Err(Error::Unsupported(format!("the model's chat template cannot be rendered: {error}")));
                 }
@@ -159,7 +159,7 @@ impl ChatTemplate {
     }
 
     fn prompt(&self, messages: &[Message], switches: &Map<String, Value>, date: Option<Date>) -> Result<String, Error> {
-        let rendered = self.render(messages, switches, Ending::GenerationPrompt, date);
+        let rendered = self.render(messages, switches, RenderUntil::GenerationPrompt, date);
         rendered.map_err(|error| Error::Text(format!("the model's chat template refused the messages: {error}")))
     }
 
@@ -167,7 +167,7 @@ impl ChatTemplate {
         &self,
         messages: &[Message],
         switches: &Map<String, Value>,
-        ending: Ending,
+        ending: RenderUntil,
         date: Option<Date>,
     ) -> Result<String, minijinja::Error> {
         use minijinja::Value as Variable;
@@ -178,7 +178,7 @@ impl ChatTemplate {
         variables.extend(self.named_tokens.iter().map(|(name, text)| (&**name, Variable::from(&**text))));
         variables.extend([
             ("messages", Variable::from_serialize(messages)),
-            ("add_generation_prompt", (ending == Ending::GenerationPrompt).into()),
+            ("add_generation_prompt", (ending == RenderUntil::GenerationPrompt).into()),
             ("tools", ().into()),
         ]);
         jinja::render(&self.source, variables.into_iter().collect(), date)

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use joulemux_audit::{LogEntry, PassedCheck, VerificationError, VerifiedEntry, verify};
+use joulemux_audit::{LogEntry, PassedCheck, Verification, VerificationError, verify};
 use joulemux_protocol::{EntryHeader, EntryKind, Receipt};
 use joulemux_receipts::{Trust, VerifiedEntry};
 use serde::Serialize;
@@ -55,7 +55,7 @@ enum VerifyJson<'a> {
 }
 
 impl<'a> VerifyJson<'a> {
-    fn new(outcome: &'a Result<VerifiedEntry, VerificationError>) -> Self {
+    fn new(outcome: &'a Result<Verification, VerificationError>) -> Self {
         match outcome {
             Ok(verified) => Self::Valid {
                 verified: true,
@@ -94,7 +94,7 @@ pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
 }
 
 /// Every check that was passed, in order.
-fn all_checks(verified: &VerifiedEntry) -> Vec<PassedCheck> {
+fn all_checks(verified: &Verification) -> Vec<PassedCheck> {
     let VerifiedEntry { key_id, origin, log_index, tree_size, .. } = &verified.signed;
     let mut checks = vec![
         PassedCheck { name: "signature", detail: format!("by the trusted key {key_id}") },
@@ -107,7 +107,7 @@ fn all_checks(verified: &VerifiedEntry) -> Vec<PassedCheck> {
     checks
 }
 
-fn describe(verified: &VerifiedEntry) -> String {
+fn describe(verified: &Verification) -> String {
     let mut checks = Vec::new();
     for PassedCheck { name, detail } in all_checks(verified) {
         checks.push(vec!["ok".into(), name.into(), detail]);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use joulemux_audit::{Difference, ReplayError, ReplayFiles, ReplayReport, SentRequest, TokenCounts};
+use joulemux_audit::{Difference, ReplayError, ReplayFiles, ReplayReport, ReplayedTokens, SentRequest};
 use joulemux_protocol::{JobOutcome, Op};
 use joulemux_receipts::Trust;
 use joulemux_util::text::strip_bom;
@@ -168,6 +168,6 @@ fn run_us(report: &ReplayReport) -> u64 {
     report.duration.as_micros() as u64
 }
 
-fn tokens_per_second(tokens: TokenCounts, report: &ReplayReport) -> f64 {
+fn tokens_per_second(tokens: ReplayedTokens, report: &ReplayReport) -> f64 {
     tokens.generated as f64 / report.duration.as_secs_f64()
 }

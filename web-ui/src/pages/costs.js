@@ -81,9 +81,9 @@ export async function costsPage({ query, signal }) {
     refresh(figures, costTable(series.flat()));
   };
   const update = async () => {
-    const [answer, fleet] = await Promise.all([get("costs", signal), get("fabrics", signal)]);
+    const [answer, devices] = await Promise.all([get("costs", signal), get("fabrics", signal)]);
     costs = answer.costs;
-    refresh(progress, calibration(fleet));
+    refresh(progress, calibration(devices));
     fill(trouble);
     draw();
   };
@@ -179,7 +179,7 @@ function costTable(costs) {
   return table("Costs", ["Fabric", ">Size", ">Time", ">Energy", "Method", ">Runs"], rows);
 }
 
-/** @param {Answers["fabrics"]} fleet */
+/** @param {Answers["fabrics"]} devices */
 function calibration({ fabrics, calibration_faults = [] }) {
   const waiting = fabrics.filter(({ calibrating }) => calibrating).map(({ id }) => id);
   const advice = "It runs while the machine is idle, and gives way to any job. The charts follow along.";

@@ -67,11 +67,11 @@ function apart(cluster) {
 async function read(signal) {
   const answers = await Promise.all(["v1/statistics", "v1/fabrics"].map((path) => request(path, { signal })));
   /** @type {[Statistics, Answers["fabrics"]]} */
-  const [statistics, fleet] = [await answers[0].json(), await answers[1].json()];
+  const [statistics, devices] = [await answers[0].json(), await answers[1].json()];
   // The history is on the service's clock, which the Date header gives to the second.
   const skewMs = Date.parse(answers[0].headers.get("date") ?? "") - Date.now();
   const ofJobs = statistics.energy.filter(({ operation }) => !OVERHEADS.includes(operation));
-  const own = ownFabrics(fleet.fabrics);
+  const own = ownFabrics(devices.fabrics);
   const powers = own.flatMap(({ meter, power_mw }) => (meter && power_mw ? [[meter.domain, power_mw]] : []));
   /** @type {Snapshot} */
   const now = {
@@ -81,7 +81,7 @@ async function read(signal) {
     estimated_uj: sum(ofJobs.map((total) => (total.method === "estimated" ? total.above_idle_uj : 0))),
     power_mw: Object.fromEntries(powers),
   };
-  return { statistics, ...fleet, now };
+  return { statistics, ...devices, now };
 }
 
 /**

@@ -3,12 +3,12 @@
 use joulemux_protocol::{BenchResult, FabricReport, Method};
 use serde::Serialize;
 
-use super::suite::Case;
+use super::suite::BenchCase;
 
 #[derive(Serialize)]
 pub(super) struct Findings {
     /// By case, and then by fabric.
-    pub(super) results: Vec<Row>,
+    pub(super) results: Vec<BenchRow>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) crossovers: Vec<Crossover>,
     /// False if any two fabrics differed.
@@ -17,7 +17,7 @@ pub(super) struct Findings {
 }
 
 #[derive(Serialize)]
-pub(super) struct Row {
+pub(super) struct BenchRow {
     pub(super) operation: &'static str,
     pub(super) size: String,
     #[serde(flatten)]
@@ -59,7 +59,7 @@ pub(super) struct Crossover {
     pub(super) is_certain: bool,
 }
 
-impl Row {
+impl BenchRow {
     pub(super) fn energy_uj(&self) -> f64 {
         self.result.energy.above_idle_uj as f64
     }
@@ -68,22 +68,22 @@ impl Row {
 impl Findings {
     /// `results` has a list for each case, with an entry for each fabric that ran it.
     pub(super) fn new(
-        cases: &[Case],
+        cases: &[BenchCase],
         results: &[Vec<BenchResult>],
         skipped: Vec<Skipped>,
         fabrics: Vec<FabricReport>,
     ) -> Self {
-        let groups: Vec<Vec<Row>> = cases.iter().zip(results).map(|(case, results)| rows(case, results)).collect();
+        let groups: Vec<Vec<BenchRow>> = cases.iter().zip(results).map(|(case, results)| rows(case, results)).collect();
         let crossovers = groups.windows(2).filter_map(|pair| crossover(&pair[0], &pair[1])).collect();
-        let results: Vec<Row> = groups.into_iter().flatten().collect();
+        let results: Vec<BenchRow> = groups.into_iter().flatten().collect();
         let digests_agree = results.iter().all(|row| row.digests_agree != Some(false));
         Self { results, skipped, crossovers, digests_agree, fabrics }
     }
 }
 
-fn rows(case: &Case, results: &[BenchResult]) -> Vec<Row> {
+fn rows(case: &BenchCase, results: &[BenchResult]) -> Vec<BenchRow> {
     let cheapest = results.iter().min_by_key(|result| result.energy.above_idle_uj);
-    let row = |result: &BenchResult| Row {
+    let row = |result: &BenchResult| BenchRow {
         operation: case.operation,
         size: case.size.clone(),
         throughput: case.work.or(result.tokens.map(f64::from)).unwrap_or(1.0) * 1e9 / result.median_ns.max(1) as f64,
@@ -98,7 +98,7 @@ fn rows(case: &Case, results: &[BenchResult]) -> Vec<Row> {
     results.iter().map(row).collect()
 }
 
-fn crossover(smaller: &[Row], larger: &[Row]) -> Option<Crossover> {
+fn crossover(smaller: &[BenchRow], larger: &[BenchRow]) -> Option<Crossover> {
     let before = smaller.iter().find(|row| row.cheapest)?;
     let after = larger.iter().find(|row| row.cheapest)?;
     if before.operation != after.operation || before.result.fabric == after.result.fabric {
@@ -125,7 +125,7 @@ fn crossover(smaller: &[Row], larger: &[Row]) -> Option<Crossover> {
     Some(crossover)
 }
 
-fn is_clear_win(winner: &Row, loser: &Row) -> bool {
+fn is_clear_win(winner: &BenchRow, loser: &BenchRow) -> bool {
     let low = &winner.result.energy;
     let high = &loser.result.energy;
     low.method.max(high.method) != Method::Estimated
@@ -140,7 +140,7 @@ mod tests {
     use super::*;
 
     fn findings(method: &str, energies_uj: [[u64; 2]; 2]) -> Findings {
-        let cases = [10, 1000].map(|side| Case::new(Benchmark::GemmI8([side; 3]), BenchMode::Job));
+        let cases = [10, 1000].map(|side| BenchCase::new(Benchmark::GemmI8([side; 3]), BenchMode::Job));
         let result = |fabric: &str, energy_uj: u64| {
             let energy = json!({"method": method, "device_method": method, "above_idle_uj": energy_uj,
                 "total_uj": energy_uj, "uncertainty_uj": 1, "trials_uj": [energy_uj]});

@@ -6,7 +6,7 @@ use anyhow::Result;
 use joulemux_protocol::Method;
 use plotters::prelude::*;
 
-use super::findings::{Findings, Row};
+use super::findings::{BenchRow, Findings};
 use super::text;
 use crate::cli::report;
 
@@ -23,7 +23,7 @@ const COLOURS: [RGBColor; 5] = [
 /// What a plot shows of a row: the least, the middle and the greatest, in millionths of its unit.
 struct Measure {
     name: &'static str,
-    figures: fn(&Row) -> [f64; 3],
+    figures: fn(&BenchRow) -> [f64; 3],
     unit: &'static str,
 }
 
@@ -40,7 +40,9 @@ const MEASURES: [Measure; 2] = [
     },
     Measure {
         name: "time",
-        figures: |Row { result, .. }| [result.min_ns, result.median_ns, result.max_ns].map(|ns| ns.max(1) as f64 / 1e3),
+        figures: |BenchRow { result, .. }| {
+            [result.min_ns, result.median_ns, result.max_ns].map(|ns| ns.max(1) as f64 / 1e3)
+        },
         unit: "s",
     },
 ];
@@ -89,7 +91,7 @@ fn axis_range(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
     least / 1.6..greatest * 1.6
 }
 
-fn plot(rows: &[Row], measure: &Measure, fabrics: &[&str]) -> Result<String> {
+fn plot(rows: &[BenchRow], measure: &Measure, fabrics: &[&str]) -> Result<String> {
     let sizes = axis_range(rows.iter().map(|row| row.scale)).log_scale();
     let heights = axis_range(rows.iter().flat_map(measure.figures)).log_scale();
     let mut svg = String::new();
@@ -109,7 +111,7 @@ fn plot(rows: &[Row], measure: &Measure, fabrics: &[&str]) -> Result<String> {
         .y_label_formatter(&|millionths| report::quantity(millionths.round() as u64, measure.unit))
         .draw()?;
     for (fabric, colour) in fabrics.iter().zip(COLOURS.into_iter().cycle()) {
-        let own: Vec<&Row> = rows.iter().filter(|row| row.result.fabric == *fabric).collect();
+        let own: Vec<&BenchRow> = rows.iter().filter(|row| row.result.fabric == *fabric).collect();
         if own.is_empty() {
             continue;
         }

@@ -17,7 +17,7 @@ use crate::cli::error::{ApiError, UsageError};
 use crate::cli::io::{print, write};
 use crate::cli::settings::Settings;
 use findings::{Findings, Skipped};
-use suite::Case;
+use suite::BenchCase;
 
 /// The suite leaves out a size whose single run would take longer on a fabric.
 const MAX_RUN_MS: u32 = 1000;
@@ -27,7 +27,7 @@ const MAX_RUN_MS: u32 = 1000;
 pub(crate) struct Args {
     /// One case; without it, a suite of about a minute for each fabric
     #[command(subcommand)]
-    case: Option<Workload>,
+    case: Option<BenchCommand>,
     /// The least that a trial lasts; a counter may need longer
     #[arg(long, global = true, value_name = "MS", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(..=60_000))]
     duration_ms: u32,
@@ -40,7 +40,7 @@ pub(crate) struct Args {
 }
 
 #[derive(clap::Subcommand)]
-enum Workload {
+enum BenchCommand {
     /// [M, K] × [K, N], with the right operand resident
     Gemm {
         m: usize,
@@ -63,15 +63,15 @@ enum Workload {
     },
 }
 
-impl Workload {
-    fn cases(&self) -> Vec<Case> {
+impl BenchCommand {
+    fn cases(&self) -> Vec<BenchCase> {
         match *self {
             Self::Gemm { m, k, n, ref dtype, repack } => {
                 let benchmark =
                     if dtype == "int8" { Benchmark::GemmI8([m, k, n]) } else { Benchmark::GemmF32([m, k, n]) };
-                vec![Case::new(benchmark, if repack { BenchMode::Repack } else { BenchMode::Kernel })]
+                vec![BenchCase::new(benchmark, if repack { BenchMode::Repack } else { BenchMode::Kernel })]
             }
-            Self::Softmax { rows, cols } => vec![Case::new(Benchmark::Softmax([rows, cols]), BenchMode::Kernel)],
+            Self::Softmax { rows, cols } => vec![BenchCase::new(Benchmark::Softmax([rows, cols]), BenchMode::Kernel)],
             Self::Decode { ref model } => suite::model_cases(model).into(),
         }
     }
@@ -88,10 +88,10 @@ pub(super) fn bench(mut settings: Settings, args: Args) -> Result<()> {
         let opened = File::options().append(true).create(true).open(path);
         opened.with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if let Some(Workload::Decode { model }) = &args.case {
+    if let Some(BenchCommand::Decode { model }) = &args.case {
         settings.engine.models = vec![model.clone()];
     }
-    let cases = args.case.as_ref().map_or_else(suite::whole, Workload::cases);
+    let cases = args.case.as_ref().map_or_else(suite::whole, BenchCommand::cases);
     let findings = measure(&settings, &args, &cases)?;
 
     if let Some(path) = &args.csv {
@@ -121,7 +121,7 @@ fn write_report(path: &Path, text: &str) -> Result<()> {
     if is_stdout(path) { print(text.trim_end()) } else { write(path, text) }
 }
 
-fn measure(settings: &Settings, args: &Args, cases: &[Case]) -> Result<Findings> {
+fn measure(settings: &Settings, args: &Args, cases: &[BenchCase]) -> Result<Findings> {
     let backend = Backend::reach(&settings.engine)?;
     backend.load_models()?;
     let mut fabrics = backend.fabrics()?;
@@ -163,7 +163,7 @@ fn measure(settings: &Settings, args: &Args, cases: &[Case]) -> Result<Findings>
 }
 
 /// A fabric that is too slow for a case, or fails at it, leaves the rest to run. Any other error ends the command.
-fn skip(fabric: &str, case: &Case, error: anyhow::Error) -> Result<Skipped> {
+fn skip(fabric: &str, case: &BenchCase, error: anyhow::Error) -> Result<Skipped> {
     let ApiError(error) = error.downcast()?;
     let failed = match error.code {
         ErrorCode::DeadlineUnreachable => false,

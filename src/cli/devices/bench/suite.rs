@@ -7,7 +7,7 @@ const SOFTMAX_SIDES: [usize; 3] = [16, 256, 2048];
 /// With their weights in millions, which is what a model's size is plotted by.
 const MODELS: [(&str, f64); 2] = [("synthetic:tiny", 0.33), ("synthetic:135m", 135.0)];
 
-pub(super) struct Case {
+pub(super) struct BenchCase {
     pub(super) benchmark: Benchmark,
     pub(super) mode: BenchMode,
     pub(super) operation: &'static str,
@@ -20,7 +20,7 @@ pub(super) struct Case {
     pub(super) rate_unit: &'static str,
 }
 
-impl Case {
+impl BenchCase {
     pub(super) fn new(benchmark: Benchmark, mode: BenchMode) -> Self {
         let (operation, rate_unit, sizes, billions_per_unit): (_, _, &[usize], _) = match &benchmark {
             Benchmark::GemmI8(sizes) => ("gemm int8", "GOP/s", sizes, 2e-9),
@@ -51,16 +51,16 @@ impl Case {
     }
 }
 
-pub(super) fn model_cases(model: &str) -> [Case; 2] {
-    [Benchmark::Decode(model.into()), Benchmark::Prefill(model.into())].map(|step| Case::new(step, BenchMode::Job))
+pub(super) fn model_cases(model: &str) -> [BenchCase; 2] {
+    [Benchmark::Decode(model.into()), Benchmark::Prefill(model.into())].map(|step| BenchCase::new(step, BenchMode::Job))
 }
 
 /// Each operation's sizes together, the smallest first.
-pub(super) fn whole() -> Vec<Case> {
+pub(super) fn whole() -> Vec<BenchCase> {
     let gemms =
         [Benchmark::GemmI8, Benchmark::GemmF32].into_iter().flat_map(|gemm| GEMM_SIDES.map(|side| gemm([side; 3])));
     let softmaxes = SOFTMAX_SIDES.map(|side| Benchmark::Softmax([side; 2]));
     let steps =
         [Benchmark::Decode, Benchmark::Prefill].into_iter().flat_map(|step| MODELS.map(|(name, _)| step(name.into())));
-    gemms.chain(softmaxes).chain(steps).map(|benchmark| Case::new(benchmark, BenchMode::Job)).collect()
+    gemms.chain(softmaxes).chain(steps).map(|benchmark| BenchCase::new(benchmark, BenchMode::Job)).collect()
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use joulemux_protocol::{FabricReport, FabricStatus, Method};
 use serde::Serialize;
 
-use super::findings::{Crossover, Findings, Row, Skipped};
+use super::findings::{BenchRow, Crossover, Findings, Skipped};
 use crate::cli::report::{self, csv_text, joules, name};
 
 pub(super) const HEADER: [&str; 11] = [
@@ -26,7 +26,7 @@ fn seconds(time_ns: u64) -> String {
 }
 
 /// A row's cells under [`HEADER`].
-pub(super) fn cells(row: &Row) -> Vec<String> {
+pub(super) fn cells(row: &BenchRow) -> Vec<String> {
     let result = &row.result;
     let energy = &result.energy;
     let percent = |part_uj: u64| (100.0 * part_uj as f64 / row.energy_uj()).ceil();
@@ -82,7 +82,7 @@ pub(super) fn notes(findings: &Findings) -> Vec<String> {
     for Skipped { fabric, operation, size, reason, .. } in &findings.skipped {
         notes.push(format!("{fabric} skipped {operation} {size}: {reason}."));
     }
-    for Row { operation, size, result, .. } in &findings.results {
+    for BenchRow { operation, size, result, .. } in &findings.results {
         for warning in &result.warnings {
             notes.push(format!("{}, {operation} {size}: {warning}.", result.fabric));
         }
