@@ -22,7 +22,7 @@ NVRTC_VERSION = (12, 4)
 OPTIONS = ["--std=c++17", "-default-device", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"]
 # Every source is built for the oldest architecture. These are built for a newer one as well.
 OLDEST_ARCH = 61
-NEWER_BUILDS = {"gemm_i8": 80}
+NEWER_BUILDS = {"gemm_i8": 80, "grouped": 80}
 CHECKED_ARCHS = [61, 80, 90]
 
 

@@ -78,7 +78,11 @@ impl ServedModel {
         let default_budget_bytes = (model.plan().weight_bytes() / 8).max(MIN_PREFIX_BUDGET_BYTES);
         Self {
             name: name.into(),
-            identity: ModelIdentity { name: without_path(name), sha256: model.digests().to_signed() },
+            identity: ModelIdentity {
+                name: without_path(name),
+                sha256: model.digests().to_signed(),
+                weight_format: Some(model.weight_format().into()),
+            },
             load_credit: Mutex::default(),
             prefixes: PrefixCache::new(prefix_budget_bytes.unwrap_or(default_budget_bytes), model.plan().shape()),
             model: Arc::new(model),

@@ -8,7 +8,7 @@ use joulemux_kernels::decode::Slot;
 
 pub use crate::fabric::CaseOutcome;
 use crate::fabric::kernel_digest;
-use crate::{Fabric, FabricError, RunError, Sequences, run_tensor};
+use crate::{Fabric, FabricError, RunError, Sequences, StepOutput, run_tensor};
 
 /// Changes whenever the common cases do.
 pub fn corpus_digest() -> String {
@@ -48,7 +48,7 @@ impl Probe {
             Self::GemmI8 => &["int8 extremes 1x65", "int8 extremes in tables"],
             Self::GemmF32 => &["f32 fused", "f32 subnormal inputs"],
             Self::Softmax => &["softmax rows of 257"],
-            Self::Decode => &["decode heads of 80"],
+            Self::Decode => &["decode heads of 80", "decode 4-bit and 6-bit weights"],
         }
     }
 }
@@ -103,7 +103,10 @@ fn decode_output(fabric: &dyn Fabric, case: &DecodeCase) -> Result<Vec<u8>, RunE
     let mut output = Vec::new();
     for step in &case.steps {
         match step {
-            DecodeStep::Run(runs) => output.extend_from_slice(bytemuck::cast_slice(&sequences.step(&case.rows(runs))?)),
+            DecodeStep::Run(runs) => {
+                let StepOutput { logits, flags } = sequences.step_unchecked(&case.rows(runs))?;
+                output.extend_from_slice(bytemuck::cast_slice(&[logits, flags].concat()));
+            }
             &DecodeStep::Copy(from, to, [first, end]) => {
                 let rows = sequences.read_kv(Slot(from), first..end)?;
                 sequences.write_kv(Slot(to), &rows)?;

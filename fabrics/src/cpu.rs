@@ -161,9 +161,9 @@ struct CpuDecoder {
 }
 
 impl Decoder for CpuDecoder {
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
         let decoder = &mut self.decoder;
-        self.pools.install(|| decoder.step(rows, logits));
+        self.pools.install(|| decoder.step(rows, out));
         Ok(())
     }
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
+use joulemux_kernels::{Arithmetic, Matrix};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -50,6 +50,11 @@ pub trait Fabric {
     /// A kernel that maps rows of `cols` values to their softmax.
     fn softmax(&self, cols: usize) -> Result<Box<dyn Kernel<f32, f32>>, FabricError>;
 
+    /// Whether it has the decode step of this arithmetic.
+    fn decodes_in(&self, arithmetic: Arithmetic) -> bool {
+        arithmetic == Arithmetic::CURRENT
+    }
+
     /// Packs a model's weights.
     fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError>;
 
@@ -81,9 +86,9 @@ pub trait Kernel<Input, Output> {
 /// which checks the arguments and knows how many positions each slot holds.
 pub trait Decoder {
     /// Runs 1 to `MAX_STEP_ROWS` rows. A slot's rows are adjacent and at consecutive positions, and
-    /// the slot, which is made on first use, holds every earlier position. `logits` has one row of
-    /// the vocabulary for each row that wants it, and may be empty.
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError>;
+    /// the slot, which is made on first use, holds every earlier position. `out` gets the logits of
+    /// the rows that want them, and then each row's [flags](joulemux_kernels::decode::Saturation::flag).
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError>;
 
     /// Copies out one or more positions that the slot holds.
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError>;

@@ -38,5 +38,6 @@ pub use error::{FabricError, RunError, Unavailable};
 pub use fabric::{Decoder, Fabric, FabricInfo, Kernel, Opener, Silicon, Usage};
 pub use joulemux_kernels::FabricKind;
 pub use options::Options;
-pub use sequences::Sequences;
+pub use reference::open as open_reference;
+pub use sequences::{Sequences, StepOutput};
 pub use tensor::{Packed, TensorRun, run_tensor};

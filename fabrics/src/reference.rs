@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
-use joulemux_kernels::{Matrix, reference};
+use joulemux_kernels::{Arithmetic, Matrix, reference};
 
 use crate::cpu_time::{ThreadClock, total_ns};
 use crate::fabric::kernel_digest;
@@ -15,7 +15,8 @@ struct Reference {
     clock: ThreadClock,
 }
 
-pub(crate) fn open(options: &Options) -> Box<dyn Fabric> {
+/// Opens the reference, which every machine has.
+pub fn open(options: &Options) -> Box<dyn Fabric> {
     let info = FabricInfo {
         device: options.cpu_name.clone(),
         driver: "scalar".into(),
@@ -50,6 +51,10 @@ impl Fabric for Reference {
         Ok(host_kernel(move |x, out| reference::softmax(x, cols, out)))
     }
 
+    fn decodes_in(&self, _: Arithmetic) -> bool {
+        true
+    }
+
     fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
         Ok(Box::new(reference::Decoder::new(Arc::clone(plan))?))
     }
@@ -68,8 +73,8 @@ pub(crate) fn host_kernel<I, O>(run: impl FnMut(&[I], &mut [O]) + 'static) -> Bo
 }
 
 impl Decoder for reference::Decoder {
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
-        logits.copy_from_slice(&rows.iter().flat_map(|&row| self.run(row)).collect::<Vec<_>>());
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
+        out.copy_from_slice(&Self::step(self, rows));
         Ok(())
     }
 

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use joulemux_kernels::Refusal;
-use joulemux_kernels::decode::{KvRows, MAX_STEP_ROWS, Plan, Row, Shape, Slot};
+use joulemux_kernels::decode::{KvRows, MAX_STEP_ROWS, Plan, Q16_LIMIT_BITS, Row, Saturation, Shape, Slot};
+use joulemux_kernels::{Arithmetic, Refusal};
 
 use crate::{Decoder, Fabric, FabricError, RunError};
 
@@ -13,13 +13,24 @@ use crate::{Decoder, Fabric, FabricError, RunError};
 pub struct Sequences {
     decoder: Box<dyn Decoder>,
     shape: Shape,
+    arithmetic: Arithmetic,
     lengths: HashMap<Slot, u32>,
+}
+
+/// What a step gives.
+pub struct StepOutput {
+    /// In Q16, for the rows that want them.
+    pub logits: Vec<i32>,
+    /// Each row's [`Saturation`] flags, but for that of the logits.
+    pub flags: Vec<i32>,
 }
 
 impl Sequences {
     /// Puts the model's weights on the fabric.
     pub fn load(fabric: &dyn Fabric, plan: &Arc<Plan>) -> Result<Self, FabricError> {
-        Ok(Self { decoder: fabric.decoder(plan)?, shape: *plan.shape(), lengths: HashMap::new() })
+        let arithmetic = plan.arithmetic();
+        assert!(fabric.decodes_in(arithmetic), "only the reference has an earlier decode step");
+        Ok(Self { decoder: fabric.decoder(plan)?, shape: *plan.shape(), arithmetic, lengths: HashMap::new() })
     }
 
     /// How many positions the slot holds.
@@ -32,17 +43,45 @@ impl Sequences {
         self.lengths.values().copied().map(u64::from).sum()
     }
 
-    /// Runs one step, and returns the Q16 logits of the rows that want them. A slot may go back to
-    /// an earlier position, which forgets the later ones. A failed step releases its slots.
+    /// Runs one step, and returns the Q16 logits of the rows that want them. It is refused if any row saturates.
     pub fn step(&mut self, rows: &[Row]) -> Result<Vec<i32>, RunError> {
+        let StepOutput { logits, flags } = self.step_unchecked(rows)?;
+        self.check_range(rows, &logits, &flags)?;
+        Ok(logits)
+    }
+
+    /// Runs one step, whose output is not to be used before [`Self::check_range`] has passed it. A slot may go back to
+    /// an earlier position, which forgets the later ones. A failed step releases its slots.
+    pub fn step_unchecked(&mut self, rows: &[Row]) -> Result<StepOutput, RunError> {
         self.check_rows(rows)?;
-        let mut logits = vec![0; rows.iter().filter(|row| row.wants_logits).count() * self.shape.vocabulary];
-        if let Err(error) = self.decoder.step(rows, &mut logits) {
+        let logits_len = rows.iter().filter(|row| row.wants_logits).count() * self.shape.vocabulary;
+        let mut out = vec![0; logits_len + rows.len()];
+        if let Err(error) = self.decoder.step(rows, &mut out) {
             rows.iter().for_each(|row| self.release(row.slot));
             return Err(error.into());
         }
         self.lengths.extend(rows.iter().map(|row| (row.slot, row.position + 1)));
-        Ok(logits)
+        let flags = out.split_off(logits_len);
+        Ok(StepOutput { logits: out, flags })
+    }
+
+    /// Refuses the first of these rows that saturated, and releases their slots, so that nothing builds on them.
+    pub fn check_range(&mut self, rows: &[Row], logits: &[i32], flags: &[i32]) -> Result<(), Refusal> {
+        // Version 1 signed whatever it got.
+        if self.arithmetic == Arithmetic::V1 {
+            return Ok(());
+        }
+        let mut logits = logits.chunks(self.shape.vocabulary);
+        for (row, &flags) in rows.iter().zip(flags) {
+            let own = if row.wants_logits { logits.next().unwrap_or_default() } else { &[] };
+            let magnitudes = own.iter().fold(0, |bits, logit| bits | logit.unsigned_abs());
+            let flags = flags | if magnitudes >> Q16_LIMIT_BITS == 0 { 0 } else { Saturation::Logits.flag() };
+            if let Some(cause) = Saturation::first(flags) {
+                rows.iter().for_each(|row| self.release(row.slot));
+                return Err(Refusal::Saturated { position: row.position, cause });
+            }
+        }
+        Ok(())
     }
 
     /// Copies out positions that the slot holds.

@@ -49,7 +49,7 @@ impl TensorRun {
         max_rows: usize,
     ) -> Result<Option<Tensor>, RunError> {
         // The only version that has kernels.
-        let Arithmetic::V1 = plan.arithmetic();
+        let (Arithmetic::V1 | Arithmetic::V2) = plan.arithmetic();
         let Self { packed, rows_done, ints, floats } = self;
         let values = match plan.work() {
             TensorWork::GemmI8 { a, b, shape } => NextRows { a, shape, rows_done, max_rows }

@@ -2,8 +2,18 @@
 
 /// The residual stream is Q24, and saturates here.
 pub const RESIDUAL_MAX: i64 = (1 << 47) - 1;
-/// A linear layer's input is at most `2^ACTIVATION_BITS` in magnitude.
-pub const ACTIVATION_BITS: i32 = 14;
+/// This many values of an activation share a multiplier.
+pub const BLOCK: usize = 64;
+/// A rotated activation is packed to this many bits before it becomes bytes.
+pub const ROTATED_BITS: i32 = 14;
+/// And its L1 norm to this many. Rounding to bytes at most doubles it, which keeps an int8 product within 32 bits.
+pub const ROTATED_L1_BITS: i32 = 23;
+/// An activation that is not rotated is packed to this many bits.
+pub const PLAIN_BITS: i32 = 20;
+/// A wide query or key has a second plane of this many more bits.
+pub const FINE_BITS: i32 = 10;
+/// Attention's scores are in base 2, with this many bits after the point.
+pub const SCORE_FRACTION_BITS: i32 = 12;
 /// A cached key is at most `2^KEY_BITS` in magnitude.
 pub const KEY_BITS: i32 = 12;
 /// A cached value is at most `2^VALUE_BITS` in magnitude.
@@ -25,6 +35,30 @@ pub fn bit_length(x: u64) -> i32 {
 pub fn round_shift(x: i64, shift: i32) -> i64 {
     let shift = shift.clamp(0, 62);
     (x + ((1 << shift) >> 1)) >> shift
+}
+
+/// `x / 2^shift` for any shift. One to the left saturates at ±2^61.
+#[inline(always)]
+pub fn shift_either_way(x: i64, shift: i32) -> i64 {
+    if shift >= 0 {
+        return round_shift(x, shift);
+    }
+    let left = shift.unsigned_abs().min(61);
+    let limit = 1 << (61 - left);
+    x.clamp(-limit, limit) << left
+}
+
+/// The multiplier of a block of an activation, and its reciprocal in Q24, from the block's largest magnitude.
+#[inline(always)]
+pub fn block_multiplier(largest: u32) -> (i32, i32) {
+    let multiplier = largest.div_ceil(127).max(1);
+    (multiplier as i32, ((1 << 24) / multiplier) as i32)
+}
+
+/// A value of that block as a byte from -127 to 127.
+#[inline(always)]
+pub fn to_byte(value: i32, reciprocal_q24: i32) -> i8 {
+    (value.wrapping_mul(reciprocal_q24).wrapping_add(1 << 23) >> 24) as i8
 }
 
 /// Clamps to ±(2^31 - 1), so that the result can be negated.

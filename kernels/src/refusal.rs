@@ -1,5 +1,7 @@
 //! Why an input has no result. No refusal depends on the fabric.
 
+use crate::decode::Saturation;
+
 /// An input that the arithmetic does not define a result for.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -15,6 +17,14 @@ pub enum Refusal {
     /// A sum could overflow its accumulator.
     #[error("{0}")]
     AccumulatorBound(String),
+    /// A value of the decode step left the range of its fixed-point number.
+    #[error("the model leaves the range of joulemux's arithmetic at position {position}: {cause}")]
+    Saturated {
+        /// Of the first row that did.
+        position: u32,
+        /// Which value.
+        cause: Saturation,
+    },
     /// A position lies beyond the model's context.
     #[error("{0}")]
     ContextLengthExceeded(String),
@@ -34,6 +44,7 @@ impl Refusal {
             Self::UnsupportedDtype(_) => "unsupported_dtype",
             Self::NonFinite(_) => "non_finite",
             Self::AccumulatorBound(_) => "accumulator_bound",
+            Self::Saturated { .. } => "saturated",
             Self::ContextLengthExceeded(_) => "context_length_exceeded",
             Self::TooLarge(_) => "too_large",
             Self::Invalid(_) => "invalid",

@@ -13,12 +13,14 @@ const PI: i128 = 0x3243_F6A8_885A_308D;
 /// 1,024 intervals of Q22 values, interpolated linearly.
 pub type Table = [i32; 1025];
 
-/// The three tables of the decode step.
+/// The tables of the decode step.
 pub struct Tables {
     /// Entry i is `2^(i / 1024)`.
     pub exp2: Table,
     /// Entry i is `1 / (1 + 2^(-i / 32))`.
     pub sigmoid: Table,
+    /// Takes the sigmoid's place in GELU's approximation by tanh, with the same argument in base 2.
+    pub gelu: Table,
     /// Entry i is `sin(2 pi i / 1024)`.
     pub sine: Table,
 }
@@ -31,6 +33,7 @@ pub fn tables() -> &'static Tables {
     static TABLES: LazyLock<Tables> = LazyLock::new(|| Tables {
         exp2: table(|i| exp2(i << 50)),
         sigmoid: table(|i| ONE * ONE / (ONE + exp2(-i << 55))),
+        gelu: table(gelu),
         sine: table(sine),
     });
     &TABLES
@@ -43,19 +46,19 @@ impl Tables {
         (interpolate(&self.exp2, x as u32 & 0xFFFF, 6), x >> 16)
     }
 
-    /// `1 / (1 + 2^-x)` in Q22, for a Q16 `x`.
-    #[inline(always)]
-    pub fn sigmoid(&self, x: i32) -> i32 {
-        let of_magnitude = interpolate(&self.sigmoid, x.unsigned_abs().min((1 << 21) - 1), 11);
-        if x < 0 { (1 << 22) - of_magnitude } else { of_magnitude }
-    }
-
     /// The sine and cosine in Q22 of an angle in which a full turn is 2^32.
     #[inline(always)]
     pub fn sin_cos(&self, phase: u32) -> (i32, i32) {
         let sine = |phase: u32| interpolate(&self.sine, phase >> 6, 16);
         (sine(phase), sine(phase.wrapping_add(1 << 30)))
     }
+}
+
+/// The share in Q22 that a gate lets through, for a Q16 `x` and the table `sigmoid` or `gelu`.
+#[inline(always)]
+pub fn gate_share(table: &Table, x: i32) -> i32 {
+    let of_magnitude = interpolate(table, x.unsigned_abs().min((1 << 21) - 1), 11);
+    if x < 0 { (1 << 22) - of_magnitude } else { of_magnitude }
 }
 
 /// `x` holds a 10-bit index above `low_bits` bits of fraction.
@@ -125,6 +128,15 @@ fn exp2(x: i128) -> i128 {
     let mantissa: i128 = series(((x & (ONE - 1)) * LN_2) >> 60).iter().sum();
     let whole = x >> 60;
     if whole >= 0 { mantissa << whole } else { mantissa >> -whole }
+}
+
+/// `1 / (1 + e^-z)` with `z = sqrt(8 / pi) (x + 0.044715 x^3)`, at `x = i ln 2 / 32`.
+fn gelu(i: i128) -> i128 {
+    let root_q40 = ((8 * ONE * ONE / PI) << 20).isqrt();
+    let x_q40 = (i * LN_2) >> 25;
+    let cubic_q40 = (1 << 40) + ((x_q40 * x_q40) >> 40) * 44_715 / 1_000_000;
+    let z_base_2 = (i * root_q40 * cubic_q40) >> 25;
+    ONE * ONE / (ONE + exp2(-z_base_2.min(60 * ONE)))
 }
 
 /// `sin(2 pi i / 1024)`.

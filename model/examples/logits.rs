@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use joulemux_kernels::cpu::{Decoder, Isa};
-use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
+use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Saturation, Slot};
 use joulemux_model::{Folders, Model};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -18,9 +18,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     for tokens in sequences {
         let row = |(position, token)| Row { slot: Slot(0), position, token, wants_logits: true };
         for rows in (0..).zip(tokens).map(row).collect::<Vec<_>>().chunks(MAX_STEP_ROWS) {
-            let mut logits = vec![0; rows.len() * model.plan().shape().vocabulary];
-            decoder.step(rows, &mut logits);
-            io::stdout().write_all(bytemuck::cast_slice(&logits))?;
+            let logits_len = rows.len() * model.plan().shape().vocabulary;
+            let mut out = vec![0; logits_len + rows.len()];
+            decoder.step(rows, &mut out);
+            let (logits, flags) = out.split_at(logits_len);
+            if let Some(cause) = flags.iter().find_map(|&flags| Saturation::first(flags)) {
+                return Err(cause.into());
+            }
+            io::stdout().write_all(bytemuck::cast_slice(logits))?;
         }
     }
     Ok(())

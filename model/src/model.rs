@@ -116,10 +116,9 @@ impl Model {
     /// # Panics
     ///
     /// If a fabric already has its plan.
-    #[must_use]
-    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Self {
+    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Result<Self, Error> {
         let plan = Arc::into_inner(self.plan).expect("no fabric has the plan");
-        Self { plan: Arc::new(plan.with_arithmetic(arithmetic)), ..self }
+        Ok(Self { plan: Arc::new(plan.with_arithmetic(arithmetic)?), ..self })
     }
 
     fn synthetic(size: &str) -> Result<Self, Error> {
@@ -133,6 +132,11 @@ impl Model {
             sampling_defaults: SamplingDefaults::default(),
             digests,
         })
+    }
+
+    /// What receipts call the form of its weights.
+    pub fn weight_format(&self) -> &str {
+        "int8"
     }
 
     /// The decode step.

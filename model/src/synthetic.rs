@@ -20,7 +20,8 @@ pub(crate) fn plan(size: &str) -> Result<(Plan, Digests), Error> {
             )));
         }
     };
-    let shape = Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context };
+    let shape =
+        Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context, wide_keys: false };
     let digests = Digests {
         weights: sha256_hex(format!("synthetic:{size} seed {SEED}").as_bytes()),
         config: sha256_hex(&serde_json::to_vec(&shape).expect("a shape is plain integers")),

@@ -23,6 +23,8 @@ pub enum ErrorCode {
     NonFinite,
     /// A sum could overflow its accumulator.
     AccumulatorBound,
+    /// A model's values left the range of the fixed-point arithmetic.
+    Saturated,
     /// The prompt and the answer do not fit the model's context.
     ContextLengthExceeded,
     /// The request is beyond a stated limit.
@@ -117,6 +119,7 @@ impl From<Refusal> for JobError {
             Refusal::UnsupportedDtype(_) => ErrorCode::UnsupportedDtype,
             Refusal::NonFinite(_) => ErrorCode::NonFinite,
             Refusal::AccumulatorBound(_) => ErrorCode::AccumulatorBound,
+            Refusal::Saturated { .. } => ErrorCode::Saturated,
             Refusal::ContextLengthExceeded(_) => ErrorCode::ContextLengthExceeded,
             Refusal::TooLarge(_) => ErrorCode::TooLarge,
             Refusal::Invalid(_) => ErrorCode::Invalid,

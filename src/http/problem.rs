@@ -59,6 +59,7 @@ fn status_of(code: ErrorCode) -> StatusCode {
         | ErrorCode::UnsupportedDtype
         | ErrorCode::NonFinite
         | ErrorCode::AccumulatorBound
+        | ErrorCode::Saturated
         | ErrorCode::ContextLengthExceeded
         | ErrorCode::FabricUnavailable
         | ErrorCode::DeadlineUnreachable

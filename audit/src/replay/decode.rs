@@ -24,7 +24,8 @@ pub(super) fn replay(
     }
     let model_name = job.files.model.or(tasks.first().map(|task| task.model.as_str()));
     let model = load_model(model_name, job.receipt.model.as_ref(), progress)?;
-    let model = Arc::new(model.with_arithmetic(job.arithmetic));
+    let model =
+        Arc::new(model.with_arithmetic(job.arithmetic).map_err(|error| Difference::Model.because(error.to_string()))?);
     check_any_task(tasks, &model, &transcript)?;
 
     let mut generation = Generation::recomputing(Arc::clone(&model), &transcript)

@@ -6,7 +6,7 @@ mod tensor;
 use std::fmt;
 use std::time::Duration;
 
-use joulemux_fabrics::{Fabric, FabricKind, RunError, Unavailable};
+use joulemux_fabrics::{Fabric, FabricKind, Options, RunError, Unavailable, open_reference};
 use joulemux_kernels::Arithmetic;
 use joulemux_model::Progress;
 use joulemux_protocol::{EntryKind, JobBody, JobError, JobOutcome, JobRequest, Op, Receipt, Task};
@@ -129,7 +129,8 @@ impl From<Unavailable> for ReplayError {
 
 /// Verifies the receipt, and computes its job in the arithmetic that it names.
 ///
-/// `open_fabric` gives a fabric and its id. It is called only for a sound receipt that has an output.
+/// `open_fabric` gives a fabric and its id. It is called only for a sound receipt that has an output. A generation
+/// of an earlier arithmetic runs on the reference instead.
 pub fn replay(
     files: ReplayFiles<'_>,
     trust: &Trust,
@@ -154,7 +155,12 @@ pub fn replay(
         return Err(ReplayError::Impossible(format!("the job's status is {status}, so it has no output")));
     }
 
-    let (fabric_id, fabric) = open_fabric()?;
+    let (fabric_id, fabric) = match open_fabric()? {
+        (_, fabric) if receipt.op == Op::Decode && !fabric.decodes_in(arithmetic) => {
+            (FabricKind::Reference.to_string(), open_reference(&Options::default()))
+        }
+        opened => opened,
+    };
     let job =
         JobToReplay { receipt: *receipt, arithmetic, files: ReplayFiles { transcript, ..files }, fabric_id, fabric };
     match job.receipt.op {

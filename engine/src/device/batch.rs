@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use joulemux_fabrics::{Fabric, RunError, Sequences};
 use joulemux_generation::{GeneratedToken, Generation};
+use joulemux_kernels::Refusal;
 use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Shape};
 use joulemux_protocol::TokenEvent;
 use joulemux_scheduler::Work;
@@ -150,11 +151,15 @@ impl Batch {
         if result.is_ok() {
             device.observe(work, threads, time);
         }
-        for ((mut sequence, _), usage) in step.into_iter().zip(usages) {
+        for (index, ((mut sequence, _), usage)) in step.into_iter().zip(usages).enumerate() {
+            let result = match &result {
+                Ok(results) => results[index].clone().map_err(RunError::from),
+                Err(error) => Err(error.clone()),
+            };
             sequence.usage.add(&usage);
             sequence.run_ns += time.busy_ns;
             if result.is_err() || sequence.is_done() {
-                sequence.finish(result.clone());
+                sequence.finish(result);
             } else {
                 self.running.push_back(sequence);
             }
@@ -181,15 +186,19 @@ impl Batch {
         step
     }
 
-    /// Gives each generation the logits of its rows.
-    fn run(&mut self, step: &ScheduledStep, rows: &[Row]) -> Result<(), RunError> {
-        let logits = self.sequences.step(rows)?;
-        let mut rest = &logits[..];
+    /// Gives each generation the logits of its rows. One that saturates fails alone.
+    fn run(&mut self, step: &ScheduledStep, rows: &[Row]) -> Result<Vec<Result<(), Refusal>>, RunError> {
+        let output = self.sequences.step_unchecked(rows)?;
+        let mut logits = &output.logits[..];
+        let mut flags = &output.flags[..];
+        let mut results = Vec::new();
         for (sequence, rows) in step {
             let len = rows.iter().filter(|row| row.wants_logits).count() * self.shape.vocabulary;
-            let own = rest.split_off(..len).expect("a row of logits for each row that wants one");
-            sequence.accept_logits(rows, own);
+            let own_logits = logits.split_off(..len).expect("a row of logits for each row that wants one");
+            let own_flags = flags.split_off(..rows.len()).expect("flags for each row");
+            let checked = self.sequences.check_range(rows, own_logits, own_flags);
+            results.push(checked.map(|()| sequence.accept_logits(rows, own_logits)));
         }
-        Ok(())
+        Ok(results)
     }
 }

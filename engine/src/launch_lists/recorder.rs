@@ -178,8 +178,8 @@ impl RecordingDecoder {
 }
 
 impl Decoder for RecordingDecoder {
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
-        self.recorder.record([wgsl::step_job(self.recorder.target, &self.plan, rows)], size_of_val(logits));
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
+        self.recorder.record([wgsl::step_job(self.recorder.target, &self.plan, rows)], size_of_val(out));
         Ok(())
     }
 

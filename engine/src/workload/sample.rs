@@ -61,6 +61,7 @@ impl SampleSize {
             head_dim: 64,
             vocabulary: 8 * hidden,
             context: 64,
+            wide_keys: false,
         }
     }
 

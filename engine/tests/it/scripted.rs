@@ -170,12 +170,20 @@ impl<Input, Output: bytemuck::Pod> Kernel<Input, Output> for Scripted<Box<dyn Ke
 }
 
 impl Decoder for Scripted<Box<dyn Decoder>> {
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
         let generations = rows.chunk_by(|row, next| row.slot == next.slot).count();
         let mut state = self.1.state.lock().unwrap();
         state.widest_step = state.widest_step.max(generations);
         drop(state);
-        self.1.call(logits, |logits| self.0.step(rows, logits))
+        // A wrong card gives wrong logits, and flags that are in order.
+        let mut sound = vec![0; out.len()];
+        let (logits, flags) = out.split_at_mut(out.len() - rows.len());
+        self.1.call(logits, |logits| {
+            self.0.step(rows, &mut sound)?;
+            logits.copy_from_slice(&sound[..logits.len()]);
+            flags.copy_from_slice(&sound[logits.len()..]);
+            Ok(())
+        })
     }
 
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError> {

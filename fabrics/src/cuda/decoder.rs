@@ -91,17 +91,14 @@ impl CudaDecoder {
 }
 
 impl Decoder for CudaDecoder {
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
         for last in rows.chunk_by(|a, b| a.slot == b.slot).filter_map(<[Row]>::last) {
             self.resize(last.slot, last.position + 1)?;
         }
         let table = row_table(rows, |slot| self.caches[&slot].page_table.address());
         self.device.transfers.upload(self.layout.rows(), bytemuck::cast_slice(&table))?;
         self.launch(StepShape::of(self.plan.shape(), rows))?;
-        if logits.is_empty() {
-            return self.device.transfers.finish();
-        }
-        self.device.transfers.download(self.layout.logits(), bytemuck::cast_slice_mut(logits))
+        self.device.transfers.download(self.layout.results(), bytemuck::cast_slice_mut(out))
     }
 
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError> {

@@ -94,8 +94,8 @@ impl WebgpuDecoder {
 }
 
 impl Decoder for WebgpuDecoder {
-    fn step(&mut self, rows: &[Row], logits: &mut [i32]) -> Result<(), FabricError> {
-        self.buffers.run(&wgsl::step_job(self.buffers.target(), &self.plan, rows), cast_slice_mut(logits))
+    fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
+        self.buffers.run(&wgsl::step_job(self.buffers.target(), &self.plan, rows), cast_slice_mut(out))
     }
 
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError> {

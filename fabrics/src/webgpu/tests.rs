@@ -35,7 +35,17 @@ fn model(vocabulary: usize) -> Arc<Plan> {
     let heads = 4;
     let kv_heads = 4;
     let head_dim = 64;
-    let shape = Shape { layers: 2, hidden: 64, intermediate: 64, heads, kv_heads, head_dim, vocabulary, context: 4096 };
+    let shape = Shape {
+        layers: 2,
+        hidden: 64,
+        intermediate: 64,
+        heads,
+        kv_heads,
+        head_dim,
+        vocabulary,
+        context: 4096,
+        wide_keys: false,
+    };
     Arc::new(seeded_plan(shape, 1, 0, true).unwrap())
 }
 

@@ -10,7 +10,7 @@ use joulemux_fabrics::{
 };
 use joulemux_kernels::conformance::{DecodeCase, DecodeStep, Input};
 use joulemux_kernels::cuda::RowMap;
-use joulemux_kernels::decode::{SeededHeads, Shape, Slot};
+use joulemux_kernels::decode::{SeededLayers, Shape, Slot};
 use joulemux_kernels::{Matrix, Tensor, TensorPlan, Values, random};
 
 use crate::support::{assert_same_bytes, open, reference, skip};
@@ -70,7 +70,7 @@ fn floats(rows: usize, cols: usize) -> Tensor {
 }
 
 fn model(shape: Shape, steps: Vec<DecodeStep>) -> DecodeCase {
-    DecodeCase { shape, seed: 1, spread_bits: 3, tied_head: true, heads: SeededHeads::Plain, steps }
+    DecodeCase { shape, seed: 1, spread_bits: 3, tied_head: true, layers: SeededLayers::default(), steps }
 }
 
 const SMALL: Shape = Shape {
@@ -82,6 +82,7 @@ const SMALL: Shape = Shape {
     head_dim: 32,
     vocabulary: 21,
     context: 4096,
+    wide_keys: false,
 };
 
 /// Fails with the fabric's error, and panics on a wrong result.

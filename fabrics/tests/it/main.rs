@@ -1,5 +1,6 @@
 //! Every fabric on this machine, against the corpus and the reference.
 
+mod arithmetic_1;
 mod corpus;
 #[cfg(feature = "cuda")]
 mod cuda;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use joulemux_fabrics::{Fabric, RunError, Sequences, conform, run_tensor};
+use joulemux_fabrics::{Fabric, RunError, Sequences, StepOutput, conform, run_tensor};
 use joulemux_kernels::conformance::{DecodeCase, DecodeStep, Input};
-use joulemux_kernels::decode::{SeededHeads, Shape, Slot};
+use joulemux_kernels::decode::{Gate, SeededHeads, SeededLayers, Shape, Slot, WeightFormat};
 use joulemux_kernels::{Tensor, TensorPlan, Values, random};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -81,14 +81,20 @@ fn models() -> impl Strategy<Value = DecodeCase> {
     let heads = select(vec![(4, 4, 16), (2, 1, 32), (4, 2, 48), (3, 1, 64), (10, 2, 32), (1, 1, 128), (1, 1, 256)]);
     let spread_bits = select(vec![0, 1, 3, 6, 10, 16, 24, 40, 100]);
     let stage = select(vec![SeededHeads::Plain, SeededHeads::Biases, SeededHeads::Norms]);
-    let weights = (any::<(u64, bool)>(), spread_bits, stage);
+    let formats = prop_oneof![Just(Vec::new()), prop::collection::vec(select(&WeightFormat::ALL[..]), 1..6)];
+    let gate = select(vec![Gate::Silu, Gate::Gelu]);
+    let kind = (stage, formats, gate, any::<bool>(), prop::option::of(1..12u32)).prop_map(
+        |(heads, formats, gate, output_norms, window)| SeededLayers { heads, formats, gate, output_norms, window },
+    );
+    let weights = (any::<(u64, bool, bool)>(), spread_bits, kind);
     (1..=2usize, 1..=3usize, 1..=5usize, heads, 1..100usize, weights).prop_map(
         |(layers, hidden, intermediate, (heads, kv_heads, head_dim), vocabulary, weights)| {
-            let ((seed, tied_head), spread_bits, stage) = weights;
+            let ((seed, tied_head, wide_keys), spread_bits, kind) = weights;
             let hidden = 64 * hidden;
             let intermediate = 64 * intermediate;
-            let shape = Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context: 64 };
-            DecodeCase { shape, seed, spread_bits, tied_head, heads: stage, steps: Vec::new() }
+            let shape =
+                Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context: 64, wide_keys };
+            DecodeCase { shape, seed, spread_bits, tied_head, layers: kind, steps: Vec::new() }
         },
     )
 }
@@ -122,11 +128,28 @@ fn the_sizes_of_real_models_agree(fabric: &dyn Fabric) {
         (SeededHeads::Biases, [3584, 64, 1, 1, 128, 17]),
         (SeededHeads::Norms, [64, 18_944, 16, 8, 128, 17]),
     ] {
-        let shape = Shape { layers: 1, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context: 131_072 };
+        let shape = Shape {
+            layers: 1,
+            hidden,
+            intermediate,
+            heads,
+            kv_heads,
+            head_dim,
+            vocabulary,
+            context: 131_072,
+            wide_keys: stage == SeededHeads::Biases,
+        };
         let steps = vec![DecodeStep::Run(vec![(0, 0, 2, 1)])];
         assert_decodes_alike(
             fabric,
-            DecodeCase { shape, seed: 1, spread_bits: 0, tied_head: true, heads: stage, steps },
+            DecodeCase {
+                shape,
+                seed: 1,
+                spread_bits: 0,
+                tied_head: true,
+                layers: SeededLayers { heads: stage, ..SeededLayers::default() },
+                steps,
+            },
         );
     }
 }
@@ -139,8 +162,10 @@ fn a_cache_moves_both_ways(fabric: &dyn Fabric) {
         let mut pair = [Sequences::load(fabric, &plan).unwrap(), Sequences::load(&*reference(), &plan).unwrap()];
         for position in 0..6 {
             let rows = model.rows(&[(0, position, 1, 1)]);
-            let expected = alone.step(&rows).unwrap();
-            let actual = pair[0].step(&rows).unwrap();
+            let [expected, actual] = [&mut alone, &mut pair[0]].map(|sequences| {
+                let StepOutput { logits, flags } = sequences.step_unchecked(&rows).unwrap();
+                [logits, flags].concat()
+            });
             assert_same_bytes(fabric, bytemuck::cast_slice(&expected), bytemuck::cast_slice(&actual));
             let moved = pair[0].read_kv(Slot(0), position..position + 1).unwrap();
             pair[1].write_kv(Slot(0), &moved).unwrap();

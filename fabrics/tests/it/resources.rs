@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joulemux_fabrics::{Fabric, RunError, Sequences, conform, run_tensor};
 use joulemux_kernels::conformance::DecodeCase;
-use joulemux_kernels::decode::{SeededHeads, Shape, Slot};
+use joulemux_kernels::decode::{SeededLayers, Shape, Slot};
 use joulemux_kernels::{Refusal, Tensor, TensorPlan, Values, random};
 
 use crate::support::{assert_same_bytes, on_every_fabric, reference};
@@ -18,9 +18,18 @@ fn floats(rows: usize, cols: usize, exponent: i32) -> Tensor {
 }
 
 fn small_model(vocabulary: usize) -> DecodeCase {
-    let shape =
-        Shape { layers: 1, hidden: 64, intermediate: 64, heads: 2, kv_heads: 1, head_dim: 32, vocabulary, context: 64 };
-    DecodeCase { shape, seed: 1, spread_bits: 0, tied_head: true, heads: SeededHeads::Plain, steps: Vec::new() }
+    let shape = Shape {
+        layers: 1,
+        hidden: 64,
+        intermediate: 64,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 32,
+        vocabulary,
+        context: 64,
+        wide_keys: false,
+    };
+    DecodeCase { shape, seed: 1, spread_bits: 0, tied_head: true, layers: SeededLayers::default(), steps: Vec::new() }
 }
 
 fn a_thousand_shapes_compile_nothing_new(fabric: &dyn Fabric) {

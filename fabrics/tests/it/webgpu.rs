@@ -26,6 +26,7 @@ const SMALL: Shape = Shape {
     head_dim: 16,
     vocabulary: 9,
     context: 1 << 19,
+    wide_keys: false,
 };
 
 /// Runs this binary's tests in a child process, which must pass some and print no stray line.

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::decode::{Plan, Row, SeededHeads, Shape, Slot, seeded_plan_with};
+use crate::decode::{Plan, Row, SeededLayers, Shape, Slot, seeded_plan_with};
 use crate::random::{self, random64};
 use crate::{Dtype, Refusal, Tensor, Values};
 
@@ -94,7 +94,7 @@ impl TensorRecipe {
     }
 }
 
-/// Steps of a seeded model. The output is every step's logits and every copied cache, in order.
+/// Steps of a seeded model. The output is every step's logits and flags, and every copied cache, in order.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DecodeCase {
@@ -106,9 +106,9 @@ pub struct DecodeCase {
     pub spread_bits: u32,
     /// Whether the head is the embedding.
     pub tied_head: bool,
-    /// What happens to the heads before RoPE.
+    /// What its layers have.
     #[serde(default)]
-    pub heads: SeededHeads,
+    pub layers: SeededLayers,
     /// What happens, in order.
     pub steps: Vec<DecodeStep>,
 }
@@ -127,7 +127,7 @@ pub enum DecodeStep {
 impl DecodeCase {
     /// The model.
     pub fn plan(&self) -> Result<Plan, Refusal> {
-        seeded_plan_with(self.heads, self.shape, self.seed, self.spread_bits, self.tied_head)
+        seeded_plan_with(&self.layers, self.shape, self.seed, self.spread_bits, self.tied_head)
     }
 
     /// The rows of a [`DecodeStep::Run`].

@@ -12,7 +12,8 @@ use super::kv_cache::{HeadCache, PAGE_POSITIONS, Page};
 use super::pair_dot::{TILE_ROWS, multiply};
 use super::simd::{Int16Pairs, Isa, LANES, with_simd};
 use super::stages::{between, look_up, round_shift_32};
-use crate::fixed::{WEIGHT_BITS, bit_length, reciprocal, round_shift};
+use crate::decode::{OUT_OF_RANGE, SCORE_LIMIT_BITS};
+use crate::fixed::{FINE_BITS, SCORE_FRACTION_BITS, WEIGHT_BITS, bit_length, reciprocal, round_shift};
 use crate::tables::tables;
 
 /// This many queries share each fetch of a page. Their scores for a span nearly fill an L1 cache.
@@ -24,10 +25,11 @@ const MAX_HEAD_DIM: usize = 256;
 
 /// One query head of one row.
 pub(super) struct Query<'a> {
+    /// Its channels, and then those of its fine plane if it has one.
     pub(super) values: &'a [i16],
     pub(super) exponent: i32,
-    /// How many positions the row sees.
-    pub(super) visible: usize,
+    /// The positions that the row sees.
+    pub(super) visible: Range<usize>,
     pub(super) out: &'a mut [i64],
 }
 
@@ -62,17 +64,21 @@ struct Sums {
 /// Writes the result of each of up to [`MAX_QUERIES`] queries. `scratch` is reused between calls.
 pub(super) fn attend(isa: Isa, queries: &mut [Query<'_>], cache: &HeadCache, scratch: &mut Vec<Scores>) {
     let count = queries.len();
-    let head_dim = queries[0].values.len();
-    let visible = queries.iter().map(|query| query.visible).max().expect("a tile has a query");
-    let rows = queries.iter().map(|query| query.values).collect::<Vec<_>>().concat();
-    let tile = Tile { isa, queries, rows, cache, pages: &cache.pages[..visible.div_ceil(PAGE_POSITIONS)], head_dim };
-    scratch.resize(count * visible.div_ceil(SPAN_POSITIONS), Aligned([0; SPAN_POSITIONS]));
+    let head_dim = queries[0].out.len();
+    let start = queries.iter().map(|query| query.visible.start).min().expect("a tile has a query");
+    let end = queries.iter().map(|query| query.visible.end).max().expect("as above");
+    let span_numbers = start / SPAN_POSITIONS..end.div_ceil(SPAN_POSITIONS);
+    let rows = queries.iter().map(|query| &query.values[..head_dim]).collect::<Vec<_>>().concat();
+    let fine_rows = queries.iter().map(|query| &query.values[head_dim..]).collect::<Vec<_>>().concat();
+    let pages = &cache.pages[..end.div_ceil(PAGE_POSITIONS)];
+    let tile = Tile { isa, queries, rows, fine_rows, cache, pages, head_dim };
+    scratch.resize(count * span_numbers.len(), Aligned([0; SPAN_POSITIONS]));
 
-    let spans = scratch.par_chunks_mut(count).enumerate();
+    let spans = span_numbers.clone().into_par_iter().zip(scratch.par_chunks_mut(count));
     let tops = spans
         .map(|(span, scores)| with_simd!(isa, tile.score(span, scores)))
         .reduce(|| [Tops::NONE; MAX_QUERIES], |a, b| std::array::from_fn(|query| a[query].max(b[query])));
-    let spans = scratch.par_chunks_mut(count).enumerate();
+    let spans = span_numbers.into_par_iter().zip(scratch.par_chunks_mut(count));
     let sums = spans.fold(
         || Sums {
             denominators: [0; MAX_QUERIES],
@@ -89,6 +95,10 @@ pub(super) fn attend(isa: Isa, queries: &mut [Query<'_>], cache: &HeadCache, scr
     for (index, (query, numerators)) in
         queries.iter_mut().zip(cast_slice(&sums.numerators).chunks_exact(head_dim)).enumerate()
     {
+        if tops[index].score.abs() >= 1 << SCORE_LIMIT_BITS {
+            query.out.fill(OUT_OF_RANGE);
+            continue;
+        }
         let dropped = bit_length(sums.weights[index]) - 20;
         let (inverse, inverse_shift) = reciprocal(sums.denominators[index]);
         let shift = inverse_shift - dropped - (tops[index].with_value - tops[index].score) - 8;
@@ -106,8 +116,10 @@ struct Tile<'a> {
     queries: &'a [Query<'a>],
     /// The queries' values, one after another.
     rows: Vec<i16>,
+    /// Their fine planes, if they have any.
+    fine_rows: Vec<i16>,
     cache: &'a HeadCache,
-    /// Those that any query sees.
+    /// Up to the last that any query sees.
     pages: &'a [Page],
     head_dim: usize,
 }
@@ -117,8 +129,13 @@ impl Tile<'_> {
     fn score(&self, span: usize, scores: &mut [Scores]) -> [Tops; MAX_QUERIES] {
         let mut dots = Aligned([[0; LANES]; TILE_ROWS * PAGE_POSITIONS / LANES]);
         for (index, (page, next)) in self.pages_of(span).enumerate() {
-            for (rows, scores) in self.rows.chunks(TILE_ROWS * self.head_dim).zip(scores.chunks_mut(TILE_ROWS)) {
-                multiply_page(self.isa, rows, &page.keys, &next.keys, self.head_dim / 2, &mut dots.0);
+            for (first, scores) in (0..).step_by(TILE_ROWS).zip(scores.chunks_mut(TILE_ROWS)) {
+                let channels = first * self.head_dim..(first + scores.len()) * self.head_dim;
+                let keys = &page.keys[..page.values.len()];
+                multiply_page(self.isa, &self.rows[channels.clone()], keys, &next.keys, self.head_dim / 2, &mut dots.0);
+                if !self.fine_rows.is_empty() {
+                    self.add_fine_planes(channels, page, next, dots.0.as_flattened_mut());
+                }
                 for (scores, dots) in scores.iter_mut().zip(dots.0.as_flattened().as_chunks::<PAGE_POSITIONS>().0) {
                     scores.0.as_chunks_mut().0[index] = *dots;
                 }
@@ -128,22 +145,39 @@ impl Tile<'_> {
         for ((query, scores), tops) in self.queries.iter().zip(scores).zip(&mut tops) {
             let seen = query.seen_in(span);
             let keys = &self.cache.key_exponents[seen.clone()];
-            let values = &self.cache.value_exponents[seen];
-            *tops = dots_to_scores(&mut scores.0, query.exponent, keys, values);
+            let values = &self.cache.value_exponents[seen.clone()];
+            *tops = dots_to_scores(&mut scores.0[seen.start % SPAN_POSITIONS..], query.exponent, keys, values);
         }
         tops
+    }
+
+    /// Adds each query's fine plane times the keys, and each query times the keys' fine planes.
+    #[inline(always)]
+    fn add_fine_planes(&self, channels: Range<usize>, page: &Page, next: &Page, dots: &mut [i32]) {
+        let mut products = [Aligned([[0; LANES]; TILE_ROWS * PAGE_POSITIONS / LANES]); 2];
+        let [first, second] = &mut products;
+        let (keys, fine_keys) = page.keys.split_at(page.values.len());
+        let depth = self.head_dim / 2;
+        multiply_page(self.isa, &self.fine_rows[channels.clone()], keys, &next.keys, depth, &mut first.0);
+        multiply_page(self.isa, &self.rows[channels], fine_keys, &next.keys[keys.len()..], depth, &mut second.0);
+        for ((dot, &first), &second) in dots.iter_mut().zip(first.0.as_flattened()).zip(second.0.as_flattened()) {
+            *dot = dot.wrapping_add(round_shift_32(first.wrapping_add(second), FINE_BITS)).clamp(-(1 << 30), 1 << 30);
+        }
     }
 
     #[inline(always)]
     fn add_values(&self, span: usize, scores: &mut [Scores], tops: &[Tops], sums: &mut Sums) {
         let mut ends = Aligned([[0; 2]; SPAN_POSITIONS]);
         for (index, (query, scores)) in self.queries.iter().zip(&mut *scores).enumerate() {
-            let exponents = &self.cache.value_exponents[query.seen_in(span)];
-            let (seen, unseen) = scores.0.split_at_mut(exponents.len());
+            let positions = query.seen_in(span);
+            let (before, rest) = scores.0.split_at_mut(positions.start % SPAN_POSITIONS);
+            let (seen, after) = rest.split_at_mut(positions.len());
+            let exponents = &self.cache.value_exponents[positions];
             let (denominator, weight_sum) = scores_to_weights(seen, exponents, tops[index], &mut ends.0);
             sums.denominators[index] += denominator;
             sums.weights[index] += weight_sum;
-            unseen.fill(0);
+            before.fill(0);
+            after.fill(0);
         }
 
         const QUERIES: usize = TILE_ROWS / 2;
@@ -175,7 +209,8 @@ impl Tile<'_> {
 
 impl Query<'_> {
     fn seen_in(&self, span: usize) -> Range<usize> {
-        self.visible.min(span * SPAN_POSITIONS)..self.visible.min((span + 1) * SPAN_POSITIONS)
+        let within = |position: usize| position.clamp(self.visible.start, self.visible.end);
+        within(span * SPAN_POSITIONS)..within((span + 1) * SPAN_POSITIONS)
     }
 }
 
@@ -222,7 +257,7 @@ fn multiply_page(
     }
 }
 
-/// Brings as many dot products as there are exponents to Q16.
+/// Turns as many dot products as there are exponents into scores.
 #[inline(always)]
 fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], value_exponents: &[u8]) -> Tops {
     #[inline(always)]
@@ -232,12 +267,12 @@ fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], v
         for ((dot, &key_exponent), &value_exponent) in dots.iter_mut().zip(keys).zip(values) {
             *dot = score(*dot, key_exponent.into());
             top = top.max(*dot);
-            top_with_value = top_with_value.max(dot.wrapping_add(i32::from(value_exponent) << 16));
+            top_with_value = top_with_value.max(dot.wrapping_add(i32::from(value_exponent) << SCORE_FRACTION_BITS));
         }
-        Tops { score: top >> 16, with_value: top_with_value >> 16 }
+        Tops { score: top >> SCORE_FRACTION_BITS, with_value: top_with_value >> SCORE_FRACTION_BITS }
     }
 
-    let max_shift = 16 - query_exponent;
+    let max_shift = 32 - SCORE_FRACTION_BITS - query_exponent;
     if i32::from(key_exponents.iter().fold(0, |max, &exponent| exponent.max(max))) <= max_shift {
         return convert(dots, key_exponents, value_exponents, |dot, key| {
             round_shift_32(dot, max_shift.wrapping_sub(key))
@@ -255,13 +290,14 @@ fn dots_to_scores(dots: &mut [i32], query_exponent: i32, key_exponents: &[u8], v
 /// Replaces each score by its value's weight. Returns the sum of the denominator's weights, and the sum of these.
 #[inline(always)]
 fn scores_to_weights(scores: &mut [i32], value_exponents: &[u8], tops: Tops, ends: &mut [[i32; 2]]) -> (u64, u64) {
-    look_up(&tables().exp2, scores.iter().map(|&score| score as u32 >> 6), ends);
+    const LOW_BITS: u32 = SCORE_FRACTION_BITS as u32 - 10;
+    look_up(&tables().exp2, scores.iter().map(|&score| score as u32 >> LOW_BITS), ends);
     let mut denominator = WeightSum::default();
     let mut weight_sum = WeightSum::default();
     for ((score, &value_exponent), &ends) in scores.iter_mut().zip(value_exponents).zip(&*ends) {
         // One more bit than a weight has lets it be rounded after the shift.
-        let doubled = (between(ends, *score as u32, 6) as u32) << (WEIGHT_BITS - 22);
-        let whole = *score >> 16;
+        let doubled = (between(ends, *score as u32, LOW_BITS) as u32) << (WEIGHT_BITS - 22);
+        let whole = *score >> SCORE_FRACTION_BITS;
         let weight = |gap: i32| doubled.unbounded_shr(gap as u32).wrapping_add(1) >> 1;
         let value_weight = weight(tops.with_value.wrapping_sub(whole).wrapping_sub(value_exponent.into()));
         *score = value_weight as i32;

@@ -43,6 +43,11 @@ impl BlockSize {
         Self { rows: rows.div_ceil(row_blocks).next_multiple_of(ROWS_MULTIPLE), cols: block_cols }
     }
 
+    /// As [`BlockSize::new`], for a kernel that unpacks its operand once for all the rows.
+    pub(super) fn all_rows(rows: usize, depth: usize, cols: usize, col_bytes: usize) -> Self {
+        Self { rows, ..Self::new(rows, depth, cols, col_bytes) }
+    }
+
     /// As [`BlockSize::new`], for a kernel that copies its rows for each block: rows are divided first.
     pub(super) fn wide(rows: usize, depth: usize, cols: usize, col_bytes: usize) -> Self {
         let block_cols = (PACKED_BYTES / col_bytes).next_multiple_of(COLS_MULTIPLE);
@@ -80,15 +85,25 @@ pub(super) fn for_each_block<T: Send>(
     size: BlockSize,
     compute: impl Fn(Block<'_, T>) + Sync,
 ) {
+    for_each_block_of(out.chunks_exact_mut(cols), size, compute);
+}
+
+/// As [`for_each_block`], for rows that need not be adjacent.
+pub(super) fn for_each_block_of<'a, T: Send + 'a>(
+    rows: impl IntoIterator<Item = &'a mut [T]>,
+    size: BlockSize,
+    compute: impl Fn(Block<'_, T>) + Sync,
+) {
     let mut blocks = Vec::new();
-    for (band, out) in out.chunks_mut(size.rows * cols).enumerate() {
-        let first = blocks.len();
-        let first_row = band * size.rows;
-        blocks.extend((0..cols).step_by(size.cols).map(|first_col| Block { first_row, first_col, rows: Vec::new() }));
-        for row in out.chunks_exact_mut(cols) {
-            for (block, part) in blocks[first..].iter_mut().zip(row.chunks_mut(size.cols)) {
-                block.rows.push(part);
-            }
+    let mut band_start = 0;
+    for (index, row) in rows.into_iter().enumerate() {
+        if index % size.rows == 0 {
+            band_start = blocks.len();
+            let block = |first_col| Block { first_row: index, first_col, rows: Vec::new() };
+            blocks.extend((0..row.len()).step_by(size.cols).map(block));
+        }
+        for (block, part) in blocks[band_start..].iter_mut().zip(row.chunks_mut(size.cols)) {
+            block.rows.push(part);
         }
     }
     blocks.into_par_iter().with_max_len(1).for_each(&compute);

@@ -1,17 +1,22 @@
-//! Products with a packed int8 matrix: the int8 GEMM, and the linear maps of the decode step.
+//! Products with a packed int8 matrix: the int8 GEMM, and the int8 linear maps of the decode step.
+//!
+//! A processor that has a dot product of bytes keeps the matrix in quads for [`byte_dot`]. The others keep it in pairs,
+//! for [`pair_dot`] or, on x86-64 with many rows, `quad_dot`.
 
-use std::io;
+use std::ops::Range;
 
+use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::blocks::{Block, BlockSize, for_each_block};
 use super::buffer::Buffer;
-use super::pair_dot::{BATCH_ROWS, TILE_ROWS, multiply_batch};
-use super::simd::{Int8Pairs, Isa, LANES, with_simd};
+use super::byte_dot::{self, ByteRows};
+use super::bytes::Words;
+use super::pair_dot;
 #[cfg(target_arch = "x86_64")]
-use super::{quad_dot, simd::Detected};
+use super::quad_dot::{self, Bands};
+use super::simd::{Int8Pairs, Isa, LANES, with_simd};
 use crate::Matrix;
-use crate::decode::Linear;
 
 /// Packing this many panels together reads whole cache lines of a row-major operand.
 const PANELS_PER_PACK: usize = 8;
@@ -19,166 +24,170 @@ const PANELS_PER_PACK: usize = 8;
 /// The right operand of an int8 GEMM.
 pub struct PackedI8 {
     isa: Isa,
-    panels: Buffer<Int8Pairs>,
+    words: Buffer<Words>,
     depth: usize,
     cols: usize,
 }
 
-/// A model's matrices in one buffer, so that even small ones lie in huge pages.
-pub(super) struct PackedLinears {
-    isa: Isa,
-    panels: Buffer<Int8Pairs>,
-    extents: Vec<Extent>,
-}
-
-/// Where one matrix lies among the packed ones.
-#[derive(Clone, Copy)]
-struct Extent {
-    first_step: usize,
-    /// In each panel.
-    steps: usize,
-    cols: usize,
-}
-
-/// An int8 matrix as panels of 16 columns, each stored in the order in which it is summed.
-#[derive(Clone, Copy)]
-pub(super) struct Panels<'a> {
-    isa: Isa,
-    panels: &'a [Int8Pairs],
-    /// Pairs along the summed axis.
-    steps: usize,
-    cols: usize,
+/// The left operand, in the form that its product reads.
+pub(super) enum Int8Rows<'a> {
+    Bytes(ByteRows<'a>),
+    Pairs {
+        isa: Isa,
+        rows: &'a [[i16; 2]],
+        steps: usize,
+    },
+    #[cfg(target_arch = "x86_64")]
+    Bands(Bands),
 }
 
 impl PackedI8 {
     /// Packs `b`.
     pub fn new(isa: Isa, b: Matrix<'_, i8>) -> Self {
-        let steps = b.rows().div_ceil(2);
-        let mut panels = Buffer::zeroed(b.cols().div_ceil(LANES) * steps);
-        let past_odd_depth = [0; PANELS_PER_PACK * LANES];
-        panels.par_chunks_mut(PANELS_PER_PACK * steps).enumerate().for_each(|(group, panels)| {
-            let cols = group * PANELS_PER_PACK * LANES..b.cols().min((group + 1) * PANELS_PER_PACK * LANES);
-            for (step, two_rows) in b.values().chunks(2 * b.cols()).enumerate() {
-                let (even, odd) = two_rows.split_at(b.cols());
-                let odd = odd.get(cols.clone()).unwrap_or(&past_odd_depth);
-                for (panel, (even, odd)) in even[cols.clone()].chunks(LANES).zip(odd.chunks(LANES)).enumerate() {
-                    interleave(even, odd, &mut panels[panel * steps + step]);
-                }
-            }
-        });
-        Self { isa, panels, depth: b.rows(), cols: b.cols() }
+        let panels = b.cols().div_ceil(LANES);
+        let words = if isa.has_byte_dot() {
+            let mut words = Buffer::zeroed(panels * b.rows().div_ceil(4));
+            let flip = byte_dot::weight_flip(isa);
+            pack(b, &mut words, |quads: [[i8; 4]; LANES]| Words(quads.map(|quad| cast::<_, u32>(quad) ^ flip)));
+            words
+        } else {
+            let steps = panels * b.rows().div_ceil(2);
+            let mut words = Buffer::zeroed(steps.div_ceil(2));
+            pack(b, &mut cast_slice_mut(&mut words)[..steps], Int8Pairs);
+            words
+        };
+        Self { isa, words, depth: b.rows(), cols: b.cols() }
     }
 
     /// `out = a × self`, for whole rows of `a`.
     pub fn gemm(&self, a: &[i8], out: &mut [i32]) {
-        #[cfg(target_arch = "x86_64")]
-        if quad_dot::suits(a.len() / self.depth, self.depth, self.cols) {
-            match self.isa.0 {
-                Detected::Avx512(simd) => return quad_dot::gemm(simd, a, &self.panels, self.depth, self.cols, out),
-                Detected::Avx2(simd) => return quad_dot::gemm(simd, a, &self.panels, self.depth, self.cols, out),
-                Detected::Avx512Vnni(_) | Detected::Portable(_) => {}
-            }
+        let Self { isa, depth, cols, .. } = *self;
+        if isa.has_byte_dot() {
+            let steps = depth.div_ceil(4);
+            let padded = if depth.is_multiple_of(4) { Vec::new() } else { widen::<i8, 4>(a, depth) };
+            let quads = if padded.is_empty() { a.as_chunks().0 } else { &padded };
+            return self.product(&Int8Rows::Bytes(ByteRows::new(isa, quads, steps, &[])), 2 * steps, out);
         }
-        let steps = self.depth.div_ceil(2);
-        let mut widened = vec![[0; 2]; a.len() / self.depth * steps];
-        let rows = widened.par_chunks_mut(steps).zip(a.par_chunks(self.depth));
-        rows.with_min_len((1usize << 16).div_ceil(self.depth)).for_each(|(wide, row)| {
-            for (wide, &value) in wide.as_flattened_mut().iter_mut().zip(row) {
-                *wide = value.into();
-            }
+        let steps = depth.div_ceil(2);
+        #[cfg(target_arch = "x86_64")]
+        if quad_dot::suits(a.len() / depth, depth, cols) {
+            let panels = &cast_slice(&self.words)[..cols.div_ceil(LANES) * steps];
+            return quad_dot::gemm(isa, a, panels, depth, cols, out);
+        }
+        self.product(&Int8Rows::Pairs { isa, rows: &widen::<i16, 2>(a, depth), steps }, steps, out);
+    }
+
+    /// A panel is as large as `panel_pairs` steps of pairs.
+    fn product(&self, left: &Int8Rows<'_>, panel_pairs: usize, out: &mut [i32]) {
+        let size = left.block_size(out.len() / self.cols, self.depth, self.cols);
+        for_each_block(out, self.cols, size, |Block { first_row, first_col, rows: mut out }| {
+            let cols = out[0].len();
+            let panels =
+                &cast_slice(&self.words)[first_col / LANES * panel_pairs..][..cols.div_ceil(LANES) * panel_pairs];
+            let rows = first_row..first_row + out.len();
+            left.multiply(rows, panels, cols, &mut |row, sums| out[row - first_row].copy_from_slice(sums));
         });
-        let matrix = Panels { isa: self.isa, panels: &self.panels, steps, cols: self.cols };
-        matrix.product(&widened, out, 1, |_, _, sums, out| out.copy_from_slice(sums));
     }
 }
 
-impl PackedLinears {
-    /// Each row of a linear map becomes a column.
-    pub(super) fn new(isa: Isa, linears: &[Linear]) -> io::Result<Self> {
-        let len = |linear: &Linear| linear.outputs().div_ceil(LANES) * linear.inputs / 2;
-        let mut panels = Buffer::zeroed(linears.iter().map(len).sum());
-        let mut extents = Vec::new();
-        let mut first = 0;
-        for linear in linears {
-            let own: &mut [Int8Pairs] = &mut panels[first..][..len(linear)];
-            let steps = linear.inputs / 2;
-            own.par_chunks_mut(steps).enumerate().try_for_each(|(index, panel)| {
-                let rows = linear.read_rows(index * LANES..linear.outputs().min((index + 1) * LANES))?;
-                for (lane, row) in rows.chunks_exact(linear.inputs).enumerate() {
-                    for (step, pair) in panel.iter_mut().zip(row.as_chunks().0) {
-                        step.0[lane] = *pair;
+impl<'a> Int8Rows<'a> {
+    /// `widened` holds each byte times its block's multiplier.
+    pub(super) fn of_activations(
+        isa: Isa,
+        bytes: &'a [i8],
+        widened: &'a [i16],
+        multipliers: &'a [i32],
+        depth: usize,
+        #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))] cols: usize,
+    ) -> Self {
+        if isa.has_byte_dot() {
+            return Self::Bytes(ByteRows::new(isa, bytes.as_chunks().0, depth / 4, multipliers));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if quad_dot::suits(bytes.len() / depth, depth, cols) {
+            return Self::Bands(Bands::new(isa, bytes, multipliers, depth, cols));
+        }
+        Self::Pairs { isa, rows: widened.as_chunks().0, steps: depth / 2 }
+    }
+
+    pub(super) fn block_size(&self, rows: usize, depth: usize, cols: usize) -> BlockSize {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Bands(bands) => bands.block_size(),
+            _ => BlockSize::new(rows, depth, cols, depth.max(256)),
+        }
+    }
+
+    /// Multiplies the rows of one block by the panels of its `cols` columns, and gives each row's sums to `finish`.
+    pub(super) fn multiply(
+        &self,
+        rows: Range<usize>,
+        panels: &[Int8Pairs],
+        cols: usize,
+        finish: &mut dyn FnMut(usize, &[i32]),
+    ) {
+        let (max_alone, max_rows) = match self {
+            Self::Bytes(_) => (byte_dot::TILE_ROWS, byte_dot::TILE_ROWS),
+            Self::Pairs { .. } => (pair_dot::BATCH_ROWS, pair_dot::TILE_ROWS),
+            #[cfg(target_arch = "x86_64")]
+            Self::Bands(_) => (rows.len(), rows.len()),
+        };
+        // Even tiles, because a last one of one or two rows would load every weight for little.
+        let tiles = if rows.len() <= max_alone { 1 } else { rows.len().div_ceil(max_rows) };
+        let tile_rows = rows.len().div_ceil(tiles);
+        let panel_count = cols.div_ceil(LANES);
+        let mut sums = vec![[0; LANES]; tile_rows * panel_count];
+        for first in rows.clone().step_by(tile_rows) {
+            let tile = first..rows.end.min(first + tile_rows);
+            match self {
+                Self::Bytes(left) => left.multiply(first, tile.len(), cast_slice(panels), &mut sums),
+                &Self::Pairs { isa, rows, steps } => {
+                    let rows = &rows[first * steps..tile.end * steps];
+                    with_simd!(isa, |simd| pair_dot::multiply_batch(simd, rows, panels, steps, &mut sums));
+                }
+                #[cfg(target_arch = "x86_64")]
+                Self::Bands(bands) => bands.multiply(first, panels, sums.as_flattened_mut(), panel_count * LANES),
+            }
+            for (row, sums) in tile.zip(sums.chunks_exact(panel_count)) {
+                finish(row, &sums.as_flattened()[..cols]);
+            }
+        }
+    }
+}
+
+/// Fills each panel of `b` with steps that hold `DEPTH` of its rows. What lies past the matrix is zero.
+fn pack<Step: Send, const DEPTH: usize>(
+    b: Matrix<'_, i8>,
+    panels: &mut [Step],
+    step: impl Fn([[i8; DEPTH]; LANES]) -> Step + Sync,
+) {
+    let steps = b.rows().div_ceil(DEPTH);
+    panels.par_chunks_mut(PANELS_PER_PACK * steps).enumerate().for_each(|(group, panels)| {
+        for (index, rows) in b.values().chunks(DEPTH * b.cols()).enumerate() {
+            for (panel, out) in (group * PANELS_PER_PACK..).zip(panels[index..].iter_mut().step_by(steps)) {
+                let mut lanes = [[0; LANES]; DEPTH];
+                for (lanes, row) in lanes.iter_mut().zip(rows.chunks(b.cols())) {
+                    let values = &row[panel * LANES..];
+                    match values.first_chunk() {
+                        Some(whole) => *lanes = *whole,
+                        None => lanes[..values.len()].copy_from_slice(values),
                     }
                 }
-                io::Result::Ok(())
-            })?;
-            extents.push(Extent { first_step: first, steps, cols: linear.outputs() });
-            first += len(linear);
-        }
-        Ok(Self { isa, panels, extents })
-    }
-
-    pub(super) fn get(&self, index: usize) -> Panels<'_> {
-        let Extent { first_step, steps, cols } = self.extents[index];
-        Panels { isa: self.isa, panels: &self.panels[first_step..], steps, cols }
-    }
-}
-
-impl Panels<'_> {
-    /// One column, unpacked.
-    pub(super) fn column(self, col: usize) -> impl Iterator<Item = i8> {
-        self.panels[col / LANES * self.steps..][..self.steps].iter().flat_map(move |step| step.0[col % LANES])
-    }
-
-    /// Multiplies rows of int16 pairs by the matrix. `finish(row, first column, sums, out)` turns
-    /// part of a row of sums into the same part of `out`, which has a value per `sums_per_value` sums.
-    pub(super) fn product<T: Send>(
-        self,
-        rows: &[[i16; 2]],
-        out: &mut [T],
-        sums_per_value: usize,
-        finish: impl Fn(usize, usize, &[i32], &mut [T]) + Sync,
-    ) {
-        let steps = self.steps;
-        let size = BlockSize::new(rows.len() / steps, 2 * steps, self.cols, (2 * steps).max(256));
-        let out_size = BlockSize { cols: size.cols / sums_per_value, ..size };
-        for_each_block(out, self.cols / sums_per_value, out_size, |Block { first_row, first_col, rows: mut out }| {
-            let first_col = first_col * sums_per_value;
-            let cols = out[0].len() * sums_per_value;
-            let panel_count = cols.div_ceil(LANES);
-            let panels = &self.panels[first_col / LANES * steps..][..panel_count * steps];
-            let tile_rows = match out.len() {
-                count @ ..=BATCH_ROWS => count,
-                // Even tiles, because a last one of one or two rows would widen every weight for little.
-                count => count.div_ceil(count.div_ceil(TILE_ROWS)),
-            };
-            let mut sums = vec![[0; LANES]; tile_rows * panel_count];
-            for (tile_row, out) in (first_row..).step_by(tile_rows).zip(out.chunks_mut(tile_rows)) {
-                multiply_tile(self.isa, &rows[tile_row * steps..][..out.len() * steps], panels, steps, &mut sums);
-                for (row, (sums, out)) in (tile_row..).zip(sums.chunks_exact(panel_count).zip(out)) {
-                    finish(row, first_col, &sums.as_flattened()[..cols], out);
-                }
-            }
-        });
-    }
-}
-
-/// Not generic, so that the inner loops are compiled once for all epilogues.
-fn multiply_tile(isa: Isa, rows: &[[i16; 2]], panels: &[Int8Pairs], steps: usize, sums: &mut [[i32; LANES]]) {
-    #[cfg(target_arch = "aarch64")]
-    if isa.dotprod().is_some_and(|dotprod| dotprod.try_multiply(rows, panels, steps, sums)) {
-        return;
-    }
-    with_simd!(isa, |simd| multiply_batch(simd, rows, panels, steps, sums));
-}
-
-#[inline(always)]
-fn interleave(even: &[i8], odd: &[i8], step: &mut Int8Pairs) {
-    match (even.first_chunk::<LANES>(), odd.first_chunk::<LANES>()) {
-        (Some(even), Some(odd)) => step.0 = std::array::from_fn(|lane| [even[lane], odd[lane]]),
-        _ => {
-            for (pair, (&even, &odd)) in step.0.iter_mut().zip(even.iter().zip(odd)) {
-                *pair = [even, odd];
+                *out = step(std::array::from_fn(|lane| std::array::from_fn(|row| lanes[row][lane])));
             }
         }
-    }
+    });
+}
+
+/// The rows of `a` as `T`, each padded with zeros to whole steps.
+fn widen<T: From<i8> + Zeroable + Copy + Send, const DEPTH: usize>(a: &[i8], depth: usize) -> Vec<[T; DEPTH]> {
+    let steps = depth.div_ceil(DEPTH);
+    let mut widened = vec![[T::zeroed(); DEPTH]; a.len() / depth * steps];
+    let rows = widened.par_chunks_mut(steps).zip(a.par_chunks(depth));
+    rows.with_min_len((1usize << 16).div_ceil(depth)).for_each(|(wide, row)| {
+        for (wide, &value) in wide.as_flattened_mut().iter_mut().zip(row) {
+            *wide = value.into();
+        }
+    });
+    widened
 }

@@ -6,10 +6,15 @@
 mod attention;
 mod blocks;
 mod buffer;
+mod byte_dot;
+mod bytes;
 mod decoder;
+mod epilogue;
 mod gemm_f32;
 mod gemm_i8;
+mod grouped;
 mod kv_cache;
+mod linear;
 mod pair_dot;
 #[cfg(target_arch = "x86_64")]
 mod quad_dot;

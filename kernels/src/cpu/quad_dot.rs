@@ -1,4 +1,4 @@
-//! The int8 GEMM of x86-64 processors without VNNI: three instructions for four products in each lane, where
+//! The int8 product of x86-64 processors without VNNI: three instructions for four products in each lane, where
 //! [`pair_dot`](super::pair_dot) takes four.
 //!
 //! `vpmaddubsw` sums two products of an unsigned and a signed byte, and saturates to int16. That cannot happen while
@@ -11,17 +11,18 @@
 //! ```
 //!
 //! None of this costs arithmetic in the inner loop. `s` is the multiplier of the `vpmaddwd` that widens the sums
-//! anyway. The terms `-a1` are summed once for each row. And the choice of `b1` or `!b1` is an address: a small piece
+//! anyway, and takes an activation's multiplier along. The terms `-a1` are summed once for each row. And the choice of `b1` or `!b1` is an address: a small piece
 //! of the matrix is laid out in all four variants that two pairs can ask for, and serves many rows from the L1 cache.
 
 use std::arch::asm;
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-use bytemuck::cast;
+use bytemuck::{Zeroable, cast};
 use rayon::prelude::*;
 
 use super::blocks::{Block, BlockSize, for_each_block};
-use super::simd::{Int8Pairs, LANES, QuadSimd, Simd, with_simd};
+use super::simd::{Detected, Int8Pairs, Isa, LANES, QuadSimd, Simd, with_simd};
+use crate::fixed::BLOCK;
 
 /// A table covers this many quads along the summed axis and this many panels, which makes half an L1 cache.
 const QUADS: usize = 16;
@@ -49,6 +50,7 @@ struct Band {
 }
 
 /// The part of a row that meets one table.
+#[derive(Clone, Copy, Zeroable)]
 struct Segment {
     magnitudes: [[u8; 4]; QUADS],
     signs: [[i16; 2]; QUADS],
@@ -62,43 +64,104 @@ pub(super) fn suits(rows: usize, depth: usize, cols: usize) -> bool {
     rows >= MIN_ROWS && padded - depth * cols <= padded / 6
 }
 
+/// Runs `$body` for the instruction sets that have these kernels.
+macro_rules! with_quads {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa.0 {
+            Detected::Avx512($simd) => with_simd!(@enable $simd, $body),
+            Detected::Avx2($simd, None) => with_simd!(@enable $simd, $body),
+            _ => unreachable!("it has a dot product of bytes"),
+        }
+    };
+}
+
+fn block_size(isa: Isa, rows: usize, depth: usize, cols: usize) -> BlockSize {
+    fn max_rows<S: QuadSimd>(_: S) -> usize {
+        S::MAX_BAND_ROWS
+    }
+    BlockSize::banded(rows, depth, cols, with_quads!(isa, |simd| max_rows(simd)))
+}
+
 /// `out = a × panels`, where the panels hold a matrix of `depth` rows and `cols` columns.
-pub(super) fn gemm<S: QuadSimd>(simd: S, a: &[i8], panels: &[Int8Pairs], depth: usize, cols: usize, out: &mut [i32]) {
-    let size = BlockSize::banded(a.len() / depth, depth, cols, S::MAX_BAND_ROWS);
+pub(super) fn gemm(isa: Isa, a: &[i8], panels: &[Int8Pairs], depth: usize, cols: usize, out: &mut [i32]) {
+    let size = block_size(isa, a.len() / depth, depth, cols);
     let steps = depth.div_ceil(2);
     let bands = a.par_chunks(size.rows * depth).zip(out.par_chunks_mut(size.rows * cols));
     bands.with_max_len(1).for_each(|(a, out)| {
-        let band = with_simd!(@enable simd, Band::new(a, depth));
+        let band = Band::new(isa, a, &[], depth);
         for_each_block(out, cols, size, |Block { first_col, rows: mut out, .. }| {
-            let panels = &panels[first_col / LANES * steps..];
-            if (QUADS..S::NARROW_BELOW_ROWS).contains(&out.len()) {
-                with_simd!(@enable simd, multiply_block::<S, NARROW_PANELS>(simd, &band, panels, steps, &mut out));
-            } else {
-                with_simd!(@enable simd, multiply_block::<S, WIDE_PANELS>(simd, &band, panels, steps, &mut out));
-            }
+            band.multiply(isa, &panels[first_col / LANES * steps..], steps, &mut out);
         });
     });
 }
 
+/// The activations of a step.
+pub(super) struct Bands {
+    isa: Isa,
+    bands: Vec<Band>,
+    size: BlockSize,
+    steps: usize,
+}
+
+impl Bands {
+    pub(super) fn new(isa: Isa, bytes: &[i8], multipliers: &[i32], depth: usize, cols: usize) -> Self {
+        const { assert!(TABLE_DEPTH == BLOCK) };
+        let size = block_size(isa, bytes.len() / depth, depth, cols);
+        let bands = bytes.chunks(size.rows * depth).zip(multipliers.chunks(size.rows * depth / BLOCK));
+        let bands = bands.map(|(bytes, multipliers)| Band::new(isa, bytes, multipliers, depth)).collect();
+        Self { isa, bands, size, steps: depth / 2 }
+    }
+
+    pub(super) fn block_size(&self) -> BlockSize {
+        self.size
+    }
+
+    /// Multiplies the band that starts at `first_row` by the panels of `cols` columns.
+    pub(super) fn multiply(&self, first_row: usize, panels: &[Int8Pairs], sums: &mut [i32], cols: usize) {
+        let mut out: Vec<&mut [i32]> = sums.chunks_exact_mut(cols).collect();
+        self.bands[first_row / self.size.rows].multiply(self.isa, panels, self.steps, &mut out);
+    }
+}
+
 impl Band {
-    #[inline(always)]
-    fn new(a: &[i8], depth: usize) -> Self {
-        let mut corrections = vec![0; a.len() / depth];
-        let mut segments = Vec::with_capacity(corrections.len() * depth.div_ceil(TABLE_DEPTH));
-        for first in (0..depth).step_by(TABLE_DEPTH) {
-            for (row, correction) in a.chunks_exact(depth).zip(&mut corrections) {
-                let values = row[first..].first_chunk().copied().unwrap_or_else(|| pad(&row[first..]));
-                segments.push(Segment::new(values, correction));
-            }
-        }
+    /// `multipliers` has one for each segment of each row, or none.
+    fn new(isa: Isa, a: &[i8], multipliers: &[i32], depth: usize) -> Self {
+        let rows = a.len() / depth;
+        let row_segments = depth.div_ceil(TABLE_DEPTH);
+        let mut segments = vec![Segment::zeroed(); rows * row_segments];
+        let fill = |mut corrections: Vec<i32>, (index, segments): (usize, &mut [Segment])| {
+            with_quads!(isa, |simd| {
+                for (row, (segment, correction)) in segments.iter_mut().zip(&mut corrections).enumerate() {
+                    let values = &a[row * depth..][index * TABLE_DEPTH..depth];
+                    let values = values.first_chunk().copied().unwrap_or_else(|| pad(values));
+                    let multiplier = multipliers.get(row * row_segments + index).map_or(1, |&multiplier| multiplier);
+                    *segment = Segment::new(values, multiplier as i16, correction);
+                }
+            });
+            corrections
+        };
+        let add = |a: Vec<i32>, b: Vec<i32>| a.iter().zip(b).map(|(a, b)| a.wrapping_add(b)).collect();
+        let parts = segments.par_chunks_mut(rows).enumerate().with_min_len(256usize.div_ceil(rows));
+        let corrections = parts.fold(|| vec![0; rows], fill).reduce_with(add).expect("a row has a segment");
         Self { segments, corrections }
+    }
+
+    fn multiply(&self, isa: Isa, panels: &[Int8Pairs], steps: usize, out: &mut [&mut [i32]]) {
+        fn is_narrow<S: QuadSimd>(_: S, rows: usize) -> bool {
+            (QUADS..S::NARROW_BELOW_ROWS).contains(&rows)
+        }
+        if with_quads!(isa, |simd| is_narrow(simd, out.len())) {
+            with_quads!(isa, |simd| multiply_block::<_, NARROW_PANELS>(simd, self, panels, steps, out));
+        } else {
+            with_quads!(isa, |simd| multiply_block::<_, WIDE_PANELS>(simd, self, panels, steps, out));
+        }
     }
 }
 
 impl Segment {
     /// Adds the segment's terms `-a1` to `correction`.
     #[inline(always)]
-    fn new(values: [i8; TABLE_DEPTH], correction: &mut i32) -> Self {
+    fn new(values: [i8; TABLE_DEPTH], multiplier: i16, correction: &mut i32) -> Self {
         let mut magnitudes = [0; TABLE_DEPTH];
         for (magnitude, value) in magnitudes.iter_mut().zip(values) {
             *magnitude = value.unsigned_abs();
@@ -111,11 +174,11 @@ impl Segment {
         for i in 0..TABLE_STEPS {
             let a0 = pairs[i] << 8 >> 8;
             let a1 = pairs[i] >> 8;
-            signs[i] = (a0 >> 15) | 1;
+            signs[i] = ((a0 >> 15) | 1).wrapping_mul(multiplier);
             signs_differ[i] = (a0 ^ a1) >> 15;
             sum = sum.wrapping_add(a1 & signs_differ[i]);
         }
-        *correction -= i32::from(sum);
+        *correction -= i32::from(sum) * i32::from(multiplier);
         let mut offsets_bytes = [0; QUADS];
         for (offset, differ) in offsets_bytes.iter_mut().zip(cast::<_, [u32; QUADS]>(signs_differ)) {
             *offset = ((differ & VECTOR_BYTES) | ((differ >> 16) & (2 * VECTOR_BYTES))) as u8;

@@ -5,8 +5,11 @@ use super::simd::Simd;
 #[cfg(target_arch = "x86_64")]
 use super::stages_avx2;
 use crate::decode::{Norm, Scale};
-use crate::fixed::{ACTIVATION_BITS, RESIDUAL_MAX, ROTATION, bit_length, reciprocal, round_shift, saturate};
-use crate::tables::{Table, Tables};
+use crate::fixed::{
+    BLOCK, FINE_BITS, PLAIN_BITS, RESIDUAL_MAX, ROTATED_BITS, ROTATED_L1_BITS, ROTATION, bit_length, block_multiplier,
+    reciprocal, round_shift, saturate, shift_either_way, to_byte,
+};
+use crate::tables::Table;
 
 /// `round_shift` for `|x| <= 2^30` and a shift in `0..=30`.
 #[inline(always)]
@@ -15,11 +18,9 @@ pub(super) fn round_shift_32(x: i32, shift: i32) -> i32 {
 }
 
 #[inline(always)]
-fn widening_mul(a: i32, b: i32) -> i64 {
+pub(super) fn widening_mul(a: i32, b: i32) -> i64 {
     i64::from(a).wrapping_mul(b.into())
 }
-
-const LOOKUP_RUN: usize = 128;
 
 /// Fetches both ends of a table's intervals. In a loop of its own, it lets the loops around it vectorise.
 /// Inlined, it would become gather instructions, which some processors' microcode makes slower than plain loads.
@@ -36,28 +37,47 @@ pub(super) fn between([low, high]: [i32; 2], x: u32, low_bits: u32) -> i32 {
     low.wrapping_add(high.wrapping_sub(low).wrapping_mul((x & ((1 << low_bits) - 1)) as i32) >> low_bits)
 }
 
-/// Packs to 24 bits and returns the shift. OR has the same bit length as the maximum, and is cheaper.
+/// Packs to 24 bits, and returns the bit length of `x`. OR has the same as the maximum, and is cheaper.
 #[inline(always)]
 fn pack_wide(x: &[i64], packed: &mut [i32]) -> i32 {
-    let shift = (bit_length(x.iter().fold(0, |bits, value| bits | value.unsigned_abs())) - 24).max(0);
+    let bits = bit_length(x.iter().fold(0, |bits, value| bits | value.unsigned_abs()));
     for (packed, &value) in packed.iter_mut().zip(x) {
-        *packed = round_shift(value, shift) as i32;
+        *packed = round_shift(value, bits - 24) as i32;
     }
-    shift
+    bits
 }
 
-/// Packs to `bits` bits with a shift of at least `min_shift`, and returns the shift.
 #[inline(always)]
-pub(super) fn pack_narrow(x: &[i32], bits: i32, min_shift: i32, packed: &mut [i16]) -> i32 {
-    let magnitudes = x.iter().fold(0, |bits, value| bits | value.unsigned_abs());
-    let shift = (bit_length(magnitudes.into()) - bits).max(min_shift);
-    // Adding half first could overflow, so the rounding bit is added after the shift.
+pub(super) fn magnitude_bits(x: &[i32]) -> i32 {
+    bit_length(x.iter().fold(0, |bits, value| bits | value.unsigned_abs()).into())
+}
+
+/// `round_shift` for any `x` and a shift in `0..=31`. Adding half first could overflow, so the rounding bit comes after.
+#[inline(always)]
+fn round_shift_any(x: i32, shift: i32) -> i32 {
     let round_bit = (shift - 1).max(0) as u32;
-    let round_mask = i32::from(shift > 0);
-    for (packed, &value) in packed.iter_mut().zip(x) {
-        *packed = value.wrapping_shr(shift as u32).wrapping_add(value.wrapping_shr(round_bit) & round_mask) as i16;
+    x.wrapping_shr(shift as u32).wrapping_add(x.wrapping_shr(round_bit) & i32::from(shift > 0))
+}
+
+/// Packs a head to `bits` bits, with a fine plane if `packed` has room for one, and returns its exponent.
+#[inline(always)]
+pub(super) fn pack_head(head: &[i32], bits: i32, packed: &mut [i16]) -> i32 {
+    let (coarse, fine) = packed.split_at_mut(head.len());
+    if fine.is_empty() {
+        let shift = (magnitude_bits(head) - bits).max(0);
+        for (coarse, &value) in coarse.iter_mut().zip(head) {
+            *coarse = round_shift_any(value, shift) as i16;
+        }
+        return shift;
     }
-    shift
+    let shift = (magnitude_bits(head) - bits - FINE_BITS).max(0);
+    for ((coarse, fine), &value) in coarse.iter_mut().zip(fine).zip(head) {
+        let whole = round_shift_any(value, shift);
+        let high = round_shift_32(whole, FINE_BITS);
+        *coarse = high as i16;
+        *fine = whole.wrapping_sub(high << FINE_BITS) as i16;
+    }
+    shift + FINE_BITS
 }
 
 /// Six passes of one fixed butterfly give the Walsh-Hadamard transform in natural order.
@@ -88,11 +108,12 @@ fn hadamard<S: Simd>(_simd: S, x: &mut [i32]) {
 }
 
 #[inline(always)]
-pub(super) fn embed(simd: impl Simd, weights: impl Iterator<Item = i8>, scale: Scale, residual: &mut [i64]) {
-    let mut values: Vec<i32> = weights.map(i32::from).collect();
-    hadamard(simd, &mut values);
-    for (residual, value) in residual.iter_mut().zip(values) {
-        let scaled = round_shift(widening_mul(value, scale.multiplier), scale.shift - 24);
+pub(super) fn embed(simd: impl Simd, weights: &mut [i32], is_rotated: bool, scale: Scale, residual: &mut [i64]) {
+    if is_rotated {
+        hadamard(simd, weights);
+    }
+    for (residual, &weight) in residual.iter_mut().zip(&*weights) {
+        let scaled = shift_either_way(widening_mul(weight, scale.multiplier), scale.shift - 24);
         *residual = scaled.clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
     }
 }
@@ -122,112 +143,100 @@ pub(super) fn head_norm(head: &mut [i32], norm: &Norm) {
     }
 }
 
-/// Replaces each value of a head by `combine(value, bias)`, which saturates.
 #[inline(always)]
-pub(super) fn apply_biases(head: &mut [i32], biases: &[i32], combine: impl Fn(i32, i32) -> i32) {
+pub(super) fn add_biases(head: &mut [i32], biases: &[i32]) {
     for (value, &bias) in head.iter_mut().zip(biases) {
-        *value = combine(*value, bias).max(-i32::MAX);
+        *value = value.saturating_add(bias).max(-i32::MAX);
     }
 }
 
-/// Writes the activation and returns its exponent. `scratch` is as long as the row.
+/// Adds the norm of a block's output to the residual, and returns the output's bit length.
+#[inline(always)]
+pub(super) fn add_norm(output: &[i64], norm: &Norm, scratch: &mut [i32], residual: &mut [i64]) -> i32 {
+    let bits = pack_wide(output, scratch);
+    let inverse = inverse_length(scratch, (bits - 24).max(0), norm);
+    for ((residual, &value), &gain) in residual.iter_mut().zip(&*scratch).zip(&norm.gain) {
+        let addend = round_shift(unit_times_gain(value, inverse, gain), 23 - 24 - norm.exponent);
+        *residual = residual.wrapping_add(addend).clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
+    }
+    bits
+}
+
+/// Where one row's activation goes.
+pub(super) struct ActivationRow<'a> {
+    pub(super) rotates: bool,
+    pub(super) bytes: &'a mut [i8],
+    pub(super) widened: &'a mut [i16],
+    pub(super) multipliers: &'a mut [i32],
+    pub(super) exponent: &'a mut i32,
+}
+
+/// Writes the activation, and returns the bit length of `residual`. `scratch` is as long as the row.
 #[inline(always)]
 pub(super) fn rms_norm(
     simd: impl Simd,
     residual: &[i64],
     norm: &Norm,
     scratch: &mut [i32],
-    activation: &mut [i16],
+    out: ActivationRow<'_>,
 ) -> i32 {
-    let shift = pack_wide(residual, scratch);
-    let inverse = inverse_length(scratch, shift, norm);
-    let mut magnitudes = 0;
+    let bits = pack_wide(residual, scratch);
+    let inverse = inverse_length(scratch, (bits - 24).max(0), norm);
     for (value, &gain) in scratch.iter_mut().zip(&norm.gain) {
         *value = round_shift(unit_times_gain(*value, inverse, gain), 23) as i32;
-        magnitudes |= value.unsigned_abs();
     }
-    let repack_shift = (bit_length(magnitudes.into()) - 24).max(0);
+    let repack_shift = (magnitude_bits(scratch) - 24).max(0);
     if repack_shift > 0 {
         for value in scratch.iter_mut() {
             *value = round_shift_32(*value, repack_shift);
         }
     }
-    norm.exponent + repack_shift + rotate_packed(simd, scratch, activation)
+    quantize_packed(simd, scratch, norm.exponent + repack_shift, out);
+    bits
 }
 
-/// Writes the activation and returns what to add to the exponent of `wide`.
+/// Writes the activation of `wide * 2^exponent`, and returns the bit length of `wide`.
 #[inline(always)]
-pub(super) fn rotate(simd: impl Simd, wide: &[i64], scratch: &mut [i32], activation: &mut [i16]) -> i32 {
-    pack_wide(wide, scratch) + rotate_packed(simd, scratch, activation)
-}
-
-#[inline(always)]
-fn rotate_packed(simd: impl Simd, packed: &mut [i32], activation: &mut [i16]) -> i32 {
-    hadamard(simd, packed);
-    let l1_norm = packed.iter().fold(0u64, |sum, value| sum.wrapping_add(value.unsigned_abs().into()));
-    pack_narrow(packed, ACTIVATION_BITS, (bit_length(l1_norm) - 24).max(0), activation)
-}
-
-/// A linear map's sum at its row's scale. `exponent` is the activation's plus the output's fraction bits.
-#[inline(always)]
-fn rescale(sum: i32, scale: Scale, exponent: i32) -> i64 {
-    round_shift(widening_mul(sum, scale.multiplier), scale.shift.wrapping_sub(exponent))
-}
-
-#[inline(always)]
-pub(super) fn store_q16<S: Simd>(_simd: S, sums: &[i32], scales: &[Scale], exponent: i32, out: &mut [i32]) {
-    #[cfg(target_arch = "x86_64")]
-    if S::IS_AVX2 && sums.len().is_multiple_of(stages_avx2::RUN) {
-        for ((out, sums), scales) in out.as_chunks_mut().0.iter_mut().zip(sums.as_chunks().0).zip(scales.as_chunks().0)
-        {
-            // SAFETY: `_simd` proves AVX2.
-            unsafe { stages_avx2::store_saturated(sums, scales, exponent + 16, out) };
-        }
-        return;
-    }
-    for ((out, &sum), &scale) in out.iter_mut().zip(sums).zip(scales) {
-        *out = saturate(rescale(sum, scale, exponent + 16));
-    }
-}
-
-#[inline(always)]
-pub(super) fn add_to_residual<S: Simd>(_simd: S, sums: &[i32], scales: &[Scale], exponent: i32, residual: &mut [i64]) {
-    #[cfg(target_arch = "x86_64")]
-    if S::IS_AVX2 && sums.len().is_multiple_of(stages_avx2::RUN) {
-        for ((out, sums), scales) in
-            residual.as_chunks_mut().0.iter_mut().zip(sums.as_chunks().0).zip(scales.as_chunks().0)
-        {
-            // SAFETY: `_simd` proves AVX2.
-            unsafe { stages_avx2::add_to_residual(sums, scales, exponent + 24, out) };
-        }
-        return;
-    }
-    for ((residual, &sum), &scale) in residual.iter_mut().zip(sums).zip(scales) {
-        *residual = residual.wrapping_add(rescale(sum, scale, exponent + 24)).clamp(-RESIDUAL_MAX, RESIDUAL_MAX);
-    }
-}
-
-#[inline(always)]
-pub(super) fn swiglu(
+pub(super) fn quantize(
     simd: impl Simd,
-    tables: &Tables,
-    sums: &[i32],
-    scales: &[Scale],
+    wide: &[i64],
     exponent: i32,
-    wide: &mut [i64],
-) {
-    let mut outputs = [[0; 2]; LOOKUP_RUN];
-    let mut ends = [[0; 2]; LOOKUP_RUN];
-    let magnitude = |gate: i32| gate.unsigned_abs().min((1 << 21) - 1);
-    for ((sums, scales), wide) in
-        sums.chunks(2 * LOOKUP_RUN).zip(scales.chunks(2 * LOOKUP_RUN)).zip(wide.chunks_mut(LOOKUP_RUN))
+    scratch: &mut [i32],
+    out: ActivationRow<'_>,
+) -> i32 {
+    let bits = pack_wide(wide, scratch);
+    quantize_packed(simd, scratch, exponent + (bits - 24).max(0), out);
+    bits
+}
+
+#[inline(always)]
+fn quantize_packed(simd: impl Simd, packed: &mut [i32], exponent: i32, out: ActivationRow<'_>) {
+    let shift = if out.rotates {
+        hadamard(simd, packed);
+        let l1_norm = packed.iter().fold(0u64, |sum, value| sum.wrapping_add(value.unsigned_abs().into()));
+        (magnitude_bits(packed) - ROTATED_BITS).max(bit_length(l1_norm) - ROTATED_L1_BITS).max(0)
+    } else {
+        (magnitude_bits(packed) - PLAIN_BITS).max(0)
+    };
+    *out.exponent = exponent + shift;
+    let outputs = out.bytes.as_chunks_mut::<BLOCK>().0.iter_mut().zip(out.widened.as_chunks_mut::<BLOCK>().0);
+    for ((block, multiplier), (bytes, widened)) in
+        packed.as_chunks_mut::<BLOCK>().0.iter_mut().zip(out.multipliers).zip(outputs)
     {
-        store_q16(simd, sums, scales, exponent, outputs.as_flattened_mut());
-        look_up(&tables.sigmoid, outputs[..wide.len()].iter().map(|&[gate, _]| magnitude(gate) >> 11), &mut ends);
-        for ((wide, &[gate, up]), &ends) in wide.iter_mut().zip(&outputs).zip(&ends) {
-            let of_magnitude = between(ends, magnitude(gate), 11);
-            let sigmoid = if gate < 0 { (1i32 << 22).wrapping_sub(of_magnitude) } else { of_magnitude };
-            *wide = widening_mul(round_shift(widening_mul(gate, sigmoid), 22) as i32, up);
+        let mut largest = 0;
+        for value in block.iter_mut() {
+            *value = round_shift_32(*value, shift);
+            largest = value.unsigned_abs().max(largest);
+        }
+        let (step, reciprocal_q24) = block_multiplier(largest);
+        *multiplier = step;
+        for (byte, &value) in bytes.iter_mut().zip(&*block) {
+            *byte = to_byte(value, reciprocal_q24);
+        }
+        if out.rotates {
+            for (widened, &byte) in widened.iter_mut().zip(&*bytes) {
+                *widened = i16::from(byte).wrapping_mul(step as i16);
+            }
         }
     }
 }
@@ -242,31 +251,5 @@ pub(super) fn rope(head: &mut [i32], sines_cosines: &[i32]) {
             saturate(round_shift(widening_mul(*a, cos).wrapping_sub(widening_mul(*b, sin)), 22)),
             saturate(round_shift(widening_mul(*b, cos).wrapping_add(widening_mul(*a, sin)), 22)),
         );
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::cpu::simd::{Isa, with_simd};
-    use crate::random::random64;
-
-    #[test]
-    fn every_instruction_set_rescales_extreme_sums_at_every_shift_as_defined() {
-        let sums = [i32::MIN, i32::MAX, -1, 1, 0, -3, 1 << 20, random64(1, 0) as i32];
-        let start = [RESIDUAL_MAX, -RESIDUAL_MAX, 0, -1, 5, RESIDUAL_MAX, 1 << 40, -7];
-        let cases = (-256..=256).flat_map(|shift| [0, 1, 1 << 30, i32::MAX].map(|multiplier| (shift, multiplier)));
-        for (shift, multiplier) in cases {
-            let scales: [_; 8] = std::array::from_fn(|i| Scale { multiplier, shift: shift + i as i32 % 2 });
-            let exact = |i: usize, bits| round_shift(widening_mul(sums[i], multiplier), scales[i].shift + 9 - bits);
-            for isa in Isa::available() {
-                let mut q16 = [0; 8];
-                let mut residual = start;
-                with_simd!(isa, |simd| store_q16(simd, &sums, &scales, -9, &mut q16));
-                with_simd!(isa, |simd| add_to_residual(simd, &sums, &scales, -9, &mut residual));
-                let added = std::array::from_fn(|i| (start[i] + exact(i, 24)).clamp(-RESIDUAL_MAX, RESIDUAL_MAX));
-                assert_eq!((q16, residual), (std::array::from_fn(|i| saturate(exact(i, 16))), added), "{isa} {shift}");
-            }
-        }
     }
 }

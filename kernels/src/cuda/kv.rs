@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
 use crate::decode::{KvRows, Shape};
 
 /// Positions in one page.
@@ -38,34 +40,36 @@ impl KvLayout {
     /// Some of the positions of `rows`, as a page holds them.
     pub fn pack(&self, rows: &KvRows, positions: Range<u32>) -> Vec<u8> {
         let mut bytes = vec![0; positions.len() * self.position_bytes()];
-        let head_bytes = self.head_bytes();
-        let (keys, values): (&[u8], &[u8]) = (bytemuck::cast_slice(&rows.keys), bytemuck::cast_slice(&rows.values));
         for Place { head, channels, exponents } in self.places(rows, positions) {
-            bytes[channels..][..head_bytes].copy_from_slice(&keys[head * head_bytes..][..head_bytes]);
-            bytes[channels + head_bytes..][..head_bytes].copy_from_slice(&values[head * head_bytes..][..head_bytes]);
-            (bytes[exponents], bytes[exponents + 1]) = (rows.key_exponents[head], rows.value_exponents[head]);
+            let (key, value) = rows.head(&self.0, head);
+            let (key_bytes, value_bytes) = bytes[channels..][..self.head_bytes()].split_at_mut(size_of_val(key));
+            key_bytes.copy_from_slice(cast_slice(key));
+            value_bytes.copy_from_slice(cast_slice(value));
+            bytes[exponents] = rows.key_exponents[head];
+            bytes[exponents + 1] = rows.value_exponents[head];
         }
         bytes
     }
 
     /// The inverse of [`Self::pack`].
     pub fn unpack(&self, bytes: &[u8], positions: Range<u32>, rows: &mut KvRows) {
-        let head_bytes = self.head_bytes();
         for Place { head, channels, exponents } in self.places(rows, positions) {
-            for (part, start) in [(&mut rows.keys, channels), (&mut rows.values, channels + head_bytes)] {
-                let part: &mut [u8] = bytemuck::cast_slice_mut(part);
-                part[head * head_bytes..][..head_bytes].copy_from_slice(&bytes[start..][..head_bytes]);
-            }
-            (rows.key_exponents[head], rows.value_exponents[head]) = (bytes[exponents], bytes[exponents + 1]);
+            let (key, value) = rows.head_mut(&self.0, head);
+            let (key_bytes, value_bytes) = bytes[channels..][..self.head_bytes()].split_at(size_of_val(key));
+            cast_slice_mut(key).copy_from_slice(key_bytes);
+            cast_slice_mut(value).copy_from_slice(value_bytes);
+            rows.key_exponents[head] = bytes[exponents];
+            rows.value_exponents[head] = bytes[exponents + 1];
         }
     }
 
     pub(super) fn record_bytes(&self) -> usize {
-        (2 * self.0.kv_heads * (self.head_bytes() + 1)).next_multiple_of(RECORD_ALIGNMENT_BYTES)
+        (self.0.kv_heads * (self.head_bytes() + 2)).next_multiple_of(RECORD_ALIGNMENT_BYTES)
     }
 
+    /// The size of a key and its value.
     fn head_bytes(&self) -> usize {
-        self.0.head_dim * size_of::<i16>()
+        (self.0.key_len() + self.0.head_dim) * size_of::<i16>()
     }
 
     fn places(&self, rows: &KvRows, positions: Range<u32>) -> Vec<Place> {
@@ -75,8 +79,8 @@ impl KvLayout {
             let start = record * self.record_bytes();
             (0..kv_heads).map(move |kv_head| Place {
                 head: rows.head_index(&self.0, layer, position, kv_head),
-                channels: start + 2 * kv_head * self.head_bytes(),
-                exponents: start + 2 * kv_heads * self.head_bytes() + 2 * kv_head,
+                channels: start + kv_head * self.head_bytes(),
+                exponents: start + kv_heads * self.head_bytes() + 2 * kv_head,
             })
         };
         records.enumerate().flat_map(heads).collect()
@@ -105,6 +109,7 @@ mod tests {
             head_dim: 16,
             vocabulary: 1,
             context: 256,
+            wide_keys: true,
         };
         let mut rows = KvRows::zeroed(&shape, 60..130);
         rows.keys.iter_mut().chain(&mut rows.values).zip(1..).for_each(|(value, i)| *value = i);
@@ -113,7 +118,8 @@ mod tests {
 
         let parts: Vec<_> = KvLayout::split(60..130).collect();
         assert_eq!(parts, [60..64, 64..128, 128..130]);
-        let (layout, mut copy) = (KvLayout::new(&shape), KvRows::zeroed(&shape, 60..130));
+        let layout = KvLayout::new(&shape);
+        let mut copy = KvRows::zeroed(&shape, 60..130);
         for part in parts {
             layout.unpack(&layout.pack(&rows, part.clone()), part, &mut copy);
         }

@@ -8,6 +8,7 @@ use super::Address;
 use super::launch::offset;
 use super::step::{MAX_SPLIT_BLOCKS, ROW_WORDS};
 use crate::decode::{HeadStage, MAX_STEP_ROWS, Plan, Shape};
+use crate::fixed::BLOCK;
 use crate::tables::{Table, tables};
 
 /// Weights pass through host memory in pieces of at most this size.
@@ -24,21 +25,28 @@ pub(super) struct NormAddresses {
     pub(super) epsilon: Address,
 }
 
+pub(super) struct AttentionAddresses {
+    pub(super) head_stage: Address,
+    pub(super) rope_steps: Address,
+}
+
 /// The registers of [`crate::decode::Op`], and the kernels' own scratch memory.
 pub(super) struct Registers {
     pub(super) rows: Address,
     pub(super) residual: Address,
     /// `residual` after [`crate::decode::Op::Select`].
     pub(super) selected: Address,
-    pub(super) rotated: Address,
+    pub(super) packed: Address,
     pub(super) activation: Address,
     pub(super) activation_exponents: Address,
+    pub(super) activation_multipliers: Address,
     pub(super) qkv: Address,
     pub(super) query: Address,
     pub(super) query_exponents: Address,
     pub(super) split_tops: Address,
     pub(super) split_sums: Address,
     pub(super) wide: Address,
+    /// Each row's flags follow the step's last logit.
     pub(super) logits: Address,
 }
 
@@ -46,9 +54,8 @@ pub(super) struct Registers {
 pub struct ModelLayout {
     pub(super) linears: Vec<LinearAddresses>,
     pub(super) norms: Vec<NormAddresses>,
-    pub(super) head_stages: Vec<Address>,
+    pub(super) attentions: Vec<AttentionAddresses>,
     pub(super) tables: Address,
-    pub(super) rope_steps: Address,
     pub(super) registers: Registers,
     size_bytes: usize,
 }
@@ -68,7 +75,7 @@ impl ModelLayout {
             address
         };
         let linears = plan.linears().iter().map(|linear| LinearAddresses {
-            values: take(linear.outputs() * linear.inputs),
+            values: take(linear.size_bytes() as usize),
             scales: take(size_of_val(&linear.scales[..])),
         });
         let linears = linears.collect();
@@ -77,10 +84,14 @@ impl ModelLayout {
             epsilon: take(size_of_val(&norm.epsilon)),
         });
         let norms = norms.collect();
-        let head_stages = plan.head_stages().iter().map(|stage| take(size_of_val(&stage.words()[..]))).collect();
-        let (tables, rope_steps) = (take(3 * size_of::<Table>()), take(size_of_val(plan.rope_steps())));
+        let attentions = plan.attentions().iter().map(|attention| AttentionAddresses {
+            head_stage: take(size_of_val(&attention.head_stage.words()[..])),
+            rope_steps: take(size_of_val(&attention.rope_steps[..])),
+        });
+        let attentions = attentions.collect();
+        let tables = take(3 * size_of::<Table>());
         let registers = Registers::new(plan.shape(), take);
-        Self { linears, norms, head_stages, tables, rope_steps, registers, size_bytes }
+        Self { linears, norms, attentions, tables, registers, size_bytes }
     }
 
     /// Where a step's [`super::row_table`] goes.
@@ -88,9 +99,13 @@ impl ModelLayout {
         self.registers.rows
     }
 
-    /// Where a step leaves the logits of the rows that want them.
-    pub fn logits(&self) -> Address {
+    /// Where a step leaves the logits of the rows that want them, and then each row's flags.
+    pub fn results(&self) -> Address {
         self.registers.logits
+    }
+
+    pub(super) fn gate_table(&self) -> Address {
+        offset(self.tables, size_of::<Table>())
     }
 
     /// Calls `write` with each piece of the plan's constants, and the address where it belongs.
@@ -100,23 +115,24 @@ impl ModelLayout {
         mut write: impl FnMut(Address, &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let tables = tables();
-        write(self.tables, bytemuck::cast_slice(&[tables.exp2, tables.sigmoid, tables.sine]))?;
-        write(self.rope_steps, bytemuck::cast_slice(plan.rope_steps()))?;
+        write(self.tables, bytemuck::cast_slice(&[tables.exp2, *plan.gate().table(), tables.sine]))?;
         for (norm, at) in plan.norms().iter().zip(&self.norms) {
             write(at.gain, bytemuck::cast_slice(&norm.gain))?;
             write(at.epsilon, &norm.epsilon.to_le_bytes())?;
         }
-        for (stage, &at) in plan.head_stages().iter().zip(&self.head_stages) {
-            if *stage != HeadStage::Plain {
-                write(at, bytemuck::cast_slice(&stage.words()))?;
+        for (attention, at) in plan.attentions().iter().zip(&self.attentions) {
+            write(at.rope_steps, bytemuck::cast_slice(&attention.rope_steps))?;
+            if attention.head_stage != HeadStage::Plain {
+                write(at.head_stage, bytemuck::cast_slice(&attention.head_stage.words()))?;
             }
         }
         for (linear, at) in plan.linears().iter().zip(&self.linears) {
             write(at.scales, bytemuck::cast_slice(&linear.scales))?;
-            let piece_rows = UPLOAD_PIECE_BYTES / linear.inputs;
+            let row_bytes = linear.row_words() * size_of::<u32>();
+            let piece_rows = UPLOAD_PIECE_BYTES / row_bytes;
             for first in (0..linear.outputs()).step_by(piece_rows) {
                 let piece = linear.read_rows(first..linear.outputs().min(first + piece_rows))?;
-                write(offset(at.values, first * linear.inputs), bytemuck::cast_slice(&piece))?;
+                write(offset(at.values, first * row_bytes), bytemuck::cast_slice(&piece))?;
             }
         }
         Ok(())
@@ -135,14 +151,15 @@ impl Registers {
             rows: per_row(ROW_WORDS * size_of::<u64>()),
             residual: per_row(shape.hidden * size_of::<i64>()),
             selected: per_row(shape.hidden * size_of::<i64>()),
-            rotated: per_row(widest * size_of::<i32>()),
-            activation: per_row(widest * size_of::<i16>()),
+            packed: per_row(widest * size_of::<i32>()),
+            activation: per_row(widest),
+            activation_multipliers: per_row(widest / BLOCK * size_of::<i32>()),
             activation_exponents: per_row(size_of::<i32>()),
             qkv: per_row(shape.qkv_width() * size_of::<i32>()),
-            query: per_row(shape.query_width() * size_of::<i16>()),
+            query: per_row(shape.heads * shape.key_len() * size_of::<i16>()),
             query_exponents: per_row(shape.heads * size_of::<i32>()),
             wide: per_row(widest * size_of::<i64>()),
-            logits: per_row(shape.vocabulary * size_of::<i32>()),
+            logits: per_row((shape.vocabulary + 1) * size_of::<i32>()),
         }
     }
 }
@@ -150,7 +167,7 @@ impl Registers {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decode::{SeededHeads, seeded_plan_with};
+    use crate::decode::{SeededHeads, SeededLayers, WeightFormat, seeded_plan_with};
 
     #[test]
     fn constants_go_in_small_pieces_that_do_not_overlap() {
@@ -163,8 +180,11 @@ mod tests {
             head_dim: 64,
             vocabulary: 4000,
             context: 8,
+            wide_keys: false,
         };
-        let plan = seeded_plan_with(SeededHeads::Biases, shape, 1, 0, true).unwrap();
+        let layers =
+            SeededLayers { heads: SeededHeads::Biases, formats: WeightFormat::ALL.into(), ..SeededLayers::default() };
+        let plan = seeded_plan_with(&layers, shape, 1, 0, true).unwrap();
         let layout = ModelLayout::new(&plan, 4096);
         let mut pieces = Vec::new();
         let record = |address, bytes: &[u8]| {

@@ -16,6 +16,11 @@ impl Function {
     pub(super) const GEMV_I8_8_ROWS: Self = Self("gemv_i8_8_rows");
     pub(super) const GEMM_I8_SMALL_TILE: Self = Self("gemm_i8_small_tile");
     pub(super) const GEMM_I8_LARGE_TILE: Self = Self("gemm_i8_large_tile");
+    pub(super) const LINEAR_I8_SMALL_TILE: Self = Self("linear_i8_small_tile");
+    pub(super) const LINEAR_I8_LARGE_TILE: Self = Self("linear_i8_large_tile");
+    pub(super) const GROUPED_GEMV_1_ROW: Self = Self("grouped_gemv_1_row");
+    pub(super) const GROUPED_GEMV_4_ROWS: Self = Self("grouped_gemv_4_rows");
+    pub(super) const GROUPED_TILE: Self = Self("grouped_tile");
     pub(super) const GEMM_F32_TILE: Self = Self("gemm_f32_tile");
     pub(super) const GEMM_F32_CHUNKS: Self = Self("gemm_f32_chunks");
     pub(super) const GEMM_F32_ADD_CHUNKS: Self = Self("gemm_f32_add_chunks");
@@ -24,7 +29,9 @@ impl Function {
         [Self("softmax_long_max"), Self("softmax_long_sum"), Self("softmax_long_scale")];
     pub(super) const EMBED: Self = Self("embed");
     pub(super) const RMS_NORM: Self = Self("rms_norm");
-    pub(super) const ROTATE: Self = Self("rotate");
+    pub(super) const EMBED_GROUPED: Self = Self("embed_grouped");
+    pub(super) const QUANTIZE: Self = Self("quantize");
+    pub(super) const ADD_NORM: Self = Self("add_norm");
     pub(super) const SELECT_ROWS: Self = Self("select_rows");
     pub(super) const ROPE: Self = Self("rope");
     pub(super) const ATTEND: Self = Self("attend");
@@ -55,16 +62,17 @@ impl Module {
 }
 
 /// What a device of this compute capability loads. Every device gets kernels of the same names.
-pub fn modules(compute_capability: (i32, i32)) -> [Module; 7] {
-    let tiles = if compute_capability >= TENSOR_CORE_CAPABILITY {
-        include_str!("ptx/gemm_i8.sm_80.ptx")
+pub fn modules(compute_capability: (i32, i32)) -> [Module; 8] {
+    let (tiles, grouped) = if compute_capability >= TENSOR_CORE_CAPABILITY {
+        (include_str!("ptx/gemm_i8.sm_80.ptx"), include_str!("ptx/grouped.sm_80.ptx"))
     } else {
-        include_str!("ptx/gemm_i8.sm_61.ptx")
+        (include_str!("ptx/gemm_i8.sm_61.ptx"), include_str!("ptx/grouped.sm_61.ptx"))
     };
     [
         include_str!("ptx/pack.sm_61.ptx"),
         include_str!("ptx/gemv_i8.sm_61.ptx"),
         tiles,
+        grouped,
         include_str!("ptx/gemm_f32.sm_61.ptx"),
         include_str!("ptx/softmax.sm_61.ptx"),
         include_str!("ptx/stages.sm_61.ptx"),

@@ -90,7 +90,7 @@ impl RowMap {
         match self {
             Self::GemmI8 { k, n } => {
                 let RowBuffers { weight: b, input: a, output: out, .. } = padded;
-                launches.push(Product { m: rows, k, n, a, b, out, ..Product::default() }.launch());
+                launches.push(Product { m: rows, k, n, out_stride: n, a, b, out, ..Product::default() }.launch());
             }
             Self::GemmF32 { k, n } => launches.extend(gemm_f32(rows, k, n, padded)),
             Self::Softmax { cols } => launches.extend(softmax(rows, cols, padded)),

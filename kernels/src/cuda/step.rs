@@ -1,9 +1,9 @@
 //! The launches of a decode step.
 
-use super::launch::word;
+use super::launch::{offset, word};
 use super::product::{Finish, Product};
 use super::{Address, Function, KvLayout, Launch, ModelLayout, PAGE_POSITIONS};
-use crate::decode::{Epilogue, Op, Plan, Row, Shape, Slot};
+use crate::decode::{Epilogue, Op, Plan, Row, Saturation, Shape, Slot};
 
 /// The size of `Row` of `step.cuh`.
 pub(super) const ROW_WORDS: usize = 3;
@@ -46,21 +46,27 @@ impl StepShape {
 
     /// What to launch, in order.
     pub fn launches(self, plan: &Plan, layout: &ModelLayout) -> Vec<Launch> {
-        let (registers, hidden) = (&layout.registers, plan.shape().hidden);
-        let mut step = Step { plan, layout, rows: self.rows, residual: registers.residual, launches: Vec::new() };
+        let registers = &layout.registers;
+        let hidden = plan.shape().hidden;
+        let flags = offset(registers.logits, self.logit_rows * plan.shape().vocabulary * size_of::<i32>());
+        let mut step =
+            Step { plan, layout, rows: self.rows, residual: registers.residual, flags, launches: Vec::new() };
         for &op in plan.ops() {
             match op {
-                Op::Embed { linear } => {
-                    let at = &layout.linears[linear];
-                    step.per_row(Function::EMBED, hidden, &[registers.rows, at.values, at.scales, step.residual], &[]);
+                Op::Embed { linear } => step.embed(linear),
+                Op::Norm { norm, rotates } => {
+                    step.norm(Function::RMS_NORM, norm, [step.residual, registers.activation], rotates)
                 }
-                Op::Norm { norm } => {
-                    let (at, exponent) = (&layout.norms[norm], plan.norms()[norm].exponent);
-                    step.activate(Function::RMS_NORM, step.residual, [at.gain, at.epsilon], hidden, exponent);
+                Op::Quantize { width, exponent, rotates, check } => {
+                    let addresses = step.stage_addresses([registers.wide, registers.activation], [0; 2]);
+                    step.per_row(
+                        Function::QUANTIZE,
+                        width,
+                        &addresses,
+                        &[exponent, rotates.into(), check.flag()].map(i32::cast_unsigned),
+                    );
                 }
-                Op::Rotate { width, exponent } => {
-                    step.activate(Function::ROTATE, registers.wide, [0; 2], width, exponent)
-                }
+                Op::AddNorm { norm } => step.norm(Function::ADD_NORM, norm, [registers.wide, step.residual], false),
                 Op::Linear { linear, epilogue } => step.linear(linear, epilogue),
                 Op::Rope { layer } => step.rope(layer),
                 Op::Attend { layer } => step.attend(layer, self.attention_splits),
@@ -71,7 +77,7 @@ impl StepShape {
                     step.per_row(
                         Function::SELECT_ROWS,
                         hidden,
-                        &[registers.rows, step.residual, registers.selected],
+                        &[registers.rows, step.residual, registers.selected, flags],
                         &[],
                     );
                     step.residual = registers.selected;
@@ -87,6 +93,7 @@ struct Step<'a> {
     layout: &'a ModelLayout,
     rows: usize,
     residual: Address,
+    flags: Address,
     launches: Vec<Launch>,
 }
 
@@ -103,57 +110,79 @@ impl Step<'_> {
         ));
     }
 
-    fn activate(
-        &mut self,
-        function: Function,
-        input: Address,
-        [gain, epsilon]: [Address; 2],
-        width: usize,
-        exponent: i32,
-    ) {
+    fn embed(&mut self, index: usize) {
         let r = &self.layout.registers;
-        let addresses = [input, r.rotated, r.activation, r.activation_exponents, gain, epsilon];
-        self.per_row(function, width, &addresses, &[exponent.cast_unsigned()]);
+        let at = &self.layout.linears[index];
+        let linear = &self.plan.linears()[index];
+        let function = if linear.format.is_rotated() { Function::EMBED } else { Function::EMBED_GROUPED };
+        let words = [linear.row_words() / 4, linear.format.descriptor()].map(word);
+        self.per_row(function, linear.inputs, &[r.rows, at.values, at.scales, self.residual, self.flags], &words);
+    }
+
+    /// Those of `Stage` in `stages.cu`.
+    fn stage_addresses(&self, [input, out]: [Address; 2], [gain, epsilon]: [Address; 2]) -> [Address; 8] {
+        let r = &self.layout.registers;
+        [input, r.packed, out, r.activation_exponents, r.activation_multipliers, self.flags, gain, epsilon]
+    }
+
+    fn norm(&mut self, function: Function, index: usize, input_and_out: [Address; 2], rotates: bool) {
+        let at = &self.layout.norms[index];
+        let addresses = self.stage_addresses(input_and_out, [at.gain, at.epsilon]);
+        // Selecting rows has checked them already.
+        let flag = if self.residual == self.layout.registers.selected { 0 } else { Saturation::Residual.flag() };
+        let words = [self.plan.norms()[index].exponent, rotates.into(), flag].map(i32::cast_unsigned);
+        self.per_row(function, self.plan.shape().hidden, &addresses, &words);
     }
 
     fn linear(&mut self, index: usize, epilogue: Epilogue) {
-        let (r, at, linear) = (&self.layout.registers, &self.layout.linears[index], &self.plan.linears()[index]);
-        let (finish, out) = match epilogue {
-            Epilogue::Qkv => (Finish::Saturated, r.qkv),
-            Epilogue::Residual => (Finish::Residual, self.residual),
-            Epilogue::SwiGlu => (Finish::SwiGlu, r.wide),
-            Epilogue::Logits => (Finish::Saturated, r.logits),
+        let r = &self.layout.registers;
+        let at = &self.layout.linears[index];
+        let linear = &self.plan.linears()[index];
+        let n = linear.outputs();
+        let (finish, out, out_stride) = match epilogue {
+            Epilogue::Qkv { first } => {
+                (Finish::Saturated, offset(r.qkv, first * size_of::<i32>()), self.plan.shape().qkv_width())
+            }
+            Epilogue::Residual => (Finish::Residual, self.residual, n),
+            Epilogue::Wide => (Finish::Wide, r.wide, n),
+            Epilogue::Glu => (Finish::Glu, r.wide, n),
+            Epilogue::Logits => (Finish::Saturated, r.logits, n),
         };
         let product = Product {
-            // An activation is two planes of bytes.
-            m: 2 * self.rows,
+            m: self.rows,
             k: linear.inputs,
-            n: linear.outputs(),
+            n,
+            out_stride,
+            format: linear.format,
             finish,
             a: r.activation,
             b: at.values,
             out,
             scales: at.scales,
             exponents: r.activation_exponents,
-            tables: self.layout.tables,
+            multipliers: r.activation_multipliers,
+            gate_table: self.layout.gate_table(),
         };
         self.launches.push(product.launch());
     }
 
     fn rope(&mut self, layer: usize) {
-        let (r, shape) = (&self.layout.registers, self.plan.shape());
-        let (stage, constants) = (word(self.plan.head_stages()[layer].number()), self.layout.head_stages[layer]);
+        let r = &self.layout.registers;
+        let shape = self.plan.shape();
+        let at = &self.layout.attentions[layer];
+        let stage = word(self.plan.attentions()[layer].head_stage.number());
         let addresses =
-            [r.rows, r.qkv, constants, self.layout.rope_steps, self.layout.tables, r.query, r.query_exponents];
+            [r.rows, r.qkv, at.head_stage, at.rope_steps, self.layout.tables, r.query, r.query_exponents, self.flags];
         let words = [&self.cache(layer)[..], &[word(self.rows), shape.query_bits().cast_unsigned(), stage]].concat();
         let warps = self.rows * (shape.heads + 2 * shape.kv_heads);
         self.launches.push(Launch::new(Function::ROPE, warps.div_ceil(4), 4 * 32, &addresses, &words));
     }
 
     fn attend(&mut self, layer: usize, splits: usize) {
-        let (r, heads) = (&self.layout.registers, self.rows * self.plan.shape().heads);
+        let r = &self.layout.registers;
+        let heads = self.rows * self.plan.shape().heads;
         let addresses = [r.rows, r.query, r.query_exponents, self.layout.tables, r.split_tops, r.split_sums, r.wide];
-        let words = [&self.cache(layer)[..], &[word(splits)]].concat();
+        let words = [&self.cache(layer)[..], &[self.plan.attentions()[layer].window, word(splits)]].concat();
         let launch = |function, blocks| Launch::new(function, blocks, ATTENTION_THREADS, &addresses, &words);
         if splits == 1 {
             self.launches.push(launch(Function::ATTEND, heads));
@@ -165,9 +194,11 @@ impl Step<'_> {
     }
 
     /// `Cache` of `attention.cu`.
-    fn cache(&self, layer: usize) -> [u32; 5] {
-        let (shape, kv) = (self.plan.shape(), KvLayout::new(self.plan.shape()));
-        [shape.heads, shape.kv_heads, shape.head_dim, kv.position_bytes(), layer * kv.record_bytes()].map(word)
+    fn cache(&self, layer: usize) -> [u32; 6] {
+        let shape = self.plan.shape();
+        let kv = KvLayout::new(shape);
+        [shape.heads, shape.kv_heads, shape.head_dim, shape.key_len(), kv.position_bytes(), layer * kv.record_bytes()]
+            .map(word)
     }
 }
 
@@ -185,6 +216,7 @@ mod tests {
         head_dim: 256,
         vocabulary: 1 << 19,
         context: 1 << 19,
+        wide_keys: false,
     };
 
     fn row(slot: usize, position: u32, wants_logits: bool) -> Row {

@@ -9,10 +9,6 @@ pub enum HeadStage {
     #[default]
     Plain,
     /// Adds a Q16 bias to each channel of `qkv`, as in Qwen2.
-    ///
-    /// After RoPE, a key has its unturned bias subtracted again. That moves all of a query's scores
-    /// alike, which softmax ignores. Where RoPE turns slowly it removes most of the bias, which would
-    /// otherwise fill the key's few bits and could saturate the score.
     Biases(Vec<i32>),
     /// An RMSNorm of each query and key, as in Qwen3.
     Norms {
@@ -28,7 +24,9 @@ impl HeadStage {
         match self {
             Self::Plain => true,
             Self::Biases(biases) => biases.len() == shape.qkv_width(),
-            Self::Norms { query, key } => query.fits(shape.head_dim) && key.fits(shape.head_dim),
+            Self::Norms { query, key } => {
+                [query, key].iter().all(|norm| norm.fits(shape.head_dim) && norm.exponent <= Norm::MAX_HEAD_EXPONENT)
+            }
         }
     }
 

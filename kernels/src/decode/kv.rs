@@ -9,9 +9,9 @@ use super::Shape;
 pub struct KvRows {
     /// The positions held.
     pub positions: Range<u32>,
-    /// Indexed `[layer][position][kv head][channel]`.
+    /// Indexed `[layer][position][kv head][channel]`, with [`Shape::key_len`] channels.
     pub keys: Vec<i16>,
-    /// Indexed as `keys`.
+    /// Likewise, with [`Shape::head_dim`].
     pub values: Vec<i16>,
     /// Indexed `[layer][position][kv head]`.
     pub key_exponents: Vec<u8>,
@@ -25,28 +25,41 @@ impl KvRows {
         let heads = shape.layers * positions.len() * shape.kv_heads;
         Self {
             positions,
-            keys: vec![0; heads * shape.head_dim],
+            keys: vec![0; heads * shape.key_len()],
             values: vec![0; heads * shape.head_dim],
             key_exponents: vec![0; heads],
             value_exponents: vec![0; heads],
         }
     }
 
-    /// Where one head lies in the exponents. Its channels start at `head_dim` times that.
+    /// Where one head lies in the exponents.
     pub fn head_index(&self, shape: &Shape, layer: usize, position: u32, kv_head: usize) -> usize {
         (layer * self.positions.len() + (position - self.positions.start) as usize) * shape.kv_heads + kv_head
+    }
+
+    /// The key and the value at a [`Self::head_index`].
+    pub fn head(&self, shape: &Shape, index: usize) -> (&[i16], &[i16]) {
+        let key = &self.keys[index * shape.key_len()..][..shape.key_len()];
+        (key, &self.values[index * shape.head_dim..][..shape.head_dim])
+    }
+
+    /// As [`Self::head`], to fill them.
+    pub fn head_mut(&mut self, shape: &Shape, index: usize) -> (&mut [i16], &mut [i16]) {
+        let key = &mut self.keys[index * shape.key_len()..][..shape.key_len()];
+        (key, &mut self.values[index * shape.head_dim..][..shape.head_dim])
     }
 
     /// Whether the rows have the size and the ranges that a model of this shape gives them.
     pub fn fits(&self, shape: &Shape) -> bool {
         use crate::fixed::{KEY_BITS, VALUE_BITS};
         let heads = shape.layers * self.positions.len() * shape.kv_heads;
-        let packed = |values: &[i16], exponents: &[u8], bits: i32| {
-            values.len() == heads * shape.head_dim
+        let packed = |values: &[i16], exponents: &[u8], len: usize, bits: i32| {
+            values.len() == heads * len
                 && exponents.len() == heads
                 && values.iter().map(|value| value.unsigned_abs()).max() <= Some(1 << bits)
                 && exponents.iter().all(|&exponent| i32::from(exponent) <= 31 - bits)
         };
-        packed(&self.keys, &self.key_exponents, KEY_BITS) && packed(&self.values, &self.value_exponents, VALUE_BITS)
+        packed(&self.keys, &self.key_exponents, shape.key_len(), KEY_BITS)
+            && packed(&self.values, &self.value_exponents, shape.head_dim, VALUE_BITS)
     }
 }

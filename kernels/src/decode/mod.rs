@@ -1,18 +1,25 @@
 //! The decode step of Llama and its relatives, as data: a [`Plan`] of coarse operations over converted weights.
 
+mod format;
 mod head_stage;
 mod kv;
 mod plan;
+mod saturation;
 mod seeded;
 mod shape;
 mod weights;
 
+pub(crate) use format::Planes;
+pub use format::{GROUP_FRACTION_BITS, VALUE_TABLE, WeightFormat};
 pub use head_stage::HeadStage;
 pub use kv::KvRows;
 pub use plan::{Epilogue, Op, Plan};
-pub use seeded::{SeededHeads, seeded_plan, seeded_plan_with};
+pub use saturation::{
+    OUT_OF_RANGE, Q16_LIMIT_BITS, RESIDUAL_LIMIT_BITS, SCORE_LIMIT_BITS, Saturation, WIDE_LIMIT_BITS,
+};
+pub use seeded::{SeededHeads, SeededLayers, seeded_plan, seeded_plan_with};
 pub use shape::Shape;
-pub use weights::{Layer, Linear, Norm, Scale, WeightSource, Weights};
+pub use weights::{Attention, Gate, Layer, Linear, Norm, Scale, WeightSource, Weights};
 
 /// The most rows in one step. A longer prompt takes several steps, which changes no bit.
 pub const MAX_STEP_ROWS: usize = 128;

@@ -1,25 +1,28 @@
 //! The model, written once as a straight list of operations.
 
-use super::{HeadStage, Linear, Norm, Shape, Weights};
+use super::{Attention, Gate, Linear, Norm, Saturation, Shape, WeightFormat, Weights};
 use crate::{Arithmetic, Refusal};
 
 /// One coarse operation, applied to every row of a step.
 ///
-/// Each row has these registers: `residual` (i64 Q24), `activation` (i16 with one exponent),
-/// `qkv` (i32 Q16), `query` (i16 with an exponent per head), `wide` (i64) and `logits` (i32 Q16).
+/// Each row has these registers: `residual` (i64 Q24), `activation` (bytes, with a multiplier for each block and one
+/// exponent), `qkv` (i32 Q16), `query` (i16 with an exponent per head), `wide` (i64) and `logits` (i32 Q16).
 /// [`crate::reference::Decoder`] defines every operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "`linear` and `norm` index the plan's lists of those")]
 pub enum Op {
-    /// The token's row of a matrix, rotated back → `residual`.
+    /// The token's row of a matrix, rotated back if need be → `residual`.
     Embed { linear: usize },
-    /// RMSNorm of `residual`, rotated → `activation`.
-    Norm { norm: usize },
-    /// The first `width` values of `wide`, which stand for `wide * 2^exponent`, rotated → `activation`.
-    Rotate { width: usize, exponent: i32 },
+    /// RMSNorm of `residual`, rotated if the next matrix is → `activation`.
+    Norm { norm: usize, rotates: bool },
+    /// The first `width` values of `wide`, which stand for `wide * 2^exponent`, likewise → `activation`.
+    /// `check` is what it means if they are marked as out of range.
+    Quantize { width: usize, exponent: i32, rotates: bool, check: Saturation },
     /// A matrix times `activation`.
     Linear { linear: usize, epilogue: Epilogue },
-    /// Applies the layer's [`HeadStage`] to `qkv`, then turns and packs it → `query`, and the layer's
+    /// RMSNorm of `wide`, added to `residual`.
+    AddNorm { norm: usize },
+    /// Applies the layer's [`super::HeadStage`] to `qkv`, then turns and packs it → `query`, and the layer's
     /// cache at the row's position.
     Rope { layer: usize },
     /// `query` against the layer's cache → `wide`, in Q24.
@@ -32,11 +35,16 @@ pub enum Op {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Epilogue {
     /// Saturated Q16 → `qkv`.
-    Qkv,
+    Qkv {
+        /// Where in `qkv` the outputs start.
+        first: usize,
+    },
     /// Q24, added to `residual`.
     Residual,
+    /// Q24, saturated as the residual is → `wide`.
+    Wide,
     /// Each pair of saturated Q16 outputs is a gate and an up → `wide`, in Q32.
-    SwiGlu,
+    Glu,
     /// Saturated Q16 → `logits`.
     Logits,
 }
@@ -48,17 +56,17 @@ pub struct Plan {
     ops: Vec<Op>,
     linears: Vec<Linear>,
     norms: Vec<Norm>,
-    head_stages: Vec<HeadStage>,
-    rope_steps: Vec<u32>,
+    attentions: Vec<Attention>,
+    gate: Gate,
 }
 
 impl Plan {
     /// The step over these weights.
     pub fn new(shape: Shape, weights: Weights) -> Result<Self, Refusal> {
         shape.check()?;
-        let Weights { embedding, layers, final_norm, head, rope_steps } = weights;
-        if layers.len() != shape.layers || rope_steps.len() != shape.head_dim / 2 {
-            return Err(Refusal::ShapeMismatch(format!("the layers or RoPE steps do not match {shape:?}")));
+        let Weights { embedding, layers, final_norm, head, gate } = weights;
+        if layers.len() != shape.layers {
+            return Err(Refusal::ShapeMismatch(format!("the layers do not match {shape:?}")));
         }
         let Shape { hidden, intermediate, vocabulary, .. } = shape;
         let mut plan = Self {
@@ -67,37 +75,46 @@ impl Plan {
             ops: Vec::new(),
             linears: Vec::new(),
             norms: Vec::new(),
-            head_stages: Vec::new(),
-            rope_steps,
+            attentions: Vec::new(),
+            gate,
         };
 
         let embedding = plan.add_matrix(embedding, vocabulary, hidden)?;
         plan.ops.push(Op::Embed { linear: embedding });
         for (layer, block) in layers.into_iter().enumerate() {
-            plan.norm(block.attention_norm)?;
-            plan.linear(block.qkv, shape.qkv_width(), hidden, Epilogue::Qkv)?;
-            plan.rope(layer, block.head_stage)?;
-            plan.ops.push(Op::Attend { layer });
-            plan.ops.push(Op::Rotate { width: shape.query_width(), exponent: -24 });
-            plan.linear(block.output, hidden, shape.query_width(), Epilogue::Residual)?;
+            plan.project_to_heads(block.attention_norm, block.qkv)?;
+            plan.attend(layer, block.attention)?;
+            plan.quantize(shape.query_width(), -24, Saturation::Scores, &block.output);
+            plan.project_to_residual(block.output, shape.query_width(), block.output_norm)?;
 
-            plan.norm(block.feed_forward_norm)?;
-            plan.linear(block.gate_up, 2 * intermediate, hidden, Epilogue::SwiGlu)?;
-            plan.ops.push(Op::Rotate { width: intermediate, exponent: -32 });
-            plan.linear(block.down, hidden, intermediate, Epilogue::Residual)?;
+            plan.norm(block.feed_forward_norm, block.gate_up.format)?;
+            plan.linear(block.gate_up, 2 * intermediate, hidden, Epilogue::Glu)?;
+            plan.quantize(intermediate, -32, Saturation::FeedForward, &block.down);
+            plan.project_to_residual(block.down, intermediate, block.down_norm)?;
         }
         plan.ops.push(Op::Select);
-        plan.norm(final_norm)?;
-        match head {
-            Some(head) => plan.linear(head, vocabulary, hidden, Epilogue::Logits)?,
-            None => plan.ops.push(Op::Linear { linear: embedding, epilogue: Epilogue::Logits }),
-        }
+        let head = match head {
+            Some(head) => plan.add_matrix(head, vocabulary, hidden)?,
+            None => embedding,
+        };
+        plan.norm(final_norm, plan.linears[head].format)?;
+        plan.ops.push(Op::Linear { linear: head, epilogue: Epilogue::Logits });
         Ok(plan)
     }
 
     /// The same plan in another version of the arithmetic, such as the one that a receipt names.
-    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Self {
-        Self { arithmetic, ..self }
+    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Result<Self, Refusal> {
+        if arithmetic == Arithmetic::CURRENT {
+            return Ok(Self { arithmetic, ..self });
+        }
+        let is_in_version_1 = self.linears.iter().all(|linear| linear.format == WeightFormat::Int8)
+            && self.attentions.iter().all(|attention| attention.window as usize >= self.shape.context)
+            && !self.ops.iter().any(|op| matches!(op, Op::AddNorm { .. }))
+            && self.gate == Gate::Silu;
+        if !is_in_version_1 {
+            return Err(Refusal::Invalid("arithmetic 1 defines no result for this model".into()));
+        }
+        Ok(Self { arithmetic, shape: Shape { wide_keys: false, ..self.shape }, ..self })
     }
 
     /// The arithmetic that defines the result. It is the current one unless another was asked for.
@@ -126,18 +143,56 @@ impl Plan {
     }
 
     /// One for each layer.
-    pub fn head_stages(&self) -> &[HeadStage] {
-        &self.head_stages
+    pub fn attentions(&self) -> &[Attention] {
+        &self.attentions
     }
 
-    /// See [`crate::tables::rope_steps`].
-    pub fn rope_steps(&self) -> &[u32] {
-        &self.rope_steps
+    /// The function of every layer's gate.
+    pub fn gate(&self) -> Gate {
+        self.gate
     }
 
-    /// The size of all int8 weights.
+    /// The size of all matrices.
     pub fn weight_bytes(&self) -> u64 {
-        self.linears.iter().map(|linear| linear.outputs() as u64 * linear.inputs as u64).sum()
+        self.linears.iter().map(Linear::size_bytes).sum()
+    }
+
+    fn project_to_heads(&mut self, norm: Norm, parts: Vec<Linear>) -> Result<(), Refusal> {
+        let Shape { hidden, head_dim, .. } = self.shape;
+        let outputs: usize = parts.iter().map(Linear::outputs).sum();
+        let is_whole_heads = |part: &Linear| part.outputs() > 0 && part.outputs().is_multiple_of(head_dim);
+        if outputs != self.shape.qkv_width() || !parts.iter().all(is_whole_heads) {
+            let detail = format!("the projection to heads has {outputs} rows, not {}", self.shape.qkv_width());
+            return Err(Refusal::ShapeMismatch(detail));
+        }
+        let norm = self.add_norm(norm)?;
+        let mut first = 0;
+        let mut is_rotated = None;
+        for part in parts {
+            let rotates = part.format.is_rotated();
+            if is_rotated.replace(rotates) != Some(rotates) {
+                self.ops.push(Op::Norm { norm, rotates });
+            }
+            let outputs = part.outputs();
+            self.linear(part, outputs, hidden, Epilogue::Qkv { first })?;
+            first += outputs;
+        }
+        Ok(())
+    }
+
+    fn project_to_residual(&mut self, matrix: Linear, inputs: usize, norm: Option<Norm>) -> Result<(), Refusal> {
+        let Some(norm) = norm else { return self.linear(matrix, self.shape.hidden, inputs, Epilogue::Residual) };
+        if norm.exponent > Norm::MAX_OUTPUT_EXPONENT {
+            return Err(Refusal::Invalid(format!("norm {} has a gain out of range", self.norms.len())));
+        }
+        self.linear(matrix, self.shape.hidden, inputs, Epilogue::Wide)?;
+        let norm = self.add_norm(norm)?;
+        self.ops.push(Op::AddNorm { norm });
+        Ok(())
+    }
+
+    fn quantize(&mut self, width: usize, exponent: i32, check: Saturation, next: &Linear) {
+        self.ops.push(Op::Quantize { width, exponent, rotates: next.format.is_rotated(), check });
     }
 
     fn linear(&mut self, matrix: Linear, outputs: usize, inputs: usize, epilogue: Epilogue) -> Result<(), Refusal> {
@@ -155,29 +210,44 @@ impl Plan {
                 matrix.inputs
             )));
         }
-        if matrix.scales.iter().any(|scale| scale.multiplier < 0 || scale.shift.unsigned_abs() > 256) {
+        let multipliers = if matrix.format == WeightFormat::Int8 { 0..=i32::MAX } else { 1..=1 };
+        if matrix
+            .scales
+            .iter()
+            .any(|scale| !multipliers.contains(&scale.multiplier) || scale.shift.unsigned_abs() > 256)
+        {
             return Err(Refusal::Invalid(format!("matrix {index} has a row scale out of range")));
         }
         self.linears.push(matrix);
         Ok(index)
     }
 
-    fn rope(&mut self, layer: usize, stage: HeadStage) -> Result<(), Refusal> {
-        if !stage.fits(&self.shape) {
+    fn attend(&mut self, layer: usize, attention: Attention) -> Result<(), Refusal> {
+        if !attention.head_stage.fits(&self.shape) {
             return Err(Refusal::Invalid(format!("the biases or head norms of layer {layer} are out of range")));
         }
-        self.head_stages.push(stage);
-        self.ops.push(Op::Rope { layer });
+        if attention.rope_steps.len() != self.shape.head_dim / 2 || attention.window == 0 {
+            return Err(Refusal::Invalid(format!(
+                "the RoPE steps or the window of layer {layer} do not fit the model"
+            )));
+        }
+        self.attentions.push(attention);
+        self.ops.extend([Op::Rope { layer }, Op::Attend { layer }]);
         Ok(())
     }
 
-    fn norm(&mut self, norm: Norm) -> Result<(), Refusal> {
+    fn norm(&mut self, norm: Norm, next: WeightFormat) -> Result<(), Refusal> {
+        let norm = self.add_norm(norm)?;
+        self.ops.push(Op::Norm { norm, rotates: next.is_rotated() });
+        Ok(())
+    }
+
+    fn add_norm(&mut self, norm: Norm) -> Result<usize, Refusal> {
         let index = self.norms.len();
         if !norm.fits(self.shape.hidden) {
             return Err(Refusal::Invalid(format!("norm {index} has a gain or an epsilon out of range")));
         }
         self.norms.push(norm);
-        self.ops.push(Op::Norm { norm: index });
-        Ok(())
+        Ok(index)
     }
 }

@@ -25,6 +25,10 @@ pub struct Shape {
     pub vocabulary: usize,
     /// The most positions in one sequence, at most 2^19.
     pub context: usize,
+    /// Whether queries and keys have a second plane of finer bits. A bias in the hundreds would otherwise leave a head's
+    /// other channels few bits, and swamp the differences between its scores.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wide_keys: bool,
 }
 
 impl Shape {
@@ -63,6 +67,11 @@ impl Shape {
         self.query_width() + 2 * self.kv_width()
     }
 
+    /// The int16 values of a packed query or key: its channels, and then those of its fine plane if it has one.
+    pub fn key_len(&self) -> usize {
+        if self.wide_keys { 2 * self.head_dim } else { self.head_dim }
+    }
+
     /// A query is packed to this many bits, so that its dot product with a key is at most 2^30.
     pub fn query_bits(&self) -> i32 {
         30 - KEY_BITS - bit_length(self.head_dim as u64 - 1)
@@ -80,6 +89,6 @@ impl Shape {
 
     /// The size of one position in [`super::KvRows`].
     pub fn kv_bytes_per_position(&self) -> u64 {
-        (self.layers * self.kv_heads * 2 * (2 * self.head_dim + 1)) as u64
+        (self.layers * self.kv_heads * 2 * (self.key_len() + self.head_dim + 1)) as u64
     }
 }

@@ -1,4 +1,4 @@
-//! Converted weights. The int8 values stay in their source until a fabric packs its own copy.
+//! Converted weights. Their rows stay in their source until a fabric packs its own copy.
 
 use std::io;
 use std::ops::Range;
@@ -6,29 +6,32 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::HeadStage;
+use super::{HeadStage, WeightFormat};
+use crate::tables::{Table, tables};
 
-/// Supplies the int8 values of one matrix, row-major.
+/// Supplies the rows of one matrix, one after another, in its [`WeightFormat`].
 pub trait WeightSource: Send + Sync {
-    /// Fills `values`, starting `offset` values into the matrix.
-    fn read(&self, offset: usize, values: &mut [i8]) -> io::Result<()>;
+    /// Fills `words` with whole rows, starting `offset` words into the matrix.
+    fn read(&self, offset: usize, words: &mut [u32]) -> io::Result<()>;
 }
 
-/// A row stands for its int8 values times `multiplier / 2^shift`.
+/// A row stands for its integer weights times `multiplier / 2^shift`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Scale {
-    /// Not negative.
+    /// Not negative. In a grouped format it is 1.
     pub multiplier: i32,
     /// In `-256..=256`.
     pub shift: i32,
 }
 
-/// A matrix of rotated int8 rows, one per output.
+/// A matrix with a row for each output.
 #[derive(Clone)]
 pub struct Linear {
     /// The length of a row.
     pub inputs: usize,
+    /// How the rows are stored.
+    pub format: WeightFormat,
     /// One per row.
     pub scales: Vec<Scale>,
     /// The rows' values; see [`Linear::read_rows`].
@@ -41,15 +44,26 @@ impl Linear {
         self.scales.len()
     }
 
-    /// Whole rows, row-major. No value is -128, which the accumulator bound relies on.
-    pub fn read_rows(&self, rows: Range<usize>) -> io::Result<Vec<i8>> {
+    /// The size of one row.
+    pub fn row_words(&self) -> usize {
+        self.format.row_words(self.inputs)
+    }
+
+    /// The size of all rows.
+    pub fn size_bytes(&self) -> u64 {
+        self.outputs() as u64 * (self.row_words() * size_of::<u32>()) as u64
+    }
+
+    /// Whole rows, which keep to the bounds that the accumulators rely on.
+    pub fn read_rows(&self, rows: Range<usize>) -> io::Result<Vec<u32>> {
         assert!(rows.end <= self.outputs());
-        let mut values = vec![0; rows.len() * self.inputs];
-        self.source.read(rows.start * self.inputs, &mut values)?;
-        if values.contains(&i8::MIN) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "a converted weight is -128"));
+        let row_words = self.row_words();
+        let mut words = vec![0; rows.len() * row_words];
+        self.source.read(rows.start * row_words, &mut words)?;
+        if !words.chunks_exact(row_words).all(|row| self.format.is_in_range(row, self.inputs)) {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "a converted weight is out of range"));
         }
-        Ok(values)
+        Ok(words)
     }
 }
 
@@ -65,6 +79,11 @@ pub struct Norm {
 }
 
 impl Norm {
+    /// With a larger exponent, the output of a head's norm would need a shift to the left.
+    pub(super) const MAX_HEAD_EXPONENT: i32 = 7;
+    /// Likewise for a norm after a block.
+    pub(super) const MAX_OUTPUT_EXPONENT: i32 = -1;
+
     pub(super) fn fits(&self, width: usize) -> bool {
         self.gain.len() == width
             && self.gain.iter().all(|gain| gain.unsigned_abs() <= 1 << 23)
@@ -73,24 +92,67 @@ impl Norm {
     }
 }
 
+/// What a layer does between its projection to heads and its output projection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attention {
+    /// Before RoPE.
+    pub head_stage: HeadStage,
+    /// See [`crate::tables::rope_steps`]. Steps of 0 leave the heads unturned.
+    pub rope_steps: Vec<u32>,
+    /// How many positions a row sees, its own included. A layer without a window has the context here.
+    pub window: u32,
+}
+
+impl Attention {
+    /// The positions that a row sees.
+    pub fn visible(&self, position: u32) -> Range<usize> {
+        (position + 1).saturating_sub(self.window) as usize..position as usize + 1
+    }
+}
+
+/// The function of the feed-forward block's gate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gate {
+    /// `x` times its sigmoid.
+    #[default]
+    Silu,
+    /// GELU's approximation by tanh.
+    Gelu,
+}
+
+impl Gate {
+    /// For [`crate::tables::gate_share`].
+    pub fn table(self) -> &'static Table {
+        match self {
+            Self::Silu => &tables().sigmoid,
+            Self::Gelu => &tables().gelu,
+        }
+    }
+}
+
 /// The weights of one transformer block.
 #[derive(Clone)]
 pub struct Layer {
     /// Before attention.
     pub attention_norm: Norm,
-    /// Query rows, then key rows, then value rows. The query scales include `log2(e) / sqrt(head_dim)`,
-    /// unless a norm follows.
-    pub qkv: Linear,
-    /// Between that projection and RoPE.
-    pub head_stage: HeadStage,
+    /// Query rows, then key rows, then value rows, cut between heads wherever their format changes. The query rows
+    /// include `log2(e) / sqrt(head_dim)`, unless a norm follows.
+    pub qkv: Vec<Linear>,
+    /// Between that projection and the next.
+    pub attention: Attention,
     /// Attention's output projection.
     pub output: Linear,
+    /// Between that projection and the residual stream.
+    pub output_norm: Option<Norm>,
     /// Before the feed-forward block.
     pub feed_forward_norm: Norm,
     /// Row 2i is gate i, scaled by `log2(e)`. Row 2i + 1 is up i, scaled by `ln 2`.
     pub gate_up: Linear,
     /// The feed-forward block's output projection.
     pub down: Linear,
+    /// Between that projection and the residual stream.
+    pub down_norm: Option<Norm>,
 }
 
 /// The weights of a whole model.
@@ -104,6 +166,6 @@ pub struct Weights {
     pub final_norm: Norm,
     /// `None` when the head is tied to the embedding.
     pub head: Option<Linear>,
-    /// See [`crate::tables::rope_steps`].
-    pub rope_steps: Vec<u32>,
+    /// Of every layer.
+    pub gate: Gate,
 }

@@ -1,10 +1,12 @@
 //! The definition of every result: scalar code, written to be read.
 
 mod attention;
+mod cache;
 mod decoder;
 mod gemm;
 pub mod softmax;
 mod stages;
+mod v1;
 
 pub use attention::{PackedHead, attend};
 pub use decoder::Decoder;

@@ -25,10 +25,10 @@ impl Step<'_> {
         let Shape { heads, kv_heads, head_dim, .. } = shape;
         let cache = Cache::new(self.target, shape);
         let query_bits = shape.query_bits() as usize;
-        let stage = &self.plan.head_stages()[layer];
+        let stage = &self.plan.attentions()[layer].head_stage;
         // A plain layer reads no constants, but every binding needs a buffer.
         let constants = if *stage == HeadStage::Plain { Buffer::Tables } else { Buffer::HeadStage { layer } };
-        self.need_register(Buffer::Queries, heads * (2 * head_dim + VECTOR_BYTES));
+        self.need_register(Buffer::Queries, heads * (2 * shape.key_len() + VECTOR_BYTES));
         for run in self.runs() {
             for piece in cache.layer_pieces(run.slot, layer, run.positions.clone()) {
                 self.job.resident.push(cache.room_for(&piece));
@@ -38,8 +38,19 @@ impl Step<'_> {
                 self.launch(
                     Shader::Rope,
                     [heads + 2 * kv_heads, rows],
-                    &[heads, kv_heads, head_dim, query_bits, first_row, first, piece.segment_start, stage.number()],
-                    &[Buffer::Tables, Buffer::Qkv, Buffer::Queries, piece.buffer, constants],
+                    &[
+                        heads,
+                        kv_heads,
+                        head_dim,
+                        shape.key_len(),
+                        query_bits,
+                        first_row,
+                        first,
+                        piece.segment_start,
+                        stage.number(),
+                        layer,
+                    ],
+                    &[Buffer::Tables, Buffer::Qkv, Buffer::Queries, piece.buffer, constants, Buffer::Flags],
                     rows * shape.qkv_width() * VALUE_WORK,
                 );
             }
@@ -67,8 +78,20 @@ impl Step<'_> {
         self.job.need_scratch(Buffer::Terms, count * seen * TERM_BYTES);
         self.job.need_scratch(Buffer::Divisors, count * VECTOR_BYTES);
 
+        let window = self.plan.attentions()[layer].window as usize;
         let args = |segment: &Range<usize>| {
-            [heads, kv_heads, head_dim, queries.start, row_to_position, seen, segment.start, segment.end]
+            [
+                heads,
+                kv_heads,
+                head_dim,
+                shape.key_len(),
+                window,
+                queries.start,
+                row_to_position,
+                seen,
+                segment.start,
+                segment.end,
+            ]
         };
         let work = |segment: &Range<usize>| count * segment.len() * head_dim * CHANNEL_WORK;
         let pieces: Vec<_> = Cache::new(self.target, shape).layer_pieces(run.slot, layer, 0..seen).collect();

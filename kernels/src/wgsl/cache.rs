@@ -33,7 +33,7 @@ pub struct CachePiece {
 impl Cache {
     /// For a model of this shape.
     pub fn new(target: Target, shape: Shape) -> Self {
-        let entry_bytes = 4 * shape.head_dim + VECTOR_BYTES;
+        let entry_bytes = 2 * (shape.key_len() + shape.head_dim) + VECTOR_BYTES;
         Self { shape, entry_bytes, segment_positions: (target.part_bytes / (shape.kv_heads * entry_bytes)).max(1) }
     }
 
@@ -45,11 +45,11 @@ impl Cache {
 
     /// Stores the piece's share of `rows`.
     pub fn write_job(&self, piece: &CachePiece, rows: &KvRows) -> Job<'static> {
-        let head_dim = self.shape.head_dim;
         let mut bytes = Vec::with_capacity(self.size_bytes(piece));
         for head in self.heads(piece, rows) {
-            bytes.extend_from_slice(cast_slice(&rows.keys[head * head_dim..][..head_dim]));
-            bytes.extend_from_slice(cast_slice(&rows.values[head * head_dim..][..head_dim]));
+            let (key, value) = rows.head(&self.shape, head);
+            bytes.extend_from_slice(cast_slice(key));
+            bytes.extend_from_slice(cast_slice(value));
             let exponents = [rows.key_exponents[head], rows.value_exponents[head], 0, 0].map(u32::from);
             bytes.extend_from_slice(cast_slice(&exponents));
         }
@@ -70,12 +70,12 @@ impl Cache {
 
     /// Fills the piece's share of `rows` from what was read.
     pub fn unpack(&self, piece: &CachePiece, bytes: &[u8], rows: &mut KvRows) {
-        let head_dim = self.shape.head_dim;
         for (head, entry) in self.heads(piece, rows).zip(bytes.chunks_exact(self.entry_bytes)) {
-            let (key, rest) = entry.split_at(2 * head_dim);
-            let (value, exponents) = rest.split_at(2 * head_dim);
-            cast_slice_mut(&mut rows.keys[head * head_dim..][..head_dim]).copy_from_slice(key);
-            cast_slice_mut(&mut rows.values[head * head_dim..][..head_dim]).copy_from_slice(value);
+            let (key, value) = rows.head_mut(&self.shape, head);
+            let (key_bytes, rest) = entry.split_at(size_of_val(key));
+            let (value_bytes, exponents) = rest.split_at(size_of_val(value));
+            cast_slice_mut(key).copy_from_slice(key_bytes);
+            cast_slice_mut(value).copy_from_slice(value_bytes);
             rows.key_exponents[head] = exponents[0];
             rows.value_exponents[head] = exponents[4];
         }

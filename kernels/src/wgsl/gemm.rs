@@ -10,6 +10,7 @@ use super::job::{split, whole_units};
 use super::product::{Product, VECTOR_BYTES, row_work};
 use super::{Buffer, Job, Launch, Read, Shader, Target};
 use crate::Matrix;
+use crate::decode::WeightFormat;
 use crate::reference::F32_CHUNK;
 
 /// What an emulated multiply-add costs, in int8 ones.
@@ -175,6 +176,7 @@ impl ElementLayout for i8 {
             out_stride_bytes: panel.quads() * VECTOR_BYTES,
             out_offset_bytes: 0,
             epilogue: 0,
+            format: WeightFormat::Int8,
         };
         vec![product.launch(target, [Shader::GemmI8Vector, Shader::GemmI8Tile], &panel.buffers())]
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::iter;
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_vec};
+use bytemuck::cast_slice;
 
 use super::job::{split, whole_units};
 use super::{Buffer, Job, Target};
@@ -16,8 +16,8 @@ pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Resu
     let matrices = plan.linears().iter().enumerate().flat_map(move |(linear, matrix)| {
         parts(&target, matrix).map(move |(part, rows)| {
             let padded_rows = rows.len().next_multiple_of(4);
-            let mut weights: Vec<u8> = cast_vec(matrix.read_rows(rows.clone())?);
-            weights.resize(padded_rows * matrix.inputs, 0);
+            let mut weights = cast_slice(&matrix.read_rows(rows.clone())?).to_vec();
+            weights.resize(padded_rows * matrix.row_words() * size_of::<u32>(), 0);
             let mut scales = cast_slice(&matrix.scales[rows]).to_vec();
             scales.resize(padded_rows * size_of::<Scale>(), 0);
 
@@ -33,12 +33,14 @@ pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Resu
 fn constants_job(plan: &Plan) -> Job<'_> {
     let mut job = Job::default();
     let tables = tables();
-    let words = [&tables.exp2, &tables.sigmoid, &tables.sine, cast_slice(plan.rope_steps())].concat();
+    let mut words = [tables.exp2, *plan.gate().table(), tables.sine].concat();
+    words.extend(plan.attentions().iter().flat_map(|attention| cast_slice::<_, i32>(&attention.rope_steps)));
     job.fill_resident(Buffer::Tables, cast_slice(&words).to_vec());
     for (norm, constants) in plan.norms().iter().enumerate() {
         job.fill_resident(Buffer::Gains { norm }, cast_slice(&constants.gain));
     }
-    for (layer, stage) in plan.head_stages().iter().enumerate().filter(|(_, stage)| **stage != HeadStage::Plain) {
+    let stages = plan.attentions().iter().map(|attention| &attention.head_stage);
+    for (layer, stage) in stages.enumerate().filter(|(_, stage)| **stage != HeadStage::Plain) {
         job.fill_resident(Buffer::HeadStage { layer }, cast_slice(&stage.words()).to_vec());
     }
     job
@@ -46,6 +48,6 @@ fn constants_job(plan: &Plan) -> Job<'_> {
 
 /// The number and the rows of each part of a matrix. A part's logits must fit a buffer too.
 pub(super) fn parts(target: &Target, matrix: &Linear) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-    let rows = target.part_bytes / matrix.inputs.max(4 * MAX_STEP_ROWS);
+    let rows = target.part_bytes / (size_of::<u32>() * matrix.row_words().max(MAX_STEP_ROWS));
     split(0..matrix.outputs(), whole_units(rows, 4)).enumerate()
 }

@@ -50,9 +50,11 @@ pub enum Shader {
     Embed,
     Select,
     Norm,
-    Rotate,
+    Quantize,
+    AddNorm,
     LinearVector,
     LinearTile,
+    LinearGrouped,
     Rope,
     AttendScore,
     AttendWeigh,
@@ -67,7 +69,7 @@ macro_rules! files {
 
 impl Shader {
     /// Every shader of a set.
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 20] = [
         Self::Semantics,
         Self::GemmI8Vector,
         Self::GemmI8Tile,
@@ -79,9 +81,11 @@ impl Shader {
         Self::Embed,
         Self::Select,
         Self::Norm,
-        Self::Rotate,
+        Self::Quantize,
+        Self::AddNorm,
         Self::LinearVector,
         Self::LinearTile,
+        Self::LinearGrouped,
         Self::Rope,
         Self::AttendScore,
         Self::AttendWeigh,
@@ -95,8 +99,8 @@ impl Shader {
             None => format!("const SPAN = {SPAN}u;\n{}", files!("spread_invocation")),
         };
         let tile = match set {
-            KernelSet::Invocation => files!("product_register_tile"),
-            KernelSet::Workgroup => files!("product_workgroup_tile"),
+            KernelSet::Invocation => files!("product_tile", "product_register_tile"),
+            KernelSet::Workgroup => files!("product_tile", "product_workgroup_tile"),
         };
         let body: &[&str] = match self {
             Self::Semantics => &[&Semantics::committed().evaluate_source(), files!("semantics")],
@@ -107,12 +111,14 @@ impl Shader {
             Self::SoftmaxExp => &[files!("fma", "softmax", "softmax_exp")],
             Self::SoftmaxSum => &[files!("fma", "softmax", "softmax_sum")],
             Self::SoftmaxScale => &[files!("fma", "softmax", "softmax_scale")],
-            Self::Embed => &[files!("embed")],
+            Self::Embed => &[files!("weights", "embed")],
             Self::Select => &[files!("select")],
-            Self::Norm => &[files!("activation", "unit", "norm")],
-            Self::Rotate => &[files!("activation", "rotate")],
-            Self::LinearVector => &[files!("tables", "product", "product_vector", "linear")],
-            Self::LinearTile => &[files!("tables", "product"), tile, files!("linear")],
+            Self::Norm => &[files!("row", "activation", "unit", "norm")],
+            Self::Quantize => &[files!("row", "activation", "quantize")],
+            Self::AddNorm => &[files!("row", "unit", "add_norm")],
+            Self::LinearVector => &[files!("tables", "product", "product_vector", "linear", "linear_i8")],
+            Self::LinearTile => &[files!("tables", "product"), tile, files!("linear", "linear_i8")],
+            Self::LinearGrouped => &[files!("tables", "product", "weights", "linear", "linear_grouped")],
             Self::Rope => &[files!("tables", "heads", "unit", "head_stage", "rope")],
             Self::AttendScore => &[files!("heads", "attend", "attend_score")],
             Self::AttendWeigh => &[files!("tables", "attend", "attend_weigh")],
@@ -129,9 +135,9 @@ impl Shader {
     /// The square root of a team's lanes, if the team is a workgroup.
     fn team_side(self, set: KernelSet) -> Option<usize> {
         let side = match self {
-            Self::GemmI8Tile | Self::LinearTile | Self::Norm | Self::Rotate => Some(16),
+            Self::GemmI8Tile | Self::LinearTile | Self::Norm | Self::Quantize | Self::AddNorm => Some(16),
             Self::GemmI8Vector | Self::LinearVector | Self::SoftmaxMax | Self::SoftmaxSum => Some(8),
-            Self::Rope | Self::AttendWeigh | Self::AttendMix => Some(8),
+            Self::LinearGrouped | Self::Rope | Self::AttendWeigh | Self::AttendMix => Some(8),
             // These have nothing to reduce.
             Self::Semantics | Self::GemmF32 | Self::SoftmaxExp | Self::SoftmaxScale => None,
             Self::Embed | Self::Select | Self::AttendScore => None,

@@ -1,7 +1,8 @@
 use std::collections::HashSet;
+use std::f64::consts::{LN_2, PI};
 
 use joulemux_kernels::conformance::{self, Expected, first_difference};
-use joulemux_kernels::tables::{ONE, RopeScaling, rope_steps, tables};
+use joulemux_kernels::tables::{ONE, RopeScaling, gate_share, rope_steps, tables};
 use joulemux_kernels::{Tensor, TensorPlan, Values};
 use sha2::{Digest, Sha256};
 
@@ -15,7 +16,10 @@ fn the_tables_have_their_committed_digest_and_follow_their_functions() {
     for i in (0..1 << 16).step_by(7) {
         assert_close(tables.exp2_parts(i).0, (f64::from(i) / 65_536.0).exp2());
         let x = (i - (1 << 15)) * 100;
-        assert_close(tables.sigmoid(x), 1.0 / (1.0 + (-f64::from(x) / 65_536.0).exp2()));
+        assert_close(gate_share(&tables.sigmoid, x), 1.0 / (1.0 + (-f64::from(x) / 65_536.0).exp2()));
+        let natural = f64::from(x) / 65_536.0 * LN_2;
+        let gelu = 0.5 + 0.5 * ((2.0 / PI).sqrt() * (natural + 0.044715 * natural.powi(3))).tanh();
+        assert!((f64::from(gate_share(&tables.gelu, x)) / f64::from(1 << 22) - gelu).abs() < 2e-5, "{natural}");
         let phase = i as u32 * 65_521;
         assert_close(tables.sin_cos(phase).1, (f64::from(phase) / 2f64.powi(32) * std::f64::consts::TAU).cos());
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joulemux_kernels::cpu::{self, Isa};
-use joulemux_kernels::decode::{KvRows, Row, Shape, Slot, seeded_plan};
+use joulemux_kernels::decode::{KvRows, Row, SeededLayers, Shape, Slot, seeded_plan_with};
 use joulemux_kernels::fixed::{KEY_BITS, VALUE_BITS};
 use joulemux_kernels::random::random64;
 use joulemux_kernels::reference;
@@ -26,11 +26,29 @@ fn random_cache(shape: &Shape, positions: u32, max_key_exponent: u64) -> KvRows 
 #[test]
 fn tiles_that_straddle_spans_agree_with_the_reference() {
     // Small keys spread the weight over every position, and large ones saturate their scores.
-    for (heads, kv_heads, head_dim, max_key_exponent) in [(9, 3, 64, 2), (7, 1, 64, 19), (4, 4, 80, 6), (2, 1, 256, 11)]
-    {
-        let shape =
-            Shape { layers: 1, hidden: 64, intermediate: 64, heads, kv_heads, head_dim, vocabulary: 17, context: 1024 };
-        let plan = Arc::new(seeded_plan(shape, 1, 0, true).unwrap());
+    for (heads, kv_heads, head_dim, max_key_exponent, wide_keys, window) in [
+        (9, 3, 64, 2, false, None),
+        (7, 1, 64, 19, false, None),
+        (4, 4, 80, 6, false, None),
+        (2, 1, 256, 11, false, None),
+        (7, 1, 64, 3, true, None),
+        (2, 1, 256, 19, true, Some(300)),
+        (9, 3, 64, 2, false, Some(1)),
+        (4, 2, 16, 4, true, Some(257)),
+    ] {
+        let shape = Shape {
+            layers: 1,
+            hidden: 64,
+            intermediate: 64,
+            heads,
+            kv_heads,
+            head_dim,
+            vocabulary: 17,
+            context: 1024,
+            wide_keys,
+        };
+        let layers = SeededLayers { window, ..SeededLayers::default() };
+        let plan = Arc::new(seeded_plan_with(&layers, shape, 1, 0, true).unwrap());
         // Each slot, the positions that it holds, and the rows that it adds.
         let sequences = [(Slot(0), 763, 11), (Slot(1), 255, 2), (Slot(2), 512, 1)];
         let caches = sequences.map(|(slot, held, _)| (slot, random_cache(&shape, held, max_key_exponent)));
@@ -48,7 +66,7 @@ fn tiles_that_straddle_spans_agree_with_the_reference() {
         for (slot, cache) in caches.iter() {
             reference.write_kv(*slot, cache);
         }
-        let expected: Vec<i32> = rows.iter().flat_map(|&row| reference.run(row)).collect();
+        let expected = reference.step(&rows);
         for isa in Isa::available() {
             let mut decoder = cpu::Decoder::new(isa, Arc::clone(&plan)).unwrap();
             let mut logits = vec![0; expected.len()];

@@ -92,6 +92,7 @@ impl ModelConfig {
             head_dim: json.head_dim.unwrap_or(usual_head_dim),
             vocabulary: json.vocab_size,
             context: json.max_position_embeddings.min(window).min(MAX_CONTEXT) as usize,
+            wide_keys: family == Family::Qwen2,
         };
         shape.check()?;
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use joulemux_kernels::ARITHMETIC_VERSION;
-use joulemux_kernels::decode::{Linear, Scale};
+use joulemux_kernels::decode::{Linear, Scale, WeightFormat};
 use joulemux_util::fs::parent_dir;
 use joulemux_util::thread::thread_name;
 use rayon::prelude::*;
@@ -56,7 +56,12 @@ pub(super) fn open(
     let files = Arc::new(CacheFiles::new(file, path, checkpoint));
     let linear = |(spec, (matrix, scales)): (MatrixSpec, _)| {
         let inputs = spec.inputs;
-        Linear { inputs, scales, source: Arc::new(CachedWeights { files: Arc::clone(&files), spec, matrix }) }
+        Linear {
+            inputs,
+            format: WeightFormat::Int8,
+            scales,
+            source: Arc::new(CachedWeights { files: Arc::clone(&files), spec, matrix }),
+        }
     };
     Ok(ConvertedWeights { linears: specs.into_iter().zip(matrices).map(linear).collect(), source_sha256 })
 }

@@ -59,7 +59,9 @@ pub(super) struct CachedWeights {
 }
 
 impl WeightSource for CachedWeights {
-    fn read(&self, mut offset: usize, mut values: &mut [i8]) -> io::Result<()> {
+    fn read(&self, offset_words: usize, words: &mut [u32]) -> io::Result<()> {
+        let mut offset = offset_words * size_of::<u32>();
+        let mut values: &mut [i8] = cast_slice_mut(words);
         while !values.is_empty() {
             let block = offset / (BLOCK_ROWS * self.spec.inputs);
             let span = span(&self.spec, block);

@@ -9,7 +9,7 @@ mod quantize;
 
 use std::path::Path;
 
-use joulemux_kernels::decode::{HeadStage, Layer, Norm, Plan, Weights};
+use joulemux_kernels::decode::{Attention, Gate, HeadStage, Layer, Norm, Plan, Weights};
 
 use self::cache::ConvertedWeights;
 use self::checkpoint::ModelCheckpoint;
@@ -59,16 +59,17 @@ pub(crate) fn convert(
     let embedding = next();
     let layer = |LayerConstants { attention_norm, head_stage, feed_forward_norm }| Layer {
         attention_norm,
-        qkv: next(),
-        head_stage,
+        qkv: vec![next()],
+        attention: Attention { head_stage, rope_steps: config.rope_steps.clone(), window: shape.context as u32 },
         output: next(),
+        output_norm: None,
         feed_forward_norm,
         gate_up: next(),
         down: next(),
+        down_norm: None,
     };
     let layers = constants.into_iter().map(layer).collect();
-    let weights =
-        Weights { embedding, layers, final_norm, head: linears.next(), rope_steps: config.rope_steps.clone() };
+    let weights = Weights { embedding, layers, final_norm, head: linears.next(), gate: Gate::Silu };
     Ok((Plan::new(shape, weights)?, hex::encode(source_sha256)))
 }
 

@@ -182,8 +182,10 @@ impl Family {
 /// The reference's logits at each position.
 pub(crate) fn logits(model: &Model, tokens: &[u32]) -> Vec<Vec<i32>> {
     let mut decoder = reference::Decoder::new(Arc::clone(model.plan())).unwrap();
-    (0..)
-        .zip(tokens)
-        .map(|(position, &token)| decoder.run(Row { slot: Slot(0), position, token, wants_logits: true }))
-        .collect()
+    let step = |(position, &token)| {
+        let mut logits = decoder.step(&[Row { slot: Slot(0), position, token, wants_logits: true }]);
+        assert_eq!(logits.pop(), Some(0), "nothing saturates");
+        logits
+    };
+    (0..).zip(tokens).map(step).collect()
 }

@@ -8,8 +8,6 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 #[cfg(target_arch = "aarch64")]
-mod dotprod;
-#[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 
@@ -17,6 +15,16 @@ use std::fmt;
 use std::str::FromStr;
 
 use bytemuck::{Pod, Zeroable};
+
+#[cfg(target_arch = "aarch64")]
+pub(super) use self::neon::Neon;
+pub(super) use self::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(super) use self::{avx2::Avx2, avx512::Avx512};
+#[cfg(target_arch = "x86_64")]
+use super::bytes::avx2::Avx2Bytes;
+#[cfg(target_arch = "aarch64")]
+use super::bytes::neon::NeonBytes;
 
 /// Every instruction set works on this many 32-bit lanes at once, so all share one packed layout.
 pub(super) const LANES: usize = 16;
@@ -80,18 +88,18 @@ pub(super) trait QuadSimd: Simd + Sync {
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(super) Detected);
 
+/// AVX-VNNI and `sdot` serve only the products of bytes, so all other kernels are compiled once with and without.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Detected {
     #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(avx512::Avx512<true>),
+    Avx512Vnni(Avx512<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512<false>),
+    Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    /// `sdot` serves only the int8 panels, so all other kernels are compiled once for both.
+    Avx2(Avx2, Option<Avx2Bytes<true>>),
     #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon, Option<dotprod::Dotprod>),
-    Portable(portable::Portable),
+    Neon(Neon, Option<NeonBytes<true>>),
+    Portable(Portable),
 }
 
 impl Isa {
@@ -99,26 +107,34 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Detected::Avx512Vnni),
+            Avx512::detect().map(Detected::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Detected::Avx512),
+            Avx2::detect().and_then(|avx2| Some(Detected::Avx2(avx2, Some(avx2.detect_vnni()?)))),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Detected::Avx2),
+            Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(|avx2| Detected::Avx2(avx2, None)),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().zip(dotprod::Dotprod::detect()).map(|(neon, dot)| Detected::Neon(neon, Some(dot))),
+            Neon::detect().and_then(|neon| Some(Detected::Neon(neon, Some(neon.detect_dotprod()?)))),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(|neon| Detected::Neon(neon, None)),
-            Some(Detected::Portable(portable::Portable)),
+            Neon::detect().map(|neon| Detected::Neon(neon, None)),
+            Some(Detected::Portable(Portable)),
         ];
         detected.into_iter().flatten().map(Self).collect()
     }
 
-    /// The faster way to multiply int8 panels, if this instruction set includes it.
-    #[cfg(target_arch = "aarch64")]
-    pub(super) fn dotprod(self) -> Option<dotprod::Dotprod> {
+    /// Whether int8 products are quicker on quads of bytes than on pairs of int16.
+    pub(super) fn has_byte_dot(self) -> bool {
         match self.0 {
-            Detected::Neon(_, dotprod) => dotprod,
-            Detected::Portable(_) => None,
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Vnni(_) => true,
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512(_) => false,
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2(_, vnni) => vnni.is_some(),
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(_, dotprod) => dotprod.is_some(),
+            Detected::Portable(_) => true,
         }
     }
 }
@@ -131,7 +147,9 @@ impl fmt::Display for Isa {
             #[cfg(target_arch = "x86_64")]
             Detected::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
-            Detected::Avx2(_) => "avx2",
+            Detected::Avx2(_, Some(_)) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2(_, None) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Detected::Neon(_, Some(_)) => "neon-dotprod",
             #[cfg(target_arch = "aarch64")]
@@ -165,7 +183,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Detected::Avx512($simd) => with_simd!(@enable $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Detected::Avx2($simd) => with_simd!(@enable $simd, $body),
+            $crate::cpu::simd::Detected::Avx2($simd, _) => with_simd!(@enable $simd, $body),
             #[cfg(target_arch = "aarch64")]
             $crate::cpu::simd::Detected::Neon($simd, _) => with_simd!(@enable $simd, $body),
             $crate::cpu::simd::Detected::Portable($simd) => with_simd!(@enable $simd, $body),

@@ -8,11 +8,12 @@ constexpr u32 MAX_HEAD_DIM = 256;
 
 // Where one layer lies in a page; `kv.rs` has the layout.
 struct Cache {
-    u32 heads, kv_heads, head_dim, position_bytes, layer_offset;
+    u32 heads, kv_heads, head_dim, key_len, position_bytes, layer_offset;
 
+    INLINE bool has_wide_keys() const { return key_len > head_dim; }
     INLINE u64 record(u32 position) const { return u64(position % PAGE_POSITIONS) * position_bytes + layer_offset; }
     // Within a record. Part 2h is the key of head h, and part 2h + 1 is its value.
-    INLINE u32 channels(u32 part) const { return part * head_dim * sizeof(i16); }
+    INLINE u32 channels(u32 part) const { return (part / 2 * (key_len + head_dim) + part % 2 * key_len) * sizeof(i16); }
     INLINE u32 exponent(u32 part) const { return channels(2 * kv_heads) + part; }
 };
 
@@ -29,6 +30,7 @@ struct Rope {
     const Tables* tables;
     i8* query;  // Each eight channels are their low planes, then their high planes.
     int* query_exponents;
+    u32* flags;
     Cache cache;
     u32 row_count;
     int query_bits;
@@ -50,8 +52,8 @@ INLINE void for_each_pair(Pairs& pairs, u32 half, Visit visit) {
 
 INLINE int2 load_pair(const int* head, u32 channel, u32 half) { return {head[channel], head[half + channel]}; }
 
-INLINE int2 add_biases(int2 x, int2 biases, i64 sign) {
-    return {saturate_i32(x.x + sign * biases.x), saturate_i32(x.y + sign * biases.y)};
+INLINE int2 add_biases(int2 x, int2 biases) {
+    return {saturate_i32(i64(x.x) + biases.x), saturate_i32(i64(x.y) + biases.y)};
 }
 
 // `reference::stages::head_norm`. The whole warp must call it.
@@ -76,7 +78,7 @@ INLINE void normalise(Pairs& pairs, u32 half, const int* norm) {
 }
 
 // A warp turns and packs one query, key or value.
-KERNEL(128) rope(const Rope p) {
+KERNEL(128, 8) rope(const Rope p) {
     const Cache& cache = p.cache;
     const u32 index = grid_thread() / WARP, lane = threadIdx.x % WARP, half = cache.head_dim / 2;
     const u32 row_heads = cache.heads + 2 * cache.kv_heads, row_index = index / row_heads, head = index % row_heads;
@@ -85,10 +87,12 @@ KERNEL(128) rope(const Rope p) {
     const bool is_query = head < cache.heads, is_value = head >= cache.heads + cache.kv_heads;
 
     Pairs pairs = {};
+    u32 before_turning = 0;
     const int* biases = p.constants + head * cache.head_dim;
     for_each_pair(pairs, half, [&](u32 channel, int2& x) {
         x = load_pair(p.qkv + index * cache.head_dim, channel, half);
-        if (p.stage == BIASES) x = add_biases(x, load_pair(biases, channel, half), 1);
+        before_turning |= abs(x.x) | abs(x.y);
+        if (p.stage == BIASES) x = add_biases(x, load_pair(biases, channel, half));
     });
     if (p.stage == NORMS && !is_value) {
         normalise(pairs, half, p.constants + (is_query ? 0 : NORM_HEADER + cache.head_dim));
@@ -96,35 +100,42 @@ KERNEL(128) rope(const Rope p) {
 
     u32 magnitudes = 0;
     for_each_pair(pairs, half, [&](u32 channel, int2& x) {
+        before_turning |= abs(x.x) | abs(x.y);
         const u32 phase = row.position * p.steps[channel];
         const i64 sin = sine(p.tables, phase), cos = sine(p.tables, phase + (1u << 30));
         const auto q16 = [](i64 x) { return saturate_i32(round_shift(x, 22)); };
         if (!is_value) x = {q16(x.x * cos - x.y * sin), q16(x.y * cos + x.x * sin)};
-        if (p.stage == BIASES && !is_query && !is_value) x = add_biases(x, load_pair(biases, channel, half), -1);
         magnitudes |= abs(x.x) | abs(x.y);
     });
+    if (before_turning >> Q16_LIMIT_BITS) atomicOr(p.flags + row_index, HEADS_FLAG);
+    const int fine_bits = cache.has_wide_keys() && !is_value ? FINE_BITS : 0;
     const int bits = is_query ? p.query_bits : is_value ? VALUE_BITS : KEY_BITS;
-    const int shift = max(team_max(bit_length(magnitudes), WARP) - bits, 0);
+    const int shift = max(team_max(bit_length(magnitudes), WARP) - bits - fine_bits, 0);
 
     const auto for_each_channel = [&](auto store) {
+        const auto store_planes = [&](u32 channel, int x) {
+            const int whole = round_shift(x, shift), coarse = round_shift(whole, fine_bits);
+            store(channel, coarse);
+            if (fine_bits) store(cache.head_dim + channel, whole - coarse * (1 << FINE_BITS));
+        };
         for_each_pair(pairs, half, [&](u32 channel, int2 x) {
-            store(channel, int(round_shift(x.x, shift)));
-            store(channel + half, int(round_shift(x.y, shift)));
+            store_planes(channel, x.x);
+            store_planes(channel + half, x.y);
         });
     };
     if (is_query) {
         const u32 query = row_index * cache.heads + head;
         for_each_channel([&](u32 channel, int x) {
-            i8* planes = p.query + 2 * query * cache.head_dim + channel / 8 * 16 + channel % 8;
+            i8* planes = p.query + 2 * query * cache.key_len + channel / 8 * 16 + channel % 8;
             planes[0] = low_plane(x), planes[8] = high_plane(x);
         });
-        if (lane == 0) p.query_exponents[query] = shift;
+        if (lane == 0) p.query_exponents[query] = shift + fine_bits;
     } else {
         const u32 part = 2 * ((head - cache.heads) % cache.kv_heads) + is_value;
         u8* record = row.pages[row.position / PAGE_POSITIONS] + cache.record(row.position);
         i16* channels = reinterpret_cast<i16*>(record + cache.channels(part));
         for_each_channel([&](u32 channel, int x) { channels[channel] = i16(x); });
-        if (lane == 0) record[cache.exponent(part)] = u8(shift);
+        if (lane == 0) record[cache.exponent(part)] = u8(shift + fine_bits);
     }
 }
 
@@ -137,7 +148,8 @@ struct Attention {
     i64* split_sums;   // Likewise head_dim + 2: the numerators, the denominator and the weight sum.
     i64* wide;
     Cache cache;
-    u32 splits;  // The blocks of one head. Block i takes page i and every `splits` after it.
+    u32 window;
+    u32 splits;  // The blocks of one head. Block i takes visible page i and every `splits` after it.
 };
 
 // 2^score of one key, and the exponent of its value.
@@ -169,33 +181,47 @@ INLINE int dot8(int4 channels, int front, int back, int sum) {
 // are scored twice; storing the scores would take memory in proportion to the context.
 struct Head {
     const Attention& p;
-    u32 index, first_position, stride, length, key_part;
+    u32 index, first_position, stride, start, length, key_part;
     u8* const* pages;
     int query_exponent;
 
     INLINE Head(const Attention& p) : p(p), index(blockIdx.x / p.splits), stride(p.splits * PAGE_POSITIONS) {
         const Row row = p.rows[index / p.cache.heads];
-        first_position = blockIdx.x % p.splits * PAGE_POSITIONS, length = row.position + 1, pages = row.pages;
+        length = row.position + 1, start = length - min(length, p.window), pages = row.pages;
+        first_position = (start / PAGE_POSITIONS + blockIdx.x % p.splits) * PAGE_POSITIONS;
         key_part = index % p.cache.heads / (p.cache.heads / p.cache.kv_heads) * 2;
         query_exponent = p.query_exponents[index];
     }
 
-    // Four lanes score each key of the page at `first`. Those past the end repeat the last key.
-    INLINE Term term(u32 first) const {
-        const u32 position = min(first + threadIdx.x / KEY_LANES, length - 1);
-        const u8* record = pages[first / PAGE_POSITIONS] + p.cache.record(position);
-        const int4* key = reinterpret_cast<const int4*>(record + p.cache.channels(key_part));
-        const uchar2 exponents = __ldg(reinterpret_cast<const uchar2*>(record + p.cache.exponent(key_part)));
+    // One plane of the query times one plane of a key, which four lanes share.
+    INLINE int dot(u32 query_plane, const int4* key, u32 key_plane) const {
         const u32 chunks = p.cache.head_dim / 8;
+        const int4* query = p.query + index * (p.cache.key_len / 8) + query_plane * chunks;
         int low = 0, high = 0;
 #pragma unroll 4
         for (u32 chunk = threadIdx.x % KEY_LANES; chunk < chunks; chunk += KEY_LANES) {
-            const int4 channels = __ldg(key + chunk), planes = __ldg(p.query + index * chunks + chunk);
+            const int4 channels = __ldg(key + key_plane * chunks + chunk), planes = __ldg(query + chunk);
             low = dot8(channels, planes.x, planes.y, low), high = dot8(channels, planes.z, planes.w, high);
         }
-        const int dot = team_reduce(join_planes(low, high), KEY_LANES, 0, [](int a, int b) { return a + b; });
-        const int score = clamp_magnitude(round_shift(dot * (1ll << 24), 40 - query_exponent - exponents.x), 1 << 30);
-        return {exp2_mantissa(p.tables, score), score >> 16, exponents.y};
+        return team_reduce(join_planes(low, high), KEY_LANES, 0, [](int a, int b) { return a + b; });
+    }
+
+    // Scores each key of the page at `first`. Those that the row does not see repeat the nearest that it does.
+    INLINE Term term(u32 first) const {
+        const u32 position = max(start, min(first + threadIdx.x / KEY_LANES, length - 1));
+        const u8* record = pages[first / PAGE_POSITIONS] + p.cache.record(position);
+        const int4* key = reinterpret_cast<const int4*>(record + p.cache.channels(key_part));
+        const uchar2 exponents = __ldg(reinterpret_cast<const uchar2*>(record + p.cache.exponent(key_part)));
+        i64 whole = dot(0, key, 0);
+        if (p.cache.has_wide_keys()) {
+            int fine = 0;
+#pragma unroll 1
+            for (u32 plane = 0; plane < 2; plane++) fine += dot(plane, key, 1 - plane);
+            whole = clamp_magnitude(whole + round_shift(fine, FINE_BITS), 1 << 30);
+        }
+        const int shift = 24 + 32 - SCORE_FRACTION_BITS - query_exponent - exponents.x;
+        const int score = clamp_magnitude(round_shift(whole * (1 << 24), shift), 1 << 30);
+        return {exp2_mantissa(p.tables, score), score >> SCORE_FRACTION_BITS, exponents.y};
     }
 
     INLINE Tops tops() const {
@@ -222,9 +248,10 @@ struct Head {
             const u32 key = threadIdx.x / KEY_LANES, count = min(length - first, PAGE_POSITIONS);
             __syncthreads();  // The previous page's weights have been used.
             if (threadIdx.x % KEY_LANES == 0 && key < count) {
-                weights[key] = weight(t.mantissa, tops.value_top - t.whole - t.value_exponent);
+                const int mantissa = first + key < start ? 0 : t.mantissa;
+                weights[key] = weight(mantissa, tops.value_top - t.whole - t.value_exponent);
                 weight_sum += weights[key];
-                denominator += weight(t.mantissa, tops.top - t.whole);
+                denominator += weight(mantissa, tops.top - t.whole);
             }
             __syncthreads();
             const u8* page = pages[first / PAGE_POSITIONS];
@@ -255,11 +282,11 @@ INLINE void store_mean(const Attention& p, u32 head, Tops tops, Sums sums) {
     const Reciprocal inverse = reciprocal(sums.denominator);
     const int shift = inverse.shift - dropped - (tops.value_top - tops.top) - 8;
     const i64 mean = round_shift(round_shift(sums.numerator, dropped) * inverse.value, shift);
-    p.wide[head * p.cache.head_dim + threadIdx.x] = mean;
+    p.wide[head * p.cache.head_dim + threadIdx.x] = abs(tops.top) >> SCORE_LIMIT_BITS ? OUT_OF_RANGE : mean;
 }
 
 // A block for each head.
-KERNEL(THREADS) attend(const Attention p) {
+KERNEL(THREADS, 2) attend(const Attention p) {
     const Head head(p);
     const Tops tops = head.tops();
     const Sums sums = head.sums(tops);
@@ -278,7 +305,7 @@ KERNEL(THREADS) attend_split_tops(const Attention p) {
     if (threadIdx.x == 0) p.split_tops[blockIdx.x] = {tops.top, tops.value_top};
 }
 
-KERNEL(THREADS) attend_split_sums(const Attention p) {
+KERNEL(THREADS, 2) attend_split_sums(const Attention p) {
     const Head head(p);
     const Sums sums = head.sums(tops_of_all_splits(p, head.index));
     i64* out = p.split_sums + blockIdx.x * (p.cache.head_dim + 2);

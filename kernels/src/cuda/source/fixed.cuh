@@ -3,17 +3,28 @@
 #include "common.cuh"
 
 constexpr i64 RESIDUAL_MAX = (1ll << 47) - 1;
-constexpr int ACTIVATION_BITS = 14;
+constexpr int ROTATED_BITS = 14;
+constexpr int ROTATED_L1_BITS = 23;
+constexpr int PLAIN_BITS = 20;
+constexpr int FINE_BITS = 10;
+constexpr int SCORE_FRACTION_BITS = 12;
 constexpr int KEY_BITS = 12;
 constexpr int VALUE_BITS = 11;
 constexpr int WEIGHT_BITS = 28;
+
+// The limits of `decode/saturation.rs`.
+constexpr int RESIDUAL_LIMIT_BITS = 46;
+constexpr int Q16_LIMIT_BITS = 30;
+constexpr int SCORE_LIMIT_BITS = 17;
+constexpr int WIDE_LIMIT_BITS = 61;
+constexpr i64 OUT_OF_RANGE = 1ll << WIDE_LIMIT_BITS;
 
 struct alignas(8) Scale {
     int multiplier, shift;
 };
 
 struct Tables {
-    int exp2[1025], sigmoid[1025], sine[1025];
+    int exp2[1025], gate[1025], sine[1025];
 };
 
 INLINE int bit_length(u64 x) { return 64 - __clzll(x); }
@@ -25,6 +36,15 @@ INLINE int saturate_i32(i64 x) { return int(clamp_magnitude(x, 0x7FFFFFFF)); }
 INLINE i64 round_shift(i64 x, int shift) {
     shift = max(0, min(shift, 62));
     return (x + ((1ll << shift) >> 1)) >> shift;
+}
+
+INLINE i64 shift_either_way(i64 x, int shift) {
+    const int left = min(-shift, 61);
+    return shift >= 0 ? round_shift(x, shift) : clamp_magnitude(x, 1ll << (61 - left)) * (1ll << left);
+}
+
+INLINE i64 rescale(i64 sum, Scale scale, int exponent) {
+    return shift_either_way(sum * scale.multiplier, scale.shift - exponent);
 }
 
 // 1 / z is about value / 2^shift.
@@ -60,15 +80,18 @@ INLINE int interpolate(const int* table, u32 x, u32 low_bits) {
     return low + ((high - low) * fraction >> low_bits);
 }
 
-INLINE int exp2_mantissa(const Tables* tables, int x) { return interpolate(tables->exp2, x & 0xFFFF, 6); }
+INLINE int exp2_mantissa(const Tables* tables, int score) {
+    return interpolate(tables->exp2, score, SCORE_FRACTION_BITS - 10);
+}
+
 INLINE int sine(const Tables* tables, u32 phase) { return interpolate(tables->sine, phase >> 6, 16); }
 
-INLINE int sigmoid(const Tables* tables, int x) {
-    const int of_magnitude = interpolate(tables->sigmoid, min(abs(x), (1 << 21) - 1), 11);
+INLINE int gate_share(const int* table, int x) {
+    const int of_magnitude = interpolate(table, min(abs(x), (1 << 21) - 1), 11);
     return x < 0 ? (1 << 22) - of_magnitude : of_magnitude;
 }
 
-// A value of up to 15 bits is two signed bytes, low + 256 * high, so that int8 instructions can
+// A query's channel of up to 15 bits is two signed bytes, low + 256 * high, so that int8 instructions can
 // multiply it. The sum of each plane may wrap; joined, they are exact.
 INLINE i8 low_plane(int x) { return i8(x); }
 INLINE i8 high_plane(int x) { return i8((x + 128) >> 8); }

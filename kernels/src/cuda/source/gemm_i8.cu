@@ -7,6 +7,10 @@
 constexpr u32 THREADS = 128;
 constexpr u32 STAGES = 3;
 
+// A warp's quarter of a tile.
+template <u32 SIZE>
+using Sums = int[SIZE / 32][SIZE / 16][4];
+
 // SIZE rows of one operand, CHUNKS times 16 values deep.
 template <u32 SIZE, u32 CHUNKS>
 struct Panel {
@@ -46,11 +50,12 @@ INLINE void mma(int (&sums)[4], int4 a, int b0, int b1) {
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-template <u32 SIZE, u32 CHUNKS>
-INLINE void multiply(Panel<SIZE, CHUNKS> (&panels)[2], uint2 corner, int (&sums)[SIZE / 32][SIZE / 16][4]) {
+template <u32 COUNT, u32 SIZE, u32 CHUNKS>
+INLINE void multiply(Panel<SIZE, CHUNKS> (&panels)[2], uint2 corner, u32 first_chunk, Sums<SIZE>& sums) {
     const u32 lane = threadIdx.x % WARP;
 #pragma unroll
-    for (u32 chunk = 0; chunk < CHUNKS; chunk += 2) {
+    for (u32 done = 0; done < COUNT; done += 2) {
+        const u32 chunk = first_chunk + done;
         int4 a[SIZE / 32];
 #pragma unroll
         for (u32 i = 0; i < SIZE / 32; i++) {
@@ -74,11 +79,11 @@ INLINE void start_copy(int4* to, const int4* from, bool zeros) { *to = zeros ? i
 INLINE void end_stage() {}
 INLINE void await_oldest_stage() {}
 
-template <u32 SIZE, u32 CHUNKS>
-INLINE void multiply(Panel<SIZE, CHUNKS> (&panels)[2], uint2 corner, int (&sums)[SIZE / 32][SIZE / 16][4]) {
+template <u32 COUNT, u32 SIZE, u32 CHUNKS>
+INLINE void multiply(Panel<SIZE, CHUNKS> (&panels)[2], uint2 corner, u32 first_chunk, Sums<SIZE>& sums) {
     const u32 lane = threadIdx.x % WARP;
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
+    for (u32 chunk = first_chunk; chunk < first_chunk + COUNT; chunk++) {
         int4 a[SIZE / 16];
 #pragma unroll
         for (u32 i = 0; i < SIZE / 16; i++) a[i] = *panels[0].at(corner.x + 8 * i + lane / 4, chunk);
@@ -113,9 +118,9 @@ INLINE void load_panel(Panel<SIZE, CHUNKS>& panel, const int4* operand, u32 firs
 template <u32 SIZE>
 using Slab = int2[16][SIZE / 4 + 4];
 
-// Passes the sums through shared memory, so that a lane has adjacent rows and a warp writes whole lines.
+// Passes the sums through shared memory, so that a warp writes whole lines.
 template <u32 SIZE>
-INLINE void finish_warp(const Product& p, uint2 corner, int (&sums)[SIZE / 32][SIZE / 16][4], Slab<SIZE>& slab) {
+INLINE void finish_warp(const Product& p, uint2 corner, Sums<SIZE>& sums, Slab<SIZE>& slab) {
     const u32 lane = threadIdx.x % WARP;
 #pragma unroll
     for (u32 i = 0; i < SIZE / 32; i++) {
@@ -126,15 +131,35 @@ INLINE void finish_warp(const Product& p, uint2 corner, int (&sums)[SIZE / 32][S
         }
         __syncwarp();
 #pragma unroll 1
-        for (u32 cell = lane; cell < 8 * (SIZE / 4); cell += WARP) {
-            const u32 row = cell / (SIZE / 4) * 2, pair = cell % (SIZE / 4);
-            finish_cell(p, corner.x + 16 * i + row, corner.y + 2 * pair, slab[row][pair], slab[row + 1][pair]);
+        for (u32 cell = lane; cell < 16 * (SIZE / 4); cell += WARP) {
+            const u32 row = cell / (SIZE / 4), pair = cell % (SIZE / 4);
+            finish_pair(p, corner.x + 16 * i + row, corner.y + 2 * pair, slab[row][pair].x, slab[row][pair].y);
         }
         __syncwarp();
     }
 }
 
+// Adds one step of an activation, a block at a time. The step starts at `first_chunk` of the tile's `first_row`.
 template <u32 SIZE, u32 CHUNKS>
+INLINE void multiply_blocks(const Product& p, Panel<SIZE, CHUNKS> (&panels)[2], uint2 corner, u32 first_row,
+                            u32 first_chunk, Sums<SIZE>& sums) {
+    const u32 row = first_row + corner.x + threadIdx.x % WARP / 4;
+#pragma unroll
+    for (u32 chunk = 0; chunk < CHUNKS; chunk += BLOCK_CHUNKS) {
+        Sums<SIZE> of_block = {};
+        multiply<BLOCK_CHUNKS>(panels, corner, chunk, of_block);
+#pragma unroll
+        for (u32 i = 0; i < SIZE / 16; i++) {
+            const int multiplier = p.multiplier(row + 8 * i, first_chunk + chunk);
+#pragma unroll
+            for (u32 j = 0; j < SIZE / 8; j++) {
+                sums[i / 2][j / 2][i % 2 * 2 + j % 2] += of_block[i / 2][j / 2][i % 2 * 2 + j % 2] * multiplier;
+            }
+        }
+    }
+}
+
+template <u32 SIZE, u32 CHUNKS, bool HAS_MULTIPLIERS>
 INLINE void gemm(const Product& p) {
     __shared__ union alignas(128) {
         Panel<SIZE, CHUNKS> stages[STAGES][2];
@@ -150,7 +175,7 @@ INLINE void gemm(const Product& p) {
         end_stage();
     };
 
-    int sums[SIZE / 32][SIZE / 16][4] = {};
+    Sums<SIZE> sums = {};
 #pragma unroll 1
     for (u32 step = 0; step < STAGES - 1; step++) load_stage(step, step);
 #pragma unroll 1
@@ -158,7 +183,11 @@ INLINE void gemm(const Product& p) {
         await_oldest_stage();
         __syncthreads();  // This step's stage is whole, and no warp still reads the spare one.
         load_stage(spare, step + STAGES - 1);
-        multiply(shared.stages[stage], quarter, sums);
+        if constexpr (HAS_MULTIPLIERS) {
+            multiply_blocks(p, shared.stages[stage], quarter, tile.x, step * CHUNKS, sums);
+        } else {
+            multiply<CHUNKS>(shared.stages[stage], quarter, 0, sums);
+        }
         spare = stage;
         stage = stage == STAGES - 1 ? 0 : stage + 1;  // Much cheaper than a remainder.
     }
@@ -167,5 +196,8 @@ INLINE void gemm(const Product& p) {
 }
 
 // A small tile makes many blocks of a thin product, and its deep stages keep the memory busy.
-KERNEL(THREADS) gemm_i8_small_tile(const Product p) { gemm<32, 16>(p); }
-KERNEL(THREADS) gemm_i8_large_tile(const Product p) { gemm<128, 4>(p); }
+KERNEL(THREADS) gemm_i8_small_tile(const Product p) { gemm<32, 16, false>(p); }
+KERNEL(THREADS) gemm_i8_large_tile(const Product p) { gemm<128, 4, false>(p); }
+// A step has at most 128 rows, which larger tiles would leave to too few blocks.
+KERNEL(THREADS) linear_i8_small_tile(const Product p) { gemm<32, 16, true>(p); }
+KERNEL(THREADS) linear_i8_large_tile(const Product p) { gemm<64, 8, true>(p); }

@@ -23,8 +23,9 @@ INLINE void gemv(const Product& p) {
 #pragma unroll
         for (u32 r = 0; r < ROWS; r++) {
             const int4 a = __ldg(p.a + (min(r, p.m - 1) * p.chunks + chunk));
+            const int multiplier = p.epilogue == SUMS ? 1 : p.multiplier(r, chunk);
 #pragma unroll
-            for (u32 c = 0; c < COLS; c++) sums[r][c] = dot16(a, b[c], sums[r][c]);
+            for (u32 c = 0; c < COLS; c++) sums[r][c] += dot16(a, b[c], 0) * multiplier;
         }
     }
 
@@ -48,18 +49,17 @@ INLINE void gemv(const Product& p) {
     __syncthreads();
 
 #pragma unroll 1
-    for (u32 cell = threadIdx.x; cell < teams * ROWS; cell += THREADS) {
-        const u32 pair = cell % (2 * teams), row = cell / (2 * teams) * 2;
-        int2 upper = {}, lower = {};
+    for (u32 cell = threadIdx.x; cell < 2 * teams * ROWS; cell += THREADS) {
+        const u32 pair = cell % (2 * teams), row = cell / (2 * teams);
+        int2 sum = {};
 #pragma unroll 1
         for (u32 i = 0; i < team_parts; i++) {
-            const auto& part = parts[pair / 2 * team_parts + i];
-            upper.x += part[row][pair % 2].x, upper.y += part[row][pair % 2].y;
-            lower.x += part[row + 1][pair % 2].x, lower.y += part[row + 1][pair % 2].y;
+            const int2 part = parts[pair / 2 * team_parts + i][row][pair % 2];
+            sum.x += part.x, sum.y += part.y;
         }
-        finish_cell(p, row, block_col + 2 * pair, upper, lower);
+        finish_pair(p, row, block_col + 2 * pair, sum.x, sum.y);
     }
 }
 
-KERNEL(THREADS) gemv_i8_2_rows(const Product p) { gemv<2>(p); }
+KERNEL(THREADS, 6) gemv_i8_2_rows(const Product p) { gemv<2>(p); }
 KERNEL(THREADS) gemv_i8_8_rows(const Product p) { gemv<8>(p); }

@@ -1,21 +1,34 @@
-// What the int8 kernels share: a GEMM and a decode step's linear map are the same product.
+// What the integer products share: an int8 GEMM is a linear map of the decode step without its scales.
 #pragma once
 #include "fixed.cuh"
+#include "weights.cuh"
 
-// For all but SUMS, rows 2r and 2r + 1 of `a` are the two planes of one token's activation.
-enum Epilogue : u32 { SUMS, SATURATED, RESIDUAL, SWIGLU };
+enum Epilogue : u32 { SUMS, SATURATED, RESIDUAL, WIDE, GLU };
+
+// This many chunks of a row of `a` share a multiplier.
+constexpr u32 BLOCK_CHUNKS = 4;
 
 // `a` is m rows and `b` is n rows, each of `chunks` times 16 values.
 struct Product {
     const int4* a;
     const int4* b;
     void* out;
+    // These four are null for SUMS.
     const Scale* scales;
     const int* exponents;
-    const Tables* tables;
+    const int* multipliers;
+    const int* gate_table;
     u32 m, n, chunks;
     Epilogue epilogue;
-    u32 team;  // How many threads split K between them, in the matrix-vector kernels.
+    u32 team;        // How many threads split K between them, in the int8 matrix-vector kernels.
+    u32 out_stride;  // In outputs.
+    u32 b_stride;    // In 16 bytes.
+    Format format;
+
+    // Rows and chunks past the end repeat the last one.
+    INLINE int multiplier(u32 row, u32 chunk) const {
+        return __ldg(multipliers + (min(row, m - 1) * chunks + min(chunk, chunks - 1)) / BLOCK_CHUNKS);
+    }
 };
 
 INLINE int dot16(int4 a, int4 b, int sum) {
@@ -23,8 +36,8 @@ INLINE int dot16(int4 a, int4 b, int sum) {
 }
 
 INLINE void store_pair(const Product& p, u32 row, u32 col, int2 pair) {
-    int* out = static_cast<int*>(p.out) + u64(row) * p.n + col;
-    if (p.n % 2 == 0) {
+    int* out = static_cast<int*>(p.out) + u64(row) * p.out_stride + col;
+    if (p.out_stride % 2 == 0) {
         *reinterpret_cast<int2*>(out) = pair;
     } else {
         out[0] = pair.x;
@@ -32,30 +45,24 @@ INLINE void store_pair(const Product& p, u32 row, u32 col, int2 pair) {
     }
 }
 
-// Takes the four sums at an even row and column to the output.
-INLINE void finish_cell(const Product& p, u32 row, u32 col, int2 upper, int2 lower) {
+// Takes the sums at an even column and at the next to the output.
+INLINE void finish_pair(const Product& p, u32 row, u32 col, i64 left_sum, i64 right_sum) {
     if (row >= p.m || col >= p.n) return;
-    if (p.epilogue == SUMS) {
-        store_pair(p, row, col, upper);
-        if (row + 1 < p.m) store_pair(p, row + 1, col, lower);
-        return;
-    }
+    if (p.epilogue == SUMS) return store_pair(p, row, col, {int(left_sum), int(right_sum)});
 
-    const u32 token = row / 2;
-    const int exponent = p.exponents[token] + (p.epilogue == RESIDUAL ? 24 : 16);
-    const auto scaled = [&](int sum, Scale scale) {
-        return round_shift(i64(sum) * scale.multiplier, scale.shift - exponent);
-    };
-    const i64 left = scaled(join_planes(upper.x, lower.x), p.scales[col]);
-    const i64 right = scaled(join_planes(upper.y, lower.y), p.scales[min(col + 1, p.n - 1)]);
-    const u64 pair = (u64(token) * p.n + col) / 2;
+    const int exponent = p.exponents[row] + (p.epilogue == RESIDUAL || p.epilogue == WIDE ? 24 : 16);
+    const i64 left = rescale(left_sum, p.scales[col], exponent);
+    const i64 right = rescale(right_sum, p.scales[min(col + 1, p.n - 1)], exponent);
+    const u64 pair = (u64(row) * p.out_stride + col) / 2;
     if (p.epilogue == SATURATED) {
-        store_pair(p, token, col, {saturate_i32(left), saturate_i32(right)});
-    } else if (p.epilogue == RESIDUAL) {
-        longlong2& residual = static_cast<longlong2*>(p.out)[pair];
-        residual = {clamp_residual(residual.x + left), clamp_residual(residual.y + right)};
-    } else {
+        store_pair(p, row, col, {saturate_i32(left), saturate_i32(right)});
+    } else if (p.epilogue == GLU) {
         const int gate = saturate_i32(left), up = saturate_i32(right);
-        static_cast<i64*>(p.out)[pair] = round_shift(i64(gate) * sigmoid(p.tables, gate), 22) * up;
+        const i64 product = round_shift(i64(gate) * gate_share(p.gate_table, gate), 22) * up;
+        static_cast<i64*>(p.out)[pair] = (abs(gate) | abs(up)) >> Q16_LIMIT_BITS ? OUT_OF_RANGE : product;
+    } else {
+        longlong2& out = static_cast<longlong2*>(p.out)[pair];
+        const longlong2 old = p.epilogue == RESIDUAL ? out : longlong2{};
+        out = {clamp_residual(old.x + left), clamp_residual(old.y + right)};
     }
 }

@@ -7,3 +7,6 @@ struct Row {
     u32 token, position;
     u64 selected;  // In entry i, the index of the i-th row that wants logits.
 };
+
+// `Saturation::flag`.
+constexpr u32 HEADS_FLAG = 1, RESIDUAL_FLAG = 8;

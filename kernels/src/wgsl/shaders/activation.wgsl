@@ -1,40 +1,14 @@
-// What `Op::Norm` and `Op::Rotate` share. An item is a row. Each brings it to 32 bits in `staged`,
-// and `rotate_staged` makes the activation of that.
+// What `Op::Norm` and `Op::Quantize` share. Each brings a row to 32 bits in `staged`, and
+// `quantize_staged` makes the activation of that.
 
-const ACTIVATION_BITS = 14;
+const ROTATED_BITS = 14;
+const ROTATED_L1_BITS = 23;
+const PLAIN_BITS = 20;
 
-struct Args {
-    items: vec2u,
-    // The row's width over four.
-    quads: u32,
-    exponent: i32,
-    // Only for a norm.
-    epsilon: vec2u,
-}
-
-// Two 64-bit values to a vector.
-@group(0) @binding(1) var<storage> input: array<vec4u>;
-@group(0) @binding(2) var<storage, read_write> staged: array<vec4i>;
-// A row of high bytes, then a row of signed low bytes, so that packed dot products can read it.
-@group(0) @binding(3) var<storage, read_write> activation: array<vec4u>;
-@group(0) @binding(4) var<storage, read_write> exponents: array<i32>;
-
-// The shift that packs a row of the input to 24 bits.
-fn input_shift(row: u32, lane: u32) -> i32 {
-    var bits = I64();
-    for (var i = lane; i < 2u * args.quads; i += LANES) {
-        let two = input[2u * row * args.quads + i];
-        bits |= magnitude64(two.xy) | magnitude64(two.zw);
-    }
-    return team_pack_shift(lane, bits, 24);
-}
-
-fn packed_input(quad: u32, shift: i32) -> vec4i {
-    let a = input[2u * quad];
-    let b = input[2u * quad + 1u];
-    let low = vec2u(round_shift(a.xy, shift).x, round_shift(a.zw, shift).x);
-    return vec4i(vec4u(low, round_shift(b.xy, shift).x, round_shift(b.zw, shift).x));
-}
+@group(0) @binding(3) var<storage, read_write> staged: array<vec4i>;
+@group(0) @binding(4) var<storage, read_write> activation: array<vec4u>;
+// For each row, its exponent and then the multiplier of each block.
+@group(0) @binding(5) var<storage, read_write> factors: array<i32>;
 
 fn magnitude_bits(x: vec4i) -> u32 {
     let m = magnitudes(x);
@@ -62,17 +36,9 @@ fn l1_norm(x: vec4i) -> I64 {
     return I64(m.x + m.y + m.z + m.w, 0u);
 }
 
-// The high bytes and the low bytes of four values.
-fn planes(at: u32, shift: i32) -> vec2u {
-    let x = round_shift32(staged[at], vec4i(shift));
-    return vec2u(pack4xI8((x + 128) >> vec4u(8u)), pack4xI8(x));
-}
-
-// The staged row is first shifted right by `shift`, and then stands for its values times 2^exponent.
-fn rotate_staged(row: u32, lane: u32, shift: i32, exponent: i32) {
-    let start = row * args.quads;
+// Rotates a staged row, after shifting it right. Returns the shift that packs the result.
+fn rotate_staged(start: u32, lane: u32, shift: i32) -> i32 {
     let sixteens = args.quads >> 2u;
-    team_sync();
     for (var i = lane; i < sixteens; i += LANES) {
         let at = start + 4u * i;
         let y = butterflies_across(
@@ -100,20 +66,53 @@ fn rotate_staged(row: u32, lane: u32, shift: i32, exponent: i32) {
         bits |= magnitude_bits(y[0]) | magnitude_bits(y[1]) | magnitude_bits(y[2]) | magnitude_bits(y[3]);
         l1 = add64(l1, add64(add64(l1_norm(y[0]), l1_norm(y[1])), add64(l1_norm(y[2]), l1_norm(y[3]))));
     }
-    let least_shift = bit_length64(team_sum64(lane, l1)) - 24;
-    let last_shift = max(team_pack_shift(lane, I64(bits, 0u), ACTIVATION_BITS), least_shift);
+    let least_shift = bit_length64(team_sum64(lane, l1)) - ROTATED_L1_BITS;
+    return max(team_pack_shift(lane, I64(bits, 0u), ROTATED_BITS), least_shift);
+}
+
+// As `rotate_staged`, without the rotation.
+fn shift_staged(start: u32, lane: u32, shift: i32) -> i32 {
+    var bits = 0u;
+    for (var at = start + lane; at < start + args.quads; at += LANES) {
+        let x = round_shift32(staged[at], vec4i(shift));
+        staged[at] = x;
+        bits |= magnitude_bits(x);
+    }
+    return team_pack_shift(lane, I64(bits, 0u), PLAIN_BITS);
+}
+
+fn bytes(at: u32, shift: i32, reciprocal_q24: i32) -> u32 {
+    return pack4xI8((round_shift32(staged[at], vec4i(shift)) * reciprocal_q24 + (1 << 23u)) >> vec4u(24u));
+}
+
+// The staged row is first shifted right by `shift`, and then stands for its values times 2^exponent.
+fn quantize_staged(row: u32, lane: u32, shift: i32, exponent: i32) {
+    let start = row * args.quads;
+    let blocks = args.quads >> 4u;
+    team_sync();
+    var last_shift = 0;
+    if args.rotates != 0u {
+        last_shift = rotate_staged(start, lane, shift);
+    } else {
+        last_shift = shift_staged(start, lane, shift);
+    }
 
     team_sync();
-    for (var i = lane; i < sixteens; i += LANES) {
-        let at = start + 4u * i;
-        let a = planes(at, last_shift);
-        let b = planes(at + 1u, last_shift);
-        let c = planes(at + 2u, last_shift);
-        let d = planes(at + 3u, last_shift);
-        activation[2u * row * sixteens + i] = vec4u(a.x, b.x, c.x, d.x);
-        activation[(2u * row + 1u) * sixteens + i] = vec4u(a.y, b.y, c.y, d.y);
+    for (var block = lane; block < blocks; block += LANES) {
+        let first = start + 16u * block;
+        var largest = vec4u();
+        for (var at = first; at < first + 16u; at++) {
+            largest = max(largest, magnitudes(round_shift32(staged[at], vec4i(last_shift))));
+        }
+        let multiplier = max((max(max(largest.x, largest.y), max(largest.z, largest.w)) + 126u) / 127u, 1u);
+        let inverse = i32((1u << 24u) / multiplier);
+        for (var at = first; at < first + 16u; at += 4u) {
+            let front = vec2u(bytes(at, last_shift, inverse), bytes(at + 1u, last_shift, inverse));
+            activation[at >> 2u] = vec4u(front, bytes(at + 2u, last_shift, inverse), bytes(at + 3u, last_shift, inverse));
+        }
+        factors[row * (blocks + 1u) + 1u + block] = i32(multiplier);
     }
     if lane == 0u {
-        exponents[row] = exponent + last_shift;
+        factors[row * (blocks + 1u)] = exponent + last_shift;
     }
 }

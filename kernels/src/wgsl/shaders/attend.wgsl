@@ -6,6 +6,8 @@ struct Args {
     heads: u32,
     kv_heads: u32,
     head_dim: u32,
+    key_len: u32,
+    window: u32,
     first_query: u32,
     // A row's position less its index, wrapping.
     row_to_position: u32,
@@ -15,9 +17,14 @@ struct Args {
     segment_end: u32,
 }
 
-// How many positions query number `index` of the batch sees.
-fn visible(index: u32) -> u32 {
+// The end of the positions that query number `index` of the batch sees.
+fn visible_end(index: u32) -> u32 {
     return (args.first_query + index) / max(args.heads, 1u) + args.row_to_position + 1u;
+}
+
+fn visible_start(index: u32) -> u32 {
+    let end = visible_end(index);
+    return end - min(end, args.window);
 }
 
 fn kv_head_of(index: u32) -> u32 {

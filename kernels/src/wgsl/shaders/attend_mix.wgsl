@@ -14,20 +14,22 @@ const HALF_MASK = 0x3fff;
 // The rounded numerator can reach 2^31, so it stays in 64 bits.
 fn divide(numerator: I64, divisor: vec4i) -> I64 {
     let x = round_shift(numerator, divisor.x);
-    return round_shift(unsigned_product(x.x, u32(divisor.y)) + I64(0u, x.y * u32(divisor.y)), divisor.z);
+    let mean = round_shift(unsigned_product(x.x, u32(divisor.y)) + I64(0u, x.y * u32(divisor.y)), divisor.z);
+    return select(mean, OUT_OF_RANGE, divisor.w != 0);
 }
 
 fn run(item: vec2u, lane: u32) {
-    let end = min(visible(item.y), args.segment_end);
+    let start = max(visible_start(item.y), args.segment_start);
+    let end = min(visible_end(item.y), args.segment_end);
     let kv_head = kv_head_of(item.y);
     // Digits in base 2^14, with room for the carries of 2^19 positions.
     var digits = array<vec4i, 3>();
-    for (var first = args.segment_start + lane; first < end; first += BLOCK * LANES) {
+    for (var first = start + lane; first < end; first += BLOCK * LANES) {
         var low = vec4i();
         var high = vec4i();
         for (var position = first; position < min(first + BLOCK * LANES, end); position += LANES) {
             let weight = terms[item.y * args.seen + position].x;
-            let words = cache[2u * (entry_start(position - args.segment_start, kv_head) + head_vectors()) + item.x];
+            let words = cache[2u * (entry_start(position - args.segment_start, kv_head) + key_vectors()) + item.x];
             let value = vec4i(words.xxyy << vec4u(16u, 0u, 16u, 0u)) >> vec4u(16u);
             low += (weight & HALF_MASK) * value;
             high += (weight >> HALF.x) * value;

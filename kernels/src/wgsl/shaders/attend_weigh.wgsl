@@ -4,17 +4,18 @@ const WEIGHT_BITS = 28u;
 
 @group(0) @binding(1) var<storage> tables: array<i32>;
 @group(0) @binding(2) var<storage, read_write> terms: array<vec2i>;
-// For each query: the bits to drop from a numerator, a multiplier, and the shift after that.
+// For each query: the bits to drop from a numerator, a multiplier, the shift after that, and
+// whether its largest score is out of range.
 @group(0) @binding(3) var<storage, read_write> divisors: array<vec4i>;
 
 // The whole exponents of a term in the denominator and in the numerator.
 fn term_exponents(term: vec2i) -> vec2i {
-    return vec2i(term.x >> 16u) + vec2i(0, term.y);
+    return vec2i(term.x >> SCORE_FRACTION_BITS) + vec2i(0, term.y);
 }
 
 fn run(item: vec2u, lane: u32) {
-    let start = item.x * args.seen;
-    let end = start + visible(item.x);
+    let start = item.x * args.seen + visible_start(item.x);
+    let end = item.x * args.seen + visible_end(item.x);
     var tops = term_exponents(terms[start]);
     for (var at = start + lane; at < end; at += LANES) {
         tops = max(tops, term_exponents(terms[at]));
@@ -36,6 +37,7 @@ fn run(item: vec2u, lane: u32) {
     let dropped = bit_length64(team_sum64(lane, weight_sum)) - 20;
     if lane == 0u {
         let inverse = reciprocal(denominator);
-        divisors[item.x] = vec4i(dropped, inverse.value, inverse.shift - dropped - (tops.y - tops.x) - 8, 0);
+        let shift = inverse.shift - dropped - (tops.y - tops.x) - 8;
+        divisors[item.x] = vec4i(dropped, inverse.value, shift, i32(magnitudes(tops.xyxy).x >> SCORE_LIMIT_BITS));
     }
 }

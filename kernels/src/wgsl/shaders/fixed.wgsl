@@ -4,6 +4,17 @@
 alias I64 = vec2u;
 
 const RESIDUAL_MAX = I64(0xffffffffu, 0x7fffu);
+const FINE_BITS = 10;
+const SCORE_FRACTION_BITS = 12u;
+
+// The limits and the flags of `decode/saturation.rs`.
+const RESIDUAL_LIMIT_BITS = 46;
+const Q16_LIMIT_BITS = 30u;
+const SCORE_LIMIT_BITS = 17u;
+const WIDE_LIMIT_BITS = 61;
+const OUT_OF_RANGE = I64(0u, 1u << 29u);
+const HEADS_FLAG = 1u;
+const RESIDUAL_FLAG = 8u;
 
 fn widen(x: i32) -> I64 {
     return I64(u32(x), u32(x >> 31u));
@@ -79,6 +90,12 @@ fn round_shift32(x: vec4i, shift: vec4i) -> vec4i {
 // Clamps to -limit..=limit.
 fn limit64(x: I64, limit: I64) -> I64 {
     return select(x, negate64_if(limit, i32(x.y) < 0), above64(magnitude64(x), limit));
+}
+
+fn shift_either_way(x: I64, shift: i32) -> I64 {
+    let left = u32(clamp(-shift, 0, 61));
+    let to_the_left = shift_left64(limit64(x, shift_left64(I64(1u, 0u), 61u - left)), left);
+    return select(to_the_left, round_shift(x, shift), shift >= 0);
 }
 
 fn saturate32(x: I64) -> i32 {

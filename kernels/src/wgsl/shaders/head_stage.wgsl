@@ -18,13 +18,10 @@ fn constant_pair(start: u32, i: u32) -> vec2i {
     return vec2i(constants[start + i], constants[start + (args.head_dim >> 1u) + i]);
 }
 
-// Adds or subtracts the biases of pair i of a head.
-fn with_biases(x: vec2i, head: u32, i: u32, subtract: bool) -> vec2i {
+// Adds the biases of pair i of a head.
+fn with_biases(x: vec2i, head: u32, i: u32) -> vec2i {
     let biases = constant_pair(head * args.head_dim, i);
-    return vec2i(
-        saturate32(add64(widen(x.x), negate64_if(widen(biases.x), subtract))),
-        saturate32(add64(widen(x.y), negate64_if(widen(biases.y), subtract))),
-    );
+    return vec2i(saturate32(add64(widen(x.x), widen(biases.x))), saturate32(add64(widen(x.y), widen(biases.y))));
 }
 
 fn packed_q24(q16: i32, shift: i32) -> i32 {

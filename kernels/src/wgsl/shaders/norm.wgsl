@@ -1,6 +1,6 @@
 // `Op::Norm`.
 
-@group(0) @binding(5) var<storage> gains: array<vec4i>;
+@group(0) @binding(6) var<storage> gains: array<vec4i>;
 
 fn gained(value: i32, inverse: Reciprocal, gain: i32) -> i32 {
     return i32(round_shift(unit_times_gain(value, inverse, gain), 23).x);
@@ -9,13 +9,12 @@ fn gained(value: i32, inverse: Reciprocal, gain: i32) -> i32 {
 fn run(item: vec2u, lane: u32) {
     let row = item.x;
     let start = row * args.quads;
-    let shift = input_shift(row, lane);
+    let shift = input_shift(row, lane, RESIDUAL_LIMIT_BITS);
     var squares = I64();
     for (var i = lane; i < args.quads; i += LANES) {
         let m = packed_input(start + i, shift);
         staged[start + i] = m;
-        squares = add64(squares, add64(product(m.x, m.x), product(m.y, m.y)));
-        squares = add64(squares, add64(product(m.z, m.z), product(m.w, m.w)));
+        squares = add64(squares, sum_of_squares(m));
     }
     let inverse = inverse_length(team_sum64(lane, squares), args.epsilon, shift);
 
@@ -33,5 +32,5 @@ fn run(item: vec2u, lane: u32) {
         bits |= magnitude_bits(y);
     }
     let second_shift = team_pack_shift(lane, I64(bits, 0u), 24);
-    rotate_staged(row, lane, second_shift, args.exponent + second_shift);
+    quantize_staged(row, lane, second_shift, args.exponent + second_shift);
 }

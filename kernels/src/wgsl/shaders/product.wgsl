@@ -1,16 +1,18 @@
-// What every int8 product shares. Both operands are rows along K, 16 values to a vector. A pair is
-// two rows of `a`, and a quad is four rows of `b`. The kernel's last part defines `store`, which
-// takes the eight sums of one pair and one quad.
+// What every integer product shares. Both operands are rows along K, 16 values to a vector. A pair
+// is two rows of `a`, and a quad is four rows of `b`. An int8 kernel's last part defines `store`,
+// which takes the sums of one row and one quad, and `multiplier`, which a vector of a row stands times.
 
 struct Args {
     items: vec2u,
     rows: u32,
     quads: u32,
-    // In vectors, as are the next two.
+    // In vectors, as are the next three.
     depth: u32,
+    b_stride: u32,
     out_stride: u32,
     out_offset: u32,
     epilogue: u32,
+    format: u32,
 }
 
 @group(0) @binding(1) var<storage> a: array<vec4u>;
@@ -35,23 +37,4 @@ fn load_row(row: u32, k: u32) -> vec4u {
 fn load_quad(quad: u32, k: u32) -> Quad {
     let at = 4u * quad * args.depth + k;
     return Quad(b[at], b[at + args.depth], b[at + 2u * args.depth], b[at + 3u * args.depth]);
-}
-
-// The sums of four rows and one quad, which stay in registers.
-alias Tile = array<vec4i, 4>;
-
-fn accumulate(sums: Tile, rows: Quad, quad: Quad) -> Tile {
-    return Tile(
-        sums[0] + dot_quad(rows[0], quad),
-        sums[1] + dot_quad(rows[1], quad),
-        sums[2] + dot_quad(rows[2], quad),
-        sums[3] + dot_quad(rows[3], quad),
-    );
-}
-
-fn store_tile(first_pair: u32, quad: u32, sums: Tile) {
-    for (var pair = first_pair; pair < first_pair + 2u && 2u * pair < args.rows; pair++) {
-        let later = pair != first_pair;
-        store(pair, quad, select(sums[0], sums[2], later), select(sums[1], sums[3], later));
-    }
 }

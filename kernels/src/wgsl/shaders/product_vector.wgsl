@@ -6,14 +6,14 @@ fn run(item: vec2u, lane: u32) {
     var second = vec4i();
     for (var k = lane; k < args.depth; k += LANES) {
         let quad = load_quad(item.x, k);
-        first += dot_quad(load_row(row, k), quad);
+        first += dot_quad(load_row(row, k), quad) * multiplier(row, k);
         if args.rows > 1u {
-            second += dot_quad(load_row(row + 1u, k), quad);
+            second += dot_quad(load_row(row + 1u, k), quad) * multiplier(row + 1u, k);
         }
     }
     first = team_sum(lane, first);
     second = team_sum(lane, second);
-    if lane == 0u {
-        store(item.y, item.x, first, second);
+    for (var i = lane; i < 2u && row + i < args.rows; i += LANES) {
+        store(row + i, item.x, select(first, second, i == 1u));
     }
 }

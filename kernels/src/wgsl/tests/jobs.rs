@@ -22,6 +22,7 @@ const SMOLLM2: Shape = Shape {
     head_dim: 64,
     vocabulary: 49_152,
     context: 8192,
+    wide_keys: false,
 };
 
 /// How many storage buffers each shader binds, having checked its other limits.
@@ -110,7 +111,8 @@ fn the_largest_models_stay_within_the_limits() {
     let head_dim = 256;
     let intermediate = 1 << 16;
     for (hidden, kv_heads) in [(1 << 14, 256), (64, 1)] {
-        let shape = Shape { layers: 1, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context };
+        let shape =
+            Shape { layers: 1, hidden, intermediate, heads, kv_heads, head_dim, vocabulary, context, wide_keys: false };
         let plan = seeded_plan(shape, 1, 0, true).unwrap();
         for target in targets() {
             for job in upload_jobs(target, &plan).take(2) {
@@ -124,12 +126,16 @@ fn the_largest_models_stay_within_the_limits() {
 }
 
 #[test]
-fn a_token_is_one_submission_and_one_read() {
+fn a_token_is_one_submission_and_reads_only_its_logits_and_its_flags() {
     let plan = seeded_plan(SMOLLM2, 1, 0, true).unwrap();
     for target in targets() {
         let job = step_job(target, &plan, &prompt(8191..8192));
-        assert_eq!((job.submissions(&target).len(), job.reads.len()), (1, 1));
-        assert_eq!(job.writes.iter().map(|write| write.buffer).collect::<Vec<_>>(), [Buffer::Tokens]);
+        assert_eq!(job.submissions(&target).len(), 1);
+        assert_eq!(
+            job.reads.iter().map(|read| read.buffer).collect::<Vec<_>>(),
+            [Buffer::Logits { part: 0 }, Buffer::Flags]
+        );
+        assert_eq!(job.writes.iter().map(|write| write.buffer).collect::<Vec<_>>(), [Buffer::Flags, Buffer::Tokens]);
     }
 }
 
