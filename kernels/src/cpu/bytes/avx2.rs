@@ -58,7 +58,7 @@ impl<const VNNI: bool> ByteSimd for Avx2Bytes<VNNI> {
         // A magnitude is at most 128, so two products cannot saturate.
         let halves =
             both!(|weights, quad| _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(quad, weights)));
-        both!(|halves, sums| _mm256_add_epi32(sums, _mm256_madd_epi16(halves, _mm256_set1_epi16(1))))
+        both!(|halves, sums| in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(halves, _mm256_set1_epi16(1)))))
     }
 
     #[inline(always)]
@@ -136,16 +136,16 @@ impl<const VNNI: bool> ByteSimd for Avx2Bytes<VNNI> {
     }
 }
 
-/// Keeps the compiler from regrouping an unrolled sum, whose products would then all wait in memory.
+/// Keeps an unrolled tile in its order. The compiler would sum one row after another, with the weights spilled.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn in_order(mut sums: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
-    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
 }
 
-/// The compiler may split the intrinsic into slower instructions.
+/// Unlike the intrinsic, it stays in its place, as [`in_order`] does.
 #[inline]
 #[target_feature(enable = "avx2,avxvnni")]
 fn vpdpbusd(mut sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
@@ -156,7 +156,7 @@ fn vpdpbusd(mut sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
             sums = inout(ymm_reg) sums,
             unsigned = in(ymm_reg) unsigned,
             signed = in(ymm_reg) signed,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sums

@@ -33,7 +33,7 @@ impl<const VNNI: bool> ByteSimd for Avx512<VNNI> {
             }
             // A magnitude is at most 128, so two products cannot saturate.
             let signed = _mm512_mask_sub_epi8(quad, _mm512_movepi8_mask(weights), _mm512_setzero_si512(), quad);
-            self.dot_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed), _mm512_set1_epi16(1), sums)
+            in_order(self.dot_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed), _mm512_set1_epi16(1), sums))
         }
     }
 
@@ -110,16 +110,16 @@ impl<const VNNI: bool> ByteSimd for Avx512<VNNI> {
     }
 }
 
-/// Keeps the compiler from regrouping an unrolled sum, whose products would then all wait in memory.
+/// Keeps an unrolled tile in its order. The compiler would sum one row after another, with the weights spilled.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn in_order(mut sums: __m512i) -> __m512i {
     // SAFETY: there is no instruction.
-    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
 }
 
-/// The compiler may split the intrinsic into slower instructions.
+/// Unlike the intrinsic, it stays in its place, as [`in_order`] does.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn vpdpbusd(mut sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
@@ -130,7 +130,7 @@ fn vpdpbusd(mut sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             sums = inout(zmm_reg) sums,
             unsigned = in(zmm_reg) unsigned,
             signed = in(zmm_reg) signed,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sums

@@ -76,7 +76,7 @@ fn sdot(mut sums: int32x4_t, weights: int8x16_t, quad: int8x16_t) -> int32x4_t {
             sums = inout(vreg) sums,
             weights = in(vreg) weights,
             quad = in(vreg) quad,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sums
