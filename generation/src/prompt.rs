@@ -44,7 +44,10 @@ pub(crate) fn tokenize(prompt: &Prompt, model: &Model, warnings: &mut Vec<String
         Prompt::Text(text) => model.encode(text),
         Prompt::Chat { messages, variables } => encode_chat(messages, variables, model, warnings),
     };
-    let tokens = tokens.map_err(|error| JobError::invalid(error.to_string()))?;
+    let tokens = tokens.map_err(|error| match error {
+        joulemux_model::Error::Date => JobError::invalid(error.to_string()).with_param("chat_template_kwargs.date"),
+        _ => JobError::invalid(error.to_string()),
+    })?;
     if tokens.is_empty() {
         return Err(JobError::invalid_field("prompt", "is empty; give at least one token"));
     }

@@ -1,7 +1,7 @@
 //! What a job will take, worked out before any of it is spent.
 
 use joulemux_engine::PreparedJob;
-use joulemux_kernels::GemmShape;
+use joulemux_kernels::{GemmShape, Tensor};
 use joulemux_protocol::{
     DecodeTask, ErrorCode, JobError, OutputForm, Task, TensorJson, TensorOperands, TensorRef, TensorTask,
     check_tensor_size,
@@ -47,6 +47,9 @@ impl ResourceEstimate {
         let mut result_shape = shapes[0].clone();
         let mut depth = 0;
         if let TensorOperands::Gemm(_) = task.operands {
+            if let Some(empty) = shapes.iter().find(|shape| shape.contains(&0)) {
+                Tensor::element_count(empty)?;
+            }
             let gemm = GemmShape::of(&shapes[0], &shapes[1]).map_err(|refusal| task.operands.blame(refusal))?;
             result_shape.pop();
             result_shape.push(gemm.n);

@@ -9,7 +9,15 @@ pub enum Refusal {
     /// The operation is not defined for this element type.
     #[error("{0}")]
     UnsupportedDtype(String),
-    /// A NaN or an infinity, in an input or in the result.
+    /// A NaN or an infinity in an input.
+    #[error("{element} {fault}")]
+    NonFiniteInput {
+        /// Such as `x[1]`.
+        element: String,
+        /// The rest of the sentence.
+        fault: String,
+    },
+    /// The result overflows.
     #[error("{0}")]
     NonFinite(String),
     /// A sum could overflow its accumulator.
@@ -32,7 +40,7 @@ impl Refusal {
         match self {
             Self::ShapeMismatch(_) => "shape_mismatch",
             Self::UnsupportedDtype(_) => "unsupported_dtype",
-            Self::NonFinite(_) => "non_finite",
+            Self::NonFiniteInput { .. } | Self::NonFinite(_) => "non_finite",
             Self::AccumulatorBound(_) => "accumulator_bound",
             Self::ContextLengthExceeded(_) => "context_length_exceeded",
             Self::TooLarge(_) => "too_large",

@@ -194,7 +194,8 @@ fn check_size(name: &str, size_bytes: usize, shape: &[usize]) -> Result<(), Refu
 fn check_floats(name: &str, tensor: &Tensor, allowed: impl Fn(f32) -> bool, rule: &str) -> Result<(), Refusal> {
     match find_float(tensor, allowed) {
         Some((offset, value)) => {
-            Err(Refusal::NonFinite(format!("{name}{:?} is {value}; {rule}", tensor.index_of(offset))))
+            let element = format!("{name}{:?}", tensor.index_of(offset));
+            Err(Refusal::NonFiniteInput { element, fault: format!("is {value}; {rule}") })
         }
         None => Ok(()),
     }

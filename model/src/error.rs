@@ -37,6 +37,9 @@ pub enum Error {
         /// What went wrong.
         detail: String,
     },
+    /// The date that a chat's template is to show is none.
+    #[error("chat_template_kwargs.date is no date; write it as \"2025-01-31\"")]
+    Date,
     /// The tokenizer or the chat template rejected a text.
     #[error("{0}")]
     Text(String),

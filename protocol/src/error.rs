@@ -115,7 +115,7 @@ impl From<Refusal> for JobError {
         let code = match refusal {
             Refusal::ShapeMismatch(_) => ErrorCode::ShapeMismatch,
             Refusal::UnsupportedDtype(_) => ErrorCode::UnsupportedDtype,
-            Refusal::NonFinite(_) => ErrorCode::NonFinite,
+            Refusal::NonFiniteInput { .. } | Refusal::NonFinite(_) => ErrorCode::NonFinite,
             Refusal::AccumulatorBound(_) => ErrorCode::AccumulatorBound,
             Refusal::ContextLengthExceeded(_) => ErrorCode::ContextLengthExceeded,
             Refusal::TooLarge(_) => ErrorCode::TooLarge,

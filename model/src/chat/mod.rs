@@ -154,8 +154,7 @@ impl ChatTemplate {
             return Ok(Some(Offset::UTC.to_datetime(Timestamp::now()).date()));
         };
         let date = given.as_str().and_then(|text| Date::strptime("%Y-%m-%d", text).ok());
-        let detail = format!("chat_template_kwargs.{DATE_SWITCH} is no date; write it as \"2025-01-31\"");
-        date.map(Some).ok_or(Error::Text(detail))
+        date.map(Some).ok_or(Error::Date)
     }
 
     fn prompt(&self, messages: &[Message], switches: &Map<String, Value>, date: Option<Date>) -> Result<String, Error> {

@@ -87,6 +87,10 @@ impl TensorOperands {
     /// A refusal of these operands. One of their shapes or types is laid to the first.
     pub fn blame(&self, refusal: Refusal) -> JobError {
         match (self, &refusal) {
+            // An index along several axes is no path.
+            (_, Refusal::NonFiniteInput { element, .. }) => {
+                JobError { param: (!element.contains(',')).then(|| element.clone()), ..refusal.into() }
+            }
             (Self::Gemm(_), Refusal::ShapeMismatch(_) | Refusal::UnsupportedDtype(_)) => {
                 JobError::from(refusal).with_param("a")
             }
