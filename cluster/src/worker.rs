@@ -30,8 +30,13 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A larger outcome is only announced.
 const MAX_SENT_OUTCOME_BYTES: usize = 128 << 10;
 /// These would be the same on any node. After any other error the job may go elsewhere.
-const FINAL_CODES: [ErrorCode; 4] =
-    [ErrorCode::NonFinite, ErrorCode::ContextLengthExceeded, ErrorCode::Invalid, ErrorCode::Cancelled];
+const FINAL_CODES: [ErrorCode; 5] = [
+    ErrorCode::NonFinite,
+    ErrorCode::Saturated,
+    ErrorCode::ContextLengthExceeded,
+    ErrorCode::Invalid,
+    ErrorCode::Cancelled,
+];
 
 pub(crate) struct RemoteWorker {
     context: Arc<NodeContext>,

@@ -76,6 +76,9 @@ fn verdict_on(
 }
 
 fn variants_by_speed(fabric: &mut dyn Fabric, state: Option<&StateStore>) -> Vec<usize> {
+    if !fabric.variants_need_timing() {
+        return (0..fabric.variants()).collect();
+    }
     let key = race_key(fabric);
     if let Some(stored) = state.and_then(|state| state.get("variants", &key)) {
         return stored;

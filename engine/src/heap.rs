@@ -5,6 +5,7 @@
 /// `malloc_trim` cannot reach the end of another thread's heap. glibc gives that back when it passes a threshold,
 /// which it raises up to 64 MiB for each heap as large blocks are freed, unless the threshold has been set.
 pub(crate) fn trim() {
+    joulemux_util::buffers::release();
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
         /// A smaller block, such as the logits of a batch, is reused without faulting its pages in again.

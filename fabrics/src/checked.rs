@@ -57,6 +57,10 @@ impl Fabric for Checked {
         self.fabric.variants()
     }
 
+    fn variants_need_timing(&self) -> bool {
+        self.fabric.variants_need_timing()
+    }
+
     fn select_variant(&mut self, variant: usize) {
         self.fabric.select_variant(variant);
     }

@@ -114,6 +114,11 @@ impl Fabric for Cpu {
         self.isas.len()
     }
 
+    /// On a busy machine, timing would choose a slower instruction set, and that choice is stored.
+    fn variants_need_timing(&self) -> bool {
+        false
+    }
+
     fn select_variant(&mut self, variant: usize) {
         let isa = self.isas[variant];
         let threads = self.thread_counts()[0];

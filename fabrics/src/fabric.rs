@@ -30,6 +30,11 @@ pub trait Fabric {
         1
     }
 
+    /// Whether only timing them can tell which of those sets is the quickest. Otherwise the earlier is.
+    fn variants_need_timing(&self) -> bool {
+        true
+    }
+
     /// Changes the set of kernels, and with it [`Fabric::info`]. Nothing that the fabric made may be alive.
     fn select_variant(&mut self, _variant: usize) {}
 

@@ -1,6 +1,8 @@
 //! Running a checked GEMM or softmax on any fabric.
 
+use bytemuck::Pod;
 use joulemux_kernels::{Arithmetic, GemmShape, Matrix, Tensor, TensorPlan, TensorWork, Values};
+use joulemux_util::buffers;
 
 use crate::{Fabric, FabricError, Kernel, RunError};
 
@@ -48,7 +50,7 @@ impl TensorRun {
         plan: &TensorPlan<'_>,
         max_rows: usize,
     ) -> Result<Option<Tensor>, RunError> {
-        // The only version that has kernels.
+        // Both versions define these alike.
         let (Arithmetic::V1 | Arithmetic::V2) = plan.arithmetic();
         let Self { packed, rows_done, ints, floats } = self;
         let values = match plan.work() {
@@ -85,7 +87,7 @@ struct NextRows<'a, Input> {
 }
 
 impl<Input> NextRows<'_, Input> {
-    fn run<Output: Clone + Default>(
+    fn run<Output: Pod>(
         self,
         kernel: &mut Option<Box<dyn Kernel<Input, Output>>>,
         out: &mut Vec<Output>,
@@ -93,7 +95,7 @@ impl<Input> NextRows<'_, Input> {
     ) -> Result<Option<Vec<Output>>, FabricError> {
         let GemmShape { batch, m, k, n } = self.shape;
         if *self.rows_done == 0 {
-            *out = vec![Output::default(); batch * m * n];
+            *out = buffers::take(batch * m * n);
         }
         let last = self.rows_done.saturating_add(self.max_rows).min(batch * m);
         while *self.rows_done < last {

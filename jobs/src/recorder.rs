@@ -106,7 +106,7 @@ impl<'a> JobRecorder<'a> {
             }
             Err(error) if !self.registry.has_receipt(&metadata.id)? => {
                 // Only a fabric finds an overflow, so the receipt may be another machine's.
-                if error.code != ErrorCode::NonFinite || self.registry.receipt(&metadata.id, None)?.is_none() {
+                if !error.code.is_overflow() || self.registry.receipt(&metadata.id, None)?.is_none() {
                     return Err(if self.handle.is_interrupted() { stopping() } else { error.clone() });
                 }
                 Err(error.clone())

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use joulemux_util::buffers;
 use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
@@ -56,6 +57,16 @@ struct SharedValues {
     values: Values,
     /// Remembered, so that a weight that many jobs use is scanned once.
     is_finite: OnceLock<bool>,
+}
+
+impl Drop for SharedValues {
+    fn drop(&mut self) {
+        match &mut self.values {
+            Values::Int8(_) => {}
+            Values::Int32(values) => buffers::give_back(std::mem::take(values)),
+            Values::Float32(values) => buffers::give_back(std::mem::take(values)),
+        }
+    }
 }
 
 impl Tensor {

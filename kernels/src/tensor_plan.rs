@@ -106,7 +106,9 @@ impl<'a> TensorPlan<'a> {
             return Err(Refusal::AccumulatorBound(detail));
         }
         check_size("x", x.bytes().len(), x.shape())?;
-        check_floats("x", &x, |value| value < f32::INFINITY, "softmax takes finite values, and -inf as a mask")?;
+        if !x.is_finite() {
+            check_floats("x", &x, |value| value < f32::INFINITY, "softmax takes finite values, and -inf as a mask")?;
+        }
         Ok(Self {
             arithmetic: Arithmetic::CURRENT,
             output_shape: x.shape().to_vec(),

@@ -58,6 +58,13 @@ pub enum ErrorCode {
     Unknown,
 }
 
+impl ErrorCode {
+    /// Whether computing can find it, so that a sound fabric always does and a faulty one may.
+    pub fn is_overflow(self) -> bool {
+        matches!(self, Self::NonFinite | Self::Saturated)
+    }
+}
+
 impl fmt::Display for ErrorCode {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(formatter)

@@ -1,5 +1,6 @@
 //! Small helpers that several crates share. Nothing here knows of jobs, devices or receipts.
 
+pub mod buffers;
 pub mod fs;
 mod lru;
 mod memory;

@@ -103,7 +103,7 @@ pub(super) fn check_or_replace<C: Computation>(
     let mut answer = match (computed, execution.spent.last_used().cloned()) {
         (Ok(answer), _) => answer,
         // A flipped bit can look like an overflow. If the reference finds none, the fabric is wrong.
-        (Err(error), Some(author)) if error.code == ErrorCode::NonFinite && author.id != REFERENCE => {
+        (Err(error), Some(author)) if error.code.is_overflow() && author.id != REFERENCE => {
             let answer = redo_on(execution, REFERENCE)?;
             execution.machine.totals.add_mismatch();
             health::quarantine(execution.machine, &author, WrongResult::against_reference(&execution.job_id));
@@ -300,7 +300,7 @@ impl ResultToCheck {
                 match placed.and_then(|placement| tensor::run_with_failover(task, execution, &rules, placement)) {
                     Ok(answer) => Ok(answer.digest == *digest),
                     // The first fabric found no overflow.
-                    Err(error) if error.code == ErrorCode::NonFinite => Ok(false),
+                    Err(error) if error.code.is_overflow() => Ok(false),
                     Err(_) if execution.found_wrong.iter().any(|wrong| wrong == id) => Ok(false),
                     Err(error) => Err(error),
                 }
@@ -308,7 +308,10 @@ impl ResultToCheck {
             CheckWork::Generation(served, transcript) => {
                 let mut driver = recomputing(served, transcript)?;
                 let placement = driver.pricing(router.failures).place_first(&router, RoutingContext::default())?;
-                driver.run_with_failover(execution, &rules, placement)?;
+                match driver.run_with_failover(execution, &rules, placement) {
+                    Err(error) if error.code.is_overflow() => return Ok(false),
+                    result => result?,
+                }
                 match driver.generation.lock().compare() {
                     // The logits are the same, and the host makes the rest from them, so no device is to blame.
                     Err(divergence @ (Divergence::Ending | Divergence::Text)) => {

@@ -87,6 +87,8 @@ impl TensorStore {
         let _lease = TensorLease::new(self.index(owner), &[name], added_bytes, self.limits.stored_bytes)?;
         let _disk = self.disk.reserve(size_bytes, DiskUse::Upload).map_err(disk_full)?;
         let entry = self.write(owner, name, &tensor).map_err(not_stored)?;
+        // A job usually follows, and need not read and hash it again.
+        self.remember(owner, name, tensor);
         Ok(UploadedTensor { tensor: entry.describe(name, self.limits.tensor_lifetime()), warnings })
     }
 
@@ -162,10 +164,14 @@ impl TensorStore {
             self.renew(owner, name)?;
             return Ok(operand);
         }
-        let operand = Operand::new(self.tensor(caller, name)?, Some(name));
+        Ok(self.remember(owner, name, self.tensor(caller, name)?))
+    }
+
+    fn remember(&self, owner: Owner, name: TensorRef, tensor: Tensor) -> Arc<Operand> {
+        let operand = Operand::new(tensor, Some(name));
         let size_bytes = CACHE_ENTRY_BYTES + operand.memory_bytes();
         self.cache.lock().unwrap().insert((owner, name), Arc::clone(&operand), size_bytes);
-        Ok(operand)
+        operand
     }
 
     /// The tensor, from its file.

@@ -76,11 +76,16 @@ impl Element {
         fn each<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = [u8; N]> + Clone {
             bytes.as_chunks().0.iter().copied()
         }
+        fn copied<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {
+            let mut values = joulemux_util::buffers::take(bytes.len() / size_of::<T>());
+            bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes);
+            values
+        }
         self.check_length(&shape, bytes.len())?;
         match self.code {
-            "i1" => Ok(Tensor::new(shape, Values::Int8(bytemuck::pod_collect_to_vec(bytes)))?),
-            "i4" => Ok(Tensor::new(shape, Values::Int32(bytemuck::pod_collect_to_vec(bytes)))?),
-            "f4" => Ok(Tensor::new(shape, Values::Float32(bytemuck::pod_collect_to_vec(bytes)))?),
+            "i1" => Ok(Tensor::new(shape, Values::Int8(copied(bytes)))?),
+            "i4" => Ok(Tensor::new(shape, Values::Int32(copied(bytes)))?),
+            "f4" => Ok(Tensor::new(shape, Values::Float32(copied(bytes)))?),
             "i2" => self.convert(shape, each(bytes).map(i16::from_le_bytes).map(f64::from), warnings),
             "u1" => self.convert(shape, each(bytes).map(u8::from_le_bytes).map(f64::from), warnings),
             "u2" => self.convert(shape, each(bytes).map(u16::from_le_bytes).map(f64::from), warnings),
