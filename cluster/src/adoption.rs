@@ -111,6 +111,7 @@ impl Adopter {
         };
         self.jobs.check_adoptable(&orphan(&record, &json))?;
         record.was_adopted = true;
+        record.is_only_claimed = true;
         let earlier_owner = std::mem::replace(&mut record.owner, network.name.clone());
         if !ownership.update(&mut record).map_err(unavailable)? {
             return Ok(false);
@@ -121,6 +122,9 @@ impl Adopter {
             let _ = ownership.update(&mut record);
             return Err(error);
         }
+        record.is_only_claimed = false;
+        // If this fails, the job's first attempt here says the same.
+        let _ = ownership.update(&mut record);
         Ok(true)
     }
 }

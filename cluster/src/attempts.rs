@@ -87,6 +87,11 @@ impl AttemptHistory {
         self.attempts.iter().filter(|attempt| attempt.ending == AttemptEnding::Lost)
     }
 
+    /// Whether any attempt did not give the result. Even one that was declined may be delivered again.
+    pub(crate) fn has_unchosen(&self) -> bool {
+        self.attempts.iter().any(|attempt| attempt.ending != AttemptEnding::Chosen)
+    }
+
     /// For a later attempt's receipt. An error's own words may quote the caller's data, or name a host.
     pub(crate) fn failures(&self) -> Vec<FabricFailure> {
         let failures = self.attempts.iter().map(|attempt| {

@@ -35,8 +35,13 @@ fn remove(context: &NodeContext, jobs: &dyn LocalJobs, leftover: &Leftover) -> R
             match context.ownership.read(job_id)? {
                 // A job that has had two owners keeps its row until it expires, so that both give the same answer.
                 Some(record) if record.was_adopted => {}
-                _ if *has_rivals => context.results.replace_with_tombstone(job_id)?,
-                _ => context.results.remove(job_id)?,
+                // While the record stands, another node may adopt the job, and must then find its result.
+                Some(_) => {
+                    context.ownership.release(job_id);
+                    return Ok(Removal::TooEarly);
+                }
+                None if *has_rivals => context.results.replace_with_tombstone(job_id)?,
+                None => context.results.remove(job_id)?,
             }
         }
         Leftover::Inputs { job_id } => {

@@ -320,7 +320,12 @@ impl<'a> Coordinator<'a> {
 
     fn run_here(mut self, request: &JobRequest, decision: Option<Decision>) -> Result<Coordinated<'a>, ExecuteError> {
         let name = &self.context.network.name;
-        let has_rivals = self.ownership.is_some() || !self.history.is_empty();
+        let rivals = match &self.ownership {
+            _ if !self.history.is_empty() => Rivals::Known,
+            Some(record) if record.was_adopted => Rivals::Known,
+            Some(_) => Rivals::Possible,
+            None => Rivals::None,
+        };
         let failures = self.history.failures();
         let fabric = decision.as_ref().map_or("*", |decision| &decision.fabric);
         let attempt = self.begin(name, format!("{name}/{fabric}"))?;
@@ -328,7 +333,7 @@ impl<'a> Coordinator<'a> {
         self.history.end_last(AttemptEnding::Chosen);
         let start =
             AttemptStart { decision: decision.and_then(|decision| binding_decision(request, decision)), failures };
-        Ok(Coordinated::RunHere(Box::new(LocalAttempt { coordinator: self, attempt, has_rivals }), start))
+        Ok(Coordinated::RunHere(Box::new(LocalAttempt { coordinator: self, attempt, rivals }), start))
     }
 
     /// Makes a committed outcome the job's answer.
@@ -357,7 +362,7 @@ impl<'a> Coordinator<'a> {
             tracing::warn!(%error, "cannot log which attempt gave a job's result");
         }
         if self.may_have_committed {
-            let has_rivals = self.history.lost().next().is_some();
+            let has_rivals = self.history.has_unchosen();
             leftovers.add(Leftover::Result { caller: self.caller.clone(), job_id: self.job_id.clone(), has_rivals });
         }
     }
@@ -388,8 +393,17 @@ fn binding_decision(request: &JobRequest, decision: Decision) -> Option<Box<Deci
 pub(crate) struct LocalAttempt<'a> {
     coordinator: Coordinator<'a>,
     pub(crate) attempt: Attempt,
-    /// Whether another attempt, or another owner, may have a result too.
-    has_rivals: bool,
+    rivals: Rivals,
+}
+
+/// Who else may have a result of the job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rivals {
+    None,
+    /// A node that adopts it, should this one fall silent.
+    Possible,
+    /// An earlier attempt, or an earlier owner.
+    Known,
 }
 
 impl LocalAttempt<'_> {
@@ -400,12 +414,13 @@ impl LocalAttempt<'_> {
 
     /// Offers the attempt's signed result as the job's, and returns the one that stands.
     pub(crate) fn commit(self, result: Result<JobResponse, JobError>) -> Result<SignedJob, JobError> {
-        let Self { mut coordinator, attempt, has_rivals } = self;
-        let results = &coordinator.context.results;
+        let Self { mut coordinator, attempt, rivals } = self;
+        let NodeContext { network, results, .. } = coordinator.context;
         let own = AttemptResult { attempt, caller: coordinator.caller.clone(), result, tokens: Vec::new() };
         // What the service's stopping cut short is no result.
-        if has_rivals && !coordinator.cancel.is_interrupted() {
-            let committed = results.commit(&coordinator.job_id, &own);
+        if rivals != Rivals::None && !coordinator.cancel.is_interrupted() {
+            let commit = || results.commit(&coordinator.job_id, &own);
+            let committed = if rivals == Rivals::Known { network.retry_through_election(commit) } else { commit() };
             results.discard_output(&own);
             // Without the broker this result stands.
             if let Ok(Commit::Lost { winner, .. }) = committed

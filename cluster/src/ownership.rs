@@ -31,6 +31,9 @@ pub(crate) struct Ownership {
     pub(crate) last_attempt: Option<SettledAttempt>,
     /// The record of such a job outlives it, to tell its earlier owners not to run it.
     pub(crate) was_adopted: bool,
+    /// Its owner has claimed it, and may not have it on disk. So an earlier owner must not delete its own copy.
+    #[serde(default)]
+    pub(crate) is_only_claimed: bool,
     pub(crate) has_ended: bool,
     /// At which it was last seen.
     #[serde(skip)]
@@ -97,6 +100,7 @@ impl OwnershipTable {
             summary: job.summary.clone(),
             last_attempt: None,
             was_adopted: false,
+            is_only_claimed: false,
             has_ended: false,
             revision: 0,
         };
@@ -129,23 +133,26 @@ impl OwnershipTable {
             return Ok(Err(HandedOver));
         }
         record.owner.clone_from(&self.network.name);
+        record.is_only_claimed = false;
         Ok(if self.update(&mut record)? { Ok(Some(record)) } else { Err(HandedOver) })
     }
 
     /// Whether another node has finished the job, or is there to finish it.
     pub(crate) fn is_taken_over(&self, record: &Ownership) -> bool {
-        record.owner != self.network.name && (record.has_ended || self.network.registry.is_live(&record.owner))
+        let will_finish = !record.is_only_claimed && self.network.registry.is_live(&record.owner);
+        record.owner != self.network.name && (record.has_ended || will_finish)
     }
 
     /// Records the attempt that is about to begin, so that a later owner can wait for it and number the next.
     pub(crate) fn record_attempt(&self, record: &mut Ownership, attempt: &SettledAttempt) -> Result<(), HandedOver> {
         record.last_attempt = Some(attempt.clone());
+        record.is_only_claimed = false;
         if self.update(record) != Ok(false) {
             return Ok(());
         }
         // A write of this node's own may have landed after it was given up.
         if let Some(current) = self.acquire(record.job_id())? {
-            *record = Ownership { last_attempt: Some(attempt.clone()), ..current };
+            *record = Ownership { last_attempt: Some(attempt.clone()), is_only_claimed: false, ..current };
             // The attempt can do without its record.
             let _ = self.update(record);
         }
