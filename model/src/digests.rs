@@ -11,10 +11,10 @@ pub type SignedDigests = BTreeMap<String, Option<String>>;
 /// The SHA-256, in hex, of everything that decides a model's answers. A file that is absent has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Digests {
-    /// Of `model.safetensors`, or of what `sha256sum` prints for the shards in the order of their
-    /// names. For a synthetic model, of its seed.
+    /// Of `model.safetensors` or the GGUF file, or of what `sha256sum` prints for the shards or parts in the order of
+    /// their names. For a synthetic model, of its seed.
     pub weights: String,
-    /// Of `config.json`; for a synthetic model, of its shape.
+    /// Of `config.json`, or of a GGUF file's header; for a synthetic model, of its shape.
     pub config: String,
     /// Of `generation_config.json`.
     pub generation_config: Option<String>,

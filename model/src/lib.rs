@@ -18,11 +18,13 @@ mod detokenizer;
 mod digests;
 mod error;
 mod files;
+mod gguf;
 mod hub;
 mod model;
 mod progress;
 mod shards;
 mod synthetic;
+mod tensor;
 mod tokenizer;
 
 pub use chat::{DATE_SWITCH, Message};

@@ -33,7 +33,7 @@ pub(crate) fn refuse_adapter(folder: &Path) -> Result<(), Error> {
 
 pub(crate) fn no_weights(model: &str) -> Error {
     Error::NotFound(format!(
-        "the model {model} has neither {SINGLE_FILE} nor {INDEX_FILE}; GGUF, ONNX and pickled weights are not read"
+        "the model {model} has neither {SINGLE_FILE} nor {INDEX_FILE}; ONNX and pickled weights are not read"
     ))
 }
 

@@ -17,6 +17,7 @@ use serde_json::{Map, Value};
 use crate::Error;
 use crate::digests::{LoaderVersion, sha256_hex};
 use crate::files::SmallFile;
+use crate::gguf::Metadata;
 use crate::tokenizer::{ControlMasker, ControlTokens, NamedTokens, SpecialTokens};
 
 /// The switch that gives `strftime_now` another day than today, as `2025-01-31`. Templates do not see it.
@@ -88,6 +89,11 @@ impl ChatTemplate {
             None => inline.and_then(Value::as_str).map(String::from),
         };
         Ok(source.map(|source| Self { source, named_tokens: named_tokens.clone(), loader }))
+    }
+
+    pub(crate) fn from_gguf(metadata: &Metadata, named_tokens: NamedTokens) -> Result<Option<Self>, Error> {
+        let source = metadata.text("tokenizer.chat_template")?.filter(|source| !source.is_empty());
+        Ok(source.map(|source| Self { source: source.into(), named_tokens, loader: LoaderVersion::Current }))
     }
 
     pub(crate) fn digest(&self) -> String {

@@ -8,7 +8,12 @@ use crate::Error;
 
 /// The setting's value times `scale`, rounded down, which must lie in `range`.
 pub(super) fn scaled(name: &str, number: &RawValue, scale: i128, range: RangeInclusive<i128>) -> Result<i128, Error> {
-    let value = scaled_decimal(number.get(), scale).filter(|value| range.contains(value));
+    scaled_text(name, number.get(), scale, range)
+}
+
+/// As [`scaled`], for a number that is written as JSON would have it.
+pub(super) fn scaled_text(name: &str, number: &str, scale: i128, range: RangeInclusive<i128>) -> Result<i128, Error> {
+    let value = scaled_decimal(number, scale).filter(|value| range.contains(value));
     value.ok_or_else(|| Error::Unsupported(format!("the model's {name} of {number} is out of range")))
 }
 

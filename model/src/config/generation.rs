@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use joulemux_kernels::Sampler;
+use joulemux_kernels::{Refusal, Sampler};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -31,7 +31,7 @@ const UNAPPLIED: [(&str, f64); 16] = [
     ("stop_strings", 0.0),
 ];
 
-/// What a model's `generation_config.json` says of sampling, in the ranges that [`Sampler::new`] takes.
+/// What a model's `generation_config.json` or GGUF metadata says of sampling, in the ranges that [`Sampler::new`] takes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SamplingDefaults {
     /// 0 if the file turns sampling off.
@@ -52,13 +52,30 @@ pub(crate) struct GenerationConfig {
     pub(crate) digest: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct GenerationJson {
-    eos_token_id: Option<TokenIds>,
-    do_sample: Option<bool>,
-    temperature: Option<f64>,
-    top_k: Option<f64>,
-    top_p: Option<f64>,
+#[derive(Default, Deserialize)]
+pub(super) struct GenerationJson {
+    pub(super) eos_token_id: Option<TokenIds>,
+    pub(super) do_sample: Option<bool>,
+    pub(super) temperature: Option<f64>,
+    pub(super) top_k: Option<f64>,
+    pub(super) top_p: Option<f64>,
+}
+
+impl GenerationJson {
+    pub(super) fn sampling_defaults(&self, unapplied: Vec<String>) -> Result<SamplingDefaults, Refusal> {
+        // A temperature below the sampler's least is how some models ask for greedy decoding.
+        let is_greedy = self.do_sample == Some(false)
+            || self.temperature.is_some_and(|temperature| (0.0..1.0 / 256.0).contains(&temperature));
+        let temperature = if is_greedy { Some(0.0) } else { self.temperature };
+        Sampler::new(temperature.unwrap_or(1.0), 0, 1.0, 0)?;
+        Ok(SamplingDefaults {
+            temperature,
+            // The cast turns -1, which also means "all", into 0.
+            top_k: self.top_k.map(|count| count as u32),
+            top_p: self.top_p.map(|share| share.clamp(1.0 / 65_536.0, 1.0)),
+            unapplied,
+        })
+    }
 }
 
 impl GenerationConfig {
@@ -72,18 +89,8 @@ impl GenerationConfig {
 
     fn parse(file: &SmallFile) -> Result<Self, Error> {
         let json: GenerationJson = file.json()?;
-        // A temperature below the sampler's least is how some models ask for greedy decoding.
-        let is_greedy = json.do_sample == Some(false)
-            || json.temperature.is_some_and(|temperature| (0.0..1.0 / 256.0).contains(&temperature));
-        let temperature = if is_greedy { Some(0.0) } else { json.temperature };
-        Sampler::new(temperature.unwrap_or(1.0), 0, 1.0, 0).map_err(|refusal| file.malformed(refusal))?;
-        let sampling_defaults = SamplingDefaults {
-            temperature,
-            // The cast turns -1, which also means "all", into 0.
-            top_k: json.top_k.map(|count| count as u32),
-            top_p: json.top_p.map(|share| share.clamp(1.0 / 65_536.0, 1.0)),
-            unapplied: unapplied(&file.json()?),
-        };
+        let sampling_defaults = json.sampling_defaults(unapplied(&file.json()?));
+        let sampling_defaults = sampling_defaults.map_err(|refusal| file.malformed(refusal))?;
         Ok(Self { end_tokens: json.eos_token_id.map(Vec::from), sampling_defaults, digest: None })
     }
 }

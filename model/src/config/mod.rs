@@ -1,9 +1,12 @@
-//! Reads `config.json`, and refuses by name whatever would make the answers wrong.
+//! Reads `config.json` or a GGUF file's metadata, and refuses by name whatever would make the answers wrong.
 
 mod decimal;
 mod family;
 mod generation;
+mod gguf;
 mod rope;
+
+use std::ops::RangeInclusive;
 
 use joulemux_kernels::decode::Shape;
 use serde::Deserialize;
@@ -20,6 +23,8 @@ use crate::files::SmallFile;
 
 /// The most positions that [`Shape`] allows. A model that offers more is used up to here.
 const MAX_CONTEXT: u64 = 1 << 19;
+/// What a norm allows of its epsilon times its width, in Q48.
+const EPSILON_RANGE: RangeInclusive<i128> = 1 << 32..=1 << 52;
 
 pub(crate) struct ModelConfig {
     pub(crate) family: Family,
@@ -97,7 +102,7 @@ impl ModelConfig {
         shape.check()?;
 
         let epsilon = |width: usize| {
-            let scaled = decimal::scaled("rms_norm_eps", json.rms_norm_eps, (width as i128) << 48, 1 << 32..=1 << 52);
+            let scaled = decimal::scaled("rms_norm_eps", json.rms_norm_eps, (width as i128) << 48, EPSILON_RANGE);
             scaled.map(|epsilon| epsilon as u64)
         };
         Ok(Self {

@@ -1,6 +1,6 @@
 //! The file of converted weights, which is named after the content of its checkpoint.
 //!
-//! It holds each matrix's int8 rows and then its scales, the SHA-256 of the checkpoint, and a
+//! It holds each matrix's rows and then its scales, the SHA-256 of the checkpoint, and a
 //! checksum: the BLAKE3 of all that, with each block of rows replaced by its own BLAKE3. It appears
 //! whole or not at all. It is checked when it is opened, and a block again whenever a fabric reads it.
 
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use joulemux_kernels::ARITHMETIC_VERSION;
-use joulemux_kernels::decode::{Linear, Scale, WeightFormat};
+use joulemux_kernels::decode::{Linear, Scale};
 use joulemux_util::fs::parent_dir;
 use joulemux_util::thread::thread_name;
 use rayon::prelude::*;
@@ -54,14 +54,11 @@ pub(super) fn open(
         })
     })?;
     let files = Arc::new(CacheFiles::new(file, path, checkpoint));
-    let linear = |(spec, (matrix, scales)): (MatrixSpec, _)| {
-        let inputs = spec.inputs;
-        Linear {
-            inputs,
-            format: WeightFormat::Int8,
-            scales,
-            source: Arc::new(CachedWeights { files: Arc::clone(&files), spec, matrix }),
-        }
+    let linear = |(spec, (matrix, scales)): (MatrixSpec, _)| Linear {
+        inputs: spec.inputs,
+        format: spec.format,
+        scales,
+        source: Arc::new(CachedWeights { files: Arc::clone(&files), spec, matrix }),
     };
     Ok(ConvertedWeights { linears: specs.into_iter().zip(matrices).map(linear).collect(), source_sha256 })
 }
@@ -79,7 +76,7 @@ fn check(path: &Path, specs: &[MatrixSpec]) -> io::Result<VerifiedCache> {
     let mut start = 0;
     for spec in specs {
         let matrix = MatrixExtent::hash(&file, start, spec)?;
-        start += (spec.outputs() * spec.inputs) as u64;
+        start += spec.size_bytes();
         let mut scales = vec![Scale { multiplier: 0, shift: 0 }; spec.outputs()];
         file.read_exact_at(cast_slice_mut(&mut scales), start)?;
         start += size_of_val(&scales[..]) as u64;
@@ -127,18 +124,18 @@ fn write_matrices(
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<blake3::Hasher, Error> {
     let mut checksum = blake3::Hasher::new();
-    let total_bytes = specs.iter().map(|spec| (spec.outputs() * spec.inputs) as u64).sum();
+    let total_bytes = specs.iter().map(MatrixSpec::size_bytes).sum();
     let mut done_bytes = 0;
     for spec in specs {
         let mut scales = Vec::new();
         for first in (0..spec.blocks()).step_by(BLOCKS_PER_BATCH) {
             let batch = (first..spec.blocks().min(first + BLOCKS_PER_BATCH)).into_par_iter();
             let blocks: Vec<_> = batch.map(|block| spec.convert(checkpoint, block)).collect::<Result<_, _>>()?;
-            for (values, block_scales) in blocks {
-                append(cast_slice(&values))?;
-                checksum.update(blake3::hash(cast_slice(&values)).as_bytes());
+            for (words, block_scales) in blocks {
+                append(cast_slice(&words))?;
+                checksum.update(blake3::hash(cast_slice(&words)).as_bytes());
                 scales.extend(block_scales);
-                done_bytes += values.len() as u64;
+                done_bytes += size_of_val(&words[..]) as u64;
             }
             progress(Progress { task: "converting the weights", done_bytes, total_bytes });
         }

@@ -1,13 +1,17 @@
-//! Converts the biases of Qwen2 and the head norms of Qwen3.
+//! Converts the biases of Qwen2, the head norms of Qwen3 and the RoPE factors of Llama 3.
 
 use joulemux_kernels::decode::HeadStage;
 use joulemux_kernels::fixed::{bit_length, round_shift};
 use joulemux_kernels::tables::{LOG2_E, ONE};
 
 use super::checkpoint::ModelCheckpoint;
+use super::layout::{LayerTensor, Layout};
 use super::quantize;
 use crate::Error;
 use crate::config::{Family, ModelConfig};
+
+/// What each pair of channels is slowed by, in a GGUF file.
+const ROPE_FACTORS: &str = "rope_freqs.weight";
 
 /// `log2(e) / sqrt(head_dim)` in Q60. The queries absorb it, so that scores are in base 2.
 pub(super) fn score_factor(head_dim: usize) -> i128 {
@@ -18,29 +22,44 @@ pub(super) fn score_factor(head_dim: usize) -> i128 {
 
 pub(super) fn stage(checkpoint: &ModelCheckpoint, config: &ModelConfig, layer: usize) -> Result<HeadStage, Error> {
     let shape = &config.shape;
+    let layout = checkpoint.layout;
     let score_factor = score_factor(config.shape.head_dim);
-    let read = |name: &str, width: usize, factor_q60: i128| {
-        let values = checkpoint.read(&format!("model.layers.{layer}.self_attn.{name}"), &[width], 0..width)?;
+    let read = |name: String, width: usize, factor_q60: i128| {
+        let values = checkpoint.read_vector(&name, width)?;
         Ok::<Vec<i64>, Error>(values.into_iter().map(|value| ((i128::from(value) * factor_q60) >> 60) as i64).collect())
     };
     Ok(match config.family {
         Family::Llama | Family::Mistral => HeadStage::Plain,
         Family::Qwen2 => {
             let biases_q32 = [
-                read("q_proj.bias", shape.query_width(), score_factor)?,
-                read("k_proj.bias", shape.kv_width(), ONE)?,
-                read("v_proj.bias", shape.kv_width(), ONE)?,
+                read(layout.bias(layer, LayerTensor::Query), shape.query_width(), score_factor)?,
+                read(layout.bias(layer, LayerTensor::Key), shape.kv_width(), ONE)?,
+                read(layout.bias(layer, LayerTensor::Value), shape.kv_width(), ONE)?,
             ];
             HeadStage::Biases(biases_q32.into_iter().flatten().map(|bias| round_shift(bias, 16) as i32).collect())
         }
         Family::Qwen3 => {
-            let mut query = read("q_norm.weight", shape.head_dim, score_factor)?;
-            let mut key = read("k_norm.weight", shape.head_dim, ONE)?;
+            let mut query = read(layout.weight(layer, LayerTensor::QueryNorm), shape.head_dim, score_factor)?;
+            let mut key = read(layout.weight(layer, LayerTensor::KeyNorm), shape.head_dim, ONE)?;
             balance(&mut query, &mut key);
             let norm = |gain| quantize::norm(gain, config.head_norm_epsilon);
             HeadStage::Norms { query: norm(&query), key: norm(&key) }
         }
     })
+}
+
+/// The config's steps, over the checkpoint's own factors if it has them.
+pub(super) fn rope_steps(checkpoint: &ModelCheckpoint, config: &ModelConfig) -> Result<Vec<u32>, Error> {
+    if !(checkpoint.layout == Layout::Gguf && config.family == Family::Llama && checkpoint.has(ROPE_FACTORS)) {
+        return Ok(config.rope_steps.clone());
+    }
+    let factors_q32 = checkpoint.read_vector(ROPE_FACTORS, config.rope_steps.len())?;
+    // A step is at most a sixth of a turn, so twice that still fits.
+    if factors_q32.iter().any(|&factor_q32| factor_q32 < 1 << 31) {
+        return Err(Error::Unsupported(format!("the tensor {ROPE_FACTORS} holds a factor below 0.5")));
+    }
+    let slow = |(&step, factor_q32): (&u32, i64)| (((i64::from(step) << 32) + factor_q32 / 2) / factor_q32) as u32;
+    Ok(config.rope_steps.iter().zip(factors_q32).map(slow).collect())
 }
 
 /// Moves powers of two between the gains of queries and keys until they are alike, which changes no

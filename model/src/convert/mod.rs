@@ -4,18 +4,33 @@ mod cache;
 mod cached_weights;
 mod checkpoint;
 mod heads;
+mod layout;
 mod matrices;
 mod quantize;
+mod shard;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use joulemux_kernels::decode::{Attention, Gate, HeadStage, Layer, Norm, Plan, Weights};
+use joulemux_kernels::decode::{Attention, Gate, HeadStage, Layer, Linear, Norm, Plan, Shape, Weights};
 
 use self::cache::ConvertedWeights;
-use self::checkpoint::ModelCheckpoint;
+pub(crate) use self::checkpoint::ModelCheckpoint;
+use self::layout::{LayerTensor, Layout};
+use self::matrices::MatrixSpec;
 use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
-use crate::{Error, Progress, shards};
+use crate::{Error, Progress};
+
+/// What receipts call the weights of a model that is no GGUF file.
+pub(crate) const INT8: &str = "int8";
+
+pub(crate) struct ConvertedModel {
+    pub(crate) plan: Plan,
+    /// The digest of the checkpoint.
+    pub(crate) weights_digest: String,
+    pub(crate) weight_format: String,
+}
 
 /// The parts of a layer that are too small to be cached.
 struct LayerConstants {
@@ -24,34 +39,31 @@ struct LayerConstants {
     feed_forward_norm: Norm,
 }
 
-/// The plan of the model in `folder`, and the digest of its weights.
 pub(crate) fn convert(
-    folder: &Path,
+    checkpoint: ModelCheckpoint,
     config: &ModelConfig,
     loader: LoaderVersion,
     cache_folder: &Path,
     progress: &(dyn Fn(Progress<'_>) + Sync),
-) -> Result<(Plan, String), Error> {
-    let checkpoint = ModelCheckpoint::open(folder)?;
+) -> Result<ConvertedModel, Error> {
     // The small tensors and all shapes come first, so that a checkpoint is refused before the long work.
     let shape = config.shape;
+    let layout = checkpoint.layout;
     let mut constants = Vec::new();
     for layer in 0..shape.layers {
         constants.push(LayerConstants {
-            attention_norm: read_norm(&checkpoint, config, &format!("layers.{layer}.input_layernorm"))?,
+            attention_norm: read_norm(&checkpoint, config, &layout.weight(layer, LayerTensor::AttentionNorm))?,
             head_stage: heads::stage(&checkpoint, config, layer)?,
-            feed_forward_norm: read_norm(&checkpoint, config, &format!("layers.{layer}.post_attention_layernorm"))?,
+            feed_forward_norm: read_norm(&checkpoint, config, &layout.weight(layer, LayerTensor::FeedForwardNorm))?,
         });
     }
-    let final_norm = read_norm(&checkpoint, config, "norm")?;
+    let final_norm = read_norm(&checkpoint, config, layout.final_norm())?;
+    let rope_steps = heads::rope_steps(&checkpoint, config)?;
     let specs = matrices::specs(&checkpoint, config, loader)?;
-    for spec in &specs {
-        spec.check(&checkpoint)?;
-    }
     if loader == LoaderVersion::Current {
         checkpoint.refuse_unused()?;
-        shards::refuse_adapter(folder)?;
     }
+    let weight_format = weight_format(layout, &specs);
 
     let ConvertedWeights { linears, source_sha256 } = cache::open(cache_folder, checkpoint, specs, config, progress)?;
     let mut linears = linears.into_iter();
@@ -59,8 +71,8 @@ pub(crate) fn convert(
     let embedding = next();
     let layer = |LayerConstants { attention_norm, head_stage, feed_forward_norm }| Layer {
         attention_norm,
-        qkv: vec![next()],
-        attention: Attention { head_stage, rope_steps: config.rope_steps.clone(), window: shape.context as u32 },
+        qkv: take_qkv(&shape, &mut next),
+        attention: Attention { head_stage, rope_steps: rope_steps.clone(), window: shape.context as u32 },
         output: next(),
         output_norm: None,
         feed_forward_norm,
@@ -70,11 +82,26 @@ pub(crate) fn convert(
     };
     let layers = constants.into_iter().map(layer).collect();
     let weights = Weights { embedding, layers, final_norm, head: linears.next(), gate: Gate::Silu };
-    Ok((Plan::new(shape, weights)?, hex::encode(source_sha256)))
+    Ok(ConvertedModel { plan: Plan::new(shape, weights)?, weights_digest: hex::encode(source_sha256), weight_format })
+}
+
+/// As many matrices as hold a layer's queries, keys and values.
+fn take_qkv(shape: &Shape, mut next: impl FnMut() -> Linear) -> Vec<Linear> {
+    let mut parts = Vec::new();
+    while parts.iter().map(Linear::outputs).sum::<usize>() < shape.qkv_width() {
+        parts.push(next());
+    }
+    parts
+}
+
+fn weight_format(layout: Layout, specs: &[MatrixSpec]) -> String {
+    if layout == Layout::Safetensors {
+        return INT8.into();
+    }
+    let names: BTreeSet<String> = specs.iter().flat_map(MatrixSpec::tensor_types).map(ToString::to_string).collect();
+    Vec::from_iter(names).join("+")
 }
 
 fn read_norm(checkpoint: &ModelCheckpoint, config: &ModelConfig, name: &str) -> Result<Norm, Error> {
-    let width = config.shape.hidden;
-    let gain = checkpoint.read(&format!("model.{name}.weight"), &[width], 0..width)?;
-    Ok(quantize::norm(&gain, config.norm_epsilon))
+    Ok(quantize::norm(&checkpoint.read_vector(name, config.shape.hidden)?, config.norm_epsilon))
 }

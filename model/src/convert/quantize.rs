@@ -1,7 +1,11 @@
-//! From Q32 weights to the int8 rows and the norm constants of a plan.
+//! From a checkpoint's integers to the rows and the norm constants of a plan.
 
-use joulemux_kernels::decode::{Norm, Scale};
+use std::ops::Range;
+
+use joulemux_kernels::decode::{GROUP_FRACTION_BITS, Norm, Scale, WeightFormat};
 use joulemux_kernels::fixed::{hadamard, pack};
+
+use crate::tensor::Groups;
 
 /// Rotates a Q32 row and rounds it to int8. The scale includes `factor_q60`.
 pub(super) fn row(weights: &mut [i64], factor_q60: i128, out: &mut [i8]) -> Scale {
@@ -20,6 +24,22 @@ pub(super) fn row(weights: &mut [i64], factor_q60: i128, out: &mut [i8]) -> Scal
     let scale = i128::from(step) * factor_q60;
     let dropped = scale.ilog2() as i32 + 1 - 31;
     Scale { multiplier: (scale >> dropped) as i32, shift: 98 - dropped }
+}
+
+/// Packs one row of `groups` with its codes as they are. Its scales and offsets include `factor_q60`, which is below 2.
+pub(super) fn grouped_row(
+    format: WeightFormat,
+    groups: &Groups,
+    weights: Range<usize>,
+    factor_q60: i128,
+    out: &mut [u32],
+) -> Scale {
+    let fold = |values_q24: &[i64]| -> Vec<i64> {
+        let of_row =
+            values_q24.iter().skip(weights.start / format.group_len()).take(weights.len() / format.group_len());
+        of_row.map(|&value| ((i128::from(value) * factor_q60) >> (24 + 60 - GROUP_FRACTION_BITS)) as i64).collect()
+    };
+    format.pack_row(&groups.codes[weights.clone()], &fold(&groups.scales_q24), &fold(&groups.offsets_q24), out)
 }
 
 /// An RMSNorm from its Q32 gain.

@@ -40,14 +40,26 @@ pub(super) struct RemoteFile {
     pub(super) etag: String,
 }
 
+/// What the hub says of one revision.
 #[derive(Deserialize)]
-struct ModelInfo {
+pub(super) struct Listing {
+    sha: Option<String>,
     siblings: Vec<ListedFile>,
 }
 
 #[derive(Deserialize)]
 struct ListedFile {
     rfilename: String,
+}
+
+impl Listing {
+    pub(super) fn commit(&self) -> Option<&str> {
+        self.sha.as_deref().filter(|commit| is_plain(commit))
+    }
+
+    pub(super) fn files(self) -> Vec<String> {
+        self.siblings.into_iter().map(|sibling| sibling.rfilename).collect()
+    }
 }
 
 impl RemoteFile {
@@ -97,10 +109,20 @@ impl<'a> HubClient<'a> {
 
     /// `None` if the hub gives no list of the revision's files.
     fn is_listed(&self, repository: &str, revision: &str, file: &str) -> Option<bool> {
+        Some(self.list(repository, revision).ok()??.files().iter().any(|listed| listed == file))
+    }
+
+    /// `None` if the hub has no such revision.
+    pub(super) fn list(&self, repository: &str, revision: &str) -> Result<Option<Listing>, RequestError> {
         let url = format!("{}/api/models/{repository}/revision/{}", self.hub_url, revision.replace('/', "%2F"));
-        let response = self.follow(Method::GET, &url, 0).ok().filter(|response| response.status() == 200)?;
-        let model: ModelInfo = serde_json::from_slice(&response.into_body().read_to_vec().ok()?).ok()?;
-        Some(model.siblings.iter().any(|sibling| sibling.rfilename == file))
+        let response = self.follow(Method::GET, &url, 0)?;
+        let body = match response.status().as_u16() {
+            200 => response.into_body().read_to_vec().map_err(|error| no_response(&url, &error))?,
+            404 => return Ok(None),
+            _ => return Err(self.refusal(&url, &response)),
+        };
+        let no_list = |_| failed(&url, "the hub's answer lists no files; check HF_ENDPOINT").into();
+        serde_json::from_slice(&body).map(Some).map_err(no_list)
     }
 
     /// The file from `first_byte` on, or all of it if the server will not do that. Returns where the body begins.

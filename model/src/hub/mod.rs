@@ -10,6 +10,7 @@ mod blob;
 mod client;
 mod download;
 mod folders;
+mod gguf;
 mod id;
 mod pin;
 mod retry;
@@ -24,6 +25,7 @@ use serde_json::Value;
 use self::client::{FileLookup, HubClient};
 use self::download::Download;
 pub use self::folders::Folders;
+pub(crate) use self::gguf::{GgufSnapshot, suggest_tags};
 use self::id::ModelId;
 use self::pin::RevisionPin;
 use self::retry::retry;
@@ -53,37 +55,34 @@ struct Repository<'a> {
     progress: &'a dyn Fn(Progress<'_>),
 }
 
+/// Whether a name is `OWNER/NAME:QUANT`.
+pub(crate) fn names_a_gguf_file(name: &str) -> bool {
+    ModelId::parse(name).is_some_and(|id| id.tag.is_some())
+}
+
 impl<'a> HubSnapshot<'a> {
     /// Resolves the commit, and fetches `config.json`.
     pub(crate) fn open(name: &'a str, folders: &'a Folders, progress: &'a dyn Fn(Progress<'_>)) -> Result<Self, Error> {
-        let Some(id) = ModelId::parse(name) else {
-            return Err(Error::NotFound(format!(
-                "the model `{name}` is not a folder, a Hugging Face id (OWNER/NAME or OWNER/NAME@REVISION) \
-                 or a synthetic model (synthetic:tiny)"
-            )));
-        };
-        if folders.hub_cache.as_os_str().as_encoded_bytes().starts_with(b"~") {
-            return Err(Error::malformed(&folders.hub_cache, "`~USER` is not expanded; give the cache's whole path"));
-        }
-        let folder_name = format!("models--{}", id.repository.replace('/', "--"));
-        let pin = if id.names_a_commit() { None } else { Some(RevisionPin::new(folders, &folder_name, id.revision)) };
-        let repository = Repository {
-            name,
-            id,
-            root: folders.hub_cache.join(&folder_name),
-            locks: folders.hub_cache.join(".locks").join(&folder_name),
-            client: HubClient::new(folders),
-            progress,
-        };
+        let snapshot = Self::resolve(name, folders, progress, Repository::latest_commit)?;
+        if snapshot.fetch(CONFIG_FILE)? { Ok(snapshot) } else { Err(snapshot.repository.unknown()) }
+    }
+
+    /// `latest_commit` is asked only if the name neither gives a commit nor is pinned to one.
+    fn resolve(
+        name: &'a str,
+        folders: &'a Folders,
+        progress: &'a dyn Fn(Progress<'_>),
+        latest_commit: impl FnOnce(&Repository<'a>) -> Result<String, Error>,
+    ) -> Result<Self, Error> {
+        let (repository, pin) = Repository::new(name, folders, progress)?;
         let commit = match &pin {
             Some(pin) => match pin.commit()? {
                 Some(commit) => commit,
-                None => repository.latest_commit()?,
+                None => latest_commit(&repository)?,
             },
             None => repository.id.revision.into(),
         };
-        let snapshot = Self { folder: repository.root.join("snapshots").join(&commit), repository, commit, pin };
-        if snapshot.fetch(CONFIG_FILE)? { Ok(snapshot) } else { Err(snapshot.repository.unknown()) }
+        Ok(Self { folder: repository.root.join("snapshots").join(&commit), repository, commit, pin })
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -154,10 +153,11 @@ impl<'a> HubSnapshot<'a> {
         for file in shards::files(&self.folder)? {
             self.require(&file)?;
         }
-        if let Some(pin) = &self.pin {
-            pin.save(&self.commit)?;
-        }
-        Ok(())
+        self.save_pin()
+    }
+
+    fn save_pin(&self) -> Result<(), Error> {
+        self.pin.as_ref().map_or(Ok(()), |pin| pin.save(&self.commit))
     }
 
     fn require(&self, file: &str) -> Result<(), Error> {
@@ -223,12 +223,41 @@ impl<'a> HubSnapshot<'a> {
             let lock = locks.join(format!("{}.lock", remote.etag));
             Download { client, remote: &remote, task, progress }.save(&blob, &lock)?;
         }
-        place_link(&link, &Path::new("../../blobs").join(&remote.etag)).map_err(Error::file(&link))?;
+        let to_root = "../".repeat(2 + file.matches('/').count());
+        place_link(&link, &Path::new(&to_root).join("blobs").join(&remote.etag)).map_err(Error::file(&link))?;
         Ok(true)
     }
 }
 
-impl Repository<'_> {
+impl<'a> Repository<'a> {
+    /// Also returns the pin of the name's revision, unless that is a commit.
+    fn new(
+        name: &'a str,
+        folders: &'a Folders,
+        progress: &'a dyn Fn(Progress<'_>),
+    ) -> Result<(Self, Option<RevisionPin>), Error> {
+        let Some(id) = ModelId::parse(name) else {
+            return Err(Error::NotFound(format!(
+                "the model `{name}` is not a folder, a Hugging Face id (OWNER/NAME, OWNER/NAME:QUANT or \
+                 OWNER/NAME@REVISION), a GGUF file or a synthetic model (synthetic:tiny)"
+            )));
+        };
+        if folders.hub_cache.as_os_str().as_encoded_bytes().starts_with(b"~") {
+            return Err(Error::malformed(&folders.hub_cache, "`~USER` is not expanded; give the cache's whole path"));
+        }
+        let folder_name = format!("models--{}", id.repository.replace('/', "--"));
+        let pin = if id.names_a_commit() { None } else { Some(RevisionPin::new(folders, &folder_name, id.revision)) };
+        let repository = Self {
+            name,
+            id,
+            root: folders.hub_cache.join(&folder_name),
+            locks: folders.hub_cache.join(".locks").join(&folder_name),
+            client: HubClient::new(folders),
+            progress,
+        };
+        Ok((repository, pin))
+    }
+
     fn latest_commit(&self) -> Result<String, Error> {
         match self.look_up(self.id.revision, CONFIG_FILE)? {
             FileLookup::Found(remote) => Ok(remote.commit),

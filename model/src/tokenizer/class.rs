@@ -10,7 +10,7 @@ use super::{NamedTokens, TokenizerFiles};
 use crate::Error;
 use crate::config::{Family, ModelConfig};
 
-const QWEN2_PATTERN: &str =
+pub(super) const QWEN2_PATTERN: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

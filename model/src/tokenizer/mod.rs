@@ -1,8 +1,10 @@
-//! A model's tokenizer, built from its files as transformers' `AutoTokenizer` builds it.
+//! A model's tokenizer, built from its files as transformers' `AutoTokenizer` builds it, or from a GGUF file as
+//! llama.cpp builds it.
 
 mod added;
 mod class;
 mod control;
+mod gguf;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,6 +15,7 @@ use tokenizers::models::ModelWrapper;
 
 use self::class::TokenizerClass;
 pub(crate) use self::control::{ControlMasker, ControlTokens, PLACEHOLDERS, SpecialTokens};
+pub(crate) use self::gguf::GgufTokenizer;
 use crate::Error;
 use crate::config::{Family, ModelConfig};
 use crate::digests::LoaderVersion;

@@ -1,4 +1,7 @@
-//! A model by name: a Hugging Face id, a folder, or a synthetic one.
+//! A model by name: a Hugging Face id, a folder, a GGUF file, or a synthetic one.
+
+mod gguf;
+mod safetensors;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,18 +11,18 @@ use joulemux_kernels::decode::Plan;
 use serde_json::{Map, Value};
 
 use crate::chat::ChatTemplate;
-use crate::config::{GenerationConfig, ModelConfig};
 use crate::digests::LoaderVersion;
-use crate::files::SmallFile;
-use crate::hub::HubSnapshot;
-use crate::tokenizer::{ControlTokens, Tokenizer, TokenizerFiles};
-use crate::{Digests, Error, Folders, Message, Progress, SamplingDefaults, SignedDigests, convert, synthetic};
+use crate::tokenizer::{ControlTokens, Tokenizer};
+use crate::{Digests, Error, Folders, Message, Progress, SamplingDefaults, SignedDigests, convert, hub, synthetic};
 
 /// A decode plan and the text handling around it.
 pub struct Model {
     plan: Arc<Plan>,
+    weight_format: String,
     tokenizer: Tokenizer,
     chat_template: Option<ChatTemplate>,
+    /// What a chat starts with, whether or not its template writes it.
+    chat_start_token: Option<u32>,
     control_tokens: ControlTokens,
     end_tokens: Vec<u32>,
     sampling_defaults: SamplingDefaults,
@@ -27,7 +30,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Finds, downloads and converts as needed. A folder of that name wins over a Hugging Face id.
+    /// Finds, downloads and converts as needed. A file or a folder of that name wins over a Hugging Face id.
     pub fn load(name: &str, folders: &Folders, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<Self, Error> {
         Self::read(name, folders, LoaderVersion::Current, progress)
     }
@@ -44,7 +47,6 @@ impl Model {
         Self::read(name, folders, loader, progress)
     }
 
-    /// Whatever the small files can refuse is refused before any weights are downloaded.
     fn read(
         name: &str,
         folders: &Folders,
@@ -54,60 +56,24 @@ impl Model {
         if let Some(size) = name.strip_prefix("synthetic:") {
             return Self::synthetic(size);
         }
-        let snapshot = if Path::new(name).is_dir() { None } else { Some(HubSnapshot::open(name, folders, progress)?) };
-        let folder = snapshot.as_ref().map_or(Path::new(name), HubSnapshot::folder);
-        let config_file = SmallFile::read(folder, "config.json")?;
-        let config = ModelConfig::parse(&config_file, loader)?;
-
-        if let Some(snapshot) = &snapshot {
-            snapshot.fetch_small_files()?;
-            if loader == LoaderVersion::Current {
-                snapshot.refuse_adapter()?;
-                snapshot.check_small_files()?;
-            }
+        let path = Path::new(name);
+        if path.is_file() {
+            return gguf::load(path, folders, progress);
         }
-        let generation = GenerationConfig::read(folder, &config_file, loader)?;
-        let files = TokenizerFiles::read(folder)?;
-        let (tokenizer, named_tokens) = files.build(&config, loader)?;
-        let chat_template = ChatTemplate::read(folder, &files.settings, &named_tokens, loader)?;
-        let mut end_tokens = generation.end_tokens.unwrap_or_else(|| config.end_tokens.clone());
-        let mut control_tokens = ControlTokens::default();
-        if loader == LoaderVersion::Current {
-            // Fine-tuned models often name the end of a turn in their tokenizer alone.
-            if let Some(id) = named_tokens.get("eos_token").and_then(|name| tokenizer.id(name)) {
-                end_tokens.push(id);
-            }
-            let turns = match &chat_template {
-                Some(template) => template.sample_turns()?,
-                None => String::new(),
-            };
-            control_tokens = ControlTokens::find(&tokenizer, &files.settings, &turns, &end_tokens);
+        if path.is_dir() {
+            gguf::refuse_folder(path)?;
+            return safetensors::load(name, folders, loader, progress);
         }
-
-        if let Some(snapshot) = &snapshot {
-            snapshot.fetch_weights()?;
+        if hub::names_a_gguf_file(name) {
+            return gguf::download(name, folders, progress);
         }
-        let (plan, weights) = convert::convert(folder, &config, loader, &folders.converted, progress)?;
-        let digests = Digests {
-            weights,
-            config: config.digest,
-            generation_config: generation.digest,
-            tokenizer: Some(files.tokenizer.digest()),
-            chat_template: chat_template.as_ref().map(ChatTemplate::digest),
-            tokenizer_config: files.tokenizer_config.as_ref().map(SmallFile::digest),
-            special_tokens_map: files.special_tokens_map.as_ref().map(SmallFile::digest),
-            added_tokens: files.added_tokens.as_ref().map(SmallFile::digest),
-            commit: snapshot.as_ref().map(|snapshot| snapshot.commit().into()),
-        };
-        let sampling_defaults = generation.sampling_defaults;
-        Ok(Self {
-            plan: Arc::new(plan),
-            tokenizer,
-            chat_template,
-            control_tokens,
-            end_tokens,
-            sampling_defaults,
-            digests,
+        if name.ends_with(".gguf") {
+            return Err(Error::NotFound(format!("there is no file {name}; one on the hub is named OWNER/NAME:QUANT")));
+        }
+        // A repository of GGUF files may have some of the small files too.
+        safetensors::load(name, folders, loader, progress).map_err(|error| match error {
+            Error::NotFound(_) | Error::Malformed { .. } => hub::suggest_tags(name, folders).unwrap_or(error),
+            _ => error,
         })
     }
 
@@ -125,8 +91,10 @@ impl Model {
         let (plan, digests) = synthetic::plan(size)?;
         Ok(Self {
             plan: Arc::new(plan),
+            weight_format: convert::INT8.into(),
             tokenizer: Tokenizer::Bytes,
             chat_template: None,
+            chat_start_token: None,
             control_tokens: ControlTokens::default(),
             end_tokens: Vec::new(),
             sampling_defaults: SamplingDefaults::default(),
@@ -134,9 +102,9 @@ impl Model {
         })
     }
 
-    /// What receipts call the form of its weights.
+    /// What receipts call the form of its weights: `int8`, or the types of a GGUF file's matrices, as in `Q4_K+Q6_K`.
     pub fn weight_format(&self) -> &str {
-        "int8"
+        &self.weight_format
     }
 
     /// The decode step.
@@ -181,7 +149,11 @@ impl Model {
     pub fn encode_chat(&self, messages: &[Message], switches: &Map<String, Value>) -> Result<Option<Vec<u32>>, Error> {
         let Some(template) = &self.chat_template else { return Ok(None) };
         let Tokenizer::Trained(tokenizer) = &self.tokenizer else { return Ok(None) };
-        template.encode(tokenizer, &self.control_tokens, messages, switches).map(Some)
+        let mut tokens = template.encode(tokenizer, &self.control_tokens, messages, switches)?;
+        if let Some(start_token) = self.chat_start_token.filter(|start_token| tokens.first() != Some(start_token)) {
+            tokens.insert(0, start_token);
+        }
+        Ok(Some(tokens))
     }
 
     /// The text that some ids add to what came before them.
