@@ -1,10 +1,12 @@
 """The tools that a user would pick instead. Each function returns a trial: one timed run, giving a rate."""
 
+import functools
 import os
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import llama_cpp as lc
@@ -13,11 +15,10 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from to_gguf import q8_0_file
-
 Trial = Callable[[], float]
 THREADS = len(os.sched_getaffinity(0))
 KERNEL_SECONDS = 0.5
+WARM_UP_TOKENS = 32
 RNG = np.random.default_rng(0)
 
 
@@ -97,11 +98,18 @@ def discard_log(_level: int, _text: bytes, _data: object) -> None:
     pass
 
 
-def llama(model: str, context_tokens: int, batch_tokens: int, batches: int) -> Trial:
-    """llama.cpp's Q8_0 in tokens a second, after a context that is not timed and with no sampling."""
-    lc.llama_log_set(discard_log, None)
-    lc.llama_backend_init()
-    weights = lc.llama_model_load_from_file(bytes(q8_0_file(model)), lc.llama_model_default_params())
+lc.llama_log_set(discard_log, None)
+lc.llama_backend_init()
+
+
+@functools.cache
+def load_weights(file: Path) -> Any:
+    return lc.llama_model_load_from_file(bytes(file), lc.llama_model_default_params())
+
+
+def llama(file: Path, context_tokens: int, batch_tokens: int, batches: int) -> Trial:
+    """llama.cpp in tokens a second, after a context that is not timed and with no sampling."""
+    weights = load_weights(file)
 
     def prepare(flash_attention: int) -> Trial:
         params = lc.llama_context_default_params()
@@ -123,7 +131,7 @@ def llama(model: str, context_tokens: int, batch_tokens: int, batches: int) -> T
                 feed(batch_tokens)
             return batch_tokens * batches / (time.perf_counter() - start)
 
-        feed(context_tokens or batch_tokens)
+        feed(context_tokens or min(batch_tokens, WARM_UP_TOKENS))
         return trial
 
     # Flash attention helps some work on a CPU and hurts other work, so the peer gets the better setting.

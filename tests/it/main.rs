@@ -12,6 +12,7 @@ mod counters;
 mod data_folder;
 mod fabrics;
 mod faults;
+mod fixed_point;
 mod golden;
 mod inputs;
 mod layers;

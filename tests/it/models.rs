@@ -2,7 +2,7 @@
 
 #[path = "../../model/tests/it/checkpoint.rs"]
 #[expect(dead_code, reason = "the model crate's tests use the rest")]
-mod checkpoint;
+pub(crate) mod checkpoint;
 #[path = "../../model/tests/it/mock_hub.rs"]
 #[expect(dead_code, reason = "as above")]
 mod mock_hub;

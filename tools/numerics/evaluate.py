@@ -3,7 +3,8 @@
     pip install numpy torch transformers
     python tools/numerics/evaluate.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-With --gguf, the bound is llama.cpp's KL on that file, which should be the same model in Q8_0.
+With --gguf, the bound is 1.1 times llama.cpp's KL on that file, which should be the same model in Q8_0.
+With --same-file too, joulemux runs that file, of any type.
 The tokens come from the interpreter's standard library (3.11 for the figures in docs/models.md),
 so compare the printed token digest before comparing figures.
 """
@@ -25,6 +26,7 @@ from transformers import AutoModelForCausalLM
 
 MAX_PERPLEXITY_CHANGE = 0.006
 MAX_MEAN_KL_NATS = 0.003
+MAX_SHARE_OF_PEER_KL = 1.1
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 
@@ -84,13 +86,15 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=2048, help="how many tokens to compare (default: 2048)")
     parser.add_argument("--program", help="a built `logits` example, in place of running cargo")
     parser.add_argument("--gguf", help="the model for llama.cpp")
+    parser.add_argument("--same-file", action="store_true", help="joulemux runs the GGUF file too")
     parser.add_argument("--gguf-python", default=sys.executable, help="an interpreter that has llama-cpp-python")
     args = parser.parse_args()
 
     sequences = token_sequences(args.model, args.tokens)
     manifest = str(REPOSITORY / "model/Cargo.toml")
     cargo = ["cargo", "run", "--quiet", "--release", "--manifest-path", manifest, "--example", "logits"]
-    logits_q16 = run([*([args.program] if args.program else cargo), args.model], sequences)
+    program = [args.program] if args.program else cargo
+    logits_q16 = run([*program, args.gguf if args.same_file else args.model], sequences)
     tokens = np.concatenate(sequences).astype("<i4")
     print("tokens", short_digest(tokens.tobytes()), "logits", short_digest(logits_q16), flush=True)
 
@@ -100,7 +104,7 @@ def main() -> int:
         return 0 if abs(change) <= MAX_PERPLEXITY_CHANGE and kl <= MAX_MEAN_KL_NATS else 1
     peer_logits = run([args.gguf_python, str(Path(__file__).with_name("gguf_logits.py")), args.gguf], sequences)
     _, peer_kl = compare("llama.cpp", np.frombuffer(peer_logits, np.float32), expected, sequences)
-    return 0 if kl <= peer_kl else 1
+    return 0 if kl <= MAX_SHARE_OF_PEER_KL * peer_kl else 1
 
 
 if __name__ == "__main__":

@@ -3,3 +3,4 @@
 mod attention;
 mod checks;
 mod cpu_attention;
+mod float_step;
