@@ -12,6 +12,7 @@ mod counters;
 mod data_folder;
 mod fabrics;
 mod faults;
+mod gguf;
 mod golden;
 mod inputs;
 mod layers;

@@ -27,7 +27,7 @@ pub struct ReplayFiles<'a> {
     pub transcript: Option<&'a [u8]>,
     /// `.npy` files: the tensors that the request names by `ref`, or without a request the operands in order.
     pub inputs: &'a [Vec<u8>],
-    /// The name or folder of the model, in place of the request's.
+    /// The name, folder or GGUF file of the model, in place of the request's.
     pub model: Option<&'a str>,
 }
 

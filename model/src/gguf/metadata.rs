@@ -1,18 +1,19 @@
 //! A GGUF file's keys and values. A key that is absent is `None`, and one of another type is an error.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gguf_rs_lib::format::{self, MetadataValue};
+use gguf_rs_lib::format::MetadataValue;
 
 use crate::Error;
 
 pub(crate) struct Metadata {
     path: PathBuf,
-    values: format::Metadata,
+    values: BTreeMap<String, MetadataValue>,
 }
 
 impl Metadata {
-    pub(super) fn new(path: &Path, values: format::Metadata) -> Self {
+    pub(super) fn new(path: &Path, values: BTreeMap<String, MetadataValue>) -> Self {
         Self { path: path.into(), values }
     }
 

@@ -29,24 +29,31 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// A plain Llama.
     pub(crate) fn new() -> Self {
+        Self::llama(128, 192)
+    }
+
+    /// The same with other widths. A head has 32 channels.
+    pub(crate) fn llama(hidden: usize, intermediate: usize) -> Self {
         let config = json!({
-            "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 192,
-            "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 40, "max_position_embeddings": 64,
-            "rms_norm_eps": 1e-5, "rope_theta": 500.0, "tie_word_embeddings": false, "eos_token_id": 2,
+            "model_type": "llama", "num_hidden_layers": 2, "hidden_size": hidden, "intermediate_size": intermediate,
+            "num_attention_heads": hidden / 32, "num_key_value_heads": hidden / 64, "vocab_size": 40,
+            "max_position_embeddings": 64, "rms_norm_eps": 1e-5, "rope_theta": 500.0, "tie_word_embeddings": false,
+            "eos_token_id": 2,
         });
-        let mut shapes = vec![("model.embed_tokens".to_owned(), vec![40, 128]), ("lm_head".into(), vec![40, 128])];
-        shapes.push(("model.norm".into(), vec![128]));
+        let mut shapes =
+            vec![("model.embed_tokens".to_owned(), vec![40, hidden]), ("lm_head".into(), vec![40, hidden])];
+        shapes.push(("model.norm".into(), vec![hidden]));
         for layer in 0..2 {
             let parts: [(&str, &[usize]); 9] = [
-                ("input_layernorm", &[128]),
-                ("post_attention_layernorm", &[128]),
-                ("self_attn.q_proj", &[128, 128]),
-                ("self_attn.k_proj", &[64, 128]),
-                ("self_attn.v_proj", &[64, 128]),
-                ("self_attn.o_proj", &[128, 128]),
-                ("mlp.gate_proj", &[192, 128]),
-                ("mlp.up_proj", &[192, 128]),
-                ("mlp.down_proj", &[128, 192]),
+                ("input_layernorm", &[hidden]),
+                ("post_attention_layernorm", &[hidden]),
+                ("self_attn.q_proj", &[hidden, hidden]),
+                ("self_attn.k_proj", &[hidden / 2, hidden]),
+                ("self_attn.v_proj", &[hidden / 2, hidden]),
+                ("self_attn.o_proj", &[hidden, hidden]),
+                ("mlp.gate_proj", &[intermediate, hidden]),
+                ("mlp.up_proj", &[intermediate, hidden]),
+                ("mlp.down_proj", &[hidden, intermediate]),
             ];
             shapes.extend(parts.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape.into())));
         }

@@ -1,9 +1,11 @@
 //! Llama in float64, as its paper describes it. A wrong plan would be wrong on every fabric alike,
 //! so only an independent implementation can show it.
 
+use joulemux_model::Model;
+
 use crate::checkpoint::{Checkpoint, TOKENS, logits};
 
-const HEAD_DIM: usize = 32;
+pub(crate) const HEAD_DIM: usize = 32;
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
@@ -23,9 +25,10 @@ fn float_logits(checkpoint: &Checkpoint) -> Vec<Vec<f64>> {
         let rms = (dot(x, x) / x.len() as f64 + 1e-5).sqrt();
         x.iter().zip(weight(name)).map(|(x, gain)| x / rms * gain).collect::<Vec<_>>()
     };
+    let hidden = weight("model.norm").len();
     let mut caches = [Vec::new(), Vec::new()];
     let step = |(position, &token): (usize, &u32)| {
-        let mut x = weight("model.embed_tokens")[token as usize * 128..][..128].to_vec();
+        let mut x = weight("model.embed_tokens")[token as usize * hidden..][..hidden].to_vec();
         for (layer, cache) in caches.iter_mut().enumerate() {
             let name = |part: &str| format!("model.layers.{layer}.{part}");
             let normed = norm(&name("input_layernorm"), &x);
@@ -70,9 +73,10 @@ fn attend(queries: &[f64], cache: &[(Vec<f64>, Vec<f64>)]) -> Vec<f64> {
     queries.chunks(HEAD_DIM).enumerate().flat_map(head).collect()
 }
 
-fn relative_error(checkpoint: &Checkpoint) -> f64 {
+/// Of a model's logits, from those of the checkpoint's weights in floats.
+pub(crate) fn relative_error(model: &Model, checkpoint: &Checkpoint) -> f64 {
     let expected = float_logits(checkpoint).concat();
-    let actual = logits(&checkpoint.load().unwrap(), &TOKENS).concat();
+    let actual = logits(model, &TOKENS).concat();
     let errors: Vec<f64> =
         actual.iter().zip(&expected).map(|(&actual, expected)| f64::from(actual) / 65_536.0 - expected).collect();
     (dot(&errors, &errors) / dot(&expected, &expected)).sqrt()
@@ -81,10 +85,10 @@ fn relative_error(checkpoint: &Checkpoint) -> f64 {
 #[test]
 fn the_integer_step_is_the_float_model_but_for_int8_rounding() {
     let mut checkpoint = Checkpoint::new();
-    let error = relative_error(&checkpoint);
+    let error = relative_error(&checkpoint.load().unwrap(), &checkpoint);
     assert!(error < 0.05, "{error}");
     // The bound is tight enough to notice a model that is only slightly different.
     checkpoint.config["rope_theta"] = 1000.into();
-    let error = relative_error(&checkpoint);
+    let error = relative_error(&checkpoint.load().unwrap(), &checkpoint);
     assert!(error > 0.1, "{error}");
 }

@@ -6,6 +6,7 @@ mod conversion;
 mod damage;
 mod families;
 mod float_model;
+mod gguf;
 mod hub;
 mod mock_hub;
 mod side_files;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 
 use serde_json::json;
@@ -40,7 +40,7 @@ pub(crate) struct Hub {
     pub(crate) fault: Fault,
     /// Puts `main` at [`OLD_COMMIT`].
     pub(crate) is_behind: bool,
-    /// Lists the files of [`COMMIT`] at `/api/models`.
+    /// Lists a revision's files at `/api/models`.
     pub(crate) lists_files: bool,
     /// A text, and the status and headers that the next request with that text gets instead. Each is used once.
     pub(crate) injected_errors: Arc<Mutex<Vec<(&'static str, &'static str)>>>,
@@ -111,7 +111,8 @@ impl Hub {
         let injected = self.injected_errors.lock().unwrap().extract_if(.., |(text, _)| head.contains(*text)).next();
         let (mut status, mut body) =
             injected.map_or_else(|| self.route(&head, storage_url), |(_, status)| (status.into(), Vec::new()));
-        let last_weights = ["/model.safetensors ", "3-of-00003.safetensors "].iter().any(|name| head.contains(name));
+        let last_weights =
+            ["/model.safetensors ", "3-of-00003.safetensors ", ".gguf "].iter().any(|name| head.contains(name));
         let fault = if last_weights && storage_url.is_none() { self.fault } else { Fault::None };
         let range = head.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
         if let Some(first) = range
@@ -148,14 +149,13 @@ impl Hub {
             return refuse("401 Unauthorized");
         }
         let path: Vec<&str> = head.split(' ').nth(1).unwrap().split('/').collect();
-        if self.lists_files && path[1] == "api" {
-            let names = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().file_name());
-            let siblings: Vec<_> = names.map(|name| json!({"rfilename": name.to_str()})).collect();
-            return ("200 OK".into(), json!({"siblings": siblings}).to_string().into());
-        }
-        let (["", "owner", "name", "resolve", revision, name] | ["", "storage" | "cache", revision, name]) = path[..]
-        else {
-            return refuse("404 Not Found");
+        let (revision, name) = match path[..] {
+            ["", "api", "models", "owner", "name", "revision", revision] if self.lists_files => {
+                (revision, String::new())
+            }
+            ["", "owner", "name", "resolve", revision, ref name @ ..]
+            | ["", "storage" | "cache", revision, ref name @ ..] => (revision, name.join("/")),
+            _ => return refuse("404 Not Found"),
         };
         let (commit, folder) = match revision {
             "main" if self.is_behind => (OLD_COMMIT, &self.old_folder),
@@ -163,7 +163,11 @@ impl Hub {
             "v1" | "refs%2Fpr%2F1" | OLD_COMMIT => (OLD_COMMIT, &self.old_folder),
             _ => return refuse("404 Not Found\r\nX-Error-Code: RevisionNotFound"),
         };
-        let file = match fs::read(folder.join(name)) {
+        if path[1] == "api" {
+            let siblings: Vec<_> = files_under(folder).iter().map(|name| json!({"rfilename": name})).collect();
+            return ("200 OK".into(), json!({"sha": commit, "siblings": siblings}).to_string().into());
+        }
+        let file = match fs::read(folder.join(&name)) {
             Ok(file) if file == b"down" => return refuse(UNAVAILABLE),
             Ok(file) => file,
             Err(_) => return refuse("404 Not Found\r\nX-Error-Code: EntryNotFound"),
@@ -171,7 +175,7 @@ impl Hub {
         let etag: String = Sha256::digest(&file).iter().map(|byte| format!("{byte:02x}")).collect();
         let names = format!("X-Repo-Commit: {commit}\r\nX-Linked-Etag: \"{etag}\"");
         match storage_url {
-            Some(url) if path[1] == "owner" && name.ends_with(".safetensors") => {
+            Some(url) if path[1] == "owner" && (name.ends_with(".safetensors") || name.ends_with(".gguf")) => {
                 refuse(&format!("302 Found\r\nLocation: {url}/storage/{commit}/{name}\r\n{names}"))
             }
             Some(_) if path[1] == "owner" => {
@@ -180,4 +184,13 @@ impl Hub {
             _ => (format!("200 OK\r\n{names}"), file),
         }
     }
+}
+
+/// The paths of the files in a folder and its subfolders, from that folder.
+fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let within = |name: PathBuf| {
+        let path = folder.join(&name);
+        if path.is_dir() { files_under(&path).iter().map(|file| name.join(file)).collect() } else { vec![name] }
+    };
+    fs::read_dir(folder).unwrap().flat_map(|entry| within(entry.unwrap().file_name().into())).collect()
 }

@@ -34,7 +34,7 @@ pub(in crate::cli) struct Args {
     /// A generation's transcript, if the first file is only a receipt
     #[arg(long, value_name = "FILE")]
     transcript: Option<PathBuf>,
-    /// The model's name or folder here [default: the request's]
+    /// The model's name, folder or GGUF file here [default: the request's]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
 }

@@ -74,7 +74,7 @@ pub(in crate::cli) struct CommonArgs {
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct DecodeArgs {
-    /// A Hugging Face id, a folder, or synthetic:tiny, synthetic:135m, synthetic:1b, synthetic:8b
+    /// OWNER/NAME[:QUANT] on Hugging Face, a folder, a GGUF file, or synthetic:tiny, :135m, :1b, :8b
     #[arg(long, value_name = "NAME")]
     model: String,
     prompt: String,

@@ -19,7 +19,7 @@ pub(in crate::cli) struct Args {
     /// Any address but loopback needs --tokens; port 0 picks a free one [default: 127.0.0.1:7878]
     #[arg(long, env = "JOULEMUX_LISTEN", value_name = "ADDRESS")]
     listen: Option<String>,
-    /// Serve this Hugging Face id, folder or synthetic model; may be repeated
+    /// Serve this Hugging Face id (OWNER/NAME[:QUANT]), folder, GGUF file or synthetic model; may be repeated
     #[arg(long = "model", env = "JOULEMUX_MODEL", value_name = "NAME", value_delimiter = ',')]
     models: Vec<String>,
     /// KV memory that each model may keep for later prompts [default: 32, or an eighth of its weights]

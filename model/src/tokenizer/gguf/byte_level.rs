@@ -45,7 +45,7 @@ const PRE_TOKENIZERS: [PreTokenizer; 8] = [
     PreTokenizer { names: &["gpt-2", "olmo", "mpt"], patterns: &[GPT2], is_tiktoken: false },
     PreTokenizer {
         names: &["deepseek-coder"],
-        patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+", r"\p{N}"],
+        patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}&&\S]+", r"\p{N}"],
         is_tiktoken: false,
     },
     PreTokenizer {

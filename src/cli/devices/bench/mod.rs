@@ -57,7 +57,7 @@ enum BenchCommand {
     Softmax { rows: usize, cols: usize },
     /// A model's decode step, and its prefill of 128 tokens
     Decode {
-        /// A Hugging Face id, a folder, or synthetic:tiny, synthetic:135m, synthetic:1b, synthetic:8b
+        /// OWNER/NAME[:QUANT] on Hugging Face, a folder, a GGUF file, or synthetic:tiny, :135m, :1b, :8b
         #[arg(long, value_name = "NAME")]
         model: String,
     },
