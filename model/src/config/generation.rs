@@ -31,7 +31,7 @@ const UNAPPLIED: [(&str, f64); 16] = [
     ("stop_strings", 0.0),
 ];
 
-/// What a model's `generation_config.json` or GGUF metadata says of sampling, in the ranges that [`Sampler::new`] takes.
+/// What `generation_config.json` or GGUF metadata says of sampling, in the ranges that [`Sampler::new`] takes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SamplingDefaults {
     /// 0 if the file turns sampling off.

@@ -25,7 +25,7 @@ struct SourceTensor {
     tensor_type: TensorType,
     /// A constant that its scales absorb.
     factor_q60: i128,
-    /// The head size, if the two channels that RoPE turns together are neighbours. In a plan they are half a head apart.
+    /// The head size, if RoPE turns neighbouring channels together. In a plan they are half a head apart.
     paired_head_dim: Option<usize>,
 }
 

@@ -40,7 +40,7 @@ fn merges(vocabulary: &Vocabulary<'_>, scores: &[f64]) -> Merges {
         let places = name.char_indices().skip(1).map(|(at, _)| at);
         cuts.extend(places.filter(|&at| is_token(&name[..at]) && is_token(&name[at..])).map(|at| (id, at)));
     }
-    // Among equal scores llama.cpp takes the leftmost pair. That is so with runs of spaces, where the left has grown most.
+    // Among equal scores llama.cpp takes the leftmost pair. In a run of spaces, that has the longest left half.
     cuts.sort_unstable_by(|&(id, at), &(other_id, other_at)| {
         let by_score = scores[other_id as usize].total_cmp(&scores[id as usize]);
         by_score.then((Reverse(at), id).cmp(&(Reverse(other_at), other_id)))

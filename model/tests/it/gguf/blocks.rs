@@ -52,8 +52,8 @@ fn to_gguf(checkpoint: &Checkpoint, scratch: &Scratch) -> PathBuf {
     path
 }
 
-/// Wide enough for K-quants, with smaller weights to match. Groups differ in size, so that every bit of a block's scales
-/// is used.
+/// Wide enough for K-quants, with smaller weights to match. Groups differ in size, so that every bit of a block's
+/// scales is used.
 fn uneven_checkpoint() -> Checkpoint {
     let mut checkpoint = Checkpoint::llama(256, 512);
     for (seed, (_, values)) in (0..).zip(checkpoint.tensors.values_mut().filter(|(shape, _)| shape.len() == 2)) {
@@ -91,7 +91,7 @@ fn expected_rows(checkpoint: &Checkpoint) -> Vec<Vec<f64>> {
     all
 }
 
-/// The weights that a row stands for. Rotating a rotated row again gives 64 times the first, which its scale allows for.
+/// The weights that a row stands for. A rotated row's scale allows for the factor of rotating it back.
 fn actual_row(linear: &Linear, row: usize) -> Vec<f64> {
     let integers = linear.format.unpack_weights(&linear.read_rows(row..row + 1).unwrap(), linear.inputs);
     let mut integers: Vec<i64> = integers.into_iter().map(i64::from).collect();

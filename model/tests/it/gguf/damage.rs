@@ -130,7 +130,8 @@ proptest! {
     ) {
         // The tokens take up the middle of the header, and the settings and the tensors its ends.
         let header_bytes = GgufFile::seeded().header().len();
-        let at = if is_near_an_end { (header_bytes - 700 + place.index(1400)) % header_bytes } else { place.index(header_bytes) };
+        let near_an_end = (header_bytes - 700 + place.index(1400)) % header_bytes;
+        let at = if is_near_an_end { near_an_end } else { place.index(header_bytes) };
         let scratch = Scratch::new();
         match scratch.load_bytes(&overwritten(at, &word.to_le_bytes()[..word_bytes])) {
             Ok(model) => prop_assert_eq!(model.plan().shape().layer_weights(), 6 * 256 * 256),
