@@ -25,6 +25,7 @@ pub mod random;
 pub mod reference;
 mod refusal;
 mod sampler;
+mod saturation;
 pub mod tables;
 mod tensor;
 mod tensor_plan;

@@ -1,6 +1,6 @@
 //! Why an input has no result. No refusal depends on the fabric.
 
-use crate::decode::Saturation;
+use crate::saturation::Saturation;
 
 /// An input that the arithmetic does not define a result for.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -13,6 +13,7 @@ mod data_folder;
 mod fabrics;
 mod faults;
 mod fixed_point;
+mod gguf;
 mod golden;
 mod inputs;
 mod layers;

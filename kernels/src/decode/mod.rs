@@ -4,19 +4,18 @@ mod format;
 mod head_stage;
 mod kv;
 mod plan;
-mod saturation;
 mod seeded;
 mod shape;
 mod weights;
 
+pub use crate::saturation::{
+    OUT_OF_RANGE, Q16_LIMIT_BITS, RESIDUAL_LIMIT_BITS, SCORE_LIMIT_BITS, Saturation, WIDE_LIMIT_BITS,
+};
 pub(crate) use format::Planes;
 pub use format::{GROUP_FRACTION_BITS, VALUE_TABLE, WeightFormat};
 pub use head_stage::HeadStage;
 pub use kv::KvRows;
 pub use plan::{Epilogue, Op, Plan};
-pub use saturation::{
-    OUT_OF_RANGE, Q16_LIMIT_BITS, RESIDUAL_LIMIT_BITS, SCORE_LIMIT_BITS, Saturation, WIDE_LIMIT_BITS,
-};
 pub use seeded::{SeededHeads, SeededLayers, seeded_plan, seeded_plan_with};
 pub use shape::Shape;
 pub use weights::{Attention, Gate, Layer, Linear, Norm, Scale, WeightSource, Weights};
