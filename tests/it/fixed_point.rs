@@ -16,12 +16,12 @@ const LOUD_TOKEN: usize = 7;
 const BOUNDS: [(&str, &[(&str, f32)]); 5] = [
     ("a query, key or value", &[("model.layers.0.self_attn.v_proj", 8192.0)]),
     ("an attention score", &[("model.layers.0.self_attn.q_proj", 512.0), ("model.layers.0.self_attn.k_proj", 512.0)]),
-    ("an activation of the feed-forward block", &[("model.layers.0.mlp.gate_proj", 8192.0)]),
+    ("an activation of the feed-forward block", &[("model.layers.0.mlp.gate_proj", 2048.0)]),
     (
         "the residual stream",
         &[
-            ("model.layers.0.mlp.gate_proj", 8.0),
-            ("model.layers.0.mlp.up_proj", 8.0),
+            ("model.layers.0.mlp.gate_proj", 4.0),
+            ("model.layers.0.mlp.up_proj", 4.0),
             ("model.layers.0.mlp.down_proj", 8192.0),
         ],
     ),

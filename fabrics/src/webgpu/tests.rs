@@ -76,7 +76,8 @@ fn a_lost_device_gives_errors_and_no_output() {
     let mut gemm = fabric.gemm_i8(Matrix::new(&[2], 1)).unwrap();
     let mut decoder = fabric.decoder(&model(8)).unwrap();
     let mut product = [0];
-    let mut logits = [0; 8];
+    // And the row's flags.
+    let mut logits = [0; 8 + 1];
     gemm.run(&[3], &mut product).unwrap();
     decoder.step(&token(0), &mut logits).unwrap();
     let logits_before = logits;

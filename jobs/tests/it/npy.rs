@@ -84,7 +84,8 @@ fn a_bad_file_is_refused_with_its_cause() {
 
 #[test]
 fn a_damaged_stored_tensor_is_never_used_and_an_upload_mends_it() {
-    let harness = Harness::new();
+    // Otherwise the job would use the upload's copy in memory.
+    let harness = Harness::with_limits(|limits| limits.tensor_cache_bytes = 0);
     let file = npy(1, "'<f4'", "False", "(1,)", &[0; 4]);
     let job = json!({"op": "softmax", "x": {"ref": upload(&harness, &file)["ref"]}});
     fs::write(&files_in(&harness.folder.path().join("tensors"))[0], npy(1, "'<f4'", "False", "(2,)", &[0; 8])).unwrap();
