@@ -45,7 +45,7 @@ CONFIG = {
 
 def make_weights(rng: np.random.Generator) -> dict[str, Floats]:
     def matrix(rows: int, scale: float = 1) -> Floats:
-        return (scale * rng.standard_normal((rows, WIDTH)) / WIDTH**0.5).astype(np.float32)
+        return np.asarray(scale * rng.standard_normal((rows, WIDTH)) / WIDTH**0.5, np.float32)
 
     weights = {"model.embed_tokens.weight": matrix(VOCABULARY, WIDTH**0.5), "lm_head.weight": matrix(VOCABULARY, 2)}
     for part in "qkvo":
