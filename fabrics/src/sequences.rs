@@ -120,7 +120,8 @@ impl Sequences {
         }
         let mut seen = Vec::new();
         for run in rows.chunk_by(|a, b| a.slot == b.slot && a.position.checked_add(1) == Some(b.position)) {
-            let (first, last) = (run[0], run[run.len() - 1]);
+            let first = run[0];
+            let last = run[run.len() - 1];
             if seen.contains(&first.slot) {
                 return Err(Refusal::Invalid("a slot's rows must be adjacent and in order".into()));
             }

@@ -58,7 +58,8 @@ pub(crate) fn vouches_for(bundle: &BundleJson, response: &JobResponse, trust: &T
     let Some(signed) = JobResponse::new(&receipt, result, Vec::new()) else { return false };
     let expected = JobResponse { warnings: response.warnings.clone(), receipt: response.receipt.clone(), ..signed };
     // The same fields are written as the same bytes.
-    serde_json::to_vec(&expected).ok() == serde_json::to_vec(response).ok()
+    let bytes = |response: &JobResponse| serde_json::to_vec(response).expect("a response is JSON");
+    bytes(&expected) == bytes(response)
 }
 
 /// The lowest is preferred.

@@ -1,7 +1,7 @@
 //! Jobs that outlive their request: the queue, polling, cancelling, retries, quotas and stored tensors.
 //!
 //! [`JobService::run`] shows a job's way. The service decides whether a job may run and what is stored of it, and an
-//! [`Executor`] runs it. This crate knows nothing of HTTP or of other nodes.
+//! [`Executor`] runs it. This crate knows nothing of HTTP, or of how nodes talk to each other.
 //!
 //! An unfinished job is among the active jobs, in memory. A finished one is in the job store, on disk.
 //!

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use joulemux_engine::{Engine, Job, log_error};
+use joulemux_engine::{Engine, Job, PreparedJob, log_error};
 use joulemux_protocol::{ErrorCode, JobError, JobRequest, JobState, JobStatus, JobSummary};
 use joulemux_util::fs::Durability;
-use joulemux_util::spawn_named;
+use joulemux_util::{LruCache, spawn_named};
 
 use crate::active::{DequeuedJob, JobHandle};
 use crate::error::{cancelled, still_running, warn_on_error};
@@ -25,8 +25,12 @@ use crate::store::UnfinishedRow;
 const MAX_STARTS: u32 = 10;
 /// How often a job looks whether the model, memory or disk space that it waits for is there.
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
+/// The memory of generations that wait with their prompts tokenized. Beyond it, the oldest are prepared again.
+const PREPARED_BYTES: u64 = 16 << 20;
+/// Counted for each of those beside its request and its tokens.
+const PREPARED_ENTRY_BYTES: u64 = 2048;
 
-/// A job to be queued. Only its caller's bytes and the seed are stored, and are parsed again when its turn comes.
+/// A job to be queued. Only its caller's bytes and the seed are stored.
 #[derive(Debug)]
 pub struct Submission<'a> {
     /// What `json` and `seed` were parsed to.
@@ -43,6 +47,8 @@ pub struct Submission<'a> {
 pub(crate) struct JobQueue {
     spool: RequestSpool,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    /// By id.
+    prepared: Mutex<LruCache<String, (Job, PreparedJob)>>,
     registry: Arc<JobRegistry>,
     preparer: Preparer,
     engine: Arc<Engine>,
@@ -55,7 +61,8 @@ impl JobQueue {
         preparer: Preparer,
         engine: Arc<Engine>,
     ) -> Self {
-        Self { spool, threads: Mutex::default(), registry, preparer, engine }
+        let prepared = Mutex::new(LruCache::new(PREPARED_BYTES));
+        Self { spool, threads: Mutex::default(), prepared, registry, preparer, engine }
     }
 
     /// Checks a job, and returns once it is durably queued. `accepted_by` is the machine that it is adopted from.
@@ -89,6 +96,7 @@ impl JobQueue {
             }
         }
 
+        job.cancel = handle.cancel.clone();
         let mut prepared = None;
         let mut estimate = self.preparer.estimate(&mut job, &mut prepared)?;
         let mut recorder = JobRecorder::new(&self.registry, tensors, &handle, &job.request, JobMode::Queued);
@@ -96,7 +104,7 @@ impl JobQueue {
         recorder.store_large_result(&mut job.request.task, &mut estimate);
         let lease = self.preparer.lease(&metadata.caller, &estimate)?;
         self.preparer.route(&mut job, &estimate, prepared.as_ref())?;
-        drop(job);
+        self.keep_if_tokenized(job, prepared, request_bytes);
 
         let _disk = tensors.reserve_disk(request_bytes)?;
         let request_checksum = Some(self.spool.write(&metadata.id, json)?);
@@ -113,6 +121,16 @@ impl JobQueue {
         handle.enqueue(entry, lease);
         self.start_ready_jobs();
         Ok(summary)
+    }
+
+    fn keep_if_tokenized(&self, job: Job, prepared: Option<PreparedJob>, request_bytes: u64) {
+        if let Some(prepared) = prepared
+            && let Some(size) = prepared.generation_size()
+        {
+            let token_bytes = 2 * u64::from(size.prompt_tokens) * size_of::<u32>() as u64;
+            let size_bytes = PREPARED_ENTRY_BYTES + request_bytes + token_bytes;
+            self.prepared.lock().unwrap().insert(job.id.clone(), (job, prepared), size_bytes);
+        }
     }
 
     /// Settles each job that the last process left unfinished, or queues it again.
@@ -211,14 +229,20 @@ impl JobQueue {
     fn run(&self, handle: &JobHandle, entry: &QueueEntry) -> Result<(), ExecuteError> {
         let Preparer { executor, tensors, memory, .. } = &self.preparer;
         let metadata = &handle.metadata;
+        let kept = self.prepared.lock().unwrap().remove(&metadata.id);
         executor.check_owned(&metadata.id)?;
         let memory_bytes = entry.request_bytes + entry.estimate.memory_bytes();
         let _memory = retry_while(ErrorCode::Overloaded, handle, || memory.reserve(memory_bytes))?;
-        let mut job = self.read_job(handle, entry)?;
+        let (mut job, mut prepared) = match kept {
+            Some((job, prepared)) => (job, Some(prepared)),
+            None => (self.read_job(handle, entry)?, None),
+        };
         // A full disk would otherwise fail the whole queue, one job after another.
         retry_while(ErrorCode::Unavailable, handle, || self.engine.log().check_writable().map_err(log_error))?;
 
-        let mut prepared = None;
+        if let Some(prepared) = &mut prepared {
+            prepared.restart_clock();
+        }
         let mut estimate = if metadata.has_transcript() {
             // Its model may still be loading, or on a machine that is away.
             retry_while(ErrorCode::Unavailable, handle, || self.preparer.estimate(&mut job, &mut prepared))?

@@ -116,6 +116,7 @@ fn short_jobs_pass_a_long_one_on_the_same_fabric() {
         running.join().unwrap()
     });
     let long_us = sliced["timing"]["run_us"].as_u64().unwrap();
+    assert!(!waits_us.is_empty());
     assert!(waits_us.iter().all(|&wait_us| wait_us < long_us * 3 / 4), "{waits_us:?} beside {long_us}");
     assert_eq!(sliced["output"], service.job(&with(&long, json!({"fabric": "cpu"})))["output"]);
 }

@@ -21,7 +21,7 @@ pub(super) fn check_rule_is_known(version: u32) -> Result<(), String> {
 pub(super) fn check_receipt(receipt: &Receipt, route: &Decision) -> CheckResult {
     let version = receipt.routing_rule_version;
     check_rule_is_known(version)?;
-    require!(route.situation.incumbent.is_none(), "its first decision has an incumbent");
+    require!(route.context.incumbent.is_none(), "its first decision has an incumbent");
     check_decision(receipt, route)?;
     let reroutes = receipt.reroutes.as_deref().unwrap_or_default();
     for Reroute { step, decision } in reroutes {
@@ -53,14 +53,14 @@ fn schedule(receipt: &Receipt) -> &[String] {
 
 fn check_decision(receipt: &Receipt, decision: &Decision) -> Result<(), String> {
     let is_redo = receipt.cross_check.as_ref().is_some_and(|verdict| !verdict.agreed);
-    if let Some(pin) = &decision.situation.pin {
+    if let Some(pin) = &decision.context.pin {
         let starts_schedule = schedule(receipt).first().is_some_and(|first| receipt.policy.names(first, pin));
         // A failed generation's receipt has no schedule.
         let is_scheduled = receipt.op == Op::Decode && (starts_schedule || receipt.error.is_some());
         require!(is_redo || is_scheduled, "its route is pinned to {pin}, but the job is not");
     }
     let has_failed = !receipt.failures.is_empty() || is_redo;
-    require!(has_failed || !decision.situation.after_failure, "it is called a failover, but no fabric failed");
+    require!(has_failed || !decision.context.after_failure, "it is called a failover, but no fabric failed");
     decision.repeat(&receipt.policy, receipt.routing_rule_version)
 }
 

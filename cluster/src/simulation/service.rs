@@ -389,7 +389,7 @@ fn response(id: &str, attempt: &Attempt, execution: usize) -> JobResponse {
             objective: Objective::Energy,
             reason: Reason::Cheapest,
             instead_of_uj: None,
-            situation: RoutingContext::default(),
+            context: RoutingContext::default(),
             candidates: Vec::new(),
         },
         energy: Energy {

@@ -51,7 +51,7 @@ impl Pricing<'_> {
                 arrive: device.quote(&[self.loading(device), moving])?,
             });
         }
-        offer.rent_uj = self.driver.served.load_credit.lock().unwrap().paid_uj(&device.id);
+        offer.load_credit_uj = self.driver.served.load_credit.lock().unwrap().paid_uj(&device.id);
         Some(offer)
     }
 

@@ -98,7 +98,7 @@ impl UnsignedJob {
             receipt.energy = Some(energy);
             warnings.extend(warning);
         }
-        let is_pinned = receipt.policy.pin.is_some() || finished.route.situation.pin.is_some();
+        let is_pinned = receipt.policy.pin.is_some() || finished.route.context.pin.is_some();
         receipt.arithmetic_version = finished.arithmetic.version();
         receipt.fabric = Some(finished.fabric);
         receipt.route = Some(finished.route);

@@ -25,12 +25,14 @@ impl Code {
         let mut code = Self { context: Rc::clone(context), modules: Vec::new(), functions: HashMap::new() };
         context.enter()?;
         for module in modules {
-            let (mut loaded, ptx) = (ptr::null_mut(), c_string(module.ptx()));
+            let mut loaded = ptr::null_mut();
+            let ptx = c_string(module.ptx());
             // SAFETY: `ptx` is a C string, and `loaded` is valid for writing.
             unsafe { call!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast())) }?;
             code.modules.push(loaded);
             for function in module.functions() {
-                let (mut handle, name) = (ptr::null_mut(), c_string(function.name()));
+                let mut handle = ptr::null_mut();
+                let name = c_string(function.name());
                 // SAFETY: the module is loaded, `name` is a C string, and `handle` is valid for writing.
                 unsafe { call!(cuModuleGetFunction(&mut handle, loaded, name.as_ptr())) }?;
                 code.functions.insert(function, handle);
@@ -48,7 +50,8 @@ impl Code {
     pub(super) fn launch(&self, launches: &[Launch]) -> Result<(), FabricError> {
         let stream = self.context.enter()?;
         for Launch { function, blocks, threads, argument, .. } in launches {
-            let (function, mut parameter) = (self.functions[function], argument.as_ptr().cast_mut().cast());
+            let function = self.functions[function];
+            let mut parameter = argument.as_ptr().cast_mut().cast();
             // SAFETY: the kernel has one parameter, of the size of `argument`, which the driver only copies.
             unsafe {
                 call!(cuLaunchKernel(
@@ -72,7 +75,8 @@ impl Code {
     /// Records the launches without running them.
     pub(super) fn capture(&self, launches: &[Launch]) -> Result<Graph, FabricError> {
         let stream = self.context.enter()?;
-        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        let mut graph = ptr::null_mut();
+        let mut executable = ptr::null_mut();
         // SAFETY: the stream is ours, the handles are valid for writing, and `graph` is used only
         // between its making and its destruction.
         unsafe {

@@ -107,7 +107,8 @@ pub(super) fn start() -> Result<Driver, Unavailable> {
         reason: format!("the NVIDIA driver does not start: {error}"),
         fix: "check that `nvidia-smi` works; after a driver upgrade, reboot".into(),
     };
-    let (mut version, mut device_count) = (0, 0);
+    let mut version = 0;
+    let mut device_count = 0;
     // SAFETY: `version` is valid for writing.
     unsafe { call!(cuDriverGetVersion(&mut version)) }.map_err(does_not_start)?;
     if version < MIN_DRIVER_VERSION {
@@ -147,8 +148,10 @@ pub(super) struct Card {
 
 impl Card {
     pub(super) fn describe(ordinal: i32) -> Result<Self, FabricError> {
-        let (mut device, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
-        let (mut name, mut pci_address) = ([0; 256], [0; 32]);
+        let mut device = 0;
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        let mut name = [0; 256];
+        let mut pci_address = [0; 32];
         // SAFETY: each pointer is valid for writing, for the length given with it.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal))?;

@@ -77,7 +77,7 @@ impl Fabric for Webgpu {
         let semantics = Semantics::committed();
         let mut results = vec![0; semantics.result_len()];
         ResidentBuffers::new(&self.device).run(&semantics.job(self.device.target), cast_slice_mut(&mut results))?;
-        let compared = semantics.judge(&results).into_iter();
+        let compared = semantics.compare(&results).into_iter();
         Ok(compared
             .map(|(case, difference)| CaseOutcome { name: case.name.clone(), required: case.required, difference })
             .collect())

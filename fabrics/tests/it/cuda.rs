@@ -211,8 +211,10 @@ fn a_failed_launch_harms_nothing() {
 #[test]
 fn a_failed_graph_launch_harms_nothing() {
     on_simulator("FAIL_LAUNCH=3", || {
-        let (fabric, case) = (first_device().unwrap(), model(SMALL, Vec::new()));
-        let (plan, rows) = (Arc::new(case.plan().unwrap()), case.rows(&[(0, 0, 2, 1)]));
+        let fabric = first_device().unwrap();
+        let case = model(SMALL, Vec::new());
+        let plan = Arc::new(case.plan().unwrap());
+        let rows = case.rows(&[(0, 0, 2, 1)]);
         let mut sequences = Sequences::load(&*fabric, &plan).unwrap();
         let expected = FabricError::Driver("cuGraphLaunch gave CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES".into());
         assert_eq!(sequences.step(&rows), Err(expected.into()));
@@ -225,7 +227,8 @@ fn out_of_memory_returns_every_buffer_and_smaller_work_still_runs() {
     on_simulator("OOM_ABOVE=1000000", || {
         let fabric = first_device().unwrap();
         // This weight fits once, but not beside its packed copy.
-        let (a, b) = (int8s(1, 1024), int8s(1024, 600));
+        let a = int8s(1, 1024);
+        let b = int8s(1024, 600);
         for _ in 0..1000 {
             let result = run_tensor(&*fabric, &TensorPlan::gemm(&a, &b).unwrap());
             assert!(matches!(result, Err(RunError::Fabric(FabricError::OutOfMemory(_)))), "{result:?}");
@@ -243,9 +246,11 @@ fn out_of_memory_returns_every_buffer_and_smaller_work_still_runs() {
 fn timing_on_the_device_gives_the_result_of_a_run() {
     on_each_device(|fabric| {
         // These rows are padded in scratch memory.
-        let (a, b) = (random::int8s(1, 9 * 21), random::int8s(2, 21 * 5));
+        let a = random::int8s(1, 9 * 21);
+        let b = random::int8s(2, 21 * 5);
         let [mut host, mut device] = [&*reference(), fabric].map(|on| on.gemm_i8(Matrix::new(&b, 5)).unwrap());
-        let (mut expected, mut actual) = ([0; 45], [0; 45]);
+        let mut expected = [0; 45];
+        let mut actual = [0; 45];
         assert_eq!(host.time_on_device(&a, &mut expected, 2), Ok(None));
         host.run(&a, &mut expected).unwrap();
         assert!(device.time_on_device(&a, &mut actual, 2).unwrap().is_some());
@@ -266,7 +271,8 @@ fn the_device_time_covers_every_repeat() {
 #[test]
 fn a_device_lost_while_it_is_timed_gives_no_time() {
     on_simulator("LOST_AFTER=3", || {
-        let (mut kernel, mut out) = (first_device().unwrap().softmax(2).unwrap(), [7.0; 2]);
+        let mut kernel = first_device().unwrap().softmax(2).unwrap();
+        let mut out = [7.0; 2];
         assert!(matches!(kernel.time_on_device(&[1.0; 2], &mut out, 3), Err(FabricError::Lost(_))));
         assert_eq!(out, [7.0; 2]);
     });

@@ -20,6 +20,10 @@ fn a_prompt_is_tokenized_once_even_if_it_is_checked_first() {
     assert_eq!(harness.service.jobs("ann", None, None, 9).unwrap().jobs.len(), 1, "a check leaves nothing");
     assert!(!harness.service.run_checked(checked).unwrap().is_repeat);
     assert_eq!(harness.executor.script().preparations, 2);
+
+    let queued = harness.enqueue("ann", &body, None).unwrap();
+    assert_eq!(harness.ended("ann", &queued)["status"], "succeeded");
+    assert_eq!(harness.executor.script().preparations, 3);
 }
 
 #[test]

@@ -172,7 +172,8 @@ fn softmax_segments(cols: usize) -> usize {
 
 fn softmax(rows: usize, cols: usize, RowBuffers { input, scratch, output, .. }: RowBuffers) -> Vec<Launch> {
     if cols > SOFTMAX_MAX_SHORT_COLS {
-        let (blocks, threads) = (rows * softmax_segments(cols), SOFTMAX_SEGMENT_THREADS);
+        let blocks = rows * softmax_segments(cols);
+        let threads = SOFTMAX_SEGMENT_THREADS;
         let addresses = [input, output, scratch, offset(scratch, 8 * blocks)];
         let launch = |function| Launch::new(function, blocks, threads, &addresses, &[rows, cols, threads].map(word));
         return Function::SOFTMAX_LONG.map(launch).into();

@@ -61,7 +61,7 @@ impl Semantics {
     }
 
     /// Each case, with a description of its first wrong result if it has one.
-    pub fn judge(&self, mut results: &[u32]) -> Vec<(&SemanticsCase, Option<String>)> {
+    pub fn compare(&self, mut results: &[u32]) -> Vec<(&SemanticsCase, Option<String>)> {
         assert_eq!(results.len(), self.result_len());
         let mut compared = Vec::new();
         for case in &self.0 {

@@ -123,7 +123,8 @@ impl TensorJson {
     ) -> Result<Arc<Operand>, JobError> {
         let Some(name) = self.stored_ref()? else { return self.inline(warnings) };
         let operand = find(name)?;
-        let (dtype, shape) = (operand.tensor.dtype(), operand.tensor.shape());
+        let dtype = operand.tensor.dtype();
+        let shape = operand.tensor.shape();
         if self.shape.as_ref().is_some_and(|Axes(claimed)| claimed != shape) {
             return Err(JobError::new(
                 ErrorCode::ShapeMismatch,

@@ -194,7 +194,7 @@ impl Simulation<'_> {
         now_ns: f64,
     ) -> Offer {
         let offer = self.devices.offer(device, tasks, now_ns);
-        Offer { rent_uj: self.load_credits[generation.model].paid_uj(&offer.fabric), ..offer }
+        Offer { load_credit_uj: self.load_credits[generation.model].paid_uj(&offer.fabric), ..offer }
     }
 
     /// What `device` must do to hold a generation's weights and its first `positions` KV rows.

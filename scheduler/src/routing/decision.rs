@@ -92,7 +92,7 @@ pub struct Decision {
     pub instead_of_uj: Option<u64>,
     /// The job's state when it was decided.
     #[serde(flatten)]
-    pub situation: RoutingContext,
+    pub context: RoutingContext,
     /// Every fabric, in the order that breaks ties.
     #[schema(min_items = 1)]
     pub candidates: Vec<Candidate>,
@@ -108,8 +108,8 @@ impl Decision {
     #[must_use]
     pub fn made_on(mut self, node: &str) -> Self {
         self.fabric = absolute_id(node, &self.fabric);
-        self.situation.incumbent = self.situation.incumbent.map(|id| absolute_id(node, &id));
-        self.situation.pin = self.situation.pin.map(|pin| absolute_name(node, &pin));
+        self.context.incumbent = self.context.incumbent.map(|id| absolute_id(node, &id));
+        self.context.pin = self.context.pin.map(|pin| absolute_name(node, &pin));
         for candidate in &mut self.candidates {
             candidate.fabric = absolute_id(node, &candidate.fabric);
             for prediction in candidate.prediction.iter_mut().chain(&mut candidate.alternatives) {
@@ -137,7 +137,7 @@ impl Decision {
             ));
         };
         let fabrics = self.candidates.iter().map(Candidate::as_priced).collect::<Result<_, _>>()?;
-        let again = (rule.decide)(fabrics, policy, self.situation.clone())
+        let again = (rule.decide)(fabrics, policy, self.context.clone())
             .map_err(|error| format!("the record has {}, but the rule refuses the job: {error}", self.fabric))?;
 
         check_same("the objective", self.objective, again.objective)?;

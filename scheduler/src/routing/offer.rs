@@ -14,7 +14,7 @@ pub struct Offer {
     /// Work that is ahead of the job there.
     pub queue_us: u64,
     /// The [`LoadCredit`](crate::LoadCredit) toward loading the job's model there.
-    pub rent_uj: u64,
+    pub load_credit_uj: u64,
     /// The rest of a generation whose prefill is yet to run.
     pub later: Option<Later>,
 }
@@ -33,12 +33,12 @@ pub struct Later {
 impl Offer {
     /// A fabric that can run the job.
     pub fn priced(fabric: &str, quote: Quote, queue_us: u64) -> Self {
-        Self { fabric: fabric.into(), quote: Ok(quote), queue_us, rent_uj: 0, later: None }
+        Self { fabric: fabric.into(), quote: Ok(quote), queue_us, load_credit_uj: 0, later: None }
     }
 
     /// A fabric that cannot.
     pub fn unusable(fabric: &str, reason: String) -> Self {
-        Self { fabric: fabric.into(), quote: Err(reason), queue_us: 0, rent_uj: 0, later: None }
+        Self { fabric: fabric.into(), quote: Err(reason), queue_us: 0, load_credit_uj: 0, later: None }
     }
 
     fn apply_queue_and_credit(&mut self) {
@@ -46,7 +46,7 @@ impl Offer {
         for quote in self.quote.iter_mut().chain(decode_quotes) {
             for prediction in &mut quote.0 {
                 prediction.queue_us = self.queue_us;
-                prediction.credit_uj = prediction.load_uj.min(self.rent_uj);
+                prediction.credit_uj = prediction.load_uj.min(self.load_credit_uj);
             }
         }
     }

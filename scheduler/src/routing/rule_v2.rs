@@ -58,7 +58,7 @@ fn decide(mut fabrics: Vec<PricedFabric>, policy: &Policy, context: RoutingConte
         objective: policy.objective,
         reason,
         instead_of_uj,
-        situation: context,
+        context,
         candidates: fabrics.into_iter().zip(listings).map(|(fabric, listing)| listing.candidate(fabric)).collect(),
     })
 }

@@ -52,7 +52,7 @@ fn weights_are_loaded_once_going_without_has_cost_as_much() {
     let mut credit = LoadCredit::default();
     let mut next = |steps_uj: u64| {
         let unloaded = offer_of("cuda:0", &[Prediction { load_uj: 1000, ..prediction(1000 + steps_uj, 1) }]);
-        let offers = vec![offer("cpu", 400, 1), Offer { rent_uj: credit.paid_uj("cuda:0"), ..unloaded }];
+        let offers = vec![offer("cpu", 400, 1), Offer { load_credit_uj: credit.paid_uj("cuda:0"), ..unloaded }];
         let decision = first_decision(offers, &Policy::default());
         credit.note(&decision);
         (decision.reason, credit.paid_uj("cuda:0"))

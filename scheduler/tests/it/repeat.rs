@@ -91,11 +91,11 @@ fn any_offers() -> impl Strategy<Value = Vec<Offer>> {
         (any_quote(), any_quote(), any_quote()).prop_map(|(steps, leave, arrive)| Later { steps, leave, arrive });
     prop::collection::vec((option::weighted(0.9, any_quote()), figure(), figure(), option::of(later)), IDS.len())
         .prop_map(|offers| {
-            let offer = |(id, (quote, queue_us, rent_uj, later)): (&str, (Option<Quote>, _, _, _))| Offer {
+            let offer = |(id, (quote, queue_us, load_credit_uj, later)): (&str, (Option<Quote>, _, _, _))| Offer {
                 fabric: id.into(),
                 quote: quote.ok_or("lost".into()),
                 queue_us,
-                rent_uj,
+                load_credit_uj,
                 later,
             };
             IDS.into_iter().zip(offers).map(offer).collect()

@@ -12,7 +12,6 @@ use crate::cli::logging::{Format, Level};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "one file may serve builds with and without it"))]
 pub(in crate::cli) struct File {
     pub(super) data: Option<PathBuf>,
     pub(super) sysfs: Option<PathBuf>,

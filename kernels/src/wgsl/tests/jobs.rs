@@ -156,7 +156,7 @@ fn a_wrong_semantics_result_is_pinned_on_its_case() {
     for (index, name) in names.into_iter().enumerate() {
         let mut results = expected.clone();
         results[index] ^= 1;
-        let wrong = semantics.judge(&results).into_iter().filter(|(_, difference)| difference.is_some());
+        let wrong = semantics.compare(&results).into_iter().filter(|(_, difference)| difference.is_some());
         assert_eq!(wrong.map(|(case, _)| case.name.as_str()).collect::<Vec<_>>(), [name]);
     }
 }
