@@ -108,7 +108,7 @@ fn the_router_counts_transfers_and_resident_weights_and_says_why_a_node_is_left_
     });
     assert_eq!((&routed["fabric"], &routed["reason"]), (&json!("thrifty/cpu"), &json!("cheapest")));
     for (id, status, cause) in [
-        ("older/cpu", "refused", "arithmetic version 0, and this one 1"),
+        ("older/cpu", "refused", "arithmetic version 0, and this one 2"),
         ("other/cpu", "admitted", "the weights digest is \"f00d\""),
         ("newer/cpu", "refused", "cluster protocol 99"),
     ] {
