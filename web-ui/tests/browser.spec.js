@@ -28,7 +28,7 @@ test("the browser's adapter passes the whole corpus", async ({ page }) => {
   ];
   expect(onDevice).toEqual(expect.arrayContaining(samples));
   expect(onDevice).not.toContain("int8 one deeper");
-  expect([report.listsDone, report.compilations]).toEqual([report.lists, 18]);
+  expect([report.listsDone, report.compilations]).toEqual([report.lists, 20]);
 });
 
 test("the kernels for real GPUs give the same bits here", async ({ page, service }) => {

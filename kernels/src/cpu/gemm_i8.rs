@@ -61,7 +61,7 @@ impl PackedI8 {
 
     /// `out = a × self`, for whole rows of `a`.
     pub fn gemm(&self, a: &[i8], out: &mut [i32]) {
-        let Self { isa, depth, cols, .. } = *self;
+        let Self { isa, depth, .. } = *self;
         if isa.has_byte_dot() {
             let steps = depth.div_ceil(4);
             let padded = if depth.is_multiple_of(4) { Vec::new() } else { widen::<i8, 4>(a, depth) };
@@ -70,9 +70,9 @@ impl PackedI8 {
         }
         let steps = depth.div_ceil(2);
         #[cfg(target_arch = "x86_64")]
-        if quad_dot::suits(a.len() / depth, depth, cols) {
-            let panels = &cast_slice(&self.words)[..cols.div_ceil(LANES) * steps];
-            return quad_dot::gemm(isa, a, panels, depth, cols, out);
+        if quad_dot::suits(a.len() / depth, depth, self.cols) {
+            let panels = &cast_slice(&self.words)[..self.cols.div_ceil(LANES) * steps];
+            return quad_dot::gemm(isa, a, panels, depth, self.cols, out);
         }
         self.product(&Int8Rows::Pairs { isa, rows: &widen::<i16, 2>(a, depth), steps }, steps, out);
     }

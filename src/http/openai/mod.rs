@@ -27,7 +27,7 @@ use utoipa_axum::routes;
 use self::request::ChatCompletionRequest;
 pub(crate) use self::request::CompletionRequest;
 pub(crate) use self::response::{ChoiceContent, StreamEvent};
-use self::response::{Completion, ModelCard, ModelList};
+use self::response::{Completion, CompletionEvents, ModelCard, ModelList};
 use self::run::CompletionJobs;
 use self::translate::Endpoint;
 pub(crate) use self::translate::jobs_of;
@@ -79,7 +79,7 @@ fn model_card(id: String, max_model_len: Option<usize>) -> ModelCard {
 /// Answer a conversation
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "openai", request_body = ChatCompletionRequest,
     responses((status = 200, description = "The completion, or its chunks under `stream`",
-        content((Completion = "application/json"), (StreamEvent = "text/event-stream")))))]
+        content((Completion = "application/json"), (CompletionEvents = "text/event-stream")))))]
 async fn create_chat_completion(
     State(service): State<Service>,
     caller: Caller,
@@ -93,7 +93,7 @@ async fn create_chat_completion(
 /// Continue or score one or more prompts
 #[utoipa::path(post, path = "/v1/completions", tag = "openai", request_body = CompletionRequest,
     responses((status = 200, description = "The completion, or its chunks under `stream`",
-        content((Completion = "application/json"), (StreamEvent = "text/event-stream")))))]
+        content((Completion = "application/json"), (CompletionEvents = "text/event-stream")))))]
 async fn create_completion(
     State(service): State<Service>,
     caller: Caller,

@@ -41,6 +41,14 @@ pub(super) struct Completion {
     pub(super) usage: Usage,
 }
 
+/// Each of a stream's server-sent events.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes a body")]
+pub(super) struct CompletionEvents {
+    /// A `StreamEvent` as JSON, or `[DONE]`.
+    data: String,
+}
+
 /// The data of a server-sent event. `[DONE]` follows the last chunk, and nothing follows an error.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(untagged)]

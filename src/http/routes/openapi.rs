@@ -12,6 +12,7 @@ use utoipa::openapi::{Content, OpenApi, PathItem, Ref, RefOr, ResponseBuilder, S
 use utoipa::{OpenApi as _, ToSchema};
 
 use crate::http::access::is_open;
+use crate::http::openai::StreamEvent;
 use crate::http::problem::PROBLEM_JSON;
 use crate::http::reply::JSON;
 use crate::http::service::{Routes, Service};
@@ -21,7 +22,7 @@ const TOKEN_SCHEME: &str = "token";
 
 /// Its `info` comes from the package.
 #[derive(utoipa::OpenApi)]
-#[openapi(components(schemas(ProblemDetails)))]
+#[openapi(components(schemas(ProblemDetails, StreamEvent)))]
 struct Base;
 
 /// Adds the route that describes the others.
