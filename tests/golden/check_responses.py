@@ -20,7 +20,11 @@ def schema_of(document: Json, response: Json) -> Json:
         routes = [route for route in document["paths"] if re.fullmatch(re.sub(r"\{\w+}", ".+", route), path)]
         operation = document["paths"][max(routes, key=len)][response["method"].lower()]
         described = operation["responses"][str(response["status"])]
-    return {**described["content"][response["content_type"]]["schema"], "components": document["components"]}
+    schema = described["content"][response["content_type"]]["schema"]
+    if response["content_type"] == "text/event-stream":
+        # The body here is one event's data.
+        schema = {"$ref": "#/components/schemas/StreamEvent"}
+    return {**schema, "components": document["components"]}
 
 
 def main() -> None:
