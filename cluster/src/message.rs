@@ -9,7 +9,7 @@ use joulemux_protocol::{
     CrossCheckVerdict, Decision, ErrorCode, FabricFailure, JobError, JobOutput, JobRequest, JobResponse, JobState,
     OutputValues, TensorOutput, TensorRef, TokenEvent, TranscriptText,
 };
-use joulemux_receipts::{ConsistencyRequest, ConsistencyResponse};
+use joulemux_receipts::{Bundle, ConsistencyRequest, ConsistencyResponse};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -120,7 +120,7 @@ pub(crate) enum Reply {
     Job(JobState),
     Jobs(Vec<ListedJob>),
     Transcript(TranscriptText),
-    Bundles(Vec<String>),
+    Bundles(Vec<Bundle>),
     Extension(ConsistencyResponse),
     /// The node has the thing, or has done what was asked.
     Yes,

@@ -131,7 +131,7 @@ impl ConformanceVerdict {
 mod tests {
     use std::sync::Arc;
 
-    use joulemux_fabrics::{Decoder, FabricInfo, FabricKind, Kernel, Options, Usage, discover};
+    use joulemux_fabrics::{Decoder, FabricInfo, FabricKind, FabricUsage, Kernel, Options, discover};
     use joulemux_kernels::Matrix;
     use joulemux_kernels::decode::Plan;
 
@@ -148,7 +148,7 @@ mod tests {
         fn info(&self) -> &FabricInfo {
             &self.info
         }
-        fn usage(&self) -> Usage {
+        fn usage(&self) -> FabricUsage {
             self.reference.usage()
         }
         fn variants(&self) -> usize {

@@ -1,13 +1,14 @@
 //! Jobs and fabrics in the few figures that price one on the other, so that it can be done far from either.
 
+use joulemux_generation::guess_token_count;
 use joulemux_kernels::decode::Shape;
 use joulemux_model::SignedDigests;
-use joulemux_protocol::{FabricReport, TensorRef};
+use joulemux_protocol::{DecodeTask, FabricReport, TensorRef};
 use joulemux_scheduler::{CostModel, Costs, Item, Operation, Power, Quote, Work};
 use serde::{Deserialize, Serialize};
 
 use crate::device::SLICE_NS;
-use crate::work::{prefill_items, step_work};
+use crate::work::{expected_steps, prefill_items, step_work};
 
 /// What a job needs of whichever fabric runs it.
 #[derive(Clone, Debug)]
@@ -83,6 +84,17 @@ pub struct FabricQueue {
 }
 
 impl JobCost {
+    /// A guess at a generation's, from a prompt that has not been tokenized.
+    pub fn guess(task: &DecodeTask, model: ModelDescriptor) -> Self {
+        let context = model.shape.context;
+        Self::Generation {
+            name: task.model.clone(),
+            model,
+            prompt_tokens: guess_token_count(&task.prompt).clamp(1, context) as u32,
+            steps: expected_steps(task.max_tokens, task.fit_context).min(context as u32),
+        }
+    }
+
     /// The price on a fabric whose host's busy core draws `host`, and the microseconds that the job would wait there.
     /// `None` if the fabric has not been timed for it.
     pub fn quote(&self, host: &Power, fabric: &FabricDescriptor, queue: FabricQueue) -> Option<(Quote, u64)> {

@@ -9,8 +9,8 @@ use joulemux_fabrics::FabricKind;
 use joulemux_generation::Vocabulary;
 use joulemux_model::Progress;
 use joulemux_protocol::{
-    BenchRequest, BenchResult, CostReport, CrossCheckVerdict, ErrorCode, FabricReport, FabricStatus, JobError,
-    JobResponse, Operand, Predicate, Statistics, TensorRef,
+    BenchRequest, BenchResult, CostReport, CrossCheckEntry, CrossCheckVerdict, ErrorCode, FabricReport, FabricStatus,
+    JobError, JobResponse, Operand, Predicate, Statistics, TensorRef,
 };
 use joulemux_receipts::Log;
 use joulemux_scheduler::{Decision, Offer, Power, RoutingContext};
@@ -19,7 +19,7 @@ use joulemux_storage::{FolderLock, StorageError};
 use crate::activity::{Activity, ActivityTracker, BackgroundThreads};
 use crate::calibration::{CalibrationQueue, Scope};
 use crate::device::{Command, DevicePool, DeviceStatus, Host};
-use crate::execute::{self, ClaimedResult, ExecuteOptions, PreparedJob, SpotChecks, UnsignedJob};
+use crate::execute::{self, ClaimedResult, ExecuteOptions, PreparedJob, SpotChecks, UnrunnableWork, UnsignedJob};
 use crate::journal::Journal;
 use crate::machine::Machine;
 use crate::models::ServedModels;
@@ -168,10 +168,9 @@ impl Engine {
         PreparedJob::new(job, &self.machine.config, &self.models, find)
     }
 
-    /// A generation whose model this machine lacks. It can be routed among outside offers. If it is executed, it is
-    /// `cancelled` or `not_found`.
-    pub fn prepare_unserved(&self, job: &Job, model: ModelDescriptor) -> PreparedJob {
-        PreparedJob::unserved(job, &self.machine.config, &self.models, model)
+    /// A job that can only be routed among outside offers.
+    pub fn prepare_unrunnable(&self, job: &Job, work: UnrunnableWork) -> PreparedJob {
+        PreparedJob::unrunnable(job, &self.machine.config, work)
     }
 
     /// The context of a job's first decision, which may explore.
@@ -208,13 +207,14 @@ impl Engine {
     }
 
     /// Checks a result that was made elsewhere, on the fabric that the job is pinned to, and logs what that took.
+    /// `amend` may add to the entry before it is signed.
     pub fn check_result(
         &self,
         job: PreparedJob,
         claimed: &ClaimedResult,
-        sent_by: Option<&str>,
+        amend: &dyn Fn(&mut CrossCheckEntry),
     ) -> Result<CrossCheckVerdict, JobError> {
-        execute::check_outside_result(&self.machine, job, claimed, sent_by)
+        execute::check_outside_result(&self.machine, job, claimed, amend)
     }
 
     /// Signs and logs an entry that the engine does not make itself.

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use joulemux_meter::now_us;
 use joulemux_protocol::{EntryHeader, EntryKind, JobError, Predicate, SOFTWARE, Timestamp};
-use joulemux_receipts::{Log, LogStatement};
+use joulemux_receipts::{Bundle, Log, LogStatement};
 use sha2::{Digest, Sha256};
 
 use crate::{log_error, random_bytes};
@@ -33,7 +33,7 @@ impl Journal {
         subject_name: &str,
         subject_sha256: [u8; 32],
         predicate: &impl Predicate,
-    ) -> Result<String, JobError> {
+    ) -> Result<Bundle, JobError> {
         self.log.append(statement(id, subject_name, subject_sha256, predicate)).map_err(log_error)
     }
 

@@ -57,7 +57,9 @@ pub use conformance::{ConformanceReport, check_conformance};
 pub use cost::{FabricDescriptor, FabricQueue, JobCost, ModelDescriptor, StoredWeight};
 pub use engine::Engine;
 pub use error::{EngineError, log_error};
-pub use execute::{ClaimedResult, ExecuteOptions, GenerationSize, OutsideChecker, PreparedJob, UnsignedJob};
+pub use execute::{
+    ClaimedResult, ExecuteOptions, GenerationSize, OutsideChecker, PreparedJob, UnrunnableWork, UnsignedJob,
+};
 pub use job::{Cancel, Job, TokenSink};
 pub use joulemux_kernels::cpu::Isa;
 pub use joulemux_model::Progress;

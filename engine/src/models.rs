@@ -56,7 +56,7 @@ impl ServedModels {
         loaded.ok_or_else(|| JobError::new(ErrorCode::Unavailable, format!("the model {name} is still being loaded")))
     }
 
-    pub(crate) fn not_served(&self, name: &str) -> JobError {
+    fn not_served(&self, name: &str) -> JobError {
         let served = self.names();
         let detail = format!("the model {name:?} is not served, only {served:?}; start the service with --model NAME");
         JobError::new(ErrorCode::NotFound, detail)

@@ -9,7 +9,7 @@ use joulemux_protocol::{
     Energy, EnergyTotal, EnergyUse, FabricLoad, FixedFabricEnergy, JobCount, JobOutcome, Op, PredictedEnergy,
     Statistics, TotalsSample,
 };
-use joulemux_scheduler::{Decision, Method, split_node};
+use joulemux_scheduler::{Decision, Method};
 
 const HISTORY_US: u64 = 3_600_000_000;
 
@@ -27,7 +27,7 @@ impl RunningTotals {
     pub(crate) fn add_energy(&self, operation: EnergyUse, energy: &Energy, runs: u64) {
         let mut totals = self.energy.lock().unwrap();
         for part in &energy.parts {
-            let (_, fabric) = split_node(&part.fabric);
+            let fabric = &part.fabric;
             let method = part.method();
             let empty = || EnergyTotal { fabric: fabric.into(), operation, method, above_idle_uj: 0, total_uj: 0 };
             let total = totals.entry((fabric.into(), operation, method)).or_insert_with(empty);

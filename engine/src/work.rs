@@ -72,3 +72,10 @@ pub(crate) fn load_work(plan: &Plan) -> Work {
 pub(crate) fn move_work(shape: &Shape, positions: u32) -> Work {
     Work { operation: Operation::MoveKv, size: shape.kv_bytes_per_position() * u64::from(positions) }
 }
+
+/// A generation that sets no limit is priced as if it had this many steps left.
+pub(crate) const OPEN_ENDED_STEPS: u32 = 256;
+
+pub(crate) fn expected_steps(max_steps: u32, is_open_ended: bool) -> u32 {
+    max_steps.clamp(1, if is_open_ended { OPEN_ENDED_STEPS } else { u32::MAX })
+}

@@ -13,7 +13,7 @@ use joulemux_util::spawn_named_scoped;
 use crate::cpu_time::ThreadClock;
 use crate::fabric::CaseOutcome;
 use crate::freivalds::ProductCheck;
-use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
+use crate::{Decoder, Fabric, FabricError, FabricInfo, FabricUsage, Kernel};
 
 /// One core cannot read a large product as fast as a GPU makes it, so each thread takes at least this much.
 const MIN_BYTES_PER_THREAD: usize = 4 << 20;
@@ -48,9 +48,9 @@ impl Fabric for Checked {
         self.fabric.info()
     }
 
-    fn usage(&self) -> Usage {
+    fn usage(&self) -> FabricUsage {
         let usage = self.fabric.usage();
-        Usage { host_cpu_ns: usage.host_cpu_ns + self.helpers_cpu_ns.get(), ..usage }
+        FabricUsage { host_cpu_ns: usage.host_cpu_ns + self.helpers_cpu_ns.get(), ..usage }
     }
 
     fn variants(&self) -> usize {

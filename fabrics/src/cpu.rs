@@ -15,7 +15,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::cpu_time::{ThreadClock, total_ns};
 use crate::fabric::kernel_digest;
 use crate::reference::host_kernel;
-use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Options, Silicon, Unavailable, Usage};
+use crate::{Decoder, Fabric, FabricError, FabricInfo, FabricUsage, Kernel, Options, Silicon, Unavailable};
 
 struct Cpu {
     info: FabricInfo,
@@ -106,8 +106,8 @@ impl Fabric for Cpu {
         &self.info
     }
 
-    fn usage(&self) -> Usage {
-        Usage { host_cpu_ns: total_ns(&self.clocks), ..Usage::default() }
+    fn usage(&self) -> FabricUsage {
+        FabricUsage { host_cpu_ns: total_ns(&self.clocks), ..FabricUsage::default() }
     }
 
     fn variants(&self) -> usize {

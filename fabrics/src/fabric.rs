@@ -23,7 +23,7 @@ pub trait Fabric {
     fn info(&self) -> &FabricInfo;
 
     /// What the fabric has used so far.
-    fn usage(&self) -> Usage;
+    fn usage(&self) -> FabricUsage;
 
     /// How many sets of kernels the fabric can choose from. It opens with number 0, its first choice.
     fn variants(&self) -> usize {
@@ -136,7 +136,7 @@ pub enum Silicon {
 
 /// Counters of one fabric.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct FabricUsage {
     /// Modules and pipelines compiled since the fabric was opened.
     pub compilations: u64,
     /// Device memory held now, pooled buffers included. A CPU fabric pools nothing and reports 0.

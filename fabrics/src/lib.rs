@@ -35,7 +35,7 @@ mod webgpu;
 pub use checked::Checked;
 pub use discover::discover;
 pub use error::{FabricError, RunError, Unavailable};
-pub use fabric::{Decoder, Fabric, FabricInfo, Kernel, Opener, Silicon, Usage};
+pub use fabric::{Decoder, Fabric, FabricInfo, FabricUsage, Kernel, Opener, Silicon};
 pub use joulemux_kernels::FabricKind;
 pub use options::Options;
 pub use reference::open as open_reference;

@@ -8,7 +8,7 @@ use joulemux_kernels::{Arithmetic, Matrix, reference};
 
 use crate::cpu_time::{ThreadClock, total_ns};
 use crate::fabric::kernel_digest;
-use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Options, Silicon, Usage};
+use crate::{Decoder, Fabric, FabricError, FabricInfo, FabricUsage, Kernel, Options, Silicon};
 
 struct Reference {
     info: FabricInfo,
@@ -31,8 +31,8 @@ impl Fabric for Reference {
         &self.info
     }
 
-    fn usage(&self) -> Usage {
-        Usage { host_cpu_ns: total_ns(&[self.clock]), ..Usage::default() }
+    fn usage(&self) -> FabricUsage {
+        FabricUsage { host_cpu_ns: total_ns(&[self.clock]), ..FabricUsage::default() }
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {

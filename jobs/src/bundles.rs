@@ -1,29 +1,24 @@
 //! Reading the log's bundles: which one is a job's receipt, and whether an answer repeats it.
 
 use joulemux_protocol::{
-    AttemptEnding, BundleJson, ErrorCode, JobError, JobOutcome, JobOutput, JobResponse, JobResult, Receipt,
-    SettlementEntry,
+    AttemptEnding, ErrorCode, JobError, JobOutcome, JobOutput, JobResponse, JobResult, Receipt, SettlementEntry,
 };
-use joulemux_receipts::{Trust, unverified_predicate, verify};
+use joulemux_receipts::{Bundle, Trust, verify_bundle};
 use serde::Deserialize;
 
 /// The receipt in a bundle of a trusted log.
-pub(crate) fn read_receipt(bundle: &BundleJson) -> Result<Receipt, JobError> {
-    let predicate = unverified_predicate(bundle.as_str()).ok_or_else(|| unreadable("it has no statement"))?;
+pub(crate) fn read_receipt(bundle: &Bundle) -> Result<Receipt, JobError> {
+    let predicate = bundle.unverified_predicate().ok_or_else(|| unreadable("it has no statement"))?;
     Receipt::deserialize(predicate).map_err(unreadable)
-}
-
-pub(crate) fn to_json(bundle: String) -> Result<BundleJson, JobError> {
-    BundleJson::new(bundle).map_err(unreadable)
 }
 
 /// Among the entries of one job, the receipt that its settlement names. Without one, that of the first attempt to
 /// succeed, or else of the last.
-pub(crate) fn choose_receipt(bundles: Vec<String>) -> Option<String> {
+pub(crate) fn choose_receipt(bundles: Vec<Bundle>) -> Option<Bundle> {
     let mut receipts = Vec::new();
     let mut settled = Vec::new();
     for bundle in bundles {
-        let Some(predicate) = unverified_predicate(&bundle) else { continue };
+        let Some(predicate) = bundle.unverified_predicate() else { continue };
         if let Ok(settlement) = SettlementEntry::deserialize(&predicate) {
             settled.extend(settlement.attempts);
         } else if let Ok(receipt) = Receipt::deserialize(&predicate) {
@@ -42,8 +37,8 @@ pub(crate) fn choose_receipt(bundles: Vec<String>) -> Option<String> {
 }
 
 /// Whether `bundle` is sound, and vouches for all of `response` but its warnings.
-pub(crate) fn vouches_for(bundle: &BundleJson, response: &JobResponse, trust: &Trust) -> bool {
-    let Ok(verified) = verify(bundle.as_str().as_bytes(), trust) else { return false };
+pub(crate) fn vouches_for(bundle: Bundle, response: &JobResponse, trust: &Trust) -> bool {
+    let Ok(verified) = verify_bundle(bundle, trust) else { return false };
     let Ok(receipt) = Receipt::deserialize(verified.predicate) else { return false };
     let result = match (&response.transcript, &response.output) {
         (Some(transcript), _) if transcript.sha256() == verified.subject_sha256 => {
@@ -57,9 +52,7 @@ pub(crate) fn vouches_for(bundle: &BundleJson, response: &JobResponse, trust: &T
     };
     let Some(signed) = JobResponse::new(&receipt, result, Vec::new()) else { return false };
     let expected = JobResponse { warnings: response.warnings.clone(), receipt: response.receipt.clone(), ..signed };
-    // The same fields are written as the same bytes.
-    let bytes = |response: &JobResponse| serde_json::to_vec(response).expect("a response is JSON");
-    bytes(&expected) == bytes(response)
+    expected == *response
 }
 
 /// The lowest is preferred.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use joulemux_engine::{Engine, ExecuteOptions, Job, PreparedJob, UnsignedJob};
 use joulemux_protocol::{Decision, JobError, JobResponse, JobState, JobSummary, Operand, TensorRef};
+use joulemux_receipts::Bundle;
 use joulemux_scheduler::RoutingContext;
 
 use crate::key::IdempotencyKey;
@@ -96,7 +97,7 @@ pub trait Executor: Send + Sync {
     fn job_ended(&self, _id: &str) {}
 
     /// The bundles that other machines have logged for a job. If `caller` is given, only those that name it.
-    fn find_bundles(&self, _id: &str, _caller: Option<&str>) -> Vec<String> {
+    fn find_bundles(&self, _id: &str, _caller: Option<&str>) -> Vec<Bundle> {
         Vec::new()
     }
 }

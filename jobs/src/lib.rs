@@ -43,6 +43,7 @@ mod queue;
 mod record;
 mod recorder;
 mod registry;
+mod run;
 mod service;
 mod spool;
 mod store;

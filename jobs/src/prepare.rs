@@ -23,7 +23,7 @@ pub(crate) struct Preparer {
 
 /// A job's operands, room for its result, and its memory, until this is dropped.
 pub struct JobResources {
-    _lease: TensorLease,
+    pub(crate) lease: TensorLease,
     pub(crate) memory: Reservation,
 }
 
@@ -52,7 +52,7 @@ impl Preparer {
         estimate: &ResourceEstimate,
         memory_bytes: u64,
     ) -> Result<JobResources, JobError> {
-        Ok(JobResources { _lease: self.lease(caller, estimate)?, memory: self.memory.reserve(memory_bytes)? })
+        Ok(JobResources { lease: self.lease(caller, estimate)?, memory: self.memory.reserve(memory_bytes)? })
     }
 
     pub(crate) fn lease(&self, caller: &str, estimate: &ResourceEstimate) -> Result<TensorLease, JobError> {

@@ -18,6 +18,7 @@ use crate::prepare::Preparer;
 use crate::record::{Ending, JobMetadata, QueueEntry};
 use crate::recorder::JobRecorder;
 use crate::registry::{FoundJob, JobRegistry, Registration};
+use crate::run::run_job;
 use crate::spool::RequestSpool;
 use crate::store::UnfinishedRow;
 
@@ -225,9 +226,9 @@ impl JobQueue {
         self.preparer.executor.job_ended(&metadata.id);
     }
 
-    /// The steps of `JobService::run`, but the job waits where that would refuse it. It fails if there is no receipt.
+    /// Waits for what a synchronous job would be refused without, and runs the job. It fails if there is no receipt.
     fn run(&self, handle: &JobHandle, entry: &QueueEntry) -> Result<(), ExecuteError> {
-        let Preparer { executor, tensors, memory, .. } = &self.preparer;
+        let Preparer { executor, memory, .. } = &self.preparer;
         let metadata = &handle.metadata;
         let kept = self.prepared.lock().unwrap().remove(&metadata.id);
         executor.check_owned(&metadata.id)?;
@@ -243,22 +244,13 @@ impl JobQueue {
         if let Some(prepared) = &mut prepared {
             prepared.restart_clock();
         }
-        let mut estimate = if metadata.has_transcript() {
+        if metadata.has_transcript() {
             // Its model may still be loading, or on a machine that is away.
-            retry_while(ErrorCode::Unavailable, handle, || self.preparer.estimate(&mut job, &mut prepared))?
-        } else {
-            self.preparer.estimate(&mut job, &mut prepared)?
-        };
-        let mut recorder = JobRecorder::new(&self.registry, tensors, handle, &job.request, JobMode::Queued);
-        recorder.store_large_result(&mut job.request.task, &mut estimate);
+            retry_while(ErrorCode::Unavailable, handle, || self.preparer.estimate(&mut job, &mut prepared))?;
+        }
 
         self.registry.store.add_starts(metadata, 1)?;
-        let signed = self.preparer.prepare(&mut job, prepared).map_err(ExecuteError::Job).and_then(|prepared| {
-            let mut ended = executor.execute(job, prepared, JobMode::Queued)?;
-            recorder.store_answer(&mut *ended)?;
-            Ok(ended.sign()?)
-        });
-        if let Err(error) = recorder.confirm(signed) {
+        if let Err(error) = run_job(&self.preparer, &self.registry, handle, JobMode::Queued, job, prepared) {
             warn_on_error("note a stop", self.registry.store.add_starts(metadata, -1));
             return Err(error);
         }

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use joulemux_engine::{Engine, log_error};
 use joulemux_protocol::{
-    BundleJson, ErrorCode, FailedJob, JobError, JobFailure, JobOutput, JobResponse, JobState, JobStatus, JobSummary,
-    OutputForm, ReceiptOnlyJob, TensorOutput, TranscriptText,
+    ErrorCode, FailedJob, JobError, JobFailure, JobOutput, JobResponse, JobState, JobStatus, JobSummary, OutputForm,
+    ReceiptOnlyJob, TensorOutput, TranscriptText,
 };
-use joulemux_receipts::PublicKeys;
+use joulemux_receipts::{Bundle, PublicKeys};
 use joulemux_util::Reservation;
 
 use crate::active::{ActiveJobs, JobHandle, JobSnapshot};
@@ -140,7 +140,7 @@ impl JobRegistry {
                 Ok(answer.map(|response| JobState::Response(Box::new(response))))
             }
             Ending::ReceiptOnly(_) => {
-                let bundle = bundles::to_json(self.receipt(id, Some(caller))?.ok_or_else(|| self.not_found(id))?)?;
+                let bundle = self.receipt(id, Some(caller))?.ok_or_else(|| self.not_found(id))?;
                 let job = ReceiptOnlyJob::new(bundles::read_receipt(&bundle)?, bundle);
                 Ok(Answer::new(JobState::ReceiptOnly(Box::new(job))))
             }
@@ -208,11 +208,11 @@ impl JobRegistry {
 
     /// Whether this machine's log has the job's receipt.
     pub(crate) fn has_receipt(&self, id: &str) -> Result<bool, JobError> {
-        Ok(self.engine.log().bundle(id).map_err(log_error)?.is_some())
+        Ok(self.own_bundle(id)?.is_some())
     }
 
     /// The bundle of a log entry, or of the attempt that gave a job's result on whichever machine.
-    pub(crate) fn receipt(&self, id: &str, caller: Option<&str>) -> Result<Option<String>, JobError> {
+    pub(crate) fn receipt(&self, id: &str, caller: Option<&str>) -> Result<Option<Bundle>, JobError> {
         let log = self.engine.log();
         let own = log.bundle_for(id, caller).map_err(log_error)?;
         let mut related = log.bundles_under(id, caller).map_err(log_error)?;
@@ -259,7 +259,7 @@ impl JobRegistry {
             Some(bundle) => bundle.clone(),
             None => self.answers_bundle(id)?,
         };
-        if bundles::vouches_for(&bundle, response, &trust) { Ok(()) } else { Err(damaged("answer", id)) }
+        if bundles::vouches_for(bundle, response, &trust) { Ok(()) } else { Err(damaged("answer", id)) }
     }
 
     fn load_values(
@@ -279,12 +279,12 @@ impl JobRegistry {
     }
 
     /// Every answer has a receipt, so only damage to the log can hide it.
-    fn answers_bundle(&self, id: &str) -> Result<BundleJson, JobError> {
+    fn answers_bundle(&self, id: &str) -> Result<Bundle, JobError> {
         self.own_bundle(id)?.ok_or_else(|| damaged("receipt", id))
     }
 
-    fn own_bundle(&self, id: &str) -> Result<Option<BundleJson>, JobError> {
-        self.engine.log().bundle(id).map_err(log_error)?.map(bundles::to_json).transpose()
+    fn own_bundle(&self, id: &str) -> Result<Option<Bundle>, JobError> {
+        self.engine.log().bundle(id).map_err(log_error)
     }
 
     fn not_found(&self, id: &str) -> JobError {

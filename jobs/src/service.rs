@@ -13,7 +13,7 @@ use joulemux_protocol::{
     Decision, ErrorCode, FabricReport, JobError, JobResponse, JobState, JobStatus, JobSummary, Membership, TensorPage,
     TensorRef, TranscriptText, UploadedTensor,
 };
-use joulemux_receipts::PublicKeys;
+use joulemux_receipts::{Bundle, PublicKeys};
 use joulemux_storage::{JOBS_DB, QUEUE, StorageError};
 use joulemux_util::spawn_named;
 
@@ -28,8 +28,8 @@ use crate::memory::JobMemory;
 use crate::prepare::{JobResources, Preparer};
 use crate::queue::{JobQueue, Submission};
 use crate::record::now_us;
-use crate::recorder::JobRecorder;
 use crate::registry::{FoundJob, JobRegistry, Registration};
+use crate::run::{FinishedJob, run_job};
 use crate::spool::RequestSpool;
 use crate::store::JobStore;
 use crate::tensors::TensorStore;
@@ -156,41 +156,22 @@ impl JobService {
         self.run_synchronously(job, key, prepared)
     }
 
-    /// A job's whole way through the service.
     fn run_synchronously(
         &self,
-        mut job: Job,
+        job: Job,
         key: Option<IdempotencyKey>,
-        mut prepared: Option<PreparedJob>,
+        prepared: Option<PreparedJob>,
     ) -> Result<Answer<JobResponse>, JobError> {
-        let Preparer { executor, tensors, limits, .. } = &self.preparer;
-
-        // Take the key. A repeat ends here.
         let key = if job.request.is_stored() { key } else { key.map(IdempotencyKey::without_fingerprint) };
         let handle = match self.claim_key(&job, key)? {
             ControlFlow::Continue(handle) => handle,
             ControlFlow::Break(first_answer) => return Ok(first_answer.repeated()),
         };
-
-        // Estimate what the job takes, and reserve that before any of it is spent.
-        let mut estimate = self.preparer.estimate(&mut job, &mut prepared)?;
-        let memory_bytes = estimate.memory_bytes();
-        let mut recorder = JobRecorder::new(&self.registry, tensors, &handle, &job.request, JobMode::Synchronous);
-        recorder.make_room(limits)?;
-        recorder.store_large_result(&mut job.request.task, &mut estimate);
-        let resources = self.preparer.reserve(&job.caller, &estimate, memory_bytes)?;
-
-        // Prepare and execute it. Its answer is stored before it is signed, and counts once it has been.
-        let prepared = self.preparer.prepare(&mut job, prepared)?;
-        let signed = executor.execute(job, prepared, JobMode::Synchronous).and_then(|mut ended| {
-            recorder.store_answer(&mut *ended)?;
-            Ok(ended.sign()?)
-        });
-        let response = match recorder.confirm(signed) {
-            Ok(receipted) => receipted?,
-            Err(error) => return Err(self.release_key(&handle, error)),
-        };
-        self.registry.complete(&handle.metadata, response, recorder.requested_form, Some(resources.memory))
+        let FinishedJob { outcome, requested_form, resources } =
+            run_job(&self.preparer, &self.registry, &handle, JobMode::Synchronous, job, prepared)
+                .map_err(|cause| self.release_key(&handle, cause))?;
+        let (_lease, memory) = resources.map(|resources| (resources.lease, resources.memory)).unzip();
+        self.registry.complete(&handle.metadata, outcome?, requested_form, memory)
     }
 
     /// Makes the job active, or else gives the answer of the job that has its key.
@@ -238,7 +219,7 @@ impl JobService {
 
     /// The bundle of a log entry, or of the attempt that gave a job's result on whichever machine. If `caller` is
     /// given, only what names it is found.
-    pub fn receipt(&self, id: &str, caller: Option<&str>) -> Result<Option<String>, JobError> {
+    pub fn receipt(&self, id: &str, caller: Option<&str>) -> Result<Option<Bundle>, JobError> {
         self.registry.receipt(id, caller)
     }
 
@@ -366,7 +347,7 @@ impl JobService {
 
     /// The bundles of a job's attempts and its settlement in this machine's log. If `caller` is given, only those that
     /// name it.
-    pub fn bundles(&self, id: &str, caller: Option<&str>) -> Result<Vec<String>, JobError> {
+    pub fn bundles(&self, id: &str, caller: Option<&str>) -> Result<Vec<Bundle>, JobError> {
         let log = self.engine.log();
         let mut bundles = Vec::from_iter(log.bundle_for(id, caller).map_err(log_error)?);
         bundles.extend(log.bundles_under(id, caller).map_err(log_error)?);

@@ -52,6 +52,13 @@ pub struct Tensor {
     shared: Arc<SharedValues>,
 }
 
+/// Bit for bit, so -0 is not 0.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype() == other.dtype() && self.shape == other.shape && self.bytes() == other.bytes()
+    }
+}
+
 #[derive(Debug)]
 struct SharedValues {
     values: Values,

@@ -1,6 +1,7 @@
 //! What a caller is told of its jobs and its stored tensors.
 
 use joulemux_kernels::Dtype;
+use joulemux_receipts::Bundle;
 use joulemux_scheduler::Decision;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -8,8 +9,7 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::{
-    BundleJson, CrossCheckVerdict, Energy, ErrorCode, JobOutcome, JobResponse, Op, Receipt, TensorInfo, TensorRef,
-    Timing,
+    CrossCheckVerdict, Energy, ErrorCode, JobOutcome, JobResponse, Op, Receipt, TensorInfo, TensorRef, Timing,
 };
 
 /// Where a job stands.
@@ -155,12 +155,12 @@ pub struct ReceiptOnlyJob {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<TensorInfo>,
     /// The signed receipt.
-    pub receipt: BundleJson,
+    pub receipt: Bundle,
 }
 
 impl ReceiptOnlyJob {
     /// From a receipt and the bundle that holds it.
-    pub fn new(receipt: Receipt, bundle: BundleJson) -> Self {
+    pub fn new(receipt: Receipt, bundle: Bundle) -> Self {
         let Receipt { id, status, node, attempt, sent_by, fabric, route, energy, timing, cross_check, output, .. } =
             receipt;
         Self { id, status, node, attempt, sent_by, fabric, route, energy, timing, cross_check, output, receipt: bundle }
@@ -177,7 +177,7 @@ pub struct FailedJob {
     pub error: JobFailure,
     /// Present if it had begun.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub receipt: Option<BundleJson>,
+    pub receipt: Option<Bundle>,
 }
 
 /// Why a polled job has no result.

@@ -1,5 +1,6 @@
 //! The answer to a job.
 
+use joulemux_receipts::Bundle;
 use joulemux_scheduler::Decision;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::value::RawValue;
@@ -11,7 +12,7 @@ use crate::{
 };
 
 /// A job's result, where it ran and why, its energy, and its receipt.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct JobResponse {
     /// The id of the job and of its receipt.
     pub id: String,
@@ -61,7 +62,7 @@ pub struct JobResponse {
     pub transcript: Option<TranscriptText>,
     /// The signed receipt. Every response that leaves the service has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub receipt: Option<BundleJson>,
+    pub receipt: Option<Bundle>,
 }
 
 /// What a job computed, before it is put into a response.
@@ -111,7 +112,7 @@ impl JobResponse {
 }
 
 /// The `output` of a response.
-#[derive(Clone, Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 #[serde(untagged)]
 pub enum JobOutput {
     /// Of a GEMM or a softmax.
@@ -133,23 +134,6 @@ impl<'de> Deserialize<'de> for JobOutput {
             None => DecodeOutput::deserialize(&*json).map(Self::Decode),
         };
         output.map_err(de::Error::custom)
-    }
-}
-
-/// A Sigstore bundle: a signed statement, and the proof that it is in the log.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[schema(value_type = Object)]
-pub struct BundleJson(Box<RawValue>);
-
-impl BundleJson {
-    /// Keeps a bundle as the log wrote it.
-    pub fn new(bundle: String) -> serde_json::Result<Self> {
-        RawValue::from_string(bundle).map(Self)
-    }
-
-    /// Its JSON.
-    pub fn as_str(&self) -> &str {
-        self.0.get()
     }
 }
 

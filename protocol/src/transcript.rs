@@ -78,6 +78,12 @@ impl TranscriptText {
     }
 }
 
+impl PartialEq for TranscriptText {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
 impl Deref for TranscriptText {
     type Target = Transcript;
 

@@ -1,13 +1,18 @@
 //! The Sigstore bundle, version 0.3, narrowed to the one shape that we write.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa::openapi::schema::{Object, Type};
 
 use crate::checkpoint::{Checkpoint, TreeHead};
-use crate::envelope::{Envelope, LEAF_KIND, LEAF_VERSION, PAYLOAD_TYPE};
+use crate::envelope::{Envelope, PAYLOAD_TYPE};
 use crate::json::{self, Base64, Decimal};
+use crate::leaf::{LEAF_KIND, LEAF_VERSION};
 use crate::merkle::Hash;
+use crate::statement::ParsedStatement;
 
 const MEDIA_TYPE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
 
@@ -26,7 +31,7 @@ pub(crate) struct LoggedEnvelope {
 }
 
 impl LoggedEnvelope {
-    pub(crate) fn into_json(self) -> String {
+    pub(crate) fn into_bundle(self) -> Bundle {
         let Envelope { payload, signature, key_id, leaf } = self.envelope;
         let Inclusion { index, proof, checkpoint } = self.inclusion;
         let entry = TlogEntry {
@@ -42,19 +47,19 @@ impl LoggedEnvelope {
             },
             canonicalized_body: Base64(leaf),
         };
-        json::compact(&Bundle {
+        Bundle {
             media_type: MEDIA_TYPE.into(),
             verification_material: VerificationMaterial {
                 public_key: PublicKey { hint: key_id.clone() },
                 tlog_entries: [entry],
             },
             dsse_envelope: DsseEnvelope::new(payload, signature, key_id),
-        })
+        }
     }
 
-    /// Checks the shape, the constants and that repeated fields agree. Checks no signature.
-    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let Bundle { media_type, verification_material, dsse_envelope } = json::parse_exactly(bytes)?;
+    /// Checks the constants, and that repeated fields agree. Checks no signature.
+    pub(crate) fn from_bundle(bundle: Bundle) -> Result<Self, String> {
+        let Bundle { media_type, verification_material, dsse_envelope } = bundle;
         let VerificationMaterial { public_key, tlog_entries: [entry] } = verification_material;
         let envelope = dsse_envelope.with_leaf(entry.canonicalized_body.0)?;
         let proof = entry.inclusion_proof;
@@ -87,7 +92,7 @@ impl LoggedEnvelope {
 }
 
 /// A signed statement with the proof that it is in the log. Check it with `joulemux verify` or cosign.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a Sigstore bundle")]
 pub struct Bundle {
     #[schema(schema_with = media_type_schema, required)]
@@ -105,26 +110,38 @@ impl Bundle {
     pub fn checkpoint(&self) -> &str {
         &self.verification_material.tlog_entries[0].inclusion_proof.checkpoint.envelope
     }
+
+    /// Its predicate, for a bundle that comes from a trusted log. No signature is checked.
+    pub fn unverified_predicate(&self) -> Option<Value> {
+        Some(ParsedStatement::parse(&self.dsse_envelope.payload.0).ok()?.predicate)
+    }
+}
+
+/// Its JSON, as it is served.
+impl fmt::Display for Bundle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&json::compact(self))
+    }
 }
 
 fn media_type_schema() -> Object {
     Object::builder().schema_type(Type::String).enum_values(Some([MEDIA_TYPE])).build()
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct VerificationMaterial {
     public_key: PublicKey,
     tlog_entries: [TlogEntry; 1],
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct PublicKey {
     hint: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct TlogEntry {
     log_index: Decimal,
@@ -134,20 +151,20 @@ struct TlogEntry {
     canonicalized_body: Base64<Vec<u8>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct LogId {
     pub(crate) key_id: Base64<Hash>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct KindVersion {
     kind: String,
     version: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct InclusionProof {
     log_index: Decimal,
@@ -157,13 +174,13 @@ struct InclusionProof {
     checkpoint: Note,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Note {
     envelope: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct DsseEnvelope {
     payload: Base64<Vec<u8>>,
@@ -187,7 +204,7 @@ impl DsseEnvelope {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DsseSignature {
     sig: Base64<Vec<u8>>,

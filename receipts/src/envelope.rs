@@ -1,19 +1,18 @@
-//! The receipt key, the DSSE signature that it makes, and the log leaf that records both.
+//! The receipt key, and the DSSE signature that it makes.
 //!
 //! `p256` reads and writes the keys. `aws-lc-rs` signs and verifies, because it is several times quicker.
 
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, UnparsedPublicKey};
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use base64::prelude::BASE64_STANDARD_NO_PAD;
 use p256::ecdsa::{SigningKey, VerifyingKey};
 use p256::pkcs8::{DecodePublicKey, EncodePublicKey, LineEnding};
 
+use crate::leaf::Leaf;
 use crate::merkle::{Hash, sha256};
 
 pub(crate) const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
-pub(crate) const LEAF_KIND: &str = "hashedrekord";
-pub(crate) const LEAF_VERSION: &str = "0.0.2";
 
 /// DSSE's pre-authentication encoding, which is what a signature covers.
 pub(crate) fn pae(payload: &[u8]) -> Vec<u8> {
@@ -32,24 +31,9 @@ pub(crate) struct Envelope {
 impl Envelope {
     /// Whether the leaf records this payload and this signature.
     pub(crate) fn matches_leaf(&self) -> bool {
-        let start = leaf_start(&sha256(&[&pae(&self.payload)]), &self.signature);
-        self.leaf.strip_prefix(start.as_bytes()).is_some_and(|rest| rest.starts_with(b"\""))
+        let digest = sha256(&[&pae(&self.payload)]);
+        Leaf::parse(&self.leaf).is_some_and(|leaf| leaf.digest == digest && leaf.signature_der == self.signature)
     }
-}
-
-/// A leaf up to the end of its signature.
-fn leaf_start(digest: &Hash, signature_der: &[u8]) -> String {
-    format!(
-        concat!(
-            r#"{{"apiVersion":"{version}","kind":"{kind}","spec":{{"hashedRekordV002":{{"#,
-            r#""data":{{"algorithm":"SHA2_256","digest":"{digest}"}},"#,
-            r#""signature":{{"content":"{signature}"#,
-        ),
-        version = LEAF_VERSION,
-        kind = LEAF_KIND,
-        digest = BASE64_STANDARD.encode(digest),
-        signature = BASE64_STANDARD.encode(signature_der),
-    )
 }
 
 /// The private half of a [`ReceiptKey`].
@@ -82,8 +66,7 @@ pub(crate) struct ReceiptKey {
     point: Vec<u8>,
     fingerprint: Hash,
     id: String,
-    /// What follows the signature in each of this key's leaves.
-    leaf_end: String,
+    der: Vec<u8>,
 }
 
 impl ReceiptKey {
@@ -91,11 +74,8 @@ impl ReceiptKey {
         let point = key.to_sec1_point(false).as_bytes().to_vec();
         let fingerprint = openssh_fingerprint(&point);
         let id = format!("SHA256:{}", BASE64_STANDARD_NO_PAD.encode(fingerprint));
-        let leaf_end = format!(
-            r#"","verifier":{{"keyDetails":"PKIX_ECDSA_P256_SHA_256","publicKey":{{"rawBytes":"{}"}}}}}}}}}}}}"#,
-            BASE64_STANDARD.encode(key.to_public_key_der().expect("every P-256 key has an encoding").as_bytes()),
-        );
-        Self { key, point, fingerprint, id, leaf_end }
+        let der = key.to_public_key_der().expect("every P-256 key has an encoding").into_vec();
+        Self { key, point, fingerprint, id, der }
     }
 
     pub(crate) fn from_pem(pem: &str) -> Result<Self, String> {
@@ -120,15 +100,14 @@ impl ReceiptKey {
         UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.point).verify(pae, signature_der).is_ok()
     }
 
-    /// The Rekor entry for a signature. Verifiers rebuild it and compare bytes, so its keys are
-    /// sorted and it has no spaces.
+    /// The log's leaf for a signature by this key.
     pub(crate) fn leaf(&self, digest: &Hash, signature_der: &[u8]) -> Vec<u8> {
-        (leaf_start(digest, signature_der) + &self.leaf_end).into_bytes()
+        Leaf { digest: *digest, signature_der: signature_der.into(), public_key_der: self.der.clone() }.into_bytes()
     }
 
     /// Whether `leaf` records a signature by this key.
     pub(crate) fn is_named_in(&self, leaf: &[u8]) -> bool {
-        leaf.ends_with(self.leaf_end.as_bytes())
+        Leaf::parse(leaf).is_some_and(|leaf| leaf.public_key_der == self.der)
     }
 }
 

@@ -50,7 +50,7 @@ pub(crate) fn parse_decimal(text: &str) -> Option<u64> {
 }
 
 /// An integer written as a string, as protobuf's JSON does.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Decimal(pub(crate) u64);
 
 impl Serialize for Decimal {
@@ -68,7 +68,7 @@ impl<'de> Deserialize<'de> for Decimal {
 }
 
 /// Bytes written as padded standard base64.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Base64<T>(pub(crate) T);
 
 impl<T: AsRef<[u8]>> Serialize for Base64<T> {

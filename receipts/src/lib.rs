@@ -22,7 +22,7 @@
 //! })?;
 //! log.public_keys().export(trust_dir)?;
 //!
-//! let verified = verify(bundle.as_bytes(), &Trust::load(trust_dir)?)?;
+//! let verified = verify(bundle.to_string().as_bytes(), &Trust::load(trust_dir)?)?;
 //! assert_eq!(verified.predicate["energy_uj"], 41);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -38,6 +38,7 @@ mod error;
 mod files;
 mod identity;
 mod json;
+mod leaf;
 mod log;
 mod merkle;
 mod peers;
@@ -69,5 +70,5 @@ pub use rotation::KeyRotation;
 pub use statement::LogStatement;
 pub use store::{EntryFilter, ListedEntry};
 pub use trust::Trust;
-pub use verify::{VerifiedEntry, unverified_predicate, verify};
+pub use verify::{VerifiedEntry, verify, verify_bundle};
 pub use witness::{ConsistencyRequest, ConsistencyResponse, SignedKeys, Witness, WitnessError};

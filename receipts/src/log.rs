@@ -14,7 +14,7 @@ use crate::identity::KeyRange;
 use crate::merkle::Hash;
 use crate::store::NewEntry;
 use crate::writer::{LogWriter, MAX_BATCH, ReplySender, WriterCommand, WriterState};
-use crate::{Error, LogReader, LogStatement, PublicKeys, disk_space, files, rotation};
+use crate::{Bundle, Error, LogReader, LogStatement, PublicKeys, disk_space, files, rotation};
 
 /// A node's receipt log, in `log.db` and `keys/` of its data folder.
 pub struct Log {
@@ -45,13 +45,13 @@ impl Log {
 
     /// Signs and logs a statement, and returns its bundle once that is durable. Calls from several
     /// threads share a commit.
-    pub fn append(&self, statement: LogStatement) -> Result<String, Error> {
+    pub fn append(&self, statement: LogStatement) -> Result<Bundle, Error> {
         if statement.kind == rotation::KIND {
             return Err(Error::InvalidStatement { detail: "only a rotation may log that kind".into() });
         }
         let entry = Box::new(NewEntry::sign(statement, &self.shared.signer())?);
         let (envelope, inclusion) = self.call(|reply| WriterCommand::Append(entry, reply))?;
-        Ok(self.render(envelope, inclusion))
+        Ok(self.bundle_of(envelope, inclusion))
     }
 
     /// Fails while the disk is nearly full, or while commits fail. Ask before starting work whose
@@ -93,18 +93,18 @@ impl Log {
         Ok(self.public_keys())
     }
 
-    /// The bundle that [`append`](Self::append) returned for `id`, byte for byte.
-    pub fn bundle(&self, id: &str) -> Result<Option<String>, Error> {
+    /// The bundle that [`append`](Self::append) returned for `id`.
+    pub fn bundle(&self, id: &str) -> Result<Option<Bundle>, Error> {
         self.bundle_for(id, None)
     }
 
     /// As [`bundle`](Self::bundle), but if `caller` is given, only an entry that names it is found.
-    pub fn bundle_for(&self, id: &str, caller: Option<&str>) -> Result<Option<String>, Error> {
+    pub fn bundle_for(&self, id: &str, caller: Option<&str>) -> Result<Option<Bundle>, Error> {
         let Some((envelope, inclusion)) = self.reader.store().find(id, caller)? else {
             return Ok(None);
         };
         self.check_signers(&envelope, &inclusion)?;
-        Ok(Some(self.render(envelope, inclusion)))
+        Ok(Some(self.bundle_of(envelope, inclusion)))
     }
 
     /// The store has checked the hashes, which cover neither the key's id nor the checkpoint's text.
@@ -122,7 +122,7 @@ impl Log {
     }
 
     /// The bundles of the entries whose ids are `<id>.…`, the oldest first.
-    pub fn bundles_under(&self, id: &str, caller: Option<&str>) -> Result<Vec<String>, Error> {
+    pub fn bundles_under(&self, id: &str, caller: Option<&str>) -> Result<Vec<Bundle>, Error> {
         let ids = self.reader.store().ids_under(id)?;
         ids.iter().filter_map(|id| self.bundle_for(id, caller).transpose()).collect()
     }
@@ -147,8 +147,8 @@ impl Log {
         answered.recv().map_err(|_| Error::WriterStopped)?
     }
 
-    fn render(&self, envelope: Envelope, inclusion: Inclusion) -> String {
-        LoggedEnvelope { log_id: self.log_id, envelope, inclusion }.into_json()
+    fn bundle_of(&self, envelope: Envelope, inclusion: Inclusion) -> Bundle {
+        LoggedEnvelope { log_id: self.log_id, envelope, inclusion }.into_bundle()
     }
 }
 

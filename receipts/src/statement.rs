@@ -75,7 +75,7 @@ impl LogStatement {
             subject: [Subject { name: self.subject_name.clone(), digest }],
             predicate_type: predicate_type(self.kind),
         };
-        let payload = json::compact(&StatementJson { header, predicate: Predicate { id, fields } });
+        let payload = json::compact(&StatementJson { header, predicate: PredicateJson { id, fields } });
         if payload.len() > MAX_PAYLOAD_BYTES {
             return invalid(format!(
                 "it is {} bytes, over the limit of {MAX_PAYLOAD_BYTES}; bind bulky data by digest",
@@ -141,11 +141,11 @@ impl ParsedStatement {
 struct StatementJson<'a> {
     #[serde(flatten)]
     header: StatementHeader,
-    predicate: Predicate<'a>,
+    predicate: PredicateJson<'a>,
 }
 
 #[derive(Serialize)]
-struct Predicate<'a> {
+struct PredicateJson<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<&'a str>,
     #[serde(flatten)]

@@ -6,7 +6,7 @@ use crate::bundle::{Inclusion, LoggedEnvelope};
 use crate::checkpoint::LogKey;
 use crate::envelope::pae;
 use crate::statement::ParsedStatement;
-use crate::{Trust, VerifyError, VerifyStep, merkle};
+use crate::{Bundle, Trust, VerifyError, VerifyStep, json, merkle};
 
 /// A claim that a trusted key signed and logged.
 ///
@@ -39,8 +39,13 @@ pub struct VerifiedEntry {
 /// Two things may differ from what the log wrote: the JSON's layout, and further signature lines
 /// on the checkpoint, which the signed-note format reserves for witnesses.
 pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<VerifiedEntry, VerifyError> {
+    verify_bundle(json::parse_exactly(bundle_json).map_err(|detail| VerifyStep::Format.failed(detail))?, trust)
+}
+
+/// [`verify`], for a bundle that has been read.
+pub fn verify_bundle(bundle: Bundle, trust: &Trust) -> Result<VerifiedEntry, VerifyError> {
     let LoggedEnvelope { log_id, envelope, inclusion } =
-        LoggedEnvelope::parse(bundle_json).map_err(|detail| VerifyStep::Format.failed(detail))?;
+        LoggedEnvelope::from_bundle(bundle).map_err(|detail| VerifyStep::Format.failed(detail))?;
     let (log_key, key_range) =
         trust.find(&log_id, &envelope.key_id).map_err(|detail| VerifyStep::Key.failed(detail))?;
 
@@ -70,12 +75,6 @@ pub fn verify(bundle_json: &[u8], trust: &Trust) -> Result<VerifiedEntry, Verify
         log_index: inclusion.index,
         tree_size: inclusion.checkpoint.head.size,
     })
-}
-
-/// The predicate in a bundle that comes from a trusted log. No signature is checked.
-pub fn unverified_predicate(bundle_json: &str) -> Option<Value> {
-    let logged = LoggedEnvelope::parse(bundle_json.as_bytes()).ok()?;
-    Some(ParsedStatement::parse(&logged.envelope.payload).ok()?.predicate)
 }
 
 fn check_inclusion(leaf: &[u8], inclusion: &Inclusion, key: &LogKey) -> Result<(), VerifyError> {

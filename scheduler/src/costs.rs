@@ -8,6 +8,10 @@ use crate::{Observed, Operation, Power, Time, Work};
 
 /// What is added to the error of a time that is borrowed from another thread count.
 const BORROWED_TIME_ERROR: f64 = 1.0;
+/// Shorter work may not repay waking more threads.
+const MIN_PARALLEL_NS: f64 = 2_000_000.0;
+/// Until runs show otherwise, more threads are taken to need at most this share of the time of fewer.
+const MAX_UNTRIED_TIME_RATIO: f64 = 0.9;
 
 /// One fabric's times and measured powers, by operation, thread count and size class.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,6 +57,10 @@ impl Costs {
                 }
                 observed = Observed::Drifted;
             }
+        }
+        for curve in self.curves.iter_mut().filter(|curve| curve.operation == work.operation && curve.threads > threads)
+        {
+            curve.note_unused(work.size, time.busy_ns);
         }
         observed.max(self.curve_mut(work.operation, threads).observe(work.size, time))
     }
@@ -113,8 +121,14 @@ impl Costs {
     /// An untimed thread count borrows from the nearest, as if fewer threads were slower in
     /// proportion, more were no faster, and neither saved CPU time.
     pub(crate) fn estimate(&self, work: Work, threads: u32) -> Option<TimeEstimate> {
-        if let Some(own) = self.curve(work.operation, threads).and_then(|curve| curve.estimate(work.size)) {
-            return Some(own);
+        if let Some(curve) = self.curve(work.operation, threads)
+            && let Some(own) = curve.estimate(work.size)
+        {
+            return Some(if curve.is_current(work.size) {
+                own
+            } else {
+                self.bounded_by_fewer_threads(own, work, threads)
+            });
         }
         let timed = self.curves.iter().filter(|curve| curve.operation == work.operation && !curve.points.is_empty());
         let nearest = timed.min_by_key(|curve| curve.threads.abs_diff(threads))?;
@@ -125,6 +139,24 @@ impl Costs {
         };
         let slowdown = (f64::from(nearest.threads) / f64::from(threads.max(1))).max(1.0);
         Some(TimeEstimate { clocks: [borrow(busy, slowdown), borrow(cpu, 1.0)], samples: 0 })
+    }
+
+    /// Other load slows many threads far more than few. A time that was taken then must not keep them out of use for
+    /// good, because only a run corrects it.
+    fn bounded_by_fewer_threads(&self, own: TimeEstimate, work: Work, threads: u32) -> TimeEstimate {
+        let fewer = self.curves.iter().rfind(|curve| curve.operation == work.operation && curve.threads < threads);
+        let Some(fewer_threads) = fewer.map(|curve| curve.threads) else { return own };
+        let Some(TimeEstimate { clocks: [fewer_busy, fewer_cpu], .. }) = self.estimate(work, fewer_threads) else {
+            return own;
+        };
+        let [busy, cpu] = own.clocks;
+        if fewer_busy.ns < MIN_PARALLEL_NS || busy.ns < fewer_busy.ns {
+            return own;
+        }
+        let max_cpu_ns = fewer_cpu.ns * MAX_UNTRIED_TIME_RATIO * f64::from(threads) / f64::from(fewer_threads);
+        let bounded = |ns: f64, fewer: ClockEstimate| ClockEstimate { ns, error: fewer.error + BORROWED_TIME_ERROR };
+        let busy = bounded(fewer_busy.ns * MAX_UNTRIED_TIME_RATIO, fewer_busy);
+        TimeEstimate { clocks: [busy, bounded(cpu.ns.min(max_cpu_ns), fewer_cpu)], samples: 0 }
     }
 
     /// The nearest power, and whether it was measured at this thread count.

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::prediction::is_default;
 use crate::running_mean::{Observed, RunningMean};
 use crate::{Operation, Power, Time};
 
@@ -17,6 +18,8 @@ const FIT_ERROR: f64 = 0.15;
 const FIRST_OUTLIER_RATIO: f64 = 2.0;
 /// Shorter runs are mostly fixed costs, which say little about the speed of other work.
 const MIN_SLOWDOWN_RUN_NS: f64 = 500_000.0;
+/// A time is out of date once fewer threads have worked this long in its place.
+const MAX_UNUSED_NS: u64 = 10_000_000_000;
 
 /// Two classes per doubling.
 pub(crate) fn size_class(size: u64) -> u32 {
@@ -63,6 +66,9 @@ pub(crate) struct Point {
     doubt: f64,
     /// Whether a live run has borne out its time.
     is_confirmed: bool,
+    /// How long fewer threads have worked at this size since it last ran.
+    #[serde(default, skip_serializing_if = "is_default")]
+    unused_ns: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,7 +100,7 @@ impl Curve {
     pub(crate) fn calibrate(&mut self, size: u64, trials: &[Time]) {
         let clocks =
             [0, 1].map(|clock| RunningMean::from_trials(trials.iter().map(|&time| clocks(time)[clock]).collect()));
-        let point = Point { size: size.max(1), clocks, doubt: 0.0, is_confirmed: false };
+        let point = Point { size: size.max(1), clocks, doubt: 0.0, is_confirmed: false, unused_ns: 0 };
         match self.find(size) {
             Ok(index) => self.points[index] = point,
             Err(index) => self.points.insert(index, point),
@@ -127,8 +133,24 @@ impl Curve {
             }
         }
         self.points[index].doubt = 0.0;
+        self.points[index].unused_ns = 0;
         self.points[index].is_confirmed |= outcome == Observed::Learned;
         outcome
+    }
+
+    /// Notes a run of this size with fewer threads.
+    pub(crate) fn note_unused(&mut self, size: u64, busy_ns: u64) {
+        if let Ok(index) = self.find(size) {
+            self.points[index].unused_ns = self.points[index].unused_ns.saturating_add(busy_ns);
+        }
+    }
+
+    /// Whether recent live runs of this size bear its time out.
+    pub(crate) fn is_current(&self, size: u64) -> bool {
+        self.find(size).is_ok_and(|index| {
+            let point = &self.points[index];
+            point.is_confirmed && point.trusted_samples() > 0 && point.unused_ns < MAX_UNUSED_NS
+        })
     }
 
     /// On each clock, how many times its cell's mean a run took, if that is evidence of the fabric's speed.
@@ -159,7 +181,7 @@ impl Curve {
             None => RunningMean::from_trials(vec![samples_ns[clock]]),
         });
         let is_held_back = clocks.iter().any(|running| running.samples == 0);
-        self.points.insert(index, Point { size: size.max(1), clocks, doubt: 0.0, is_confirmed: false });
+        self.points.insert(index, Point { size: size.max(1), clocks, doubt: 0.0, is_confirmed: false, unused_ns: 0 });
         if is_held_back { Observed::Outlier } else { Observed::Learned }
     }
 

@@ -99,7 +99,8 @@ impl History {
         let machine = Machine::without_drivers();
         let log = Log::open(&machine.path("data")).unwrap();
         for (index, statement) in self.0.iter().enumerate() {
-            fs::write(machine.path(&format!("{index}.json")), log.append(statement.clone()).unwrap()).unwrap();
+            fs::write(machine.path(&format!("{index}.json")), log.append(statement.clone()).unwrap().to_string())
+                .unwrap();
         }
         log.public_keys().export(&machine.path("trust")).unwrap();
         log.reader().export(&machine.path("export")).unwrap();

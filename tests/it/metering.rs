@@ -59,15 +59,61 @@ fn on_request_only() -> Machine {
     Machine::quiet().with("JOULEMUX_NO_IDLE_CALIBRATION", "true").with("JOULEMUX_CROSS_CHECK_RATE", "0")
 }
 
-fn generation(max_tokens: u32) -> Value {
-    with(&decode(max_tokens), json!({"model": "synthetic:135m", "ignore_eos": true, "prefix_cache": false}))
+fn generation() -> Value {
+    with(&decode(1), json!({"model": "synthetic:135m", "ignore_eos": true, "prefix_cache": false}))
 }
 
 /// A job's energy on the `cpu` fabric, and its truth.
 fn on_cpu(service: &Service, job: &Value) -> (Value, f64) {
+    let (mut response, truth_uj) = response_on_cpu(service, job);
+    (response["energy"].take(), truth_uj)
+}
+
+fn response_on_cpu(service: &Service, job: &Value) -> (Value, f64) {
     let before_ns = fabric_cpu_ns(service);
-    let energy = service.job(job)["energy"].take();
-    (energy, (fabric_cpu_ns(service) - before_ns) as f64 * CORE_UJ_PER_NS)
+    let response = service.job(job);
+    (response, (fabric_cpu_ns(service) - before_ns) as f64 * CORE_UJ_PER_NS)
+}
+
+/// A generation that is long enough for a counter, however the machine's speed has changed since it was timed.
+struct LongGeneration {
+    job: Value,
+}
+
+impl LongGeneration {
+    /// A counter needs a second.
+    const MIN_RUN_US: f64 = 1.5e6;
+
+    fn new(service: &Service, fabric: &str, job: &Value) -> Self {
+        let token_ns = number(&bench(service, fabric, json!({"decode": job["model"]}))["median_ns"]);
+        Self { job: with(job, json!({"max_tokens": (2.5e9 / token_ns).ceil() as u32})) }
+    }
+
+    /// Calls `run`, which gives responses and their truth, with ever more tokens until each job has lasted.
+    fn run(&mut self, run: impl Fn(&Value) -> (Vec<Value>, f64)) -> (Vec<Value>, f64) {
+        loop {
+            let (mut responses, truth_uj) = run(&self.job);
+            if responses.iter().all(|response| number(&response["timing"]["run_us"]) >= Self::MIN_RUN_US) {
+                return (responses.iter_mut().map(|response| response["energy"].take()).collect(), truth_uj);
+            }
+            self.job["max_tokens"] = json!(2 * self.job["max_tokens"].as_u64().unwrap());
+        }
+    }
+
+    fn alone_on_cpu(&mut self, service: &Service) -> (Value, f64) {
+        let (mut energies, truth_uj) = self.run(|job| {
+            let (response, truth_uj) = response_on_cpu(service, job);
+            (vec![response], truth_uj)
+        });
+        (energies.remove(0), truth_uj)
+    }
+}
+
+fn at_once(service: &Service, job: &Value, count: usize) -> Vec<Value> {
+    std::thread::scope(|scope| {
+        let clients: Vec<_> = (0..count).map(|_| scope.spawn(|| service.job(job))).collect();
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    })
 }
 
 #[test]
@@ -78,10 +124,9 @@ fn long_jobs_on_the_cpu_are_billed_what_the_counter_saw() {
     let machine = on_request_only();
     let _counters = FakeRapl::start(&machine, "--wrap-joules 5");
     let service = machine.serve("--fabric cpu --model synthetic:135m");
-    let token_ns = number(&bench(&service, "cpu", json!({"decode": "synthetic:135m"}))["median_ns"]);
-    let long = generation((2e9 / token_ns).ceil() as u32);
+    let mut long = LongGeneration::new(&service, "cpu", &generation());
 
-    let alone = Score((0..3).map(|_| on_cpu(&service, &long)).collect());
+    let alone = Score((0..3).map(|_| long.alone_on_cpu(&service)).collect());
     let mut measured = Score::default();
     for size in [8, 32, 64, 128, 192, 256, 300] {
         let energy = service.job(&with(&gemm("int8", size, size, size), json!({"measure": true})))["energy"].take();
@@ -93,14 +138,13 @@ fn long_jobs_on_the_cpu_are_billed_what_the_counter_saw() {
     measured.assert_each_within(0.05);
     measured.assert_honest(0.10);
     let methods: Vec<&Value> = measured.0.iter().map(|(energy, _)| &energy["method"]).collect();
-    assert!(methods.iter().all(|&method| method == "measured" || method == "apportioned"), "{methods:?}");
+    assert!(methods.iter().all(|&method| method == "measured" || method == "apportioned"), "{:?}", measured.0);
     assert!(methods.contains(&&json!("measured")), "{:?}", measured.0);
 
-    let before_ns = fabric_cpu_ns(&service);
-    let together = std::thread::scope(|scope| {
-        [(); 4].map(|()| scope.spawn(|| service.job(&long)["energy"].take())).map(|client| client.join().unwrap())
+    let (together, truth_uj) = long.run(|job| {
+        let before_ns = fabric_cpu_ns(&service);
+        (at_once(&service, job, 4), (fabric_cpu_ns(&service) - before_ns) as f64 * CORE_UJ_PER_NS)
     });
-    let truth_uj = (fabric_cpu_ns(&service) - before_ns) as f64 * CORE_UJ_PER_NS;
     let time_ns = |energy: &Value| number(&energy["parts"][0]["time_ns"]);
     let all_ns: f64 = together.iter().map(time_ns).sum();
     let together = Score(together.iter().map(|energy| (energy.clone(), truth_uj * time_ns(energy) / all_ns)).collect());
@@ -138,13 +182,12 @@ fn another_process_is_not_billed_to_a_job() {
     let machine = on_request_only();
     let _counters = FakeRapl::start(&machine, "");
     let service = machine.serve("--fabric cpu --threads 1 --model synthetic:135m");
-    let token_ns = number(&bench(&service, "cpu", json!({"decode": "synthetic:135m"}))["median_ns"]);
-    let long = generation((2e9 / token_ns).ceil() as u32);
-    let (alone, _) = on_cpu(&service, &long);
+    let mut long = LongGeneration::new(&service, "cpu", &generation());
+    let (alone, _) = long.alone_on_cpu(&service);
 
     let spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass";
     let mut other = std::process::Command::new("python3").args(["-c", spin]).spawn().unwrap();
-    let beside = Score(vec![on_cpu(&service, &long)]);
+    let beside = Score(vec![long.alone_on_cpu(&service)]);
     other.kill().unwrap();
     other.wait().unwrap();
     beside.assert_each_within(0.05);
@@ -222,19 +265,24 @@ fn four_clients_on_one_card_share_its_counter() {
     }
     let machine = with_tested_cards(Machine::quiet()).with("CUDASIM_TRUTH_FILE", "truth");
     let service = machine.serve("--fabric cuda --model synthetic:tiny");
-    let token_ns = number(&bench(&service, "cuda:0", json!({"decode": "synthetic:tiny"}))["median_ns"]);
-    let long = with(&decode((3e9 / token_ns).ceil() as u32), json!({"prefix_cache": false, "fabric": "cuda"}));
+    let job = with(&decode(1), json!({"prefix_cache": false, "ignore_eos": true, "fabric": "cuda:0"}));
+    let mut long = LongGeneration::new(&service, "cuda:0", &job);
+    let mut on_card = |clients| {
+        let (energies, truth_uj) = long.run(|job| {
+            take_card_uj(&machine, 0);
+            (at_once(&service, job, clients), take_card_uj(&machine, 0))
+        });
+        let parts: Vec<Value> = energies.iter().map(|energy| energy["parts"][0].clone()).collect();
+        assert!(parts.iter().all(|part| part["basis"] == "busy_time"), "{parts:?}");
+        (parts, truth_uj)
+    };
 
-    let alone = Score(vec![on_card(&machine, &service, 0, &long)]);
+    let (mut parts, truth_uj) = on_card(1);
+    let alone = Score(vec![(parts.remove(0), truth_uj)]);
     assert_eq!(alone.0[0].0["method"], "measured", "{:?}", alone.0);
     alone.assert_each_within(0.05);
 
-    let parts = std::thread::scope(|scope| {
-        [(); 4]
-            .map(|()| scope.spawn(|| service.job(&long)["energy"]["parts"][0].take()))
-            .map(|client| client.join().unwrap())
-    });
-    let truth_uj = take_card_uj(&machine, 0);
+    let (parts, truth_uj) = on_card(4);
     let all_ns = parts.iter().map(|part| number(&part["time_ns"])).sum::<f64>();
     let together =
         Score(parts.iter().map(|part| (part.clone(), truth_uj * number(&part["time_ns"]) / all_ns)).collect());

@@ -36,7 +36,11 @@ fn forge(machine: &Machine, response: &Value, subject_sha256: [u8; 32], edit: im
     edit(&mut predicate);
     let subject_name = signed["subject"][0]["name"].as_str().unwrap().into();
     let forged = LogStatement { id, kind: "receipt", subject_name, subject_sha256, predicate };
-    fs::write(machine.path("forged.json"), Log::open(&machine.path("data")).unwrap().append(forged).unwrap()).unwrap();
+    fs::write(
+        machine.path("forged.json"),
+        Log::open(&machine.path("data")).unwrap().append(forged).unwrap().to_string(),
+    )
+    .unwrap();
 }
 
 #[test]

@@ -127,14 +127,21 @@ fn keys_receipts_and_costs_outlive_the_service() {
     // Until then an idle service times further sizes, which changes its prices.
     wait_until("the end of calibration", || service.fabric("cpu")["calibrating"] == false);
     let learned = route(&service);
+    let costs = service.get_json("/v1/costs");
     service.stop();
 
     let service = machine.serve("");
     assert_eq!(service.get_json("/v1/keys"), keys);
     assert_eq!(service.get_json(&format!("/v1/receipts/{}", response["id"].as_str().unwrap())), response["receipt"]);
     assert_eq!(route(&service), learned, "a second timing would differ");
+    assert_eq!(service.get_json("/v1/costs"), costs);
 
     drop(service);
     machine.expect(0, "calibrate");
-    assert_ne!(route(&machine.serve("")), learned);
+    // A price is in whole microseconds, so two timings may give the same. A cell is in nanoseconds.
+    let gemm_cells = |costs: &Value| {
+        let cells = costs["costs"].as_array().unwrap().iter();
+        cells.filter(|cell| cell["fabric"] == "cpu" && cell["operation"] == "gemm_i8").cloned().collect::<Vec<_>>()
+    };
+    assert_ne!(gemm_cells(&machine.serve("").get_json("/v1/costs")), gemm_cells(&costs));
 }

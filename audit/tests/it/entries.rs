@@ -88,7 +88,8 @@ fn edited_receipt(fields: Value) -> AuditedEntry {
 fn sign(entry: &AuditedEntry) -> (String, Trust) {
     let data_dir = tempfile::tempdir().unwrap();
     let log = Log::open(data_dir.path()).unwrap();
-    let bundle = log.append(statement_like(entry, serde_json::from_str(&entry.predicate).unwrap())).unwrap();
+    let bundle =
+        log.append(statement_like(entry, serde_json::from_str(&entry.predicate).unwrap())).unwrap().to_string();
     (bundle, log.public_keys().trust())
 }
 

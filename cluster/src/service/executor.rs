@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use joulemux_engine::{Engine, ExecuteOptions, Job, PreparedJob, TokenSink, UnsignedJob};
+use joulemux_engine::{Engine, ExecuteOptions, Job, JobCost, PreparedJob, TokenSink, UnrunnableWork, UnsignedJob};
 use joulemux_jobs::{EndedJob, ExecuteError, Executor, FindTensor, IdempotencyKey, JobMode, QueuedJob, SignedJob};
 use joulemux_protocol::{Decision, JobError, JobRequest, JobResponse, JobState, JobSummary, Task, TensorRef};
+use joulemux_receipts::Bundle;
 use joulemux_scheduler::{Offer, RoutingContext, split_node};
 
 use super::catalog::find_remote_model;
@@ -36,7 +37,7 @@ impl ClusterExecutor {
             sink,
             first_decision: start.decision.map(|decision| *decision),
             earlier_failures: start.failures,
-            is_delegated: attempt.sent_by.is_some(),
+            is_already_routed: attempt.sent_by.is_some(),
             outside_checker: Some(&RemoteChecker { context: &self.context, job }),
         };
         let mut unsigned = self.engine.execute(prepared, options)?;
@@ -84,8 +85,9 @@ impl Executor for ClusterExecutor {
         if let Task::Decode(task) = &job.request.task
             && let Err(error) = self.engine.model(&task.model)
         {
-            let model = find_remote_model(network, &task.model, error)?;
-            return Ok(self.engine.prepare_unserved(job, model));
+            let cost = JobCost::guess(task, find_remote_model(network, &task.model, error.clone())?);
+            let work = UnrunnableWork { cost, reason: "this node does not serve the model", error };
+            return Ok(self.engine.prepare_unrunnable(job, work));
         }
         self.engine.prepare(job, find)
     }
@@ -151,7 +153,7 @@ impl Executor for ClusterExecutor {
         self.context.ownership.release(id);
     }
 
-    fn find_bundles(&self, id: &str, caller: Option<&str>) -> Vec<String> {
+    fn find_bundles(&self, id: &str, caller: Option<&str>) -> Vec<Bundle> {
         let mut bundles = Vec::new();
         for reply in self.context.network.ask_all(Question::Bundles { caller: caller.map(String::from), id: id.into() })
         {

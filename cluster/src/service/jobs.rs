@@ -89,7 +89,8 @@ impl LocalJobs for ServiceJobs {
 
     fn cross_check(&self, mut job: Job, claimed: &ClaimedResult, sent_by: &str) -> Result<CrossCheckVerdict, JobError> {
         let (prepared, _resources) = self.service.prepare_delegated(&mut job)?;
-        let mut verdict = self.service.engine().check_result(prepared, claimed, Some(sent_by))?;
+        let engine = self.service.engine();
+        let mut verdict = engine.check_result(prepared, claimed, &|entry| entry.sent_by = Some(sent_by.into()))?;
         label_verdict(&mut verdict, &self.executor.context.network.name);
         Ok(verdict)
     }

@@ -195,9 +195,9 @@ impl Device {
         command: impl FnOnce(SyncSender<TaskResult<T>>) -> Command,
     ) -> TaskResult<T> {
         let (reply, answer) = mpsc::sync_channel(1);
-        self.queue.jobs.fetch_add(1, Relaxed);
         queued_ns.fetch_add(expected_ns, Relaxed);
         self.send(command(reply));
+        self.queue.jobs.fetch_add(1, Relaxed);
         let lost =
             |_| TaskResult { result: Err(thread_ended()), usage: TimeAtPower::default(), run_ns: 0, queue_ns: 0 };
         let completion = answer.recv().unwrap_or_else(lost);

@@ -19,12 +19,9 @@ use super::router::{Placement, Router};
 use crate::device::Device;
 use crate::machine::Machine;
 use crate::models::{PrefixOwner, ServedModel};
-use crate::work::step_work;
+use crate::work::{OPEN_ENDED_STEPS, expected_steps, step_work};
 use crate::workload::Workload;
 use crate::{Cancel, Job, JobCost, TokenSink, random_bytes};
-
-/// A generation that sets no limit is priced as if it had this many steps left.
-const OPEN_ENDED_STEPS: u32 = 256;
 
 pub(super) struct DecodeJob {
     pub(super) served: Arc<ServedModel>,
@@ -43,10 +40,6 @@ pub(super) struct DecodeAnswer {
     driver: DecodeDriver,
     route: Decision,
     transcript: TranscriptText,
-}
-
-pub(super) fn expected_steps(max_steps: u32, is_open_ended: bool) -> u32 {
-    max_steps.clamp(1, if is_open_ended { OPEN_ENDED_STEPS } else { u32::MAX })
 }
 
 impl DecodeJob {

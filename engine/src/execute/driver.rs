@@ -8,13 +8,12 @@ use joulemux_protocol::{FabricFailure, JobError, Reroute, StepRun};
 use joulemux_scheduler::{Reason, RoutingContext};
 
 use super::computation::RunRules;
-use super::decode::expected_steps;
 use super::execution::Execution;
 use super::pricing::Pricing;
 use super::router::{Placement, has_failed};
 use crate::device::{Device, SequenceTask, SharedGeneration, Worker};
 use crate::models::{HeldRows, KvSlot, PrefixOwner, ServedModel};
-use crate::work::{CHUNK_ROWS, load_work, move_work, step_work};
+use crate::work::{CHUNK_ROWS, expected_steps, load_work, move_work, step_work};
 use crate::{Cancel, TokenSink};
 
 /// The most steps between two routing decisions.

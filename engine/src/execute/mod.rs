@@ -1,4 +1,4 @@
-//! One job, from its prepared request to its signed answer. [`execute`] is the whole way.
+//! One job, from its prepared request to its signed answer.
 
 mod computation;
 mod cross_check;
@@ -23,7 +23,7 @@ use self::computation::{Computation, Run, RunRules};
 pub use self::cross_check::{ClaimedResult, OutsideChecker};
 pub(crate) use self::decode::preload;
 use self::execution::Execution;
-pub use self::prepare::{GenerationSize, PreparedJob};
+pub use self::prepare::{GenerationSize, PreparedJob, UnrunnableWork};
 use self::prepare::{JobTerms, PreparedWork};
 use self::receipt::Success;
 pub use self::receipt::UnsignedJob;
@@ -43,8 +43,8 @@ pub struct ExecuteOptions<'a> {
     pub first_decision: Option<Decision>,
     /// Those of earlier attempts, which the receipt repeats.
     pub earlier_failures: Vec<FabricFailure>,
-    /// Whether the job is another machine's. It then never explores, and is not in the predicted savings.
-    pub is_delegated: bool,
+    /// Whether some other router chose where the job runs. It then never explores, and is not in the predicted savings.
+    pub is_already_routed: bool,
     /// Offers more fabrics for `cross_check`.
     pub outside_checker: Option<&'a dyn OutsideChecker>,
 }
@@ -69,7 +69,7 @@ pub(crate) fn execute(
             decode.sink = options.sink.take().filter(|_| !terms.cross_check);
             compute(&mut execution, *decode, &terms, &options)
         }
-        PreparedWork::Unserved { error, .. } => Err(error),
+        PreparedWork::Unrunnable(work) => Err(work.error),
     });
     UnsignedJob::settle(execution, terms, outcome, &options)
 }
@@ -117,7 +117,7 @@ fn first_placement(
     {
         return Ok(placement);
     }
-    let may_explore = !terms.measure && !options.is_delegated;
+    let may_explore = !terms.measure && !options.is_already_routed;
     let context = if may_explore { first_context(&execution.machine.budget)? } else { Default::default() };
     job.route(&router, context, Run::First)
 }

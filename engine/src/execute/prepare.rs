@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use joulemux_generation::guess_token_count;
 use joulemux_meter::now_us;
 use joulemux_protocol::{JobError, Op, Operand, Task, TensorRef};
 use joulemux_scheduler::{Decision, Offer, Policy, RoutingContext};
 
 use super::computation::{Computation, Run};
-use super::decode::{DecodeJob, expected_steps};
+use super::decode::DecodeJob;
 use super::router::Router;
 use super::tensor::TensorJob;
-use crate::device::{Device, DevicePool};
+use crate::device::DevicePool;
 use crate::models::ServedModels;
-use crate::{Cancel, Config, Job, JobCost, ModelDescriptor};
+use crate::{Cancel, Config, Job, JobCost};
 
 /// A job that any fabric can run. It can be routed any number of times, and executed once.
 pub struct PreparedJob {
@@ -37,11 +36,17 @@ pub(super) struct JobTerms {
 pub(super) enum PreparedWork {
     Tensor(Box<TensorJob>),
     Decode(Box<DecodeJob>),
-    /// A generation whose model this machine lacks.
-    Unserved {
-        cost: JobCost,
-        error: JobError,
-    },
+    Unrunnable(UnrunnableWork),
+}
+
+/// Work that no fabric of an engine can do, and that can still be routed among outside offers.
+pub struct UnrunnableWork {
+    /// What it needs of whichever fabric runs it.
+    pub cost: JobCost,
+    /// What a decision says of each of the engine's fabrics.
+    pub reason: &'static str,
+    /// What executing it gives, unless it has been cancelled.
+    pub error: JobError,
 }
 
 /// What decides the memory that a generation may take.
@@ -72,16 +77,8 @@ impl PreparedJob {
         Ok(Self::of(job, config, work))
     }
 
-    pub(crate) fn unserved(job: &Job, config: &Config, models: &ServedModels, model: ModelDescriptor) -> Self {
-        let Task::Decode(task) = &job.request.task else { panic!("only a generation has a model") };
-        let context = model.shape.context;
-        let cost = JobCost::Generation {
-            name: task.model.clone(),
-            model,
-            prompt_tokens: guess_token_count(&task.prompt).clamp(1, context) as u32,
-            steps: expected_steps(task.max_tokens, task.fit_context).min(context as u32),
-        };
-        Self::of(job, config, PreparedWork::Unserved { cost, error: models.not_served(&task.model) })
+    pub(crate) fn unrunnable(job: &Job, config: &Config, work: UnrunnableWork) -> Self {
+        Self::of(job, config, PreparedWork::Unrunnable(work))
     }
 
     fn of(job: &Job, config: &Config, work: PreparedWork) -> Self {
@@ -105,7 +102,7 @@ impl PreparedJob {
         match &self.work {
             PreparedWork::Tensor(job) => job.cost(),
             PreparedWork::Decode(job) => job.cost(),
-            PreparedWork::Unserved { cost, .. } => cost.clone(),
+            PreparedWork::Unrunnable(work) => work.cost.clone(),
         }
     }
 
@@ -168,10 +165,8 @@ impl PreparedJob {
                 let driver = job.driver(Run::First);
                 router.decide(context, outside, &|device| driver.pricing(&[]).first_offer(device))?
             }
-            PreparedWork::Unserved { .. } => {
-                let unusable =
-                    |device: &Device| Offer::unusable(&device.id, "this node does not serve the model".into());
-                router.decide(context, outside, &|device| Some(unusable(device)))?
+            PreparedWork::Unrunnable(work) => {
+                router.decide(context, outside, &|device| Some(Offer::unusable(&device.id, work.reason.into())))?
             }
         };
         Ok(decision)

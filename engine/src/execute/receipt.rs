@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use joulemux_kernels::{Arithmetic, Tensor};
 use joulemux_meter::now_us;
 use joulemux_protocol::{
-    BitIdentity, BundleJson, CrossCheckVerdict, ErrorCode, FinishReason, JobError, JobOutcome, JobResponse, JobResult,
+    BitIdentity, CrossCheckVerdict, Energy, ErrorCode, FinishReason, JobError, JobOutcome, JobResponse, JobResult,
     ModelIdentity, OutputForm, Receipt, ReceiptError, SOFTWARE, TensorInfo, TensorOutput, TensorRef, Timestamp, Timing,
     TranscriptText,
 };
@@ -50,6 +50,8 @@ pub(super) enum FinishedWork {
 pub struct UnsignedJob {
     /// What will be signed. The response and the entry's id follow from it.
     pub receipt: Receipt,
+    /// What the totals count, whatever names the receipt is given before it is signed.
+    energy: Option<Energy>,
     result: Result<JobResult, JobError>,
     warnings: Vec<String>,
     tensor_to_store: Option<(Tensor, TensorRef)>,
@@ -82,6 +84,7 @@ impl UnsignedJob {
                 let result = Err(error);
                 let warnings = Vec::new();
                 return Ok(Self {
+                    energy: receipt.energy.clone(),
                     receipt,
                     result,
                     warnings,
@@ -116,8 +119,17 @@ impl UnsignedJob {
             policy: receipt.policy.clone(),
             result,
         });
-        let is_routed_freely = !is_pinned && !options.is_delegated;
-        Ok(Self { receipt, result, warnings, tensor_to_store, sample, is_routed_freely, _busy })
+        let is_routed_freely = !is_pinned && !options.is_already_routed;
+        Ok(Self {
+            energy: receipt.energy.clone(),
+            receipt,
+            result,
+            warnings,
+            tensor_to_store,
+            sample,
+            is_routed_freely,
+            _busy,
+        })
     }
 
     /// The response without its receipt, or the job's own error.
@@ -153,7 +165,7 @@ pub(crate) fn sign(machine: &Machine, spot_checks: &SpotChecks, mut job: Unsigne
     let bundle = machine.journal.append(&receipt.entry_id(), subject_name, subject_sha256, receipt)?;
 
     machine.totals.add_job(receipt.op, receipt.status);
-    if let Some(energy) = &receipt.energy {
+    if let Some(energy) = &job.energy {
         machine.totals.add_energy(receipt.op.into(), energy, 1);
         machine.budget.lock().unwrap().earn(energy.above_idle_uj);
     }
@@ -165,8 +177,7 @@ pub(crate) fn sign(machine: &Machine, spot_checks: &SpotChecks, mut job: Unsigne
     if let Some(sample) = job.sample.take() {
         spot_checks.submit(sample);
     }
-    let receipt = Some(BundleJson::new(bundle).expect("a bundle is JSON"));
-    Ok(JobResponse { receipt, ..job.response()? })
+    Ok(JobResponse { receipt: Some(bundle), ..job.response()? })
 }
 
 /// What a receipt says whether or not the job has a result.

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 
 use joulemux_protocol::{
-    CrossCheckEntry, CrossCheckStatus, CrossCheckVerdict, EnergyUse, ErrorCode, JobError, TensorRef, Timestamp,
+    CrossCheckEntry, CrossCheckStatus, CrossCheckVerdict, EnergyUse, ErrorCode, JobError, Timestamp,
 };
 use joulemux_scheduler::Policy;
 use joulemux_util::spawn_named;
@@ -87,7 +87,7 @@ fn check_sample(machine: &Arc<Machine>, sample: SampledJob) -> Result<(), JobErr
             return Ok(());
         }
     }
-    check_and_log(execution, &result, &second.device, started_us, OutsideOrigin::default())?;
+    check_and_log(execution, &result, &second.device, started_us, &|_| ())?;
     Ok(())
 }
 
@@ -96,13 +96,13 @@ pub(crate) fn check_outside_result(
     machine: &Arc<Machine>,
     job: PreparedJob,
     claimed: &ClaimedResult,
-    sent_by: Option<&str>,
+    amend: &dyn Fn(&mut CrossCheckEntry),
 ) -> Result<CrossCheckVerdict, JobError> {
     machine.journal.log.check_writable().map_err(log_error)?;
     let work = match (job.work, claimed) {
         (PreparedWork::Tensor(job), ClaimedResult::Tensor(digest)) => CheckWork::Tensor(job.task_to_check(), *digest),
         (PreparedWork::Decode(job), ClaimedResult::Generation(made)) => CheckWork::Generation(job.served, made.clone()),
-        (PreparedWork::Unserved { error, .. }, _) => return Err(error),
+        (PreparedWork::Unrunnable(work), _) => return Err(work.error),
         _ => return Err(JobError::invalid("the result is not of this kind of job")),
     };
     let terms = job.terms;
@@ -110,21 +110,14 @@ pub(crate) fn check_outside_result(
     let second = terms.policy.pin.as_ref().and_then(|pin| execution.router(&terms.policy).admitted(pin));
     let second =
         second.ok_or_else(|| JobError::new(ErrorCode::FabricUnavailable, "the fabric is no longer admitted"))?;
-    let origin = OutsideOrigin {
-        sent_by: sent_by.map(String::from),
-        caller: Some(terms.caller),
-        claimed: Some(claimed.subject()),
+    // No receipt of this log covers the result, so the entry says whose it is.
+    let name_result = |entry: &mut CrossCheckEntry| {
+        entry.caller = Some(terms.caller.clone());
+        entry.claimed = Some(claimed.subject());
+        amend(entry);
     };
     let started_us = execution.started_us;
-    check_and_log(execution, &ResultToCheck { authors: Vec::new(), work }, &second, started_us, origin)
-}
-
-/// What an entry says of a result that no receipt of this log covers.
-#[derive(Default)]
-struct OutsideOrigin {
-    sent_by: Option<String>,
-    caller: Option<String>,
-    claimed: Option<TensorRef>,
+    check_and_log(execution, &ResultToCheck { authors: Vec::new(), work }, &second, started_us, &name_result)
 }
 
 fn check_and_log(
@@ -132,29 +125,33 @@ fn check_and_log(
     result: &ResultToCheck,
     second: &Arc<Device>,
     job_started_us: u64,
-    origin: OutsideOrigin,
+    amend: &dyn Fn(&mut CrossCheckEntry),
 ) -> Result<CrossCheckVerdict, JobError> {
     let job = JobUnderCheck { started_us: job_started_us, is_answered: true };
     let verdict = result.check_on(&mut execution, second, job).map(|outcome| outcome.verdict);
     let Some(energy) = execution.settle() else { return verdict };
     execution.machine.totals.add_energy(EnergyUse::CrossCheck, &energy, 1);
-    execution.machine.journal.record(&execution.job_id, |header| CrossCheckEntry {
-        header,
-        job_id: execution.job_id.clone(),
-        status: match &verdict {
-            Ok(verdict) if verdict.agreed => CrossCheckStatus::Agreed,
-            Ok(_) => CrossCheckStatus::Differed,
-            Err(_) => CrossCheckStatus::Failed,
-        },
-        fabric: second.id.clone(),
-        checked: result.authors.iter().map(|author| author.id.clone()).collect(),
-        quarantined: verdict.as_ref().map_or(Vec::new(), |verdict| verdict.quarantined.clone()),
-        fabrics: execution.spent.identities(),
-        energy,
-        started_at: Timestamp::from_us(execution.started_us),
-        sent_by: origin.sent_by,
-        caller: origin.caller,
-        claimed: origin.claimed,
+    execution.machine.journal.record(&execution.job_id, |header| {
+        let mut entry = CrossCheckEntry {
+            header,
+            job_id: execution.job_id.clone(),
+            status: match &verdict {
+                Ok(verdict) if verdict.agreed => CrossCheckStatus::Agreed,
+                Ok(_) => CrossCheckStatus::Differed,
+                Err(_) => CrossCheckStatus::Failed,
+            },
+            fabric: second.id.clone(),
+            checked: result.authors.iter().map(|author| author.id.clone()).collect(),
+            quarantined: verdict.as_ref().map_or(Vec::new(), |verdict| verdict.quarantined.clone()),
+            fabrics: execution.spent.identities(),
+            energy,
+            started_at: Timestamp::from_us(execution.started_us),
+            sent_by: None,
+            caller: None,
+            claimed: None,
+        };
+        amend(&mut entry);
+        entry
     })?;
     verdict
 }

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytemuck::cast_slice;
-use joulemux_fabrics::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Silicon, Usage};
+use joulemux_fabrics::{Decoder, Fabric, FabricError, FabricInfo, FabricUsage, Kernel, Silicon};
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
-use joulemux_kernels::wgsl::{self, Buffer, Cache, CachePiece, Gemm, Job, Launch, Operand, Read, Target, Write};
+use joulemux_kernels::wgsl::{
+    self, Buffer, Cache, CachePiece, Gemm, GemmElement, Launch, Read, ShaderJob, Target, Write,
+};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -36,7 +38,7 @@ enum RecordedStep {
     Restore { jobs: Vec<RecordedJob> },
 }
 
-/// A [`Job`], with its launches in submissions.
+/// A [`ShaderJob`], with its launches in submissions.
 #[derive(Debug, Serialize)]
 struct RecordedJob {
     resident: Vec<(Buffer, usize)>,
@@ -82,14 +84,14 @@ impl Recorder {
     }
 
     /// Adds jobs whose reads fill the next `output_bytes` of the output.
-    pub(super) fn record<'a>(&self, jobs: impl IntoIterator<Item = Job<'a>>, output_bytes: usize) {
+    pub(super) fn record<'a>(&self, jobs: impl IntoIterator<Item = ShaderJob<'a>>, output_bytes: usize) {
         let mut recording = self.recording.borrow_mut();
         let offset = recording.output_bytes;
         recording.steps.extend(jobs.into_iter().map(|job| RecordedStep::Run { job: self.describe(&job), offset }));
         recording.output_bytes += output_bytes;
     }
 
-    fn describe(&self, job: &Job<'_>) -> RecordedJob {
+    fn describe(&self, job: &ShaderJob<'_>) -> RecordedJob {
         RecordedJob {
             resident: job.resident.clone(),
             scratch: job.scratch.clone(),
@@ -99,7 +101,7 @@ impl Recorder {
         }
     }
 
-    fn gemm<T: Operand, Output>(&self, b: Matrix<'_, T>) -> Box<dyn Kernel<T, Output>> {
+    fn gemm<T: GemmElement, Output>(&self, b: Matrix<'_, T>) -> Box<dyn Kernel<T, Output>> {
         let gemm = Gemm::new(self.target, b.rows(), b.cols());
         let recorder = self.clone();
         self.record(gemm.upload_jobs(b), 0);
@@ -112,8 +114,8 @@ impl Fabric for Recorder {
         &self.info
     }
 
-    fn usage(&self) -> Usage {
-        Usage::default()
+    fn usage(&self) -> FabricUsage {
+        FabricUsage::default()
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {

@@ -1,7 +1,6 @@
 //! Generations that share steps or earlier KV rows get the bits that they get alone.
 
 use std::thread;
-use std::time::Duration;
 
 use joulemux_protocol::{JobOutput, JobResponse};
 use joulemux_scheduler::RoutingContext;
@@ -14,10 +13,6 @@ impl TestEngine {
     fn generate(&self, caller: &str, prompt: &[u32], fields: Value) -> JobResponse {
         let body = with(&decode(json!({"prompt": prompt, "max_tokens": 16, "temperature": 1, "seed": 3})), fields);
         self.engine.run(job(caller, &body).unwrap()).unwrap()
-    }
-
-    fn queued_jobs(&self) -> u64 {
-        self.engine.statistics().fabrics.iter().map(|fabric| fabric.queue_depth).sum()
     }
 }
 
@@ -43,9 +38,7 @@ fn generations_at_once_share_their_steps_and_keep_their_digests() {
     script.pause();
     let together: Vec<_> = thread::scope(|scope| {
         let threads: Vec<_> = (0..16).map(|index| scope.spawn(move || generate(index))).collect();
-        while machine.queued_jobs() < 16 {
-            thread::sleep(Duration::from_millis(1));
-        }
+        machine.wait_for_queued(16);
         script.resume();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex};
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joulemux_engine::{ExecuteOptions, TokenSink};
 use joulemux_protocol::{
     CrossCheckVerdict, ErrorCode, FabricStatus, JobError, JobOutcome, JobResponse, Receipt, StepRun,
@@ -37,9 +36,8 @@ impl TestEngine {
 
     /// What the log has under a job's id.
     fn receipt(&self, id: &str) -> Receipt {
-        let bundle: Value = serde_json::from_str(&self.engine.log().bundle(id).unwrap().unwrap()).unwrap();
-        let payload = BASE64_STANDARD.decode(bundle["dsseEnvelope"]["payload"].as_str().unwrap()).unwrap();
-        serde_json::from_value(serde_json::from_slice::<Value>(&payload).unwrap()["predicate"].take()).unwrap()
+        let bundle = self.engine.log().bundle(id).unwrap().unwrap();
+        serde_json::from_value(bundle.unverified_predicate().unwrap()).unwrap()
     }
 
     /// Runs a job that gets no result, and returns its receipt too.

@@ -3,16 +3,19 @@
 mod batching;
 mod faults;
 mod jobs;
+mod routing;
 mod scripted;
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use joulemux_engine::{Config, Engine, Job, random_seed};
 use joulemux_protocol::{JobError, JobRequest, JobResponse};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::scripted::{Script, ScriptedFabrics};
+use crate::scripted::{CallCost, Script, ScriptedFabrics};
 
 /// An engine in a folder of its own, with `synthetic:tiny` loaded and no energy counter.
 struct TestEngine {
@@ -40,6 +43,10 @@ impl TestEngine {
 
     /// With `cpu`, `reference`, and this many cards that follow the script.
     fn with_cards(cards: usize, change: impl FnOnce(&mut Config)) -> (Self, Arc<Script>) {
+        Self::with_card_costs(vec![CallCost::default(); cards], change)
+    }
+
+    fn with_card_costs(cards: Vec<CallCost>, change: impl FnOnce(&mut Config)) -> (Self, Arc<Script>) {
         let script = Arc::new(Script::default());
         let engine = Self::with_config(|config| {
             config.fabric_source = Arc::new(ScriptedFabrics { cards, script: Arc::clone(&script) });
@@ -59,6 +66,13 @@ impl TestEngine {
 
     fn output(&self, body: &Value) -> Value {
         json!(self.run(body).unwrap().output)
+    }
+
+    /// Returns once this many jobs have been sent to fabrics, and have not ended.
+    fn wait_for_queued(&self, jobs: u64) {
+        while self.engine.statistics().fabrics.iter().map(|fabric| fabric.queue_depth).sum::<u64>() < jobs {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 

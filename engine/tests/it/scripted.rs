@@ -1,15 +1,33 @@
 //! Cards that compute on the CPU, and fail when and how a test says.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::Duration;
 
 use joulemux_engine::{FabricSource, SystemFabrics};
-use joulemux_fabrics::{Decoder, Fabric, FabricError, FabricInfo, FabricKind, Kernel, Opener, Unavailable, Usage};
+use joulemux_fabrics::{
+    Decoder, Fabric, FabricError, FabricInfo, FabricKind, FabricUsage, Kernel, Opener, Unavailable,
+};
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
 
 /// What a card's CPU clock shows for each call, so that bills depend on no real timing.
 pub(crate) const CALL_CPU_NS: u64 = 1_000_000;
+
+/// What a card's CPU clock shows for a call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CallCost {
+    pub(crate) fixed_ns: u64,
+    pub(crate) per_value_ns: u64,
+}
+
+impl Default for CallCost {
+    fn default() -> Self {
+        Self { fixed_ns: CALL_CPU_NS, per_value_ns: 0 }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -34,6 +52,10 @@ struct ScriptState {
     calls: u64,
     fault: Option<(Range<u64>, Fault)>,
     is_paused: bool,
+    /// The least that a call takes.
+    delay: Duration,
+    /// How many values each call gave.
+    call_sizes: Vec<usize>,
     /// The most generations that a step has held.
     widest_step: usize,
 }
@@ -63,6 +85,15 @@ impl Script {
         self.resumed.notify_all();
     }
 
+    pub(crate) fn set_delay(&self, delay: Duration) {
+        self.state.lock().unwrap().delay = delay;
+    }
+
+    /// Those of the calls since this was last asked.
+    pub(crate) fn take_call_sizes(&self) -> Vec<usize> {
+        std::mem::take(&mut self.state.lock().unwrap().call_sizes)
+    }
+
     pub(crate) fn calls(&self) -> u64 {
         self.state.lock().unwrap().calls
     }
@@ -79,7 +110,10 @@ impl Script {
         let mut state = self.resumed.wait_while(self.state.lock().unwrap(), |state| state.is_paused).unwrap();
         let fault = state.fault.clone().filter(|(calls, _)| calls.contains(&state.calls));
         state.calls += 1;
+        state.call_sizes.push(out.len());
+        let delay = state.delay;
         drop(state);
+        thread::sleep(delay);
         compute(out)?;
         let words: &mut [u32] = bytemuck::cast_slice_mut(out);
         match fault.map(|(_, fault)| fault) {
@@ -97,7 +131,7 @@ impl Script {
 /// The host's own fabrics, and `cards` of kind `cuda`.
 #[derive(Debug)]
 pub(crate) struct ScriptedFabrics {
-    pub(crate) cards: usize,
+    pub(crate) cards: Vec<CallCost>,
     pub(crate) script: Arc<Script>,
 }
 
@@ -105,7 +139,12 @@ impl FabricSource for ScriptedFabrics {
     fn discover(&self, kind: FabricKind) -> Result<Vec<Opener>, Unavailable> {
         match kind {
             FabricKind::Reference | FabricKind::Cpu => one_thread().discover(kind),
-            FabricKind::Cuda => Ok((0..self.cards).map(|index| card(index, Arc::clone(&self.script))).collect()),
+            FabricKind::Cuda => Ok(self
+                .cards
+                .iter()
+                .enumerate()
+                .map(|(index, &cost)| card(index, cost, Arc::clone(&self.script)))
+                .collect()),
             FabricKind::Webgpu => Err(Unavailable { reason: "the script has none".into(), fix: String::new() }),
         }
     }
@@ -115,25 +154,44 @@ fn one_thread() -> SystemFabrics {
     SystemFabrics { threads: 1.try_into().ok(), isa: None }
 }
 
-fn card(index: usize, script: Arc<Script>) -> Opener {
+fn card(index: usize, cost: CallCost, script: Arc<Script>) -> Opener {
     Box::new(move || {
         let cpu = one_thread().discover(FabricKind::Cpu)?.remove(0)()?;
         let info = FabricInfo { device: format!("scripted card {index}"), ..cpu.info().clone() };
-        Ok(Box::new(ScriptedCard { cpu, info, script }))
+        Ok(Box::new(ScriptedCard { cpu, info, calls: CardCalls { script, cost, cpu_ns: Arc::default() } }))
     })
 }
 
 struct ScriptedCard {
     cpu: Box<dyn Fabric>,
     info: FabricInfo,
-    script: Arc<Script>,
+    calls: CardCalls,
 }
 
-struct Scripted<T>(T, Arc<Script>);
+/// One card's way to the script, and its CPU clock.
+#[derive(Clone)]
+struct CardCalls {
+    script: Arc<Script>,
+    cost: CallCost,
+    cpu_ns: Arc<AtomicU64>,
+}
+
+impl CardCalls {
+    fn call<T: bytemuck::Pod>(
+        &self,
+        out: &mut [T],
+        compute: impl FnOnce(&mut [T]) -> Result<(), FabricError>,
+    ) -> Result<(), FabricError> {
+        self.cpu_ns.fetch_add(self.cost.fixed_ns + self.cost.per_value_ns * out.len() as u64, SeqCst);
+        self.script.call(out, compute)
+    }
+}
+
+struct Scripted<T>(T, CardCalls);
 
 impl ScriptedCard {
     fn scripted<T>(&self, sound: T) -> Box<Scripted<T>> {
-        Box::new(Scripted(sound, Arc::clone(&self.script)))
+        Box::new(Scripted(sound, self.calls.clone()))
     }
 }
 
@@ -142,8 +200,8 @@ impl Fabric for ScriptedCard {
         &self.info
     }
 
-    fn usage(&self) -> Usage {
-        Usage { host_cpu_ns: self.script.calls() * CALL_CPU_NS, ..Usage::default() }
+    fn usage(&self) -> FabricUsage {
+        FabricUsage { host_cpu_ns: self.calls.cpu_ns.load(SeqCst), ..FabricUsage::default() }
     }
 
     fn gemm_i8(&self, b: Matrix<'_, i8>) -> Result<Box<dyn Kernel<i8, i32>>, FabricError> {
@@ -172,7 +230,7 @@ impl<Input, Output: bytemuck::Pod> Kernel<Input, Output> for Scripted<Box<dyn Ke
 impl Decoder for Scripted<Box<dyn Decoder>> {
     fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError> {
         let generations = rows.chunk_by(|row, next| row.slot == next.slot).count();
-        let mut state = self.1.state.lock().unwrap();
+        let mut state = self.1.script.state.lock().unwrap();
         state.widest_step = state.widest_step.max(generations);
         drop(state);
         // A wrong card gives wrong logits, and flags that are in order.

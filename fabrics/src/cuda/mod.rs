@@ -28,7 +28,7 @@ use self::row_kernel::RowKernel;
 use self::transfer::Transfers;
 use crate::cpu_time::{ThreadClock, total_ns};
 use crate::fabric::kernel_digest;
-use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Opener, Unavailable, Usage};
+use crate::{Decoder, Fabric, FabricError, FabricInfo, FabricUsage, Kernel, Opener, Unavailable};
 
 pub(crate) fn discover() -> Result<Vec<Opener>, Unavailable> {
     let driver = driver::start()?;
@@ -99,8 +99,8 @@ impl Fabric for Cuda {
         &self.info
     }
 
-    fn usage(&self) -> Usage {
-        Usage {
+    fn usage(&self) -> FabricUsage {
+        FabricUsage {
             compilations: self.device.code.module_loads(),
             device_bytes: self.device.pool.held_bytes(),
             host_cpu_ns: total_ns(&[self.clock]),

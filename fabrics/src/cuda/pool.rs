@@ -15,7 +15,7 @@ const MAX_IDLE_BLOCKS: usize = 256;
 const MIN_BLOCK_BYTES: usize = 512;
 
 #[derive(Clone, Copy)]
-struct Block {
+struct Allocation {
     address: Address,
     size_bytes: usize,
 }
@@ -23,7 +23,7 @@ struct Block {
 pub(super) struct Pool {
     context: Rc<Context>,
     /// The oldest is first.
-    idle: RefCell<VecDeque<Block>>,
+    idle: RefCell<VecDeque<Allocation>>,
     held_bytes: Cell<u64>,
 }
 
@@ -58,14 +58,14 @@ impl Pool {
         Ok(Buffer { pool: Rc::clone(self), block: self.allocate(size_bytes)?, pooled: false })
     }
 
-    fn allocate(&self, size_bytes: usize) -> Result<Block, FabricError> {
+    fn allocate(&self, size_bytes: usize) -> Result<Allocation, FabricError> {
         self.context.enter()?;
         let mut address = 0;
         // SAFETY: the context is current, and `address` is valid for writing.
         match unsafe { call!(cuMemAlloc_v2(&mut address, size_bytes)) } {
             Ok(()) => {
                 self.held_bytes.set(self.held_bytes() + size_bytes as u64);
-                Ok(Block { address, size_bytes })
+                Ok(Allocation { address, size_bytes })
             }
             Err(FabricError::OutOfMemory(_)) if !self.idle.borrow().is_empty() => {
                 self.free_idle();
@@ -79,7 +79,7 @@ impl Pool {
         }
     }
 
-    fn keep(&self, block: Block) {
+    fn keep(&self, block: Allocation) {
         let mut idle = self.idle.borrow_mut();
         idle.push_back(block);
         while idle.len() > MAX_IDLE_BLOCKS || idle.iter().map(|block| block.size_bytes).sum::<usize>() > MAX_IDLE_BYTES
@@ -94,7 +94,7 @@ impl Pool {
         }
     }
 
-    fn free(&self, block: Block) {
+    fn free(&self, block: Allocation) {
         // SAFETY: the block came from `allocate`, and neither a buffer nor the idle list has it now.
         self.context.free_when_idle(|| unsafe { call!(cuMemFree_v2(block.address)) });
         self.held_bytes.set(self.held_bytes() - block.size_bytes as u64);
@@ -110,7 +110,7 @@ impl Drop for Pool {
 /// Device memory that returns when dropped, so no error path can leak it.
 pub(super) struct Buffer {
     pool: Rc<Pool>,
-    block: Block,
+    block: Allocation,
     pooled: bool,
 }
 

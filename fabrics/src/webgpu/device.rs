@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::{iter, mem};
 
 use bytemuck::cast_slice;
-use joulemux_kernels::wgsl::{Buffer, Job, KernelSet, Launch, Read, Shader, Target};
+use joulemux_kernels::wgsl::{Buffer, KernelSet, Launch, Read, Shader, ShaderJob, Target};
 use wgpu::CommandEncoder;
 
 use super::errors::ErrorState;
@@ -67,7 +67,7 @@ impl Device {
     }
 
     /// Runs the job to its end, and scatters its reads into `out`.
-    pub(super) fn run(&self, job: &Job<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
+    pub(super) fn run(&self, job: &ShaderJob<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
         let Err(error) = self.try_run(job, resident, out) else { return Ok(()) };
         // Staged uploads hold memory until they are submitted, and an idle buffer may still be mapped.
         self.queue.submit([]);
@@ -79,7 +79,7 @@ impl Device {
         }
     }
 
-    fn try_run(&self, job: &Job<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
+    fn try_run(&self, job: &ShaderJob<'_>, resident: &mut Buffers, out: &mut [u8]) -> Result<(), FabricError> {
         self.errors.check()?;
         self.grow(&job.resident, resident)?;
         let mut scratch = Buffers::new();

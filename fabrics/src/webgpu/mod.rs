@@ -21,7 +21,7 @@ use self::device::Device;
 use self::resident::{GemmKernel, ResidentBuffers, SoftmaxKernel, WebgpuDecoder};
 use self::threads::DriverThreads;
 use crate::fabric::CaseOutcome;
-use crate::{Decoder, Fabric, FabricError, FabricInfo, Kernel, Usage};
+use crate::{Decoder, Fabric, FabricError, FabricInfo, FabricUsage, Kernel};
 
 pub(crate) use self::adapter::discover;
 
@@ -39,8 +39,8 @@ impl Fabric for Webgpu {
         &self.info
     }
 
-    fn usage(&self) -> Usage {
-        Usage {
+    fn usage(&self) -> FabricUsage {
+        FabricUsage {
             compilations: self.device.compilations(),
             device_bytes: self.device.memory.held_bytes(),
             host_cpu_ns: self.threads.cpu_ns(),

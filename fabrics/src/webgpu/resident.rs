@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, cast_slice_mut};
 use joulemux_kernels::Matrix;
 use joulemux_kernels::decode::{KvRows, Plan, Row, Slot};
-use joulemux_kernels::wgsl::{self, Buffer, Cache, Gemm, Job, Operand, Target};
+use joulemux_kernels::wgsl::{self, Buffer, Cache, Gemm, GemmElement, ShaderJob, Target};
 
 use super::device::{Buffers, Device};
 use crate::{Decoder, FabricError, Kernel};
@@ -23,7 +23,7 @@ impl ResidentBuffers {
         Self { resident: Buffers::new(), device: Rc::clone(device) }
     }
 
-    pub(super) fn run(&mut self, job: &Job<'_>, out: &mut [u8]) -> Result<(), FabricError> {
+    pub(super) fn run(&mut self, job: &ShaderJob<'_>, out: &mut [u8]) -> Result<(), FabricError> {
         self.device.run(job, &mut self.resident, out)
     }
 
@@ -37,7 +37,7 @@ pub(super) struct GemmKernel<T> {
     gemm: Gemm<T>,
 }
 
-impl<T: Operand> GemmKernel<T> {
+impl<T: GemmElement> GemmKernel<T> {
     pub(super) fn load(mut buffers: ResidentBuffers, b: Matrix<'_, T>) -> Result<Self, FabricError> {
         let gemm = Gemm::new(buffers.target(), b.rows(), b.cols());
         for job in gemm.upload_jobs(b) {
@@ -47,7 +47,7 @@ impl<T: Operand> GemmKernel<T> {
     }
 }
 
-impl<T: Operand, Output: Pod> Kernel<T, Output> for GemmKernel<T> {
+impl<T: GemmElement, Output: Pod> Kernel<T, Output> for GemmKernel<T> {
     fn run(&mut self, rows: &[T], out: &mut [Output]) -> Result<(), FabricError> {
         for job in self.gemm.jobs(rows) {
             self.buffers.run(&job, cast_slice_mut(out))?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joulemux_kernels::decode::{Plan, Row, Shape, Slot, seeded_plan};
-use joulemux_kernels::wgsl::{Job, KernelSet, Target, softmax_jobs};
+use joulemux_kernels::wgsl::{KernelSet, ShaderJob, Target, softmax_jobs};
 use joulemux_kernels::{Matrix, random};
 use wgpu::{AdapterInfo, Backend, DeviceType};
 
@@ -54,7 +54,7 @@ fn token(position: u32) -> [Row; 1] {
 }
 
 /// A softmax whose last launch wgpu rejects.
-fn invalid_job(fabric: &Webgpu) -> Job<'static> {
+fn invalid_job(fabric: &Webgpu) -> ShaderJob<'static> {
     let mut job = softmax_jobs(fabric.device.target, &[1.0; 4], 4).next().unwrap();
     job.launches[3].workgroups = [65_536, 1];
     job

@@ -18,12 +18,12 @@ type RowChunk = [f32; F32_CHUNK + LANES];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Step([f32; LANES]);
+struct DepthStep([f32; LANES]);
 
 /// An f32 matrix as, for each chunk of K, panels of 16 columns.
 pub struct PackedF32 {
     isa: Isa,
-    panels: Buffer<Step>,
+    panels: Buffer<DepthStep>,
     depth: usize,
     cols: usize,
 }
@@ -32,7 +32,7 @@ impl PackedF32 {
     /// Packs the right operand of a GEMM.
     pub fn new(isa: Isa, b: Matrix<'_, f32>) -> Self {
         let panel_count = b.cols().div_ceil(LANES);
-        let mut panels = Buffer::<Step>::zeroed(panel_count * b.rows());
+        let mut panels = Buffer::<DepthStep>::zeroed(panel_count * b.rows());
         let chunks = panels.par_chunks_mut(F32_CHUNK * panel_count).zip(b.values().par_chunks(F32_CHUNK * b.cols()));
         chunks.for_each(|(panels, rows)| {
             let depth = rows.len() / b.cols();
@@ -98,7 +98,7 @@ struct Chunk<'a> {
     /// Where the next tile's rows start. It is only ever prefetched.
     next_a: *const f32,
     a_stride: usize,
-    panels: &'a [Step],
+    panels: &'a [DepthStep],
     depth: usize,
     is_first: bool,
 }

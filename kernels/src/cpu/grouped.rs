@@ -57,7 +57,7 @@ trait Codes {
 }
 
 struct Four;
-struct Table;
+struct TableLookup;
 struct Five;
 struct Six;
 struct Expanded<const GROUP_QUADS: usize, const ARE_BYTES: bool>;
@@ -71,7 +71,7 @@ impl Codes for Four {
     }
 }
 
-impl Codes for Table {
+impl Codes for TableLookup {
     const WORDS: usize = 8;
     const ARE_BYTES: bool = true;
 
@@ -223,7 +223,7 @@ impl GroupedRows {
         let totals = std::array::from_mut(totals);
         match self.format {
             WeightFormat::Q4 | WeightFormat::Q4Offset => work.run::<Four, 1>(self.isa, totals),
-            WeightFormat::Q4Table => work.run::<Table, 1>(self.isa, totals),
+            WeightFormat::Q4Table => work.run::<TableLookup, 1>(self.isa, totals),
             WeightFormat::Q5 | WeightFormat::Q5Offset => work.run::<Five, 1>(self.isa, totals),
             WeightFormat::Q6 => work.run::<Six, 1>(self.isa, totals),
             WeightFormat::Q8 => work.run::<Expanded<8, true>, 1>(self.isa, totals),
@@ -237,7 +237,7 @@ impl GroupedRows {
         for (piece, inputs) in panel.chunks(PIECE_BLOCKS * stride).zip(self.inputs.chunks(PIECE_BLOCKS * self.rows)) {
             let words = match self.format {
                 WeightFormat::Q4 | WeightFormat::Q4Offset => expand::<Four>(isa, piece, stride, expanded),
-                WeightFormat::Q4Table => expand::<Table>(isa, piece, stride, expanded),
+                WeightFormat::Q4Table => expand::<TableLookup>(isa, piece, stride, expanded),
                 WeightFormat::Q5 | WeightFormat::Q5Offset => expand::<Five>(isa, piece, stride, expanded),
                 WeightFormat::Q6 => expand::<Six>(isa, piece, stride, expanded),
                 WeightFormat::Q8 => piece,

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::product::VECTOR_BYTES;
-use super::{Buffer, Job, Read, Target, Write};
+use super::{Buffer, Read, ShaderJob, Target, Write};
 use crate::decode::{KvRows, Shape, Slot};
 
 const MIN_POSITIONS: usize = 16;
@@ -44,7 +44,7 @@ impl Cache {
     }
 
     /// Stores the piece's share of `rows`.
-    pub fn write_job(&self, piece: &CachePiece, rows: &KvRows) -> Job<'static> {
+    pub fn write_job(&self, piece: &CachePiece, rows: &KvRows) -> ShaderJob<'static> {
         let mut bytes = Vec::with_capacity(self.size_bytes(piece));
         for head in self.heads(piece, rows) {
             let (key, value) = rows.head(&self.shape, head);
@@ -54,13 +54,13 @@ impl Cache {
             bytes.extend_from_slice(cast_slice(&exponents));
         }
         let write = Write { buffer: piece.buffer, offset: self.offset(piece), bytes: bytes.into() };
-        Job { resident: vec![self.room_for(piece)], writes: vec![write], ..Job::default() }
+        ShaderJob { resident: vec![self.room_for(piece)], writes: vec![write], ..ShaderJob::default() }
     }
 
     /// Reads [`Self::size_bytes`] for [`Self::unpack`].
-    pub fn read_job(&self, piece: &CachePiece) -> Job<'static> {
+    pub fn read_job(&self, piece: &CachePiece) -> ShaderJob<'static> {
         let read = Read { offset: self.offset(piece), ..Read::whole(piece.buffer, self.size_bytes(piece)) };
-        Job { reads: vec![read], ..Job::default() }
+        ShaderJob { reads: vec![read], ..ShaderJob::default() }
     }
 
     /// The size of the piece on the device.
@@ -96,7 +96,7 @@ impl Cache {
         })
     }
 
-    /// The entry of [`Job::resident`] that lets the piece be written.
+    /// The entry of [`ShaderJob::resident`] that lets the piece be written.
     pub(super) fn room_for(&self, piece: &CachePiece) -> (Buffer, usize) {
         let doubled = (piece.positions.end - piece.segment_start).next_power_of_two().max(MIN_POSITIONS);
         let max_len = self.segment_positions.min(self.shape.context - piece.segment_start);

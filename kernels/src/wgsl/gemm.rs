@@ -8,7 +8,7 @@ use bytemuck::{Pod, cast_slice};
 
 use super::job::{split, whole_units};
 use super::product::{Product, VECTOR_BYTES, row_work};
-use super::{Buffer, Job, Launch, Read, Shader, Target};
+use super::{Buffer, Launch, Read, Shader, ShaderJob, Target};
 use crate::Matrix;
 use crate::decode::WeightFormat;
 use crate::reference::F32_CHUNK;
@@ -19,9 +19,9 @@ const FMA_WORK: u64 = 512;
 const MAX_F32_PANEL_DEPTH: usize = 64 * F32_CHUNK;
 
 /// An element type of a GEMM's operands: `i8` or `f32`.
-pub trait Operand: Pod + layout::ElementLayout {}
-impl Operand for i8 {}
-impl Operand for f32 {}
+pub trait GemmElement: Pod + layout::ElementLayout {}
+impl GemmElement for i8 {}
+impl GemmElement for f32 {}
 
 mod layout {
     use super::{Launch, Matrix, Range, Target};
@@ -69,7 +69,7 @@ pub struct Gemm<T> {
     operand: PhantomData<T>,
 }
 
-impl<T: Operand> Gemm<T> {
+impl<T: GemmElement> Gemm<T> {
     /// For a right operand of `depth` rows and `cols` columns.
     pub fn new(target: Target, depth: usize, cols: usize) -> Self {
         let panel_depth = T::panel_depth(&target, depth);
@@ -78,17 +78,17 @@ impl<T: Operand> Gemm<T> {
     }
 
     /// Makes `b` resident. A panel is packed only when its job is asked for.
-    pub fn upload_jobs(self, b: Matrix<'_, T>) -> impl Iterator<Item = Job<'static>> {
+    pub fn upload_jobs(self, b: Matrix<'_, T>) -> impl Iterator<Item = ShaderJob<'static>> {
         assert_eq!((b.rows(), b.cols()), (self.depth, self.cols));
         self.panels().map(move |panel| {
-            let mut job = Job::default();
+            let mut job = ShaderJob::default();
             job.fill_resident(panel.buffer, T::pack(b, &panel));
             job
         })
     }
 
     /// Multiplies whole rows by the resident operand. Together the reads fill the result.
-    pub fn jobs(self, a: &[T]) -> impl Iterator<Item = Job<'_>> {
+    pub fn jobs(self, a: &[T]) -> impl Iterator<Item = ShaderJob<'_>> {
         let quads = self.panel_cols.div_ceil(4);
         let by_size = self.target.slab_bytes / Self::row_bytes(self.panel_depth).max(quads * VECTOR_BYTES);
         let by_work = self.target.submission_work / T::min_row_work(quads, self.panel_depth);
@@ -96,8 +96,8 @@ impl<T: Operand> Gemm<T> {
         slabs.flat_map(move |rows| self.panels().map(move |panel| self.job(a, rows.clone(), &panel)))
     }
 
-    fn job<'a>(&self, a: &'a [T], rows: Range<usize>, panel: &Panel) -> Job<'a> {
-        let mut job = Job { launches: T::launches(&self.target, panel, rows.len()), ..Job::default() };
+    fn job<'a>(&self, a: &'a [T], rows: Range<usize>, panel: &Panel) -> ShaderJob<'a> {
+        let mut job = ShaderJob { launches: T::launches(&self.target, panel, rows.len()), ..ShaderJob::default() };
         job.fill_scratch(Buffer::Input, self.slab(&a[rows.start * self.depth..rows.end * self.depth], &panel.depth));
         let stride = panel.quads() * VECTOR_BYTES;
         // Where K is split, the running totals wait on the device for the next panel.

@@ -86,7 +86,7 @@ pub enum Buffer {
 
 /// Work for a device, to be done in the order of these fields. Sizes and offsets are in bytes.
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Job<'a> {
+pub struct ShaderJob<'a> {
     /// Buffers that outlive the job, and their least sizes. One that must grow keeps its contents.
     pub resident: Vec<(Buffer, usize)>,
     /// Buffers for this job alone, and their least sizes. They start with any contents.
@@ -99,7 +99,7 @@ pub struct Job<'a> {
     pub reads: Vec<Read>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> ShaderJob<'a> {
     /// The launches, in as few runs as keep each within [`Target::submission_work`].
     pub fn submissions(&self, target: &Target) -> Vec<&[Launch]> {
         let mut submissions = Vec::new();

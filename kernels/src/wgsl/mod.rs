@@ -1,6 +1,6 @@
 //! Integer-only WGSL kernels, and the pure functions that turn work into lists of their launches.
 //!
-//! Everything that a device is asked to do is a [`Job`]: plain data that names buffers, writes,
+//! Everything that a device is asked to do is a [`ShaderJob`]: plain data that names buffers, writes,
 //! launches and reads, within WebGPU's default limits. A driver needs to know nothing else, whether
 //! it is wgpu or a browser.
 //!
@@ -26,8 +26,8 @@ mod step;
 mod tests;
 
 pub use cache::{Cache, CachePiece};
-pub use gemm::{Gemm, Operand};
-pub use job::{Buffer, Job, Launch, Read, Target, Write};
+pub use gemm::{Gemm, GemmElement};
+pub use job::{Buffer, Launch, Read, ShaderJob, Target, Write};
 pub use model::upload_jobs;
 pub use semantics::{SEMANTICS_TEXT, Semantics, SemanticsCase};
 pub use shader::{KernelSet, Shader};

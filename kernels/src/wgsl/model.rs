@@ -7,12 +7,12 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 
 use super::job::{split, whole_units};
-use super::{Buffer, Job, Target};
+use super::{Buffer, ShaderJob, Target};
 use crate::decode::{HeadStage, Linear, MAX_STEP_ROWS, Plan, Scale};
 use crate::tables::tables;
 
 /// Makes a model resident. A part of a matrix is read only when its job is asked for.
-pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Result<Job<'_>>> {
+pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Result<ShaderJob<'_>>> {
     let matrices = plan.linears().iter().enumerate().flat_map(move |(linear, matrix)| {
         parts(&target, matrix).map(move |(part, rows)| {
             let padded_rows = rows.len().next_multiple_of(4);
@@ -21,7 +21,7 @@ pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Resu
             let mut scales = cast_slice(&matrix.scales[rows]).to_vec();
             scales.resize(padded_rows * size_of::<Scale>(), 0);
 
-            let mut job = Job::default();
+            let mut job = ShaderJob::default();
             job.fill_resident(Buffer::Weights { linear, part }, weights);
             job.fill_resident(Buffer::Scales { linear, part }, scales);
             Ok(job)
@@ -30,8 +30,8 @@ pub fn upload_jobs(target: Target, plan: &Plan) -> impl Iterator<Item = io::Resu
     iter::once(Ok(constants_job(plan))).chain(matrices)
 }
 
-fn constants_job(plan: &Plan) -> Job<'_> {
-    let mut job = Job::default();
+fn constants_job(plan: &Plan) -> ShaderJob<'_> {
+    let mut job = ShaderJob::default();
     let tables = tables();
     let mut words = [tables.exp2, *plan.gate().table(), tables.sine].concat();
     words.extend(plan.attentions().iter().flat_map(|attention| cast_slice::<_, i32>(&attention.rope_steps)));

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Buffer, Job, Read, Shader, Target};
+use super::{Buffer, Read, Shader, ShaderJob, Target};
 
 /// The cases as text. A verdict holds only for the cases that gave it.
 pub const SEMANTICS_TEXT: &str = include_str!("../../corpus/wgsl_semantics.json");
@@ -48,11 +48,11 @@ impl Semantics {
     }
 
     /// Evaluates every row of every case.
-    pub fn job(&self, target: Target) -> Job<'static> {
+    pub fn job(&self, target: Target) -> ShaderJob<'static> {
         let rows = (0..).zip(&self.0).flat_map(|(number, case)| case.rows.iter().map(move |row| (number, row)));
         let words = rows.flat_map(|(number, &[a, b, c, _])| [number, a as u32, b as u32, c as u32]);
         let count = self.result_len();
-        let mut job = Job::default();
+        let mut job = ShaderJob::default();
         job.fill_scratch(Buffer::Input, words.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
         job.need_scratch(Buffer::Output, 4 * count);
         job.launches.push(target.launch(Shader::Semantics, [count, 1], &[], &[Buffer::Input, Buffer::Output], 0));

@@ -3,13 +3,13 @@
 use bytemuck::cast_slice;
 
 use super::job::split;
-use super::{Buffer, Job, Read, Shader, Target};
+use super::{Buffer, Read, Shader, ShaderJob, Target};
 
 /// The softmax of each row of `cols` values. Together the reads fill the result.
-pub fn softmax_jobs(target: Target, x: &[f32], cols: usize) -> impl Iterator<Item = Job<'_>> {
+pub fn softmax_jobs(target: Target, x: &[f32], cols: usize) -> impl Iterator<Item = ShaderJob<'_>> {
     split(0..x.len() / cols, target.slab_bytes / (4 * cols)).map(move |rows| {
         let slab = &x[rows.start * cols..rows.end * cols];
-        let mut job = Job::default();
+        let mut job = ShaderJob::default();
         job.fill_scratch(Buffer::Input, cast_slice(slab));
         job.need_scratch(Buffer::PerRow, 4 * rows.len());
         // Each pass, its items, and what one value costs there in int8 multiply-adds.

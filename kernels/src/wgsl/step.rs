@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 
 use super::model::parts;
 use super::product::{Product, VECTOR_BYTES};
-use super::{Buffer, Job, Read, Shader, Target};
+use super::{Buffer, Read, Shader, ShaderJob, Target};
 use crate::decode::{Epilogue, Op, Plan, Row, Saturation};
 use crate::fixed::BLOCK;
 
@@ -12,8 +12,8 @@ use crate::fixed::BLOCK;
 pub(super) const VALUE_WORK: usize = 1024;
 
 /// One step of a resident model. The reads fill the logits of the rows that want them, and then each row's flags.
-pub fn step_job(target: Target, plan: &Plan, rows: &[Row]) -> Job<'static> {
-    let mut step = Step { target, plan, rows: rows.to_vec(), residual: Buffer::Residual, job: Job::default() };
+pub fn step_job(target: Target, plan: &Plan, rows: &[Row]) -> ShaderJob<'static> {
+    let mut step = Step { target, plan, rows: rows.to_vec(), residual: Buffer::Residual, job: ShaderJob::default() };
     let flag_bytes = size_of::<u32>() * rows.len();
     step.job.fill_scratch(Buffer::Flags, vec![0; flag_bytes]);
     for &op in plan.ops() {
@@ -46,7 +46,7 @@ pub(super) struct Step<'a> {
     pub(super) target: Target,
     pub(super) plan: &'a Plan,
     pub(super) rows: Vec<Row>,
-    pub(super) job: Job<'static>,
+    pub(super) job: ShaderJob<'static>,
     residual: Buffer,
 }
 

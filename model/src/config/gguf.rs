@@ -26,7 +26,7 @@ const UNAPPLIED: [(&str, &str); 4] =
     [("min_p", "0"), ("penalty_repeat", "1"), ("xtc_probability", "0"), ("mirostat", "0")];
 
 /// The keys that start with the architecture's name.
-struct Settings<'a> {
+struct ArchitectureKeys<'a> {
     metadata: &'a Metadata,
     architecture: &'a str,
 }
@@ -34,7 +34,7 @@ struct Settings<'a> {
 impl ModelConfig {
     /// End tokens belong to the file's vocabulary, so there are none here.
     pub(crate) fn from_gguf(header: &Header) -> Result<Self, Error> {
-        let (family, settings) = Settings::find(&header.metadata)?;
+        let (family, settings) = ArchitectureKeys::find(&header.metadata)?;
         settings.refuse_absent_features()?;
         settings.refuse_rope_scaling()?;
         let shape = settings.shape(family)?;
@@ -59,7 +59,7 @@ impl ModelConfig {
     }
 }
 
-impl<'a> Settings<'a> {
+impl<'a> ArchitectureKeys<'a> {
     fn find(metadata: &'a Metadata) -> Result<(Family, Self), Error> {
         match metadata.text("general.type")? {
             None | Some("model") => {}

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::layout::Layout;
 use super::shard::{CHUNK_BYTES, Shard};
 use crate::gguf::Part;
-use crate::tensor::{BlockType, Groups, StoredTensor, TensorType};
+use crate::tensor::{BlockType, FileTensor, Groups, TensorType};
 use crate::{Error, shards};
 
 /// How many unused tensors a refusal names.
@@ -88,7 +88,7 @@ impl ModelCheckpoint {
 
     /// Whether two tensors have the same type, shape and bytes. Both then count as used.
     pub(super) fn is_copy(&self, name: &str, other_name: &str) -> Result<bool, Error> {
-        let (shard, StoredTensor { tensor_type, shape, span }) = self.find(name)?;
+        let (shard, FileTensor { tensor_type, shape, span }) = self.find(name)?;
         let (other_shard, other) = self.find(other_name)?;
         if *tensor_type != other.tensor_type || *shape != other.shape {
             return Ok(false);
@@ -173,7 +173,7 @@ impl ModelCheckpoint {
     }
 
     /// Notes that the tensor is used.
-    fn find(&self, name: &str) -> Result<(&Shard, &StoredTensor), Error> {
+    fn find(&self, name: &str) -> Result<(&Shard, &FileTensor), Error> {
         let missing = || Error::malformed(&self.path, format!("the tensor {name} is missing"));
         let tensor = self.tensors.get(name).ok_or_else(missing)?;
         tensor.is_used.store(true, Ordering::Relaxed);

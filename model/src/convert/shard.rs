@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::Error;
 use crate::files::refuse_lfs_pointer;
 use crate::gguf::Part;
-use crate::tensor::{StoredTensor, TensorType};
+use crate::tensor::{FileTensor, TensorType};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Whole files and tensors are read in chunks of this size.
@@ -22,7 +22,7 @@ pub(super) struct Shard {
     pub(super) name: String,
     pub(super) path: PathBuf,
     pub(super) file_bytes: u64,
-    pub(super) tensors: BTreeMap<String, StoredTensor>,
+    pub(super) tensors: BTreeMap<String, FileTensor>,
     file: File,
 }
 
@@ -49,7 +49,7 @@ impl Shard {
             let held = file_bytes - data_start;
             return Err(damaged(format!("it holds {held} bytes of tensors, not {}", metadata.data_len())));
         }
-        let locate = |info: &TensorInfo| StoredTensor {
+        let locate = |info: &TensorInfo| FileTensor {
             tensor_type: TensorType::named(&info.dtype.to_string()),
             shape: info.shape.clone(),
             span: data_start + info.data_offsets.0 as u64..data_start + info.data_offsets.1 as u64,

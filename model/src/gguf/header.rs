@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::Metadata;
 use crate::Error;
 use crate::files::refuse_lfs_pointer;
-use crate::tensor::{StoredTensor, TensorType};
+use crate::tensor::{FileTensor, TensorType};
 
 /// Llama 3's vocabulary takes a sixth of each of these.
 const MAX_HEADER_BYTES: u64 = 48 << 20;
@@ -27,7 +27,7 @@ const USUAL_ALIGNMENT: usize = 32;
 
 pub(crate) struct Header {
     pub(crate) metadata: Metadata,
-    pub(crate) tensors: BTreeMap<String, StoredTensor>,
+    pub(crate) tensors: BTreeMap<String, FileTensor>,
     /// The SHA-256 of the bytes that were read.
     pub(crate) digest: String,
 }
@@ -50,7 +50,7 @@ impl Header {
     }
 
     pub(crate) fn refuse_unreadable_types(&self) -> Result<(), Error> {
-        let is_unreadable = |(_, tensor): &(_, &StoredTensor)| matches!(tensor.tensor_type, TensorType::Other(_));
+        let is_unreadable = |(_, tensor): &(_, &FileTensor)| matches!(tensor.tensor_type, TensorType::Other(_));
         let Some((name, tensor)) = self.tensors.iter().find(is_unreadable) else { return Ok(()) };
         let readable: Vec<String> = TensorType::readable().map(|known| known.to_string()).collect();
         Err(Error::Unsupported(format!(
@@ -170,7 +170,7 @@ fn locate_all(
     mut entries: Vec<TensorInfo>,
     data_start: u64,
     alignment: u64,
-) -> Result<BTreeMap<String, StoredTensor>, String> {
+) -> Result<BTreeMap<String, FileTensor>, String> {
     entries.sort_by_key(|entry| entry.offset);
     let mut tensors = BTreeMap::new();
     let mut free_from = data_start;
@@ -192,11 +192,11 @@ fn locate_all(
 }
 
 /// The entry's reader has checked that its type is known, and that its rows are whole blocks.
-fn locate(entry: &TensorInfo, data_start: u64) -> Option<StoredTensor> {
+fn locate(entry: &TensorInfo, data_start: u64) -> Option<FileTensor> {
     let tensor_type = GGUFTensorType::from_u32(entry.tensor_type).ok()?;
     let size_bytes = tensor_type.checked_calculate_size(entry.checked_element_count()?)?;
     let start = data_start.checked_add(entry.offset)?;
-    Some(StoredTensor {
+    Some(FileTensor {
         tensor_type: TensorType::named(tensor_type.name()),
         shape: entry.dimensions.iter().rev().map(|&size| size as usize).collect(),
         span: start..start.checked_add(size_bytes)?,

@@ -42,7 +42,7 @@ pub(super) struct RemoteFile {
 
 /// What the hub says of one revision.
 #[derive(Deserialize)]
-pub(super) struct Listing {
+pub(super) struct RepoListing {
     sha: Option<String>,
     siblings: Vec<ListedFile>,
 }
@@ -52,7 +52,7 @@ struct ListedFile {
     rfilename: String,
 }
 
-impl Listing {
+impl RepoListing {
     pub(super) fn commit(&self) -> Option<&str> {
         self.sha.as_deref().filter(|commit| is_plain(commit))
     }
@@ -113,7 +113,7 @@ impl<'a> HubClient<'a> {
     }
 
     /// `None` if the hub has no such revision.
-    pub(super) fn list(&self, repository: &str, revision: &str) -> Result<Option<Listing>, RequestError> {
+    pub(super) fn list(&self, repository: &str, revision: &str) -> Result<Option<RepoListing>, RequestError> {
         let url = format!("{}/api/models/{repository}/revision/{}", self.hub_url, revision.replace('/', "%2F"));
         let response = self.follow(Method::GET, &url, 0)?;
         let body = match response.status().as_u16() {

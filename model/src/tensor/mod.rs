@@ -39,7 +39,7 @@ impl fmt::Display for TensorType {
 }
 
 #[derive(Clone)]
-pub(crate) struct StoredTensor {
+pub(crate) struct FileTensor {
     pub(crate) tensor_type: TensorType,
     /// The outermost dimension comes first.
     pub(crate) shape: Vec<usize>,

@@ -12,6 +12,8 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use tokenizers::Decoder;
 use tokenizers::models::ModelWrapper;
+use tokenizers::pre_tokenizers::PreTokenizerWrapper;
+use tokenizers::pre_tokenizers::split::SplitPattern;
 
 use self::class::TokenizerClass;
 pub(crate) use self::control::{ControlMasker, ControlTokens, PLACEHOLDERS, SpecialTokens};
@@ -162,8 +164,7 @@ impl TokenizerFiles {
         let is_on = |name: &str| self.settings[name] == true;
         let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
         let cleans_up = !is_bpe || is_on("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output");
-        // Mistral's corrected pattern tells upper case from lower.
-        let has_older_pattern = || !serde_json::json!(tokenizer.get_pre_tokenizer()).to_string().contains("p{Lu}");
+        let has_older_pattern = || !tokenizer.get_pre_tokenizer().is_some_and(splits_by_case);
         let is_tekken = config.family == Family::Mistral && tokenizer.get_vocab_size(false) > 100_000;
         let unsupported = [
             ("clean_up_tokenization_spaces", is_on("clean_up_tokenization_spaces") && cleans_up),
@@ -179,5 +180,16 @@ impl TokenizerFiles {
             ))),
             None => Ok(()),
         }
+    }
+}
+
+/// Mistral's corrected pattern tells upper case from lower.
+fn splits_by_case(pre_tokenizer: &PreTokenizerWrapper) -> bool {
+    match pre_tokenizer {
+        PreTokenizerWrapper::Sequence(steps) => steps.as_ref().iter().any(splits_by_case),
+        PreTokenizerWrapper::Split(split) => {
+            matches!(&split.pattern, SplitPattern::Regex(pattern) if pattern.contains("p{Lu}"))
+        }
+        _ => false,
     }
 }

@@ -180,7 +180,7 @@ impl JobBody {
         check_body_size(json)?;
         match serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)) {
             Ok(Object(body)) => Ok(body),
-            Err(error) => Err(field_error(&error)),
+            Err(error) => Err(field_error(json, &error)),
         }
     }
 }
@@ -192,8 +192,8 @@ fn syntax_error(json: &[u8], error: &serde_json::Error) -> JobError {
     JobError::new(ErrorCode::Malformed, format!("the body is not JSON: {error}{hint}"))
 }
 
-fn field_error(error: &serde_path_to_error::Error<serde_json::Error>) -> JobError {
-    let is_bad_text = error.inner().to_string().starts_with("invalid unicode");
+fn field_error(json: &[u8], error: &serde_path_to_error::Error<serde_json::Error>) -> JobError {
+    let is_bad_text = error.inner().is_syntax() && str::from_utf8(json).is_err();
     let code = if is_bad_text { ErrorCode::Malformed } else { ErrorCode::Invalid };
     let described = JobError::new(code, error.to_string());
     if error.path().iter().len() == 0 { described } else { described.with_param(&error.path().to_string()) }
@@ -223,26 +223,26 @@ pub fn optional_word<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserialize
 struct Object<T>(T);
 
 /// What an error says was expected.
-trait Expected {
+trait ExpectedForm {
     const EXPECTED: &str;
 }
 
-impl Expected for JobBody {
+impl ExpectedForm for JobBody {
     const EXPECTED: &str = "a JSON object with an `op`";
 }
 
-impl Expected for MessageJson {
+impl ExpectedForm for MessageJson {
     const EXPECTED: &str = "a JSON object with a `role` and its `content`";
 }
 
-impl Expected for TensorJson {
+impl ExpectedForm for TensorJson {
     const EXPECTED: &str = TensorJson::FORMS;
 }
 
-impl<'de, T: Expected + Deserialize<'de>> Deserialize<'de> for Object<T> {
+impl<'de, T: ExpectedForm + Deserialize<'de>> Deserialize<'de> for Object<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Fields<T>(PhantomData<T>);
-        impl<'de, T: Expected + Deserialize<'de>> Visitor<'de> for Fields<T> {
+        struct ObjectVisitor<T>(PhantomData<T>);
+        impl<'de, T: ExpectedForm + Deserialize<'de>> Visitor<'de> for ObjectVisitor<T> {
             type Value = T;
 
             fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -253,7 +253,7 @@ impl<'de, T: Expected + Deserialize<'de>> Deserialize<'de> for Object<T> {
                 T::deserialize(MapAccessDeserializer::new(fields))
             }
         }
-        deserializer.deserialize_map(Fields(PhantomData)).map(Self)
+        deserializer.deserialize_map(ObjectVisitor(PhantomData)).map(Self)
     }
 }
 

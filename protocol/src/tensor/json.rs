@@ -205,7 +205,7 @@ fn flatten(data: &RawValue, shape: &[usize]) -> Result<Vec<f64>, JobError> {
         Flat { numbers: Vec::new(), needed: Tensor::element_count(shape)?, given: 0, code: ErrorCode::Invalid };
     // A flat list of the wrong length is reported below, with both lengths.
     let sizes = if is_flat { vec![None] } else { shape.iter().copied().map(Some).collect() };
-    let read = Level { sizes: &sizes, flat: &mut flat }.deserialize(data);
+    let read = NestingLevel { sizes: &sizes, flat: &mut flat }.deserialize(data);
     let Flat { numbers, needed, given, code } = flat;
     read.map_err(|error| {
         let error = error.to_string();
@@ -230,19 +230,19 @@ struct Flat {
 }
 
 /// Expects lists of these sizes around each number.
-struct Level<'a> {
+struct NestingLevel<'a> {
     sizes: &'a [Option<usize>],
     flat: &'a mut Flat,
 }
 
-impl Level<'_> {
+impl NestingLevel<'_> {
     fn misshapen<E: de::Error>(self, cause: impl fmt::Display) -> Result<(), E> {
         self.flat.code = ErrorCode::ShapeMismatch;
         Err(E::custom(cause))
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Level<'_> {
+impl<'de> DeserializeSeed<'de> for NestingLevel<'_> {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -250,7 +250,7 @@ impl<'de> DeserializeSeed<'de> for Level<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Level<'_> {
+impl<'de> Visitor<'de> for NestingLevel<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -288,7 +288,7 @@ impl<'de> Visitor<'de> for Level<'_> {
             return self.misshapen("a list stands where the shape needs a number");
         };
         let mut length = 0;
-        while list.next_element_seed(Level { sizes, flat: self.flat })?.is_some() {
+        while list.next_element_seed(NestingLevel { sizes, flat: self.flat })?.is_some() {
             length += 1;
         }
         match size {

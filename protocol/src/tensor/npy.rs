@@ -23,7 +23,7 @@ pub(super) struct Array<'a> {
     pub(super) bytes: Cow<'a, [u8]>,
 }
 
-struct Layout {
+struct NpyLayout {
     element: Element,
     shape: Vec<usize>,
     is_fortran_order: bool,
@@ -38,7 +38,7 @@ pub fn read(file: &[u8], warnings: &mut Vec<String>) -> Result<Tensor, JobError>
 
 /// Refuses a file whose tensor would be over the limit, from its header alone.
 pub fn check_size(file: &[u8], limit_bytes: u64) -> Result<(), JobError> {
-    let (Layout { element, shape, .. }, _) = read_layout(file)?;
+    let (NpyLayout { element, shape, .. }, _) = read_layout(file)?;
     element.check_size(&shape, limit_bytes)
 }
 
@@ -48,7 +48,7 @@ pub fn write(tensor: &Tensor) -> Vec<u8> {
 }
 
 pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
-    let (Layout { element, shape, is_fortran_order, is_big_endian }, data) = read_layout(file)?;
+    let (NpyLayout { element, shape, is_fortran_order, is_big_endian }, data) = read_layout(file)?;
     element.check_length(&shape, data.len())?;
     let mut bytes =
         if is_fortran_order { Cow::Owned(to_row_major(data, &shape, element.size_bytes)) } else { data.into() };
@@ -60,7 +60,7 @@ pub(super) fn parse(file: &[u8]) -> Result<Array<'_>, JobError> {
 
 /// The dtype and shape of a stored tensor, from the start of its file, if they fit the file's size.
 pub fn read_canonical_header(start: &[u8], file_bytes: u64) -> Option<(Dtype, Vec<usize>)> {
-    let (Layout { element, shape, .. }, data) = read_layout(start).ok()?;
+    let (NpyLayout { element, shape, .. }, data) = read_layout(start).ok()?;
     let header_bytes = start.len() - data.len();
     element.check_length(&shape, (file_bytes as usize).checked_sub(header_bytes)?).ok()?;
     let dtype = [Dtype::Int8, Dtype::Int32, Dtype::Float32].into_iter().find(|dtype| dtype.to_string() == element.name);
@@ -68,7 +68,7 @@ pub fn read_canonical_header(start: &[u8], file_bytes: u64) -> Option<(Dtype, Ve
 }
 
 /// Also returns what follows the header.
-fn read_layout(file: &[u8]) -> Result<(Layout, &[u8]), JobError> {
+fn read_layout(file: &[u8]) -> Result<(NpyLayout, &[u8]), JobError> {
     let (header, data) = split(file)?;
     let field = |name: &str| {
         let found = header.iter().find(|(key, _)| key.as_string().is_some_and(|key| key == name));
@@ -89,7 +89,7 @@ fn read_layout(file: &[u8]) -> Result<(Layout, &[u8]), JobError> {
         field("fortran_order")?.as_boolean().ok_or_else(|| malformed("its fortran_order is not a bool"))?;
     element.check_size(&shape, MAX_TENSOR_BYTES as u64)?;
     Tensor::element_count(&shape)?;
-    Ok((Layout { element, shape, is_fortran_order, is_big_endian: descr.starts_with('>') }, data))
+    Ok((NpyLayout { element, shape, is_fortran_order, is_big_endian: descr.starts_with('>') }, data))
 }
 
 type Header = Vec<(Value, Value)>;

@@ -66,7 +66,7 @@ impl TensorInfo {
 }
 
 /// The `output` of a GEMM or a softmax.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TensorOutput {
     /// What the receipt says of it.
     pub info: TensorInfo,
@@ -75,7 +75,7 @@ pub struct TensorOutput {
 }
 
 /// The values of an output, by their [`OutputForm`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum OutputValues {
     /// To be written as numbers.
     Data(Tensor),

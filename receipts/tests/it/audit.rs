@@ -49,7 +49,7 @@ fn every_entry_is_handed_on_in_order_as_it_was_signed() {
     for entry in [0, 255, 256, 302].map(|index| &entries[index]) {
         let predicate: Value = serde_json::from_str(&entry.predicate).unwrap();
         let appended = statement(predicate["id"].as_str().unwrap());
-        assert_eq!(node.verified(&node.log.bundle(&appended.id).unwrap().unwrap()).log_index, entry.index);
+        assert_eq!(node.verified(&node.log.bundle(&appended.id).unwrap().unwrap().to_string()).log_index, entry.index);
         assert_eq!((entry.digest, entry.subject_sha256), (appended.digest().unwrap(), appended.subject_sha256));
         assert_eq!((&*entry.predicate_type, predicate), ("urn:joulemux:receipt:v1", appended.predicate));
     }

@@ -9,7 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use ed25519_dalek::pkcs8::DecodePrivateKey;
 use ed25519_dalek::{Signer, SigningKey};
 use joulemux_receipts::ExportFolder;
-use serde_json::Value;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::edits::{ENTRY, decode};
@@ -24,7 +24,7 @@ pub(crate) struct RawEntry {
 
 impl RawEntry {
     pub(crate) fn find(node: &TestLog, id: &str) -> Self {
-        let bundle: Value = serde_json::from_str(&node.log.bundle(id).unwrap().unwrap()).unwrap();
+        let bundle = json!(node.log.bundle(id).unwrap().unwrap());
         Self {
             envelope: bundle["dsseEnvelope"].clone(),
             leaf: decode(&bundle.pointer(ENTRY).unwrap()["canonicalizedBody"]),

@@ -21,14 +21,14 @@ fn assert_one_history(node: &TestLog, bundles: &[String]) {
         let tree = &leaves[..verified.tree_size as usize];
         assert_eq!(field(bundle, PROOF, "rootHash"), naive_root(tree));
         let id = verified.predicate["id"].as_str().unwrap();
-        assert_eq!(node.log.bundle(id).unwrap().as_ref(), Some(bundle));
+        assert_eq!(node.log.bundle(id).unwrap().unwrap().to_string(), *bundle);
     }
 }
 
 fn append_concurrently<'a>(logs: &[&'a Log], per_thread: usize) -> Vec<String> {
     thread::scope(|scope| {
         let spawn = |(thread, &log): (usize, &&'a Log)| {
-            let append = move |job| log.append(statement(format!("{thread}-{job}"))).unwrap();
+            let append = move |job| log.append(statement(format!("{thread}-{job}"))).unwrap().to_string();
             scope.spawn(move || (0..per_thread).map(append).collect::<Vec<_>>())
         };
         let threads: Vec<_> = logs.iter().enumerate().map(spawn).collect();
@@ -61,7 +61,7 @@ fn two_writers_cannot_fork_the_log() {
     let second = Log::open(&node.path("data")).unwrap();
     let mut bundles = append_concurrently(&[&node.log, &second, &node.log, &second], 6);
     let in_turn = [&node.log, &second, &node.log].into_iter().zip(0..);
-    bundles.extend(in_turn.map(|(log, id)| log.append(statement(id)).unwrap()));
+    bundles.extend(in_turn.map(|(log, id)| log.append(statement(id)).unwrap().to_string()));
     assert_one_history(&node, &bundles);
 }
 
@@ -120,7 +120,7 @@ fn statements_that_differ_only_in_their_id_have_different_digests() {
     let [first, second] = ["a", "b"].map(|id| {
         let statement = LogStatement { predicate: json!({"fabric": "cpu"}), ..statement(id) };
         let digest = statement.digest().unwrap();
-        let verified = node.verified(&node.log.append(statement).unwrap());
+        let verified = node.verified(&node.log.append(statement).unwrap().to_string());
         assert_eq!((verified.digest, verified.predicate), (digest, json!({"id": id, "fabric": "cpu"})));
         digest
     });
@@ -181,7 +181,7 @@ fn a_closed_log_is_all_in_one_file_and_takes_no_more() {
     node.log.close().unwrap();
     assert!(node.log.append(statement(1)).is_err());
     assert!(!node.path("data/log.db-wal").exists());
-    assert_eq!(Log::open(&node.path("data")).unwrap().bundle("0").unwrap(), Some(bundle));
+    assert_eq!(Log::open(&node.path("data")).unwrap().bundle("0").unwrap().unwrap().to_string(), bundle);
 }
 
 #[test]
@@ -226,6 +226,6 @@ fn a_statement_that_a_verifier_could_misread_is_refused() {
         assert!(message.contains(reason), "{message}");
     }
     let edge = json!({"id": "0", "high": limit, "low": -limit, "deep": nested(31)});
-    let verified = node.verified(&node.log.append(with(edge.clone())).unwrap());
+    let verified = node.verified(&node.log.append(with(edge.clone())).unwrap().to_string());
     assert_eq!((verified.log_index, verified.predicate), (0, edge));
 }

@@ -90,7 +90,7 @@ impl TestLog {
     }
 
     fn append(&self, id: impl ToString) -> String {
-        self.log.append(statement(id)).unwrap()
+        self.log.append(statement(id)).unwrap().to_string()
     }
 
     fn append_in_order(&self, ids: impl Iterator<Item = usize>) {

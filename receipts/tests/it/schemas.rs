@@ -25,7 +25,7 @@ fn each_schema_has_its_published_name_and_the_fields_of_its_json() {
     assert_describes::<KeyRange>("ReceiptKey", &keys["past_receipt_keys"][0]);
     assert_describes::<WitnessedCheckpoints>("Witnessed", &json!(WitnessedCheckpoints::default()));
 
-    let bundle = node.log.bundle("rotation-1-old_key").unwrap().unwrap();
+    let bundle = node.log.bundle("rotation-1-old_key").unwrap().unwrap().to_string();
     assert_describes::<Bundle>("Bundle", &serde_json::from_str(&bundle).unwrap());
     assert_describes::<KeyRotation>("KeyRotation", &node.verified(&bundle).predicate);
 }

@@ -27,14 +27,14 @@ fn a_bundle_verifies_to_what_was_appended() {
         log_index: 1,
         tree_size: 2,
     };
-    assert_eq!(node.verified(&node.log.append(appended).unwrap()), expected);
+    assert_eq!(node.verified(&node.log.append(appended).unwrap().to_string()), expected);
 }
 
 #[test]
 fn layout_and_witness_signatures_do_not_matter() {
     let node = TestLog::new();
     let (bundle, _) = node.two_bundles();
-    let original = node.verified(&node.log.bundle("6").unwrap().unwrap());
+    let original = node.verified(&node.log.bundle("6").unwrap().unwrap().to_string());
     assert_eq!(node.verified(&format!("{bundle:#}").replace('\u{2014}', "\\u2014")), original);
     assert_eq!(node.verified(&edits::cosigned(&bundle).json), original);
 }

@@ -182,3 +182,45 @@ proptest! {
         prop_assert_eq!(serde_json::from_str::<Costs>(&serde_json::to_string(&costs).unwrap()).unwrap(), costs);
     }
 }
+
+/// Makes runs of one size with whichever of 1 and 2 threads is expected to be quicker, and returns the choices.
+fn choose_threads(costs: &mut Costs, runs: usize, true_ms: [u64; 2]) -> Vec<u32> {
+    let run = |_| {
+        let threads = [1, 2].into_iter().min_by_key(|&threads| costs.time(softmax(1000), threads).unwrap().busy_ns);
+        let threads = threads.unwrap();
+        let busy_ns = true_ms[threads as usize - 1] * MS;
+        costs.observe(softmax(1000), threads, time(busy_ns, busy_ns * u64::from(threads)));
+        threads
+    };
+    (0..runs).map(run).collect()
+}
+
+fn timed_under_load(size: u64) -> Costs {
+    let mut costs = Costs::default();
+    costs.calibrate(softmax(size), 1, &[time(size * MS, size * MS); 3]);
+    costs.calibrate(softmax(size), 2, &[time(50 * size * MS, 4 * size * MS); 3]);
+    costs
+}
+
+#[test]
+fn threads_that_were_timed_under_load_are_used_once_it_is_gone() {
+    for timed_size in [1, 1000] {
+        let mut costs = timed_under_load(timed_size);
+        assert_eq!(choose_threads(&mut costs, 20, [1000, 520]), [2; 20]);
+        assert_eq!(costs.time(softmax(1000), 2).unwrap().busy_ns, 520 * MS);
+    }
+}
+
+#[test]
+fn threads_that_prove_slower_give_way_and_are_tried_again_later() {
+    let mut costs = timed_under_load(1);
+    let under_load = choose_threads(&mut costs, 110, [1000, 3000]);
+    let tries = under_load.iter().filter(|&&threads| threads == 2).count();
+    assert!((9..=14).contains(&tries), "{under_load:?}");
+    assert_eq!(choose_threads(&mut costs, 31, [1000, 520])[11..], [2; 20]);
+}
+
+#[test]
+fn short_work_is_not_assumed_to_gain_from_threads() {
+    assert_eq!(timed_under_load(1).time(softmax(1), 2).unwrap().busy_ns, 50 * MS);
+}

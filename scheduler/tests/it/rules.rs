@@ -30,6 +30,13 @@ struct Routed {
     routing_rule_version: u32,
     policy: Policy,
     route: Decision,
+    #[serde(default)]
+    reroutes: Vec<Rerouted>,
+}
+
+#[derive(Deserialize)]
+struct Rerouted {
+    decision: Decision,
 }
 
 fn first_release_receipts() -> Vec<Routed> {
@@ -62,12 +69,14 @@ fn the_first_releases_receipts_still_repeat_after_a_next_rule_is_added() {
     let rules = [RULES, &[next]].concat();
     let receipts = first_release_receipts();
     assert_eq!(receipts.len(), 27);
-    for Routed { routing_rule_version, policy, route } in receipts {
+    for Routed { routing_rule_version, policy, route, reroutes } in receipts {
         assert_eq!(routing_rule_version, 2);
-        assert_eq!(route.repeat(&policy, 2), Ok(()));
-        assert_eq!(route.repeat_with(&rules, &policy, 2), Ok(()));
-        let error = route.repeat_with(&rules, &policy, next.version).unwrap_err();
-        assert!(error.starts_with("the thread count is"), "{error}");
+        for decision in reroutes.into_iter().map(|reroute| reroute.decision).chain([route]) {
+            assert_eq!(decision.repeat(&policy, 2), Ok(()));
+            assert_eq!(decision.repeat_with(&rules, &policy, 2), Ok(()));
+            let error = decision.repeat_with(&rules, &policy, next.version).unwrap_err();
+            assert!(error.starts_with("the thread count is"), "{error}");
+        }
     }
 }
 

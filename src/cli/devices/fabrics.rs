@@ -18,7 +18,7 @@ const CALIBRATION_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What `--json` prints.
 #[derive(Serialize)]
-struct Listing<'a, T> {
+struct FabricsJson<'a, T> {
     fabrics: &'a [T],
 }
 
@@ -27,7 +27,7 @@ pub(super) fn list(settings: &Settings) -> Result<()> {
 }
 
 fn show(settings: &Settings, fabrics: &[FabricReport]) -> Result<()> {
-    if settings.json { print_json(&Listing { fabrics }) } else { print(describe(fabrics)) }
+    if settings.json { print_json(&FabricsJson { fabrics }) } else { print(describe(fabrics)) }
 }
 
 /// A table of the fabrics, then the reason and the fix for each fabric or counter that is missing.
@@ -73,7 +73,7 @@ pub(super) fn conform(settings: &Settings) -> Result<()> {
         reports.push(report);
     }
     if settings.json {
-        print_json(&Listing { fabrics: &reports })?;
+        print_json(&FabricsJson { fabrics: &reports })?;
     }
     let has_failed = |report: &&ConformanceReport| match report.status {
         FabricStatus::Refused => true,

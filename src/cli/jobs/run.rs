@@ -151,7 +151,7 @@ pub(super) fn run(mut settings: Settings, args: Args) -> Result<()> {
         backend.run(body, &settings.limits)?
     };
     if let Some(path) = &common.receipt {
-        write(path, response.receipt.as_ref().context("the response has no receipt")?.as_str())?;
+        write(path, response.receipt.as_ref().context("the response has no receipt")?.to_string())?;
     }
     if let Some(path) = &common.output {
         write(path, output_file(&response).context("the response does not hold its output")?)?;

@@ -1,23 +1,21 @@
 //! What a service says once it is ready.
 
 use joulemux_engine::Config;
+use serde_json::json;
 
 use crate::http::Access;
 
 /// A first request, and how to check its receipt, as commands to paste.
 pub(super) fn first_steps(url: &str, config: &Config, access: &Access) -> String {
+    let matrix = |data| json!({"dtype": "int8", "shape": [2, 2], "data": data});
     let job = match config.models.first() {
-        Some(name) => format!(
-            r#"{{"op": "decode", "model": {}, "prompt": "Why is the sky blue?", "chat": true, "max_tokens": 96}}"#,
-            serde_json::to_string(name).expect("a string is JSON")
-        ),
-        None => {
-            let matrix = |data| format!(r#"{{"dtype": "int8", "shape": [2, 2], "data": {data}}}"#);
-            format!(r#"{{"op": "gemm", "a": {}, "b": {}}}"#, matrix("[1, 2, 3, 4]"), matrix("[5, 6, 7, 8]"))
+        Some(name) => {
+            json!({"op": "decode", "model": name, "prompt": "Why is the sky blue?", "chat": true, "max_tokens": 96})
         }
+        None => json!({"op": "gemm", "a": matrix([1, 2, 3, 4]), "b": matrix([5, 6, 7, 8])}),
     };
     let token = if access.tokens.is_some() { r#" -H "Authorization: Bearer $TOKEN""# } else { "" };
-    let job = shell_word(&job);
+    let job = shell_word(&job.to_string());
     let program = shell_word(&std::env::args().next().unwrap_or("joulemux".into()));
     let data = shell_word(&config.data_dir.to_string_lossy());
     format!(

@@ -7,8 +7,8 @@ use axum::extract::{Path, Query, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use joulemux_engine::log_error;
-use joulemux_protocol::{BundleJson, EnergySummary, ErrorCode, JobError};
-use joulemux_receipts::{EntryFilter, ListedEntry, LogFile, PublicKeys, WitnessedCheckpoints};
+use joulemux_protocol::{EnergySummary, ErrorCode, JobError};
+use joulemux_receipts::{Bundle, EntryFilter, ListedEntry, LogFile, PublicKeys, WitnessedCheckpoints};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -185,13 +185,13 @@ fn visible_to(caller: &Caller) -> Vec<Option<&str>> {
 
 /// Fetch the receipt of a job, or another entry of the log
 #[utoipa::path(get, path = "/v1/receipts/{id}", tag = "log", params(("id" = String, Path, description = "The job's or the entry's id")),
-    responses((status = 200, description = "A Sigstore bundle", body = BundleJson)))]
+    responses((status = 200, description = "A Sigstore bundle", body = Bundle)))]
 async fn get_receipt(State(service): State<Service>, caller: Caller, id: Result<Path<String>, PathRejection>) -> Reply {
     let Path(id) = id?;
     let find = move |service: &Service| {
         for name in visible_to(&caller) {
             if let Some(bundle) = service.jobs.receipt(&id, name)? {
-                return Ok(([(CONTENT_TYPE, JSON)], bundle).into_response());
+                return Ok(([(CONTENT_TYPE, JSON)], bundle.to_string()).into_response());
             }
         }
         Err(Problem::new(ErrorCode::NotFound, format!("no receipt has the id {id:?}; /v1/receipts lists yours")))

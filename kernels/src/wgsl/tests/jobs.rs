@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{compile, every_shader};
 use crate::decode::{MAX_STEP_ROWS, Row, Shape, Slot, seeded_plan};
-use crate::wgsl::{Buffer, Gemm, Job, KernelSet, Operand, SEMANTICS_TEXT, Semantics, Shader, Target};
+use crate::wgsl::{Buffer, Gemm, GemmElement, KernelSet, SEMANTICS_TEXT, Semantics, Shader, ShaderJob, Target};
 use crate::wgsl::{softmax_jobs, step_job, upload_jobs};
 use crate::{MAX_GEMM_I8_DEPTH, MAX_SOFTMAX_COLS, MAX_TENSOR_BYTES};
 
@@ -45,7 +45,7 @@ fn targets() -> [Target; 2] {
     KernelSet::ALL.map(Target::new)
 }
 
-fn assert_within_limits(job: &Job<'_>, target: &Target) {
+fn assert_within_limits(job: &ShaderJob<'_>, target: &Target) {
     for (buffer, size_bytes) in job.resident.iter().chain(&job.scratch) {
         assert!((4..=MAX_BINDING_BYTES).contains(size_bytes), "{buffer:?} has {size_bytes} bytes");
     }
@@ -65,7 +65,7 @@ fn prompt(positions: std::ops::Range<usize>) -> Vec<Row> {
 }
 
 /// The first jobs are the largest. Zeroed pages that are never written take no memory.
-fn check_largest_gemms<T: Operand>(deepest: usize) {
+fn check_largest_gemms<T: GemmElement>(deepest: usize) {
     let max_len = MAX_TENSOR_BYTES / size_of::<T>();
     let a = bytemuck::zeroed_vec::<T>(max_len);
     for k in [1, 17, 4096, 16_385, deepest] {

@@ -11,7 +11,7 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 
 use super::TextTokenizer;
-use super::vocabulary::Vocabulary;
+use super::vocabulary::GgufVocabulary;
 use crate::Error;
 use crate::gguf::Metadata;
 use crate::tokenizer::class::QWEN2_PATTERN;
@@ -55,7 +55,7 @@ const PRE_TOKENIZERS: [PreTokenizer; 8] = [
     },
 ];
 
-pub(super) fn build(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<TextTokenizer, Error> {
+pub(super) fn build(metadata: &Metadata, vocabulary: &GgufVocabulary<'_>) -> Result<TextTokenizer, Error> {
     let name = metadata.text("tokenizer.ggml.pre")?.filter(|name| !name.is_empty()).unwrap_or("default");
     let Some(pre_tokenizer) = PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name)) else {
         let known = PRE_TOKENIZERS.map(|known| known.names).concat().join(", ");
@@ -74,7 +74,7 @@ pub(super) fn build(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<
 }
 
 /// A merge that is listed twice has its first rank.
-fn read_merges(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Merges, Error> {
+fn read_merges(metadata: &Metadata, vocabulary: &GgufVocabulary<'_>) -> Result<Merges, Error> {
     let mut seen = HashSet::new();
     let listed = metadata.require("tokenizer.ggml.merges", Metadata::texts)?;
     let parse = |merge: &str| {
@@ -87,7 +87,7 @@ fn read_merges(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Merge
     listed.into_iter().filter(|&merge| seen.insert(merge)).map(parse).collect()
 }
 
-fn steps(pre_tokenizer: &PreTokenizer, vocabulary: &Vocabulary<'_>) -> tokenizers::Result<Sequence> {
+fn steps(pre_tokenizer: &PreTokenizer, vocabulary: &GgufVocabulary<'_>) -> tokenizers::Result<Sequence> {
     let split = |pattern: &str, behavior: SplitDelimiterBehavior| {
         Split::new(SplitPattern::Regex(pattern.into()), behavior, false).map(PreTokenizerWrapper::from)
     };

@@ -6,7 +6,7 @@ mod vocabulary;
 
 use tokenizers::processors::template::TemplateProcessing;
 
-use self::vocabulary::Vocabulary;
+use self::vocabulary::GgufVocabulary;
 use super::{NamedTokens, Tokenizer};
 use crate::Error;
 use crate::gguf::Metadata;
@@ -33,7 +33,7 @@ struct TextTokenizer {
 impl GgufTokenizer {
     pub(crate) fn build(metadata: &Metadata) -> Result<Self, Error> {
         let model = metadata.require("tokenizer.ggml.model", Metadata::text)?;
-        let (build, usual_ids): (fn(&Metadata, &Vocabulary<'_>) -> _, &[_]) = match model {
+        let (build, usual_ids): (fn(&Metadata, &GgufVocabulary<'_>) -> _, &[_]) = match model {
             "gpt2" => (byte_level::build, &[]),
             "llama" => (sentence_piece::build, &sentence_piece::USUAL_IDS),
             other => {
@@ -42,7 +42,7 @@ impl GgufTokenizer {
                 )));
             }
         };
-        let vocabulary = Vocabulary::read(metadata, usual_ids)?;
+        let vocabulary = GgufVocabulary::read(metadata, usual_ids)?;
         let TextTokenizer { mut tokenizer, adds_start } = build(metadata, &vocabulary)?;
         let added = |role: &str, by_default: bool| {
             let key = format!("tokenizer.ggml.add_{role}_token");

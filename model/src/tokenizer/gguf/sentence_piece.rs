@@ -10,7 +10,7 @@ use tokenizers::models::bpe::{BPE, Merges};
 use tokenizers::normalizers::{self, NormalizerWrapper, Prepend, Replace};
 
 use super::TextTokenizer;
-use super::vocabulary::Vocabulary;
+use super::vocabulary::GgufVocabulary;
 use crate::Error;
 use crate::gguf::Metadata;
 
@@ -19,7 +19,7 @@ const SPACE: &str = "▁";
 /// Finding a token's merges takes the square of its length.
 const MAX_TOKEN_BYTES: usize = 256;
 
-pub(super) fn build(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<TextTokenizer, Error> {
+pub(super) fn build(metadata: &Metadata, vocabulary: &GgufVocabulary<'_>) -> Result<TextTokenizer, Error> {
     let scores = metadata.require("tokenizer.ggml.scores", Metadata::numbers)?;
     if scores.len() != vocabulary.len() {
         return Err(metadata.malformed(format!("it has {} tokens, but {} scores", vocabulary.len(), scores.len())));
@@ -33,7 +33,7 @@ pub(super) fn build(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<
 }
 
 /// Every way to make a token of two others, best first.
-fn merges(vocabulary: &Vocabulary<'_>, scores: &[f64]) -> Merges {
+fn merges(vocabulary: &GgufVocabulary<'_>, scores: &[f64]) -> Merges {
     let mut cuts = Vec::new();
     for (name, &id) in &vocabulary.ids {
         let is_token = |half: &str| vocabulary.ids.contains_key(half);
@@ -51,7 +51,7 @@ fn merges(vocabulary: &Vocabulary<'_>, scores: &[f64]) -> Merges {
 
 /// With `adds_space`, each run of text gets a space before it, also after a special token.
 fn assemble(
-    vocabulary: &Vocabulary<'_>,
+    vocabulary: &GgufVocabulary<'_>,
     merges: Merges,
     adds_space: bool,
 ) -> tokenizers::Result<tokenizers::Tokenizer> {

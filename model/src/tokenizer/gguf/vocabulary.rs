@@ -46,7 +46,7 @@ const ENDING_NAMES: [&str; 25] = [
     "<|file_sep|>",
 ];
 
-pub(super) struct Vocabulary<'a> {
+pub(super) struct GgufVocabulary<'a> {
     names: Vec<&'a str>,
     types: Vec<usize>,
     /// Without the ids that only pad the vocabulary.
@@ -56,7 +56,7 @@ pub(super) struct Vocabulary<'a> {
     strips_after_special: bool,
 }
 
-impl<'a> Vocabulary<'a> {
+impl<'a> GgufVocabulary<'a> {
     /// `usual_ids` have their roles unless the file says otherwise.
     pub(super) fn read(metadata: &'a Metadata, usual_ids: &[(&'static str, u32)]) -> Result<Self, Error> {
         let names = metadata.require("tokenizer.ggml.tokens", Metadata::texts)?;
