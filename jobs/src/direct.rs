@@ -14,9 +14,10 @@ pub fn run_directly(engine: &Engine, limits: &Limits, job: Job) -> Result<JobRes
     let tensors = TensorStore::open(engine.data_dir(), limits)
         .map_err(|error| JobError::new(ErrorCode::Unavailable, error.to_string()))?;
     ResourceEstimate::of_tensors(task, &job.caller, &tensors, limits)?;
-    let prepared = engine.prepare(&job, &|name| tensors.operand(&job.caller, name))?;
+    let mut prepared = engine.prepare(&job, &|name| tensors.operand(&job.caller, name))?;
+    let early_write = tensors.write_early(&job.caller, &mut prepared);
     drop(job);
     let mut unsigned = engine.execute(prepared, ExecuteOptions::default())?;
-    tensors.store_result(&mut unsigned);
+    tensors.store_result(&mut unsigned, early_write);
     engine.sign(unsigned)
 }

@@ -60,4 +60,4 @@ pub use limits::Limits;
 pub use prepare::JobResources;
 pub use queue::Submission;
 pub use service::{CheckedJob, JobService};
-pub use tensors::TensorStore;
+pub use tensors::{EarlyWrite, TensorStore};

@@ -10,7 +10,7 @@ use crate::executor::{EndedJob, ExecuteError, JobMode, SignedJob};
 use crate::limits::Limits;
 use crate::record::Ending;
 use crate::registry::JobRegistry;
-use crate::tensors::TensorStore;
+use crate::tensors::{EarlyWrite, TensorStore};
 
 /// How a job that has a receipt ended.
 pub(crate) type Receipted = Result<JobResponse, JobError>;
@@ -71,9 +71,9 @@ impl<'a> JobRecorder<'a> {
     }
 
     /// Stores what must be on the disk before the receipt: a result that is named by `ref`, and a durable job's answer.
-    pub(crate) fn store_answer(&self, job: &mut dyn EndedJob) -> Result<(), JobError> {
+    pub(crate) fn store_answer(&self, job: &mut dyn EndedJob, early: EarlyWrite) -> Result<(), JobError> {
         let Some(unsigned) = job.unsigned() else { return Ok(()) };
-        self.tensors.store_result(unsigned);
+        self.tensors.store_result(unsigned, early);
         if !self.is_durable {
             return Ok(());
         }

@@ -41,14 +41,15 @@ pub(crate) fn run_job(
     }
 
     // Read the operands, or tokenize the prompt.
-    let prepared = preparer.prepare(&mut job, prepared)?;
+    let mut prepared = preparer.prepare(&mut job, prepared)?;
+    let early_write = preparer.tensors.write_early(&job.caller, &mut prepared);
 
     // Route it, run it with failover, and cross-check it.
     let ended = preparer.executor.execute(job, prepared, mode);
 
     // Store the answer before it is signed, so that no receipt lacks its answer.
     let signed = ended.and_then(|mut ended| {
-        recorder.store_answer(&mut *ended)?;
+        recorder.store_answer(&mut *ended, early_write)?;
         Ok(ended.sign()?)
     });
 

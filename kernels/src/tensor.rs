@@ -105,6 +105,11 @@ impl Tensor {
         }
     }
 
+    /// Whether one is a clone of the other.
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape

@@ -14,12 +14,22 @@ static SPARE: Mutex<Vec<Vec<u32>>> = Mutex::new(Vec::new());
 
 /// `len` values that may be left over from another use, so every one must be written before it is read.
 pub fn take<T: Pod>(len: usize) -> Vec<T> {
+    take_leaving(len, 0)
+}
+
+/// As [`take`], for an operand. It may stay in a cache, so it leaves the last such buffer to its job's result.
+pub fn take_for_operand<T: Pod>(len: usize) -> Vec<T> {
+    take_leaving(len, 1)
+}
+
+fn take_leaving<T: Pod>(len: usize, left: usize) -> Vec<T> {
     if size_of::<T>() == size_of::<u32>() && len * size_of::<T>() >= MIN_BYTES {
         let mut spare = SPARE.lock().unwrap();
-        if let Some(index) = spare.iter().rposition(|buffer| (len..len + len / 8).contains(&buffer.len()))
+        let fits = |index: &usize| (len..len + len / 8).contains(&spare[*index].capacity());
+        if let Some(index) = (0..spare.len()).rev().filter(fits).nth(left)
             && let Ok(mut buffer) = try_cast_vec(spare.remove(index))
         {
-            buffer.truncate(len);
+            buffer.resize(len, T::zeroed());
             return buffer;
         }
     }
@@ -69,6 +79,7 @@ mod tests {
         give_back(vec![1.0f32; len]);
         assert_eq!(take::<i32>(len / 2), vec![0; len / 2]);
         assert_eq!(take::<i8>(len), vec![0; len]);
+        assert_eq!(take_for_operand::<u32>(len), vec![0; len]);
         assert_eq!(take::<u32>(len - 5), vec![1.0f32.to_bits(); len - 5]);
 
         for _ in 0..20 {

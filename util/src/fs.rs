@@ -81,6 +81,11 @@ impl AtomicFile {
         self.file.sync_all()
     }
 
+    /// Gives it another name to take, on the same file system.
+    pub fn set_path(&mut self, path: PathBuf) {
+        self.path = path;
+    }
+
     /// Puts the file in its place, replacing what was there.
     pub fn commit(self, durability: Durability) -> io::Result<()> {
         if durability == Durability::Durable {

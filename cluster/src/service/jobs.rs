@@ -81,9 +81,11 @@ impl LocalJobs for ServiceJobs {
     }
 
     fn run_attempt(&self, mut job: Job, attempt: &Attempt, start: AttemptStart) -> Result<JobResponse, JobError> {
-        let (prepared, _resources) = self.service.prepare_delegated(&mut job)?;
+        let (mut prepared, _resources) = self.service.prepare_delegated(&mut job)?;
+        let tensors = self.service.tensor_store();
+        let early_write = tensors.write_early(&job.caller, &mut prepared);
         let mut unsigned = self.executor.execute_here(&job, prepared, attempt, start, job.sink.clone())?;
-        self.service.tensor_store().store_result(&mut unsigned);
+        tensors.store_result(&mut unsigned, early_write);
         self.service.engine().sign(unsigned)
     }
 

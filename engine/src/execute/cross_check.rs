@@ -297,7 +297,7 @@ impl ResultToCheck {
         match &self.work {
             CheckWork::Tensor(task, digest) => {
                 let placed = router.place(RoutingContext::default(), &|device| tensor::offer(task, device));
-                match placed.and_then(|placement| tensor::run_with_failover(task, execution, &rules, placement)) {
+                match placed.and_then(|placement| tensor::run_with_failover(task, execution, &rules, placement, None)) {
                     Ok(answer) => Ok(answer.digest == *digest),
                     // The first fabric found no overflow.
                     Err(error) if error.code.is_overflow() => Ok(false),

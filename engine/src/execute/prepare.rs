@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use joulemux_kernels::Tensor;
 use joulemux_meter::now_us;
-use joulemux_protocol::{JobError, Op, Operand, Task, TensorRef};
+use joulemux_protocol::{JobError, Op, Operand, OutputForm, Task, TensorRef};
 use joulemux_scheduler::{Decision, Offer, Policy, RoutingContext};
 
 use super::computation::{Computation, Run};
@@ -135,6 +136,17 @@ impl PreparedJob {
     pub fn lower_max_tokens(&mut self, max_tokens: u32) {
         if let PreparedWork::Decode(job) = &mut self.work {
             job.spec.max_tokens = job.spec.max_tokens.min(max_tokens);
+        }
+    }
+
+    /// Shows `sink` a result that is to be stored, before it is hashed. A cross-check may yet replace it.
+    pub fn on_result_to_store(&mut self, sink: impl Fn(&Tensor) + Send + Sync + 'static) {
+        // The repeats of `measure` want the machine alone.
+        if let PreparedWork::Tensor(job) = &mut self.work
+            && job.form == OutputForm::Ref
+            && !self.terms.measure
+        {
+            job.sink = Some(Box::new(sink));
         }
     }
 

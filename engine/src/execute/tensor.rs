@@ -21,10 +21,13 @@ use crate::{Cancel, Job, JobCost, StoredWeight};
 /// Every result is int32 or float32.
 const RESULT_VALUE_BYTES: u64 = 4;
 
+pub(super) type ResultSink = Box<dyn Fn(&Tensor) + Send + Sync>;
+
 pub(super) struct TensorJob {
     inputs: TensorInputs,
     task: SlicedTask,
-    form: OutputForm,
+    pub(super) form: OutputForm,
+    pub(super) sink: Option<ResultSink>,
     cost: JobCost,
 }
 
@@ -63,6 +66,7 @@ impl TensorJob {
             cost: JobCost::Tensor { work: tensor_work(plan.work(), Weight::Unpacked), moved_bytes, weight },
             form: OutputForm::choose(task.output, result_values)?,
             task: SlicedTask { plan, weight: weight.map(|weight| weight.key), cancel: job.cancel.clone() },
+            sink: None,
             inputs,
         })
     }
@@ -97,6 +101,7 @@ pub(super) fn run_with_failover(
     execution: &mut Execution<'_>,
     rules: &RunRules<'_>,
     mut placement: Placement,
+    sink: Option<&ResultSink>,
 ) -> Result<TensorAnswer, JobError> {
     loop {
         let Placement { decision, device } = placement;
@@ -105,6 +110,9 @@ pub(super) fn run_with_failover(
         if let Some(Some(tensor)) = computed
             && execution.accept_from(std::slice::from_ref(&device), rules.counted_as)
         {
+            if let Some(sink) = sink {
+                sink(&tensor);
+            }
             return Ok(TensorAnswer { digest: TensorRef::of(&tensor), tensor, route: decision, device });
         }
         execution.check_not_cancelled()?;
@@ -135,7 +143,7 @@ impl Computation for TensorJob {
         first: Placement,
         _: Run,
     ) -> Result<TensorAnswer, JobError> {
-        run_with_failover(&self.task, execution, rules, first)
+        run_with_failover(&self.task, execution, rules, first, self.sink.as_ref())
     }
 
     fn to_check(&self, answer: &TensorAnswer) -> ResultToCheck {

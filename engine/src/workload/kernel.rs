@@ -6,6 +6,7 @@ use std::time::Duration;
 use joulemux_fabrics::{Fabric, FabricError, Kernel, RunError};
 use joulemux_kernels::{Matrix, TensorPlan, TensorWork, Values};
 use joulemux_protocol::TensorRef;
+use joulemux_util::buffers;
 
 use super::Repeat;
 use crate::work::Weight;
@@ -49,7 +50,7 @@ fn operands<Input: bytemuck::Pod>(plan: &SharedPlan) -> [&[Input]; 2] {
     [0, operands.len() - 1].map(|index| bytemuck::cast_slice(operands[index].1.bytes()))
 }
 
-impl<'a, Input: bytemuck::Pod, Output: Clone + Default + 'static> KernelRuns<'a, Input, Output> {
+impl<'a, Input: bytemuck::Pod, Output: bytemuck::Pod + Default> KernelRuns<'a, Input, Output> {
     fn new(
         fabric: &'a dyn Fabric,
         plan: &SharedPlan,
@@ -58,7 +59,7 @@ impl<'a, Input: bytemuck::Pod, Output: Clone + Default + 'static> KernelRuns<'a,
         pack: Pack<Input, Output>,
         values: fn(Vec<Output>) -> Values,
     ) -> Self {
-        let out = vec![Output::default(); plan.output_len()];
+        let out = buffers::take(plan.output_len());
         Self { fabric, plan: Arc::clone(plan), weight, cols, pack, values, kernel: None, out }
     }
 
@@ -67,7 +68,7 @@ impl<'a, Input: bytemuck::Pod, Output: Clone + Default + 'static> KernelRuns<'a,
     }
 }
 
-impl<Input: bytemuck::Pod, Output: Clone + Default + 'static> Repeat for KernelRuns<'_, Input, Output> {
+impl<Input: bytemuck::Pod, Output: bytemuck::Pod + Default> Repeat for KernelRuns<'_, Input, Output> {
     fn run(&mut self) -> Result<(), RunError> {
         let [rows, weight] = operands(&self.plan);
         let kernel = match self.kernel.take().filter(|_| self.weight == Weight::Packed) {

@@ -6,6 +6,7 @@ use joulemux_fabrics::Silicon;
 use joulemux_kernels::decode::{Plan, Shape, seeded_plan};
 use joulemux_kernels::{GemmShape, Refusal, Tensor, TensorPlan, Values, random};
 use joulemux_scheduler::{Operation, Work};
+use joulemux_util::buffers;
 
 use super::{OperandCopies, Workload};
 use crate::work::{Weight, gemm_work, move_work, step_work};
@@ -126,7 +127,12 @@ pub(crate) fn seeded_tensors(
         }
         let values = match operation {
             Operation::GemmI8 => Values::Int8(random::int8s(2 * copy + seed, count)),
-            _ => Values::Float32(random::floats(2 * copy + seed, count, [-2, 2])),
+            _ => {
+                // In the same kind of pages as a job's operand.
+                let mut values = buffers::take_for_operand(count);
+                values.copy_from_slice(&random::floats(2 * copy + seed, count, [-2, 2]));
+                Values::Float32(values)
+            }
         };
         Tensor::new(Vec::from(shape), values)
     };

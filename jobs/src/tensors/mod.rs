@@ -3,24 +3,27 @@
 //! Callers share no file and no cache entry, so neither an answer nor its timing tells one what another has.
 
 mod index;
+mod staging;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use joulemux_engine::UnsignedJob;
+use joulemux_engine::{PreparedJob, UnsignedJob};
 use joulemux_kernels::Tensor;
 use joulemux_protocol::{ErrorCode, JobError, Operand, TensorPage, TensorRef, UploadedTensor, check_tensor_size, npy};
 use joulemux_storage::{Disk, DiskReservation, DiskUse, StorageError, TENSORS, create_private_dir};
 use joulemux_util::LruCache;
-use joulemux_util::fs::{AtomicFile, Durability, FileMode, parent_dir, sync_dir};
+use joulemux_util::fs::{AtomicFile, Durability, sync_dir};
 use sha2::{Digest, Sha256};
 
 pub(crate) use self::index::TensorLease;
 use self::index::{TensorEntry, TensorIndex, missing};
+pub use self::staging::EarlyWrite;
+use self::staging::{RecentResults, stage};
 use crate::error::disk_full;
 use crate::limits::Limits;
 
@@ -40,6 +43,7 @@ pub struct TensorStore {
     next_expiry: Mutex<SystemTime>,
     /// So that a weight is read, hashed and narrowed once for all its jobs.
     cache: Mutex<LruCache<(Owner, TensorRef), Arc<Operand>>>,
+    recent_results: RecentResults,
 }
 
 /// A digest of a caller's name, which need not be fit for a path.
@@ -64,6 +68,7 @@ impl TensorStore {
             indexes: Mutex::new(indexes),
             next_expiry: Mutex::new(SystemTime::UNIX_EPOCH),
             cache: Mutex::new(LruCache::new(limits.tensor_cache_bytes)),
+            recent_results: RecentResults::new(),
         })
     }
 
@@ -86,16 +91,22 @@ impl TensorStore {
         let added_bytes = if self.has(caller, name) { 0 } else { size_bytes };
         let _lease = TensorLease::new(self.index(owner), &[name], added_bytes, self.limits.stored_bytes)?;
         let _disk = self.disk.reserve(size_bytes, DiskUse::Upload).map_err(disk_full)?;
-        let entry = self.write(owner, name, &tensor).map_err(not_stored)?;
+        let staged = stage(&self.folder_of(owner), &tensor).map_err(not_stored)?;
+        let entry = self.commit(owner, name, &tensor, staged).map_err(not_stored)?;
         // A job usually follows, and need not read and hash it again.
         self.remember(owner, name, tensor);
         Ok(UploadedTensor { tensor: entry.describe(name, self.limits.tensor_lifetime()), warnings })
     }
 
+    /// Has a job's large result written as soon as it is computed.
+    pub fn write_early(&self, caller: &str, job: &mut PreparedJob) -> EarlyWrite {
+        EarlyWrite::of(job, self.folder_of(Owner::of(caller)), self.recent_results.clone())
+    }
+
     /// Stores a job's result if it is to be named by `ref`. If that fails, so does the job.
-    pub fn store_result(&self, job: &mut UnsignedJob) {
+    pub fn store_result(&self, job: &mut UnsignedJob, early: EarlyWrite) {
         let Some((tensor, name)) = job.tensor_to_store() else { return };
-        if let Err(error) = self.write_result(&job.receipt.caller, name, tensor) {
+        if let Err(error) = self.write_result(&job.receipt.caller, name, tensor, early) {
             job.fail(error);
         }
     }
@@ -103,7 +114,7 @@ impl TensorStore {
     /// Stores a result that was made elsewhere. It is named by what it holds, so a damaged file is never taken for it.
     pub fn import_result(&self, caller: &str, file: &[u8]) -> Result<(), JobError> {
         let tensor = npy::read(file, &mut Vec::new())?;
-        self.write_result(caller, TensorRef::of(&tensor), &tensor)
+        self.write_result(caller, TensorRef::of(&tensor), &tensor, EarlyWrite::default())
     }
 
     /// Whether the caller has the tensor here.
@@ -231,28 +242,19 @@ impl TensorStore {
     }
 
     /// The quota is not asked, since the energy has been spent: a lease kept room for the result.
-    fn write_result(&self, caller: &str, name: TensorRef, tensor: &Tensor) -> Result<(), JobError> {
+    fn write_result(&self, caller: &str, name: TensorRef, tensor: &Tensor, early: EarlyWrite) -> Result<(), JobError> {
         let owner = Owner::of(caller);
-        let is_stored = self.renew(owner, name).is_ok() && file_holds(&self.path(owner, name), tensor).unwrap_or(false);
-        if !is_stored {
-            self.write(owner, name, tensor).map_err(not_stored)?;
+        if self.renew(owner, name).is_ok() && file_holds(&self.path(owner, name), tensor).unwrap_or(false) {
+            return Ok(());
         }
+        let staged = early.finish(tensor).unwrap_or_else(|| stage(&self.folder_of(owner), tensor));
+        staged.and_then(|file| self.commit(owner, name, tensor, file)).map_err(not_stored)?;
         Ok(())
     }
 
-    /// Returns once the tensor is durable.
-    fn write(&self, owner: Owner, name: TensorRef, tensor: &Tensor) -> io::Result<TensorEntry> {
-        let path = self.path(owner, name);
-        let folder = parent_dir(&path);
-        if !folder.exists() {
-            create_private_dir(folder)?;
-            sync_dir(&self.folder)?;
-        }
-        let mut file = AtomicFile::create(&path, FileMode::Private)?;
-        file.write_all(&npy::canonical_header(tensor))?;
-        file.write_all(tensor.bytes())?;
-        file.sync()?;
-
+    /// Names a staged file, and returns once that is durable.
+    fn commit(&self, owner: Owner, name: TensorRef, tensor: &Tensor, mut file: AtomicFile) -> io::Result<TensorEntry> {
+        file.set_path(self.path(owner, name));
         // The index is locked while the name changes, and never while the disk is waited for.
         let entry = TensorEntry { dtype: tensor.dtype(), shape: tensor.shape().into(), used_at: SystemTime::now() };
         let index = self.index(owner);
@@ -260,7 +262,7 @@ impl TensorStore {
         file.commit(Durability::Volatile)?;
         index.insert(name, entry.clone());
         drop(index);
-        sync_dir(folder)?;
+        sync_dir(&self.folder_of(owner))?;
         Ok(entry)
     }
 
@@ -294,8 +296,12 @@ impl TensorStore {
         Arc::clone(self.indexes.lock().unwrap().entry(owner).or_default())
     }
 
+    fn folder_of(&self, owner: Owner) -> PathBuf {
+        self.folder.join(hex::encode(owner.0))
+    }
+
     fn path(&self, owner: Owner, name: TensorRef) -> PathBuf {
-        self.folder.join(hex::encode(owner.0)).join(format!("{}.npy", hex::encode(name.0)))
+        self.folder_of(owner).join(format!("{}.npy", hex::encode(name.0)))
     }
 }
 

@@ -246,3 +246,26 @@ fn a_running_service_deletes_what_expires() {
     eventually(|| harness.tensor_files().is_empty() && harness.files_holding("a secret").is_empty());
     assert_eq!(harness.service.job("ann", id_of(&job)).unwrap_err().code, ErrorCode::NotFound);
 }
+
+#[test]
+fn a_result_that_is_written_while_it_is_hashed_is_stored_once_and_whole() {
+    let harness = Harness::new();
+    let a = harness.upload("ann", [512, 1], 3).unwrap();
+    let b = harness.upload("ann", [1, 512], 5).unwrap();
+    let run = || parsed(harness.run("ann", &gemm(&a, &b), None))["output"].take();
+    let check = |output: &Value| {
+        let file = harness.service.tensor("ann", name(output)).unwrap();
+        assert!(file.as_ref().ends_with(&15i32.to_le_bytes().repeat(512 * 512)));
+        assert_eq!(harness.tensor_files().len(), 3);
+    };
+    let output = run();
+    check(&output);
+    check(&run());
+    harness.service.delete_tensor("ann", name(&output)).unwrap();
+    check(&run());
+
+    // The next process has not seen the result, so it writes a second file, and finds the first.
+    let harness = harness.restart("");
+    harness.run("ann", &gemm(&a, &b), None).unwrap();
+    assert_eq!(harness.tensor_files().len(), 3);
+}

@@ -1,7 +1,11 @@
 //! int8 products on processors that sum four products of bytes in one instruction, as `vpdpbusd` and `sdot` do.
+//! Arm's `smmla` takes two such steps of two rows at once.
 //!
 //! A step of a panel is a quad of each of its 16 columns. Where the instruction wants those unsigned, they are stored
 //! with 128 added, and each row's sums start at -128 times the sum of its values. All sums wrap, and the last ones fit.
+
+use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::{cast, cast_slice};
 use rayon::prelude::*;
@@ -112,7 +116,13 @@ impl<'a> ByteRows<'a> {
         let blocks = depth / block_steps;
         for block in 0..blocks {
             let mut tile = [[simd.splat(0); PANELS]; ROWS];
-            for step in block * block_steps..(block + 1) * block_steps {
+            let mut steps = block * block_steps..(block + 1) * block_steps;
+            if const { S::MULTIPLIES_MATRICES && ROWS > 1 } {
+                let paired = steps.start..steps.end - block_steps % 2;
+                tile = sum_paired_steps(simd, rows, panels, paired.clone());
+                steps.start = paired.end;
+            }
+            for step in steps {
                 let mut columns = tile[0];
                 for p in 0..PANELS {
                     // SAFETY: `step` is below `depth`, and the length is asserted above.
@@ -142,4 +152,43 @@ impl<'a> ByteRows<'a> {
         }
         PANELS
     }
+}
+
+/// A tile's sums over an even number of steps, with the rows taken two at a time.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the sums live in registers")]
+fn sum_paired_steps<S: ByteSimd, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    rows: &[Quad],
+    panels: &[Words],
+    steps: Range<usize>,
+) -> [[S::Vector; PANELS]; ROWS] {
+    let depth = rows.len() / ROWS;
+    let pairs = steps.len() / 2;
+    let rows: [&[[Quad; 2]]; ROWS] = from_fn(|r| &rows[r * depth + steps.start..].as_chunks().0[..pairs]);
+    let panels: [&[[Words; 2]]; PANELS] = from_fn(|p| &panels[p * depth + steps.start..].as_chunks().0[..pairs]);
+    let mut tile = [[simd.splat(0); PANELS]; ROWS];
+    for pair in 0..pairs {
+        for p in 0..PANELS {
+            if ROWS < TILE_ROWS {
+                simd.prefetch(panels[p][pair].as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+            }
+            let columns: [S::Vector; 2] = [cast(panels[p][pair][0]), cast(panels[p][pair][1])];
+            for r in (1..ROWS).step_by(2) {
+                let quads = [rows[r - 1][pair], rows[r][pair]];
+                [tile[r - 1][p], tile[r][p]] = simd.dot_two_rows(columns, quads, [tile[r - 1][p], tile[r][p]]);
+            }
+            if ROWS % 2 == 1 {
+                for (column, quad) in columns.into_iter().zip(rows[ROWS - 1][pair]) {
+                    tile[ROWS - 1][p] = simd.dot_bytes(column, simd.splat(cast(quad)), tile[ROWS - 1][p]);
+                }
+            }
+        }
+    }
+    for p in 0..PANELS {
+        for r in (1..ROWS).step_by(2) {
+            [tile[r - 1][p], tile[r][p]] = simd.part_two_rows([tile[r - 1][p], tile[r][p]]);
+        }
+    }
+    tile
 }

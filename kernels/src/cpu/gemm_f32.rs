@@ -1,10 +1,10 @@
 //! The f32 GEMM. Its blocks along K are the chunks of the definition, so order costs nothing.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, pod_align_to, pod_align_to_mut};
+use joulemux_util::buffers;
 use rayon::prelude::*;
 
 use super::blocks::{Block, BlockSize, for_each_block};
-use super::buffer::Buffer;
 use super::simd::{Isa, LANES, Simd, with_simd};
 use crate::Matrix;
 use crate::reference::F32_CHUNK;
@@ -23,7 +23,8 @@ struct DepthStep([f32; LANES]);
 /// An f32 matrix as, for each chunk of K, panels of 16 columns.
 pub struct PackedF32 {
     isa: Isa,
-    panels: Buffer<DepthStep>,
+    /// The panels start at its first aligned value. Fresh pages would cost as much as the packing.
+    buffer: Vec<f32>,
     depth: usize,
     cols: usize,
 }
@@ -32,7 +33,9 @@ impl PackedF32 {
     /// Packs the right operand of a GEMM.
     pub fn new(isa: Isa, b: Matrix<'_, f32>) -> Self {
         let panel_count = b.cols().div_ceil(LANES);
-        let mut panels = Buffer::<DepthStep>::zeroed(panel_count * b.rows());
+        let steps = panel_count * b.rows();
+        let mut buffer = buffers::take::<f32>((steps + 1) * LANES - 1);
+        let panels = &mut pod_align_to_mut::<_, DepthStep>(&mut buffer).1[..steps];
         let chunks = panels.par_chunks_mut(F32_CHUNK * panel_count).zip(b.values().par_chunks(F32_CHUNK * b.cols()));
         chunks.for_each(|(panels, rows)| {
             let depth = rows.len() / b.cols();
@@ -41,13 +44,16 @@ impl PackedF32 {
                     for (step, row) in panel[first_k..].iter_mut().zip(rows.chunks(b.cols())) {
                         match row[first_col..].first_chunk() {
                             Some(&whole) => step.0 = whole,
-                            None => step.0[..b.cols() - first_col].copy_from_slice(&row[first_col..]),
+                            None => {
+                                *step = DepthStep::zeroed();
+                                step.0[..b.cols() - first_col].copy_from_slice(&row[first_col..]);
+                            }
                         }
                     }
                 }
             }
         });
-        Self { isa, panels, depth: b.rows(), cols: b.cols() }
+        Self { isa, buffer, depth: b.rows(), cols: b.cols() }
     }
 
     /// `out = a × self`, for whole rows of `a`.
@@ -60,8 +66,8 @@ impl PackedF32 {
     fn block<S: Simd>(&self, simd: S, a: &[f32], Block { first_row, first_col, mut rows }: Block<'_, f32>) {
         let panel_count = rows[0].len().div_ceil(LANES);
         let mut tile_of_a: [RowChunk; MAX_TILE_ROWS] = [[0.0; _]; _];
-        for (first_k, panels) in (0..).step_by(F32_CHUNK).zip(self.panels.chunks(F32_CHUNK * self.cols.div_ceil(LANES)))
-        {
+        let chunks = pod_align_to::<_, DepthStep>(&self.buffer).1.chunks(F32_CHUNK * self.cols.div_ceil(LANES));
+        for (first_k, panels) in (0..).step_by(F32_CHUNK).zip(chunks) {
             let depth = F32_CHUNK.min(self.depth - first_k);
             let panels = &panels[first_col / LANES * depth..][..panel_count * depth];
             let mut row = 0;
@@ -89,6 +95,12 @@ impl PackedF32 {
                 row += count;
             }
         }
+    }
+}
+
+impl Drop for PackedF32 {
+    fn drop(&mut self) {
+        buffers::give_back(std::mem::take(&mut self.buffer));
     }
 }
 

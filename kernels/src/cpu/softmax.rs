@@ -1,5 +1,6 @@
 //! Softmax in branch-free 32-bit operations, which the compiler vectorises.
 
+use bytemuck::cast;
 use rayon::prelude::*;
 
 use super::simd::{Isa, LANES, Simd, with_simd};
@@ -7,6 +8,8 @@ use crate::reference::softmax::{CUTOFF, EXP_POLYNOMIAL, LOG2_E, MINUS_LN_2, ROUN
 
 /// The halves of this many terms can be summed in 32 bits.
 const SUM_RUN: usize = 256;
+/// An exponential is a long chain of dependent operations, so this many are computed side by side.
+const GROUP: usize = 2 * LANES;
 /// Fetching further ahead would push this row out of the cache.
 const MAX_PREFETCH_VALUES: usize = 2048;
 const MIN_VALUES_PER_TASK: usize = 1 << 14;
@@ -27,20 +30,24 @@ fn softmax_row(simd: impl Simd, x: &[f32], out: &mut [f32]) {
     let mut sum_q44 = 0i64;
     let ahead = x.len().min(MAX_PREFETCH_VALUES);
     for (run, out) in x.chunks(SUM_RUN).zip(out.chunks_mut(SUM_RUN)) {
-        // Memory is idle while exponentials are computed, so fetch what comes next meanwhile.
-        for offset in (ahead..ahead + run.len()).step_by(LANES) {
-            simd.prefetch(run.as_ptr().wrapping_add(offset).cast());
-            simd.prefetch(out.as_ptr().wrapping_add(offset).cast());
+        let (groups, rest) = run.as_chunks::<GROUP>();
+        let (out_groups, out_rest) = out.as_chunks_mut::<GROUP>();
+        for (x, y) in groups.iter().zip(out_groups) {
+            // Memory is idle while exponentials are computed, so fetch what comes next meanwhile.
+            for offset in [ahead, ahead + LANES] {
+                simd.prefetch(x.as_ptr().wrapping_add(offset).cast());
+                simd.prefetch(y.as_ptr().wrapping_add(offset).cast());
+            }
+            let mut terms = [0.0; GROUP];
+            for (term, &x) in terms.iter_mut().zip(x) {
+                *term = exp(x - max);
+            }
+            *y = terms;
         }
-        let mut high_sum = 0i32;
-        let mut low_sum = 0i32;
-        for (&x, y) in run.iter().zip(out) {
+        for (&x, y) in rest.iter().zip(out_rest) {
             *y = exp(x - max);
-            let (high, low) = split_q44(*y);
-            high_sum = high_sum.wrapping_add(high);
-            low_sum = low_sum.wrapping_add(low);
         }
-        sum_q44 += (i64::from(high_sum) << 22) + i64::from(low_sum);
+        sum_q44 += sum_run_q44(out);
     }
     let scale = row_scale(sum_q44 as u64);
     for y in out {
@@ -52,15 +59,21 @@ fn softmax_row(simd: impl Simd, x: &[f32], out: &mut [f32]) {
 #[inline(always)]
 fn row_max(x: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
-    let mut maxima = [f32::NEG_INFINITY; 2 * LANES];
-    let (runs, rest) = x.as_chunks::<{ 2 * LANES }>();
-    for run in runs {
-        for (max, &value) in maxima.iter_mut().zip(run) {
+    let (groups, rest) = x.as_chunks::<GROUP>();
+    let rest_max = rest.iter().copied().fold(f32::NEG_INFINITY, larger);
+    if groups.is_empty() {
+        return rest_max;
+    }
+    let mut maxima = [f32::NEG_INFINITY; GROUP];
+    for group in groups {
+        for (max, &value) in maxima.iter_mut().zip(group) {
             *max = larger(*max, value);
         }
     }
-    let maxima = if runs.is_empty() { &[][..] } else { &maxima };
-    maxima.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger)
+    let [a, b, c, d]: [[f32; GROUP / 4]; 4] = cast(maxima);
+    let maxima: [f32; GROUP / 4] =
+        std::array::from_fn(|lane| larger(larger(a[lane], b[lane]), larger(c[lane], d[lane])));
+    maxima.into_iter().fold(rest_max, larger)
 }
 
 #[inline(always)]
@@ -75,13 +88,22 @@ fn exp(d: f32) -> f32 {
     f32::from_bits(if d >= CUTOFF { bits } else { 0 })
 }
 
-/// `(high, low)` with `high * 2^22 + low = round_ties_even(e * 2^44)`, for `e` in `0..=1`.
-/// Adding a constant leaves the wanted multiples of 2^-22, then of 2^-44, in the mantissa.
+/// The sum of `round_ties_even(term * 2^44)`, for at most [`SUM_RUN`] terms in `0..=1`.
+/// Adding a constant leaves a term's multiples of 2^-22 in one mantissa, and the remaining ones of 2^-44 in another.
 #[inline(always)]
-fn split_q44(e: f32) -> (i32, i32) {
+fn sum_run_q44(terms: &[f32]) -> i64 {
     const HIGH: f32 = 2.0;
     const LOW: f32 = 1.5 / (1 << 21) as f32;
-    let high = e + HIGH;
-    let low = (e - (high - HIGH)) + LOW;
-    (high.to_bits().wrapping_sub(HIGH.to_bits()) as i32, low.to_bits().wrapping_sub(LOW.to_bits()) as i32)
+    let mut high_bits = 0u32;
+    let mut low_bits = 0u32;
+    for &term in terms {
+        let high = term + HIGH;
+        // The difference is exact, since both are multiples of 2^-22.
+        let low = term + (HIGH + LOW - high);
+        high_bits = high_bits.wrapping_add(high.to_bits());
+        low_bits = low_bits.wrapping_add(low.to_bits());
+    }
+    let without =
+        |bits: u32, constant: f32| bits.wrapping_sub(constant.to_bits().wrapping_mul(terms.len() as u32)) as i32;
+    (i64::from(without(high_bits, HIGH)) << 22) + i64::from(without(low_bits, LOW))
 }

@@ -77,7 +77,7 @@ impl Element {
             bytes.as_chunks().0.iter().copied()
         }
         fn copied<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {
-            let mut values = joulemux_util::buffers::take(bytes.len() / size_of::<T>());
+            let mut values = joulemux_util::buffers::take_for_operand(bytes.len() / size_of::<T>());
             bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes);
             values
         }

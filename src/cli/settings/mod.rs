@@ -35,7 +35,8 @@ pub(super) struct Flags {
     /// Threads of the cpu fabric [default: one per core]
     #[arg(long, global = true, env = "JOULEMUX_THREADS", value_name = "N")]
     threads: Option<NonZeroU16>,
-    /// The instruction set of the cpu fabric: avx512-vnni, avx512, avx2, neon-dotprod, neon or portable
+    /// The instruction set of the cpu fabric: avx512-vnni, avx-vnni, avx512, avx2, neon-i8mm, neon-dotprod, neon or
+    /// portable
     #[arg(long, global = true, env = "JOULEMUX_ISA", value_name = "NAME")]
     isa: Option<String>,
     /// The share of jobs, from 0 to 1, to compute again on a second fabric [default: 0.002]

@@ -39,6 +39,8 @@ pub(super) trait ByteSimd: Copy + Sync {
     const WEIGHT_BIAS: i32 = 0;
     /// Whether [`Self::dot_codes`] sums each half of a lane apart, in 16 bits.
     const SUMS_HALVES: bool = false;
+    /// Whether it has [`Self::dot_two_rows`] and [`Self::part_two_rows`].
+    const MULTIPLIES_MATRICES: bool = false;
 
     /// Runs `body` with this instruction set enabled for all code that is inlined into it.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;
@@ -47,6 +49,23 @@ pub(super) trait ByteSimd: Copy + Sync {
     /// Adds to each lane the dot product of its four weights, biased by [`Self::WEIGHT_BIAS`], with four signed bytes.
     /// With [`Self::SUMS_HALVES`], none of those may be -128.
     fn dot_bytes(self, weights: Self::Vector, quad: Self::Vector, sums: Self::Vector) -> Self::Vector;
+
+    /// As [`Self::dot_bytes`], for two steps of two rows at once. Their sums are mixed in both vectors.
+    #[inline(always)]
+    fn dot_two_rows(
+        self,
+        _steps: [Self::Vector; 2],
+        _rows: [[Quad; 2]; 2],
+        _sums: [Self::Vector; 2],
+    ) -> [Self::Vector; 2] {
+        unreachable!("it multiplies no matrices")
+    }
+
+    /// Gives each of two rows its own vector of the sums of [`Self::dot_two_rows`].
+    #[inline(always)]
+    fn part_two_rows(self, _sums: [Self::Vector; 2]) -> [Self::Vector; 2] {
+        unreachable!("it multiplies no matrices")
+    }
 
     /// As [`Self::dot_bytes`], for codes of at most 6 bits, which need no bias.
     #[inline(always)]
@@ -137,6 +156,8 @@ macro_rules! with_bytes {
             Detected::Avx2(_, Some(vnni)) => with_bytes!(@enable $simd = vnni, $body),
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(simd, None) => with_bytes!(@enable $simd = simd.bytes(), $body),
+            #[cfg(target_arch = "aarch64")]
+            Detected::NeonI8mm(_, i8mm) => with_bytes!(@enable $simd = i8mm, $body),
             #[cfg(target_arch = "aarch64")]
             Detected::Neon(_, Some(dotprod)) => with_bytes!(@enable $simd = dotprod, $body),
             #[cfg(target_arch = "aarch64")]

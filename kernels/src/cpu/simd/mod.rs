@@ -88,7 +88,7 @@ pub(super) trait QuadSimd: Simd + Sync {
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(super) Detected);
 
-/// AVX-VNNI and `sdot` serve only the products of bytes, so all other kernels are compiled once with and without.
+/// AVX-VNNI, `sdot` and i8mm serve only the products of bytes, so all other kernels are compiled once with and without.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Detected {
     #[cfg(target_arch = "x86_64")]
@@ -97,6 +97,8 @@ pub(super) enum Detected {
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2, Option<Avx2Bytes<true>>),
+    #[cfg(target_arch = "aarch64")]
+    NeonI8mm(Neon, NeonBytes<true, true>),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon, Option<NeonBytes<true>>),
     Portable(Portable),
@@ -114,6 +116,8 @@ impl Isa {
             Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(|avx2| Detected::Avx2(avx2, None)),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().and_then(|neon| Some(Detected::NeonI8mm(neon, neon.detect_i8mm()?))),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().and_then(|neon| Some(Detected::Neon(neon, Some(neon.detect_dotprod()?)))),
             #[cfg(target_arch = "aarch64")]
@@ -133,6 +137,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(_, vnni) => vnni.is_some(),
             #[cfg(target_arch = "aarch64")]
+            Detected::NeonI8mm(..) => true,
+            #[cfg(target_arch = "aarch64")]
             Detected::Neon(_, dotprod) => dotprod.is_some(),
             Detected::Portable(_) => true,
         }
@@ -150,6 +156,8 @@ impl fmt::Display for Isa {
             Detected::Avx2(_, Some(_)) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(_, None) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Detected::NeonI8mm(..) => "neon-i8mm",
             #[cfg(target_arch = "aarch64")]
             Detected::Neon(_, Some(_)) => "neon-dotprod",
             #[cfg(target_arch = "aarch64")]
@@ -185,7 +193,9 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Detected::Avx2($simd, _) => with_simd!(@enable $simd, $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::cpu::simd::Detected::Neon($simd, _) => with_simd!(@enable $simd, $body),
+            $crate::cpu::simd::Detected::NeonI8mm($simd, _) | $crate::cpu::simd::Detected::Neon($simd, _) => {
+                with_simd!(@enable $simd, $body)
+            }
             $crate::cpu::simd::Detected::Portable($simd) => with_simd!(@enable $simd, $body),
         }
     };
