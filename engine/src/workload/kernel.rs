@@ -59,7 +59,9 @@ impl<'a, Input: bytemuck::Pod, Output: bytemuck::Pod + Default> KernelRuns<'a, I
         pack: Pack<Input, Output>,
         values: fn(Vec<Output>) -> Values,
     ) -> Self {
-        let out = buffers::take(plan.output_len());
+        let mut out = buffers::take(plan.output_len());
+        // It may hold another fabric's result, which would hide values that this one leaves unwritten.
+        out.fill(Output::default());
         Self { fabric, plan: Arc::clone(plan), weight, cols, pack, values, kernel: None, out }
     }
 

@@ -7,7 +7,7 @@ use super::simd::{Isa, LANES, Simd, with_simd};
 use crate::reference::softmax::{CUTOFF, EXP_POLYNOMIAL, LOG2_E, MINUS_LN_2, ROUNDER, row_scale};
 
 /// The halves of this many terms can be summed in 32 bits.
-const SUM_RUN: usize = 256;
+const SUM_RUN: usize = 512;
 /// An exponential is a long chain of dependent operations, so this many are computed side by side.
 const GROUP: usize = 2 * LANES;
 /// Fetching further ahead would push this row out of the cache.
@@ -103,7 +103,22 @@ fn sum_run_q44(terms: &[f32]) -> i64 {
         high_bits = high_bits.wrapping_add(high.to_bits());
         low_bits = low_bits.wrapping_add(low.to_bits());
     }
-    let without =
-        |bits: u32, constant: f32| bits.wrapping_sub(constant.to_bits().wrapping_mul(terms.len() as u32)) as i32;
-    (i64::from(without(high_bits, HIGH)) << 22) + i64::from(without(low_bits, LOW))
+    let count = terms.len() as u32;
+    let high_sum = high_bits.wrapping_sub(HIGH.to_bits().wrapping_mul(count));
+    let low_sum = low_bits.wrapping_sub(LOW.to_bits().wrapping_mul(count)) as i32;
+    (i64::from(high_sum) << 22) + i64::from(low_sum)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_whole_run_of_the_largest_halves_is_summed_exactly() {
+        let largest_low = 0.5 / (1 << 22) as f32;
+        for term in [0.0, 1.0, largest_low, 3.0 * largest_low, 1.0 - f32::EPSILON] {
+            let expected = (f64::from(term) * 2f64.powi(44)) as i64 * SUM_RUN as i64;
+            assert_eq!(sum_run_q44(&[term; SUM_RUN]), expected, "{term}");
+        }
+    }
 }

@@ -14,8 +14,9 @@ use super::{python, strings};
 const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
 /// `strftime_now` shows the start of `date`, so that a conversation has the same tokens all day.
-pub(super) fn render(source: &str, variables: Value, date: Option<Date>) -> Result<String, Error> {
+pub(super) fn render(source: &str, variables: Value, date: Option<Date>, max_steps: u64) -> Result<String, Error> {
     let mut environment = Environment::new();
+    environment.set_fuel(Some(max_steps));
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.set_formatter(|output, _, value| Ok(output.write_str(&python::text(value))?));

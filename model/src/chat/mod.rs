@@ -23,6 +23,13 @@ use crate::tokenizer::{ControlMasker, ControlTokens, NamedTokens, SpecialTokens}
 /// The switch that gives `strftime_now` another day than today, as `2025-01-31`. Templates do not see it.
 pub const DATE_SWITCH: &str = "date";
 
+/// A template is a program, and one that runs on for ever must not hold up the service. Most take 100 steps a message.
+const MAX_STEPS: u64 = 2_000_000;
+const MAX_STEPS_PER_MESSAGE: u64 = 20_000;
+/// What a GGUF file means by the name `chatml`.
+const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Message {
@@ -92,8 +99,20 @@ impl ChatTemplate {
     }
 
     pub(crate) fn from_gguf(metadata: &Metadata, named_tokens: NamedTokens) -> Result<Option<Self>, Error> {
-        let source = metadata.text("tokenizer.chat_template")?.filter(|source| !source.is_empty());
-        Ok(source.map(|source| Self { source: source.into(), named_tokens, loader: LoaderVersion::Current }))
+        let source = match metadata.text("tokenizer.chat_template")? {
+            None | Some("") => return Ok(None),
+            Some(source) if source.contains("{{") || source.contains("{%") => source,
+            // llama.cpp also takes the name of one of its own templates. As Jinja, that would drop every message.
+            Some("chatml") => CHATML,
+            Some(name) => {
+                return Err(Error::Unsupported(format!(
+                    "the model's chat template is only the name \"{:.40}\", and of such names only chatml is known; \
+                     use a file that holds the template itself",
+                    name.escape_debug().to_string()
+                )));
+            }
+        };
+        Ok(Some(Self { source: source.into(), named_tokens, loader: LoaderVersion::Current }))
     }
 
     pub(crate) fn digest(&self) -> String {
@@ -142,6 +161,11 @@ impl ChatTemplate {
         for (messages, ending) in samples {
             match self.render(messages, &Map::new(), ending, date) {
                 Ok(text) if ending == RenderUntil::LastTurn => turns += &text,
+                Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+                    return Err(Error::Unsupported(format!(
+                        "the model's chat template runs for over {MAX_STEPS} steps"
+                    )));
+                }
                 Err(error) if is_unsupported(&error) => {
                     return Err(Error::Unsupported(format!("the model's chat template cannot be rendered: {error}")));
                 }
@@ -186,6 +210,11 @@ impl ChatTemplate {
             ("add_generation_prompt", (ending == RenderUntil::GenerationPrompt).into()),
             ("tools", ().into()),
         ]);
-        jinja::render(&self.source, variables.into_iter().collect(), date)
+        jinja::render(
+            &self.source,
+            variables.into_iter().collect(),
+            date,
+            MAX_STEPS + MAX_STEPS_PER_MESSAGE * messages.len() as u64,
+        )
     }
 }

@@ -1,6 +1,6 @@
 //! Reads everything in a GGUF file that comes before its tensors' bytes.
 //!
-//! `gguf-rs-lib` reads each value and each tensor's entry, and believes no length until the bytes have come. Its reader
+//! `gguf-rs-lib` reads each value, checks each tensor's entry, and believes no length until the bytes have come. Its reader
 //! of whole files would refuse what llama.cpp accepts: version 2, and keys with a hyphen or a capital.
 
 use std::collections::BTreeMap;
@@ -16,14 +16,19 @@ use crate::Error;
 use crate::files::refuse_lfs_pointer;
 use crate::tensor::{FileTensor, TensorType};
 
-/// Llama 3's vocabulary takes a sixth of each of these.
+/// Llama 3's vocabulary takes a sixth of this.
 const MAX_HEADER_BYTES: u64 = 48 << 20;
-const MAX_LIST_ITEMS: usize = 3 << 20;
+/// In all lists. Gemma's vocabulary takes half. An item may take 32 times as much memory as it does of the file.
+const MAX_LIST_ITEMS: u64 = 3 << 19;
 /// Of keys, and of tensors.
 const MAX_ENTRIES: u64 = 1 << 14;
+const MAX_NAME_BYTES: u64 = 256;
+const MAX_DIMENSIONS: u32 = 4;
 /// The magic number, the version, and the counts of tensors and of keys.
 const START_BYTES: u64 = 24;
 const USUAL_ALIGNMENT: usize = 32;
+/// Types that llama.cpp has dropped, and that files on the hub still have.
+const REMOVED_TYPES: [(u32, &str); 3] = [(31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8")];
 
 pub(crate) struct Header {
     pub(crate) metadata: Metadata,
@@ -38,8 +43,7 @@ impl Header {
         let mut reader = HeaderReader { path, source: source.take(MAX_HEADER_BYTES), digest: Sha256::new() };
         let [tensor_count, key_count] = reader.read_counts()?;
         let metadata = Metadata::new(path, reader.read_values(key_count)?);
-        let entries = (0..tensor_count).map(|_| TensorInfo::read_from(&mut reader)).collect::<Result<Vec<_>, _>>();
-        let entries = entries.map_err(|error| reader.failed(error))?;
+        let entries = (0..tensor_count).map(|_| reader.read_checked_entry()).collect::<Result<Vec<_>, _>>()?;
         let alignment = metadata.count("general.alignment")?.unwrap_or(USUAL_ALIGNMENT) as u64;
         if !alignment.is_power_of_two() {
             return Err(damaged(path, format!("its alignment of {alignment} is no power of two")));
@@ -52,15 +56,18 @@ impl Header {
     pub(crate) fn refuse_unreadable_types(&self) -> Result<(), Error> {
         let is_unreadable = |(_, tensor): &(_, &FileTensor)| matches!(tensor.tensor_type, TensorType::Other(_));
         let Some((name, tensor)) = self.tensors.iter().find(is_unreadable) else { return Ok(()) };
-        let readable: Vec<String> = TensorType::readable().map(|known| known.to_string()).collect();
-        Err(Error::Unsupported(format!(
-            "the tensor {} is {}, and only these types are supported: {}; \
-             use another file of the model, such as Q4_K_M",
-            name.escape_debug(),
-            tensor.tensor_type,
-            readable.join(", ")
-        )))
+        Err(unreadable_type(name, &tensor.tensor_type.to_string()))
     }
+}
+
+fn unreadable_type(tensor_name: &str, type_name: &str) -> Error {
+    let readable: Vec<String> = TensorType::readable().map(|known| known.to_string()).collect();
+    Error::Unsupported(format!(
+        "the tensor {} is {type_name}, and only these types are supported: {}; \
+         use another file of the model, such as Q4_K_M",
+        tensor_name.escape_debug(),
+        readable.join(", ")
+    ))
 }
 
 /// Hashes what it reads, and ends at [`MAX_HEADER_BYTES`].
@@ -94,16 +101,9 @@ impl<R: Read> HeaderReader<'_, R> {
 
     fn read_values(&mut self, count: u64) -> Result<BTreeMap<String, MetadataValue>, Error> {
         let mut values = BTreeMap::new();
-        let mut list_items = 0;
+        let mut items_left = MAX_LIST_ITEMS;
         for _ in 0..count {
-            let (key, value) = self.read_value().map_err(|error| self.failed(error))?;
-            // An item may take 32 times as much memory as it does of the file.
-            if let MetadataValue::Array(list) = &value {
-                list_items += list.len();
-                if list_items > MAX_LIST_ITEMS || list.element_type == GGUFValueType::Array {
-                    return Err(damaged(self.path, format!("its list {key} is nested, or too long")));
-                }
-            }
+            let (key, value) = self.read_value(&mut items_left).map_err(|error| self.failed(error))?;
             if values.insert(key.clone(), value).is_some() {
                 return Err(damaged(self.path, format!("it has the key {key} twice")));
             }
@@ -111,12 +111,64 @@ impl<R: Read> HeaderReader<'_, R> {
         Ok(values)
     }
 
-    fn read_value(&mut self) -> Result<(String, MetadataValue), GGUFError> {
-        let key = MetadataValue::read_from(self, GGUFValueType::String)?;
-        let mut type_id = [0; 4];
-        self.read_exact(&mut type_id)?;
-        let value = MetadataValue::read_from(self, GGUFValueType::from_u32(u32::from_le_bytes(type_id))?)?;
-        Ok((key.as_str().unwrap_or_default().into(), value))
+    fn read_value(&mut self, items_left: &mut u64) -> Result<(String, MetadataValue), GGUFError> {
+        let key = self.read_name()?;
+        let value_type = GGUFValueType::from_u32(u32::from_le_bytes(self.read_array()?))?;
+        if value_type != GGUFValueType::Array {
+            return Ok((key, MetadataValue::read_from(self, value_type)?));
+        }
+        // A list is refused by its start, before any item takes memory.
+        let item_type = self.read_array()?;
+        let item_count = self.read_array()?;
+        let is_nested = GGUFValueType::from_u32(u32::from_le_bytes(item_type))? == GGUFValueType::Array;
+        match items_left.checked_sub(u64::from_le_bytes(item_count)) {
+            Some(left) if !is_nested => *items_left = left,
+            _ => return Err(GGUFError::Format(format!("its list {key} is nested, or too long"))),
+        }
+        let mut list = item_type.chain(&item_count[..]).chain(self);
+        Ok((key, MetadataValue::read_from(&mut list, value_type)?))
+    }
+
+    fn read_checked_entry(&mut self) -> Result<TensorInfo, Error> {
+        let entry = self.read_entry().map_err(|error| self.failed(error))?;
+        if GGUFTensorType::from_u32(entry.tensor_type).is_err() {
+            let removed = REMOVED_TYPES.iter().find(|(id, _)| *id == entry.tensor_type);
+            let type_name = removed.map_or(format!("of type {}", entry.tensor_type), |(_, name)| (*name).into());
+            return Err(unreadable_type(&entry.name, &type_name));
+        }
+        entry.validate().map_err(|error| self.failed(error))?;
+        Ok(entry)
+    }
+
+    /// The library's own reader would call a type that it does not know damage, and name no tensor.
+    fn read_entry(&mut self) -> Result<TensorInfo, GGUFError> {
+        let name = self.read_name()?;
+        let n_dimensions = u32::from_le_bytes(self.read_array()?);
+        if n_dimensions > MAX_DIMENSIONS {
+            return Err(GGUFError::Format(format!("the tensor {name} claims {n_dimensions} dimensions")));
+        }
+        let dimensions =
+            (0..n_dimensions).map(|_| self.read_array().map(u64::from_le_bytes)).collect::<Result<_, _>>()?;
+        let tensor_type = u32::from_le_bytes(self.read_array()?);
+        let offset = u64::from_le_bytes(self.read_array()?);
+        Ok(TensorInfo { name, n_dimensions, dimensions, tensor_type, offset })
+    }
+
+    /// Of a key or a tensor.
+    fn read_name(&mut self) -> Result<String, GGUFError> {
+        let size_bytes = u64::from_le_bytes(self.read_array()?);
+        if size_bytes > MAX_NAME_BYTES {
+            return Err(GGUFError::Format(format!("it claims a name of {size_bytes} bytes")));
+        }
+        let mut name = vec![0; size_bytes as usize];
+        self.read_exact(&mut name)?;
+        String::from_utf8(name).map_err(|_| GGUFError::Format("one of its names is not UTF-8".into()))
+    }
+
+    fn read_array<const BYTES: usize>(&mut self) -> io::Result<[u8; BYTES]> {
+        let mut bytes = [0; BYTES];
+        self.read_exact(&mut bytes)?;
+        Ok(bytes)
     }
 
     /// Returns where the tensors' bytes start.

@@ -29,7 +29,7 @@ fn other_formats_versions_and_counts_that_lie_are_named() {
         (4, &[0, 0, 0, 3], "big-endian"),
         (8, &HUGE.to_le_bytes(), "claims 1152921504606846976 tensors"),
         (16, &HUGE.to_le_bytes(), "and 1152921504606846976 keys"),
-        (24, &HUGE.to_le_bytes(), "not a sound GGUF file"),
+        (24, &HUGE.to_le_bytes(), "not a sound GGUF file: it claims a name of"),
     ] {
         assert_refused(scratch.load_bytes(&overwritten(at, patch)), cause);
     }
@@ -89,7 +89,8 @@ fn tensors_that_lie_are_refused() {
     refuse("128 is not divisible by 256", &|tensor| tensor.dimensions = vec![128, 512]);
     refuse("has shape [0, 256]", &|tensor| tensor.dimensions = vec![256, 0]);
     refuse("blk.0.ffn_up.weight is listed twice", &|tensor| tensor.name = "blk.0.ffn_up.weight".into());
-    refuse("tensor type: 999", &|tensor| tensor.type_id = 999);
+    refuse("blk.0.ffn_down.weight is of type 999, and only", &|tensor| tensor.type_id = 999);
+    refuse("blk.0.ffn_down.weight is Q4_0_4_4, and only", &|tensor| tensor.type_id = 31);
     refuse("blk.0.ffn_down.weight is Q3_K", &|tensor| tensor.type_id = 11);
     refuse("blk.0.ffn_down.weight holds a scale that is not finite", &|tensor| tensor.bytes[145] = 0x7C);
 }

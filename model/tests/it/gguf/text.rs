@@ -219,3 +219,16 @@ fn smollm2_in_q4_k_m_has_the_ids_of_llama_cpp_and_the_chat_of_its_folder_and_kno
     let last = logits(&model, &tokens).pop().unwrap();
     assert_eq!(model.decode(&[(0..last.len()).max_by_key(|&id| last[id]).unwrap() as u32]), " Rome");
 }
+
+#[test]
+fn a_template_that_is_only_a_name_or_never_ends_drops_no_message_and_holds_up_nothing() {
+    let with_template = |template| load(&GgufFile::seeded().with("tokenizer.chat_template", Value::Text(template)));
+    let model = with_template("chatml").unwrap();
+    let messages = [Message { role: "system", content: "a".into() }, Message { role: "user", content: "b".into() }];
+    let text = "<|im_start|>system\na<|im_end|>\n<|im_start|>user\nb<|im_end|>\n<|im_start|>assistant\n";
+    assert_eq!(model.render_chat(&messages, &Default::default()).unwrap().unwrap(), text);
+
+    super::assert_refused(with_template("mistral-v7-tekken"), "only the name \"mistral-v7-tekken\"");
+    let endless = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}";
+    super::assert_refused(with_template(endless), "runs for over 2000000 steps");
+}
