@@ -41,8 +41,10 @@ pub struct Config {
     pub fabric: Option<String>,
     /// Where the fabrics come from.
     pub fabric_source: Arc<dyn FabricSource>,
-    /// The only models that jobs may name.
+    /// The models to serve from the start, each as `NAME` or `ALIAS=NAME`.
     pub models: Vec<String>,
+    /// How much of the host's memory the weights of all models may take. A larger model is refused.
+    pub model_memory_bytes: u64,
     /// How much KV memory each model may keep from finished jobs. The default follows its size.
     pub prefix_cache_bytes: Option<u64>,
     /// Whether to start after timing only the quick sizes, and calibrate the rest when the machine is idle.
@@ -65,6 +67,8 @@ impl Config {
             fabric: None,
             fabric_source: Arc::new(SystemFabrics::default()),
             models: Vec::new(),
+            // The rest is for KV rows, operands and other programs.
+            model_memory_bytes: joulemux_meter::host_memory_bytes().map_or(u64::MAX, |bytes| bytes / 5 * 4),
             prefix_cache_bytes: None,
             calibrate_when_idle: false,
             cross_check_ppm: 2000,

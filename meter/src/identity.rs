@@ -1,6 +1,6 @@
 //! Names for hardware, in one spelling whichever API supplied them.
 
-use sysinfo::{CpuRefreshKind, RefreshKind, System};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 /// What a compute API knows about a GPU. There is no index, because each API numbers the cards its own way.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,6 +64,14 @@ pub fn host_cpu_name() -> String {
 /// How many logical cores share the host's idle power. At least 1.
 pub fn host_cores() -> u64 {
     HostCpu::identify().logical_cores
+}
+
+/// The machine's memory, or the limit of this process's container if that is less. `None` if it is not known.
+pub fn host_memory_bytes() -> Option<u64> {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram())).ok()?;
+    let total_bytes = Some(system.total_memory()).filter(|&bytes| bytes > 0)?;
+    Some(system.cgroup_limits().map_or(total_bytes, |limits| limits.total_memory.min(total_bytes)))
 }
 
 /// The runs of letters and digits in a product name, in lower case.

@@ -76,7 +76,7 @@ pub use baseline::{Baseline, IdleWindow};
 pub use clock::now_us;
 pub use domain::Domain;
 pub use error::MeterError;
-pub use identity::{GpuIdentity, host_cores, host_cpu_name};
+pub use identity::{GpuIdentity, host_cores, host_cpu_name, host_memory_bytes};
 pub use info::{MeterInfo, MeterSource};
 pub use meters::Meters;
 pub use rating::Rating;

@@ -13,6 +13,22 @@ pub enum Error {
     /// The model is sound, but needs something that the arithmetic does not have.
     #[error("{0}")]
     Unsupported(String),
+    /// The model cannot fit in memory.
+    #[error(
+        "its weights take at least {} MiB, but models may take {} MiB of memory; use a smaller model or a quantised \
+         GGUF file, or raise --max-model-memory-mib",
+        weight_bytes.div_ceil(1 << 20),
+        limit_bytes >> 20
+    )]
+    TooLarge {
+        /// What it is known to need.
+        weight_bytes: u64,
+        /// What it may have.
+        limit_bytes: u64,
+    },
+    /// Something in the cache cannot be removed now.
+    #[error("{0}")]
+    InUse(String),
     /// One of the model's files is damaged.
     #[error("{}: {detail}", path.display())]
     Malformed {

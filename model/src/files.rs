@@ -1,6 +1,6 @@
 //! Reads a model's small files, and writes files into its caches.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
@@ -103,4 +103,37 @@ pub(crate) fn write_to_cache(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = create_in_cache(path)?;
     file.write_all(bytes)?;
     commit_to_cache(file)
+}
+
+/// The whole path of a file or a folder, which stays the same once that has been deleted. A link is not followed.
+pub(crate) fn locate(path: &Path) -> PathBuf {
+    match path.file_name() {
+        Some(name) => parent_dir(path).canonicalize().unwrap_or_else(|_| locate(parent_dir(path))).join(name),
+        None => path.canonicalize().unwrap_or_else(|_| path.into()),
+    }
+}
+
+/// 0 if there is no such file.
+pub(crate) fn file_bytes(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |file| file.len())
+}
+
+/// Returns the bytes that this freed.
+pub(crate) fn remove_if_present(path: &Path) -> Result<u64, Error> {
+    let size_bytes = file_bytes(path);
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::file(path)(error)),
+        _ => Ok(size_bytes),
+    }
+}
+
+/// Waits for a lock that other processes honour too, and holds it until the file is dropped.
+pub(crate) fn lock_file(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(parent_dir(path))?;
+    let file = File::options().read(true).append(true).create(true).open(path)?;
+    match file.lock() {
+        // Lustre is often mounted without locks. There, a digest catches a second writer.
+        Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
+        _ => Ok(file),
+    }
 }

@@ -11,6 +11,7 @@
 //! # Ok::<(), joulemux_model::Error>(())
 //! ```
 
+mod catalog;
 mod chat;
 mod config;
 mod convert;
@@ -27,6 +28,7 @@ mod synthetic;
 mod tensor;
 mod tokenizer;
 
+pub use catalog::{CachedModel, RemovedModel};
 pub use chat::{DATE_SWITCH, Message};
 pub use config::SamplingDefaults;
 pub use detokenizer::Detokenizer;

@@ -9,6 +9,7 @@ mod error;
 mod io;
 mod jobs;
 mod logging;
+mod models;
 mod progress;
 mod report;
 mod serve;
@@ -43,6 +44,9 @@ enum Command {
     Serve(Box<serve::Args>),
     #[command(flatten)]
     Jobs(jobs::Command),
+    /// Manage the models on this machine
+    #[command(subcommand)]
+    Models(models::Command),
     #[command(flatten)]
     Devices(devices::Command),
     #[command(flatten)]
@@ -70,6 +74,7 @@ impl Cli {
         match self.command {
             Command::Serve(args) => serve::serve(settings, *args),
             Command::Jobs(command) => command.run(settings),
+            Command::Models(command) => command.run(settings),
             Command::Devices(command) => command.run(settings),
             Command::Auditing(command) => command.run(settings),
             Command::Backup { dir } => backup::run(&settings, &dir),

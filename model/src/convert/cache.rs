@@ -1,4 +1,4 @@
-//! The file of converted weights, which is named after the content of its checkpoint.
+//! The file of converted weights, which is named after the content of its checkpoint and the matrices made of it.
 //!
 //! It holds each matrix's rows and then its scales, the SHA-256 of the checkpoint, and a
 //! checksum: the BLAKE3 of all that, with each block of rows replaced by its own BLAKE3. It appears
@@ -20,10 +20,9 @@ use rayon::prelude::*;
 use super::cached_weights::{CacheFiles, CachedWeights, MatrixExtent};
 use super::checkpoint::ModelCheckpoint;
 use super::matrices::MatrixSpec;
-use crate::config::ModelConfig;
 use crate::digests::sha256_hex;
-use crate::files::{commit_to_cache, create_in_cache};
-use crate::{Error, Progress};
+use crate::files::{commit_to_cache, create_in_cache, lock_file};
+use crate::{Error, Folders, Progress};
 
 /// Conversion works on this many blocks at a time, so that it needs little memory.
 const BLOCKS_PER_BATCH: usize = 64;
@@ -31,28 +30,45 @@ const BLOCKS_PER_BATCH: usize = 64;
 pub(super) struct ConvertedWeights {
     pub(super) linears: Vec<Linear>,
     pub(super) source_sha256: [u8; 32],
+    pub(super) fingerprint: blake3::Hash,
+    pub(super) file_name: String,
+}
+
+/// Whether a file in the folder of converted weights is one of them.
+pub(crate) fn is_converted_file(name: &str) -> bool {
+    name.strip_suffix(".bin").is_some_and(|key| key.len() == 64 && key.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// One matrix for each spec, from the cache or else converted into it.
 pub(super) fn open(
-    folder: &Path,
-    checkpoint: ModelCheckpoint,
+    folders: &Folders,
+    checkpoint: Arc<ModelCheckpoint>,
     specs: Vec<MatrixSpec>,
-    config: &ModelConfig,
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<ConvertedWeights, Error> {
+    let folder = &folders.converted;
     let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| thread_name("convert")).build();
     let pool = pool.map_err(|error| Error::file(folder)(io::Error::other(error)))?;
-    let fingerprint = pool.install(|| checkpoint.fingerprint())?;
-    let key = format!("{ARITHMETIC_VERSION} {} {} {fingerprint}", config.digest, specs.len());
-    let path = folder.join(format!("{}.bin", sha256_hex(key.as_bytes())));
-    // Missing or damaged, it is only a cache.
-    let VerifiedCache { file, matrices, source_sha256 } = pool.install(|| {
+    let fingerprint = match checkpoint.absent_matrices {
+        Some(matrices) => matrices.fingerprint.into(),
+        None => pool.install(|| checkpoint.fingerprint())?,
+    };
+    // The specs hold all of the config that conversion uses, so a change to the rest of it converts nothing again.
+    let key = sha256_hex(format!("{ARITHMETIC_VERSION} {fingerprint} {specs:?}").as_bytes());
+    let file_name = format!("{key}.bin");
+    let path = folder.join(&file_name);
+    let convert = |fault| {
+        if checkpoint.absent_matrices.is_some() {
+            return Err(Error::file(&path)(fault));
+        }
+        // Whoever holds the lock is making this very file. Without a lock, the work is merely done twice.
+        let _lock = lock_file(&folders.catalog.join("locks").join(&key));
         check(&path, &specs).or_else(|_| {
             write(&path, &checkpoint, fingerprint, &specs, progress)?;
             check(&path, &specs).map_err(Error::file(&path))
         })
-    })?;
+    };
+    let VerifiedCache { file, matrices, source_sha256 } = pool.install(|| check(&path, &specs).or_else(convert))?;
     let files = Arc::new(CacheFiles::new(file, path, checkpoint));
     let linear = |(spec, (matrix, scales)): (MatrixSpec, _)| Linear {
         inputs: spec.inputs,
@@ -60,7 +76,12 @@ pub(super) fn open(
         scales,
         source: Arc::new(CachedWeights { files: Arc::clone(&files), spec, matrix }),
     };
-    Ok(ConvertedWeights { linears: specs.into_iter().zip(matrices).map(linear).collect(), source_sha256 })
+    Ok(ConvertedWeights {
+        linears: specs.into_iter().zip(matrices).map(linear).collect(),
+        source_sha256,
+        fingerprint,
+        file_name,
+    })
 }
 
 struct VerifiedCache {

@@ -21,12 +21,12 @@ pub(super) struct CacheFiles {
     converted: File,
     path: PathBuf,
     /// Kept open to convert a damaged block again.
-    checkpoint: ModelCheckpoint,
+    checkpoint: Arc<ModelCheckpoint>,
     warning: Once,
 }
 
 impl CacheFiles {
-    pub(super) fn new(converted: File, path: PathBuf, checkpoint: ModelCheckpoint) -> Self {
+    pub(super) fn new(converted: File, path: PathBuf, checkpoint: Arc<ModelCheckpoint>) -> Self {
         Self { converted, path, checkpoint, warning: Once::new() }
     }
 }

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
 use super::layout::Layout;
+use super::outline::MatrixFacts;
 use super::shard::{CHUNK_BYTES, Shard};
 use crate::gguf::Part;
 use crate::tensor::{BlockType, FileTensor, Groups, TensorType};
@@ -22,8 +23,10 @@ pub(crate) struct ModelCheckpoint {
     /// The folder, or the first GGUF file.
     path: PathBuf,
     /// Sorted by name.
-    shards: Vec<Shard>,
+    pub(super) shards: Vec<Shard>,
     tensors: BTreeMap<String, TensorUse>,
+    /// If it was made from an outline.
+    pub(super) absent_matrices: Option<MatrixFacts>,
 }
 
 struct TensorUse {
@@ -47,7 +50,7 @@ impl ModelCheckpoint {
         Self::new(Layout::Gguf, path, shards)
     }
 
-    fn new(layout: Layout, path: &Path, shards: Vec<Shard>) -> Result<Self, Error> {
+    pub(super) fn new(layout: Layout, path: &Path, shards: Vec<Shard>) -> Result<Self, Error> {
         let mut tensors = BTreeMap::new();
         for (index, shard) in shards.iter().enumerate() {
             for name in shard.tensors.keys() {
@@ -58,7 +61,7 @@ impl ModelCheckpoint {
                 }
             }
         }
-        Ok(Self { layout, path: path.into(), shards, tensors })
+        Ok(Self { layout, path: path.into(), shards, tensors, absent_matrices: None })
     }
 
     /// A hash of all names and bytes, which is quick enough to take at every load. Sizes and times would
@@ -92,6 +95,9 @@ impl ModelCheckpoint {
         let (other_shard, other) = self.find(other_name)?;
         if *tensor_type != other.tensor_type || *shape != other.shape {
             return Ok(false);
+        }
+        if let Some(matrices) = self.absent_matrices {
+            return Ok(matrices.is_head_tied);
         }
         for chunk in 0..(span.end - span.start).div_ceil(CHUNK_BYTES) {
             if shard.chunk(span.clone(), chunk)? != other_shard.chunk(other.span.clone(), chunk)? {

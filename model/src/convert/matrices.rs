@@ -18,7 +18,7 @@ use crate::tensor::TensorType;
 /// a whole number of blocks tall.
 pub(super) const BLOCK_ROWS: usize = 16;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct SourceTensor {
     name: String,
     height: usize,
@@ -56,6 +56,7 @@ impl SourceTensor {
 
 /// One matrix of the plan: groups of tensors, one group after another. The tensors of a group are
 /// equally tall and are interleaved row by row.
+#[derive(Debug)]
 pub(super) struct MatrixSpec {
     pub(super) inputs: usize,
     pub(super) format: WeightFormat,

@@ -6,21 +6,25 @@ mod checkpoint;
 mod heads;
 mod layout;
 mod matrices;
+mod outline;
 mod quantize;
 mod shard;
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::sync::Arc;
 
 use joulemux_kernels::decode::{Attention, Gate, HeadStage, Layer, Linear, Norm, Plan, Shape, Weights};
 
 use self::cache::ConvertedWeights;
+pub(crate) use self::cache::is_converted_file;
 pub(crate) use self::checkpoint::ModelCheckpoint;
 use self::layout::{LayerTensor, Layout};
 use self::matrices::MatrixSpec;
+use self::outline::MatrixFacts;
+pub(crate) use self::outline::{Outline, OutlineIndex};
 use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
-use crate::{Error, Progress};
+use crate::{Error, Folders, Progress};
 
 /// What receipts call the weights of a model that is no GGUF file.
 pub(crate) const INT8: &str = "int8";
@@ -30,6 +34,14 @@ pub(crate) struct ConvertedModel {
     /// The digest of the checkpoint.
     pub(crate) weights_digest: String,
     pub(crate) weight_format: String,
+    pub(crate) conversion: Conversion,
+}
+
+/// What makes the same plan again without the checkpoint.
+pub(crate) struct Conversion {
+    /// Of the converted weights.
+    pub(crate) file_name: String,
+    pub(crate) outline: Outline,
 }
 
 /// The parts of a layer that are too small to be cached.
@@ -43,7 +55,7 @@ pub(crate) fn convert(
     checkpoint: ModelCheckpoint,
     config: &ModelConfig,
     loader: LoaderVersion,
-    cache_folder: &Path,
+    folders: &Folders,
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<ConvertedModel, Error> {
     // The small tensors and all shapes come first, so that a checkpoint is refused before the long work.
@@ -65,7 +77,9 @@ pub(crate) fn convert(
     }
     let weight_format = weight_format(layout, &specs);
 
-    let ConvertedWeights { linears, source_sha256 } = cache::open(cache_folder, checkpoint, specs, config, progress)?;
+    let checkpoint = Arc::new(checkpoint);
+    let ConvertedWeights { linears, source_sha256, fingerprint, file_name } =
+        cache::open(folders, Arc::clone(&checkpoint), specs, progress)?;
     let mut linears = linears.into_iter();
     let mut next = || linears.next().expect("there is one matrix per spec");
     let embedding = next();
@@ -82,7 +96,14 @@ pub(crate) fn convert(
     };
     let layers = constants.into_iter().map(layer).collect();
     let weights = Weights { embedding, layers, final_norm, head: linears.next(), gate: Gate::Silu };
-    Ok(ConvertedModel { plan: Plan::new(shape, weights)?, weights_digest: hex::encode(source_sha256), weight_format })
+    let matrices = MatrixFacts { fingerprint: fingerprint.into(), is_head_tied: weights.head.is_none() };
+    let conversion = Conversion { file_name, outline: Outline::of(&checkpoint, matrices)? };
+    Ok(ConvertedModel {
+        plan: Plan::new(shape, weights)?,
+        weights_digest: hex::encode(source_sha256),
+        weight_format,
+        conversion,
+    })
 }
 
 /// As many matrices as hold a layer's queries, keys and values.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::files::refuse_lfs_pointer;
-use crate::gguf::Part;
+use crate::gguf::{Header, Part};
 use crate::tensor::{FileTensor, TensorType};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
@@ -23,7 +24,26 @@ pub(super) struct Shard {
     pub(super) path: PathBuf,
     pub(super) file_bytes: u64,
     pub(super) tensors: BTreeMap<String, FileTensor>,
-    file: File,
+    bytes: ShardBytes,
+}
+
+pub(super) enum ShardBytes {
+    File(File),
+    /// Parts of a file that has been deleted, by their offsets.
+    Kept(BTreeMap<u64, Vec<u8>>),
+}
+
+impl ShardBytes {
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let parts = match self {
+            Self::File(file) => return file.read_exact_at(buffer, offset),
+            Self::Kept(parts) => parts,
+        };
+        let part = parts.range(..=offset).next_back();
+        let kept = part.and_then(|(start, part)| part.get((offset - start) as usize..)?.get(..buffer.len()));
+        buffer.copy_from_slice(kept.ok_or(io::ErrorKind::NotFound)?);
+        Ok(())
+    }
 }
 
 impl Shard {
@@ -31,6 +51,15 @@ impl Shard {
         let path = &folder.join(&name);
         let file = File::open(path).map_err(Error::file(path))?;
         let file_bytes = file.metadata().map_err(Error::file(path))?.len();
+        Self::from_safetensors(name, path, file_bytes, ShardBytes::File(file))
+    }
+
+    pub(super) fn from_safetensors(
+        name: String,
+        path: &Path,
+        file_bytes: u64,
+        file: ShardBytes,
+    ) -> Result<Self, Error> {
         let damaged = |detail: String| Error::malformed(path, format!("not a whole safetensors file: {detail}"));
         let mut first_bytes = vec![0; file_bytes.min(64) as usize];
         file.read_exact_at(&mut first_bytes, 0).map_err(Error::file(path))?;
@@ -55,17 +84,27 @@ impl Shard {
             span: data_start + info.data_offsets.0 as u64..data_start + info.data_offsets.1 as u64,
         };
         let tensors = metadata.tensors().into_iter().map(|(name, info)| (name, locate(info))).collect();
-        Ok(Self { name, path: path.into(), file_bytes, tensors, file })
+        Ok(Self { name, path: path.into(), file_bytes, tensors, bytes: file })
     }
 
     pub(super) fn from_gguf(Part { path, file, file_bytes, header }: Part) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Self { name, path, file_bytes, tensors: header.tensors, file }
+        Self { name, path, file_bytes, tensors: header.tensors, bytes: ShardBytes::File(file) }
+    }
+
+    pub(super) fn from_kept_gguf(
+        name: String,
+        path: PathBuf,
+        file_bytes: u64,
+        kept: BTreeMap<u64, Vec<u8>>,
+    ) -> Result<Self, Error> {
+        let header = Header::read(&path, kept.get(&0).map_or(&[][..], Vec::as_slice))?;
+        Ok(Self { name, path, file_bytes, tensors: header.tensors, bytes: ShardBytes::Kept(kept) })
     }
 
     pub(super) fn read(&self, start: u64, size_bytes: usize) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; size_bytes];
-        self.file.read_exact_at(&mut bytes, start).map_err(Error::file(&self.path))?;
+        self.bytes.read_exact_at(&mut bytes, start).map_err(Error::file(&self.path))?;
         Ok(bytes)
     }
 

@@ -1,7 +1,7 @@
 //! Bringing one file into the cache, over as many requests and runs as it takes.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use joulemux_util::fs::parent_dir;
@@ -9,6 +9,7 @@ use joulemux_util::fs::parent_dir;
 use super::blob;
 use super::client::{HubClient, RemoteFile};
 use super::retry::{RequestError, retry};
+use crate::files::lock_file;
 use crate::{Error, Progress};
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -28,12 +29,13 @@ struct PartialFile {
 
 impl Download<'_> {
     /// Makes sure that `blob` exists. Other processes that want it wait on `lock`, as Python's client does.
-    pub(super) fn save(&self, blob: &Path, lock: &Path) -> Result<(), Error> {
+    /// Returns whether it was this call that fetched it.
+    pub(super) fn save(&self, blob: &Path, lock: &Path) -> Result<bool, Error> {
         let _lock = lock_file(lock).map_err(Error::file(lock))?;
         if blob.exists() {
-            return Ok(());
+            return Ok(false);
         }
-        let path = blob.with_added_extension("joulemux.incomplete");
+        let path = partial_path(blob);
         let partial = PartialFile { file: open(&path).map_err(Error::file(&path))?, path };
         // What an earlier run left may be at fault, so a wrong digest earns one fresh start.
         for _ in 0..2 {
@@ -41,7 +43,8 @@ impl Download<'_> {
             retry(|| self.continue_once(&partial, &mut furthest_bytes))?;
             if blob::fits_name(&partial.path, &self.remote.etag).map_err(Error::file(&partial.path))? {
                 partial.file.sync_all().map_err(Error::file(blob))?;
-                return fs::rename(&partial.path, blob).map_err(Error::file(blob));
+                fs::rename(&partial.path, blob).map_err(Error::file(blob))?;
+                return Ok(true);
             }
             partial.clear()?;
         }
@@ -94,11 +97,7 @@ fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create(true).open(path)
 }
 
-fn lock_file(lock: &Path) -> io::Result<File> {
-    let file = open(lock)?;
-    match file.lock() {
-        // Lustre is often mounted without locks. There, the digest catches a second writer.
-        Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
-        _ => Ok(file),
-    }
+/// Where a blob's bytes are until they are whole.
+pub(super) fn partial_path(blob: &Path) -> PathBuf {
+    blob.with_added_extension("joulemux.incomplete")
 }

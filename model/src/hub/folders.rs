@@ -18,8 +18,10 @@ pub struct Folders {
     pub hub_token: Option<String>,
     /// How long the hub may stay silent before a request counts as failed.
     pub hub_timeout: Duration,
-    /// Converted weights. They can be deleted at any time that no service runs.
+    /// Converted weights. They are made again if they are deleted, from the models' own files.
     pub converted: PathBuf,
+    /// Which name has which converted weights, and the rest of each model.
+    pub catalog: PathBuf,
 }
 
 impl Folders {
@@ -36,6 +38,7 @@ impl Folders {
 
         let cache = dirs::cache_dir().unwrap_or_else(env::temp_dir);
         let hub_home = path("HF_HOME").unwrap_or_else(|| cache.join("huggingface"));
+        let own_cache = path("JOULEMUX_CACHE").unwrap_or_else(|| cache.join("joulemux"));
         let is_offline = text("HF_HUB_OFFLINE").or(text("TRANSFORMERS_OFFLINE")).is_some_and(is_true);
         // This is where `hf auth login` leaves the token.
         let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home.join("token"));
@@ -50,7 +53,8 @@ impl Folders {
             hub_url: if is_offline { None } else { Some(endpoint) },
             hub_token: if text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true) { None } else { token() },
             hub_timeout: timeout_s.filter(|&s| s > 0).map_or(DEFAULT_TIMEOUT, |s| Duration::from_secs(s.into())),
-            converted: path("JOULEMUX_CACHE").unwrap_or_else(|| cache.join("joulemux")).join("models"),
+            converted: own_cache.join("models"),
+            catalog: own_cache.join("catalog"),
         }
     }
 }

@@ -124,7 +124,7 @@ fn is_plain_path(file: &str) -> bool {
 }
 
 /// The paths of the files in a folder and its subfolders, from that folder.
-fn files_under(folder: &Path) -> Vec<String> {
+pub(super) fn files_under(folder: &Path) -> Vec<String> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let Ok(name) = entry.file_name().into_string() else { continue };

@@ -1,5 +1,7 @@
 //! `OWNER/NAME`, which `:QUANT` and `@REVISION` may follow in either order.
 
+use std::fmt;
+
 use crate::files::is_plain;
 
 /// Every part is safe in a path and in an address.
@@ -24,8 +26,27 @@ impl<'a> ModelId<'a> {
         [owner, model].into_iter().chain(id.revision.split('/')).chain(id.tag).all(is_plain).then_some(id)
     }
 
+    /// The repository's, in the cache.
+    pub(super) fn folder_name(&self) -> String {
+        format!("models--{}", self.repository.replace('/', "--"))
+    }
+
     pub(super) fn names_a_commit(&self) -> bool {
         self.revision.len() == 40 && self.revision.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    }
+}
+
+/// The one spelling of all that mean the same.
+impl fmt::Display for ModelId<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.repository)?;
+        if let Some(tag) = self.tag {
+            write!(formatter, ":{}", tag.to_ascii_uppercase())?;
+        }
+        if self.revision != "main" {
+            write!(formatter, "@{}", self.revision)?;
+        }
+        Ok(())
     }
 }
 

@@ -12,6 +12,7 @@ mod download;
 mod folders;
 mod gguf;
 mod id;
+mod ledger;
 mod pin;
 mod retry;
 
@@ -27,6 +28,8 @@ use self::download::Download;
 pub use self::folders::Folders;
 pub(crate) use self::gguf::{GgufSnapshot, suggest_tags};
 use self::id::ModelId;
+use self::ledger::Ledger;
+pub(crate) use self::ledger::{downloaded_weights, remove_downloads};
 use self::pin::RevisionPin;
 use self::retry::retry;
 use crate::files::{SIDE_FILES, write_to_cache};
@@ -58,6 +61,11 @@ struct Repository<'a> {
 /// Whether a name is `OWNER/NAME:QUANT`.
 pub(crate) fn names_a_gguf_file(name: &str) -> bool {
     ModelId::parse(name).is_some_and(|id| id.tag.is_some())
+}
+
+/// What the catalog calls a model of the hub. `None` if the name is no id.
+pub(crate) fn full_name(name: &str) -> Option<String> {
+    Some(ModelId::parse(name)?.to_string())
 }
 
 impl<'a> HubSnapshot<'a> {
@@ -202,7 +210,7 @@ impl<'a> HubSnapshot<'a> {
 
     /// Acts on what the hub has said of a file, and returns whether the model has it.
     fn store(&self, file: &str, lookup: FileLookup) -> Result<bool, Error> {
-        let Repository { root, locks, progress, .. } = &self.repository;
+        let Repository { id, root, locks, progress, .. } = &self.repository;
         let remote = match lookup {
             FileLookup::Found(remote) => remote,
             FileLookup::NotFound => return Ok(false),
@@ -217,11 +225,16 @@ impl<'a> HubSnapshot<'a> {
         }
         let blob = root.join("blobs").join(&remote.etag);
         let link = self.folder.join(file);
+        let ledger = Ledger { root };
+        ledger.note_link(&remote.etag, format!("{}/{file}", self.commit), id.to_string())?;
         if !blob.exists() {
             let client = self.repository.client(file)?;
             let task = &format!("downloading {file}");
             let lock = locks.join(format!("{}.lock", remote.etag));
-            Download { client, remote: &remote, task, progress }.save(&blob, &lock)?;
+            let download = Download { client, remote: &remote, task, progress };
+            if download.save(&blob, &lock)? {
+                ledger.note_download(&remote.etag)?;
+            }
         }
         let to_root = "../".repeat(2 + file.matches('/').count());
         place_link(&link, &Path::new(&to_root).join("blobs").join(&remote.etag)).map_err(Error::file(&link))?;
@@ -245,7 +258,7 @@ impl<'a> Repository<'a> {
         if folders.hub_cache.as_os_str().as_encoded_bytes().starts_with(b"~") {
             return Err(Error::malformed(&folders.hub_cache, "`~USER` is not expanded; give the cache's whole path"));
         }
-        let folder_name = format!("models--{}", id.repository.replace('/', "--"));
+        let folder_name = id.folder_name();
         let pin = if id.names_a_commit() { None } else { Some(RevisionPin::new(folders, &folder_name, id.revision)) };
         let repository = Self {
             name,

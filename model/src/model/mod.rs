@@ -1,6 +1,7 @@
 //! A model by name: a Hugging Face id, a folder, a GGUF file, or a synthetic one.
 
 mod gguf;
+mod request;
 mod safetensors;
 
 use std::path::Path;
@@ -10,7 +11,10 @@ use joulemux_kernels::Arithmetic;
 use joulemux_kernels::decode::Plan;
 use serde_json::{Map, Value};
 
+use self::request::LoadRequest;
+use crate::catalog::Entry;
 use crate::chat::ChatTemplate;
+use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
 use crate::tokenizer::{ControlTokens, Tokenizer};
 use crate::{Digests, Error, Folders, Message, Progress, SamplingDefaults, SignedDigests, convert, hub, synthetic};
@@ -32,7 +36,20 @@ pub struct Model {
 impl Model {
     /// Finds, downloads and converts as needed. A file or a folder of that name wins over a Hugging Face id.
     pub fn load(name: &str, folders: &Folders, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<Self, Error> {
-        Self::read(name, folders, LoaderVersion::Current, progress)
+        Self::load_within(name, folders, u64::MAX, progress)
+    }
+
+    /// The same, but refuses a model whose weights would take more memory than this, as early as its files show it.
+    pub fn load_within(
+        name: &str,
+        folders: &Folders,
+        max_weight_bytes: u64,
+        progress: &(dyn Fn(Progress<'_>) + Sync),
+    ) -> Result<Self, Error> {
+        let request = LoadRequest { name, folders, loader: LoaderVersion::Current, max_weight_bytes, progress };
+        let model = Self::read(request)?;
+        request.check_fit(model.plan.weight_bytes())?;
+        Ok(model)
     }
 
     /// Loads a model as the service did that signed these [`Digests`], to replay its response.
@@ -44,34 +61,57 @@ impl Model {
     ) -> Result<Self, Error> {
         let loader =
             if Digests::is_first_release(signed) { LoaderVersion::FirstRelease } else { LoaderVersion::Current };
-        Self::read(name, folders, loader, progress)
+        Self::read(LoadRequest { name, folders, loader, max_weight_bytes: u64::MAX, progress })
     }
 
-    fn read(
-        name: &str,
-        folders: &Folders,
-        loader: LoaderVersion,
-        progress: &(dyn Fn(Progress<'_>) + Sync),
-    ) -> Result<Self, Error> {
+    fn read(request: LoadRequest<'_>) -> Result<Self, Error> {
+        let name = request.name;
         if let Some(size) = name.strip_prefix("synthetic:") {
             return Self::synthetic(size);
         }
+        let Some(kept) = Entry::find(name, request.folders).filter(Entry::lacks_originals) else {
+            return Self::read_originals(request);
+        };
+        match Self::read_kept(request, &kept) {
+            outcome @ (Ok(_) | Err(Error::TooLarge { .. })) => outcome,
+            // The hub still has them.
+            Err(_) if kept.record.commit.is_some() => Self::read_originals(request),
+            Err(error) => Err(Error::NotFound(format!(
+                "the weights of {name} are gone, and what was converted cannot stand in for them ({error}); put them back"
+            ))),
+        }
+    }
+
+    fn read_kept(request: LoadRequest<'_>, kept: &Entry) -> Result<Self, Error> {
+        kept.check()?;
+        let mut model = if kept.record.outline.is_gguf {
+            gguf::load_kept(request, kept)?
+        } else {
+            safetensors::load(request, Some(kept))?
+        };
+        model.digests.commit = kept.record.commit.clone();
+        tracing::info!("the weights of {} are gone, so it runs on those that were converted", request.name);
+        Ok(model)
+    }
+
+    fn read_originals(request: LoadRequest<'_>) -> Result<Self, Error> {
+        let LoadRequest { name, folders, .. } = request;
         let path = Path::new(name);
         if path.is_file() {
-            return gguf::load(path, folders, progress);
+            return gguf::load(request, path, None);
         }
         if path.is_dir() {
             gguf::refuse_folder(path)?;
-            return safetensors::load(name, folders, loader, progress);
+            return safetensors::load(request, None);
         }
         if hub::names_a_gguf_file(name) {
-            return gguf::download(name, folders, progress);
+            return gguf::download(request);
         }
         if name.ends_with(".gguf") {
             return Err(Error::NotFound(format!("there is no file {name}; one on the hub is named OWNER/NAME:QUANT")));
         }
         // A repository of GGUF files may have some of the small files too.
-        safetensors::load(name, folders, loader, progress).map_err(|error| match error {
+        safetensors::load(request, None).map_err(|error| match error {
             Error::NotFound(_) | Error::Malformed { .. } => hub::suggest_tags(name, folders).unwrap_or(error),
             _ => error,
         })
@@ -178,4 +218,9 @@ impl Model {
     pub fn drops_leading_space(&self) -> bool {
         self.tokenizer.drops_leading_space()
     }
+}
+
+/// How many weights a model's matrices have.
+fn weight_count(config: &ModelConfig) -> u64 {
+    config.shape.layer_weights() + config.shape.head_weights() * if config.tied_head { 1 } else { 2 }
 }

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Model;
+use super::request::LoadRequest;
+use super::{Model, weight_count};
+use crate::catalog::Entry;
 use crate::chat::ChatTemplate;
 use crate::config::{GenerationConfig, ModelConfig};
 use crate::convert::{self, ConvertedModel, ModelCheckpoint};
@@ -11,19 +13,18 @@ use crate::digests::LoaderVersion;
 use crate::files::SmallFile;
 use crate::hub::HubSnapshot;
 use crate::tokenizer::{ControlTokens, TokenizerFiles};
-use crate::{Digests, Error, Folders, Progress, shards};
+use crate::{Digests, Error, shards};
 
-/// Whatever the small files can refuse is refused before any weights are downloaded.
-pub(super) fn load(
-    name: &str,
-    folders: &Folders,
-    loader: LoaderVersion,
-    progress: &(dyn Fn(Progress<'_>) + Sync),
-) -> Result<Model, Error> {
-    let snapshot = if Path::new(name).is_dir() { None } else { Some(HubSnapshot::open(name, folders, progress)?) };
-    let folder = snapshot.as_ref().map_or(Path::new(name), HubSnapshot::folder);
+/// Whatever the small files can refuse is refused before any weights are downloaded. `kept` stands in for weights
+/// that have been deleted.
+pub(super) fn load(request: LoadRequest<'_>, kept: Option<&Entry>) -> Result<Model, Error> {
+    let LoadRequest { name, folders, loader, progress, .. } = request;
+    let is_here = kept.is_some() || Path::new(name).is_dir();
+    let snapshot = if is_here { None } else { Some(HubSnapshot::open(name, folders, progress)?) };
+    let folder = snapshot.as_ref().map(HubSnapshot::folder).or(kept.map(Entry::small_files)).unwrap_or(Path::new(name));
     let config_file = SmallFile::read(folder, "config.json")?;
     let config = ModelConfig::parse(&config_file, loader)?;
+    request.check_fit(weight_count(&config))?;
 
     if let Some(snapshot) = &snapshot {
         snapshot.fetch_small_files()?;
@@ -53,12 +54,16 @@ pub(super) fn load(
     if let Some(snapshot) = &snapshot {
         snapshot.fetch_weights()?;
     }
-    let checkpoint = ModelCheckpoint::open_safetensors(folder)?;
+    let checkpoint = kept.map_or_else(|| ModelCheckpoint::open_safetensors(folder), Entry::checkpoint)?;
     if loader == LoaderVersion::Current {
         shards::refuse_adapter(folder)?;
     }
-    let ConvertedModel { plan, weights_digest, weight_format } =
-        convert::convert(checkpoint, &config, loader, &folders.converted, progress)?;
+    let ConvertedModel { plan, weights_digest, weight_format, conversion } =
+        convert::convert(checkpoint, &config, loader, folders, progress)?;
+    let commit = snapshot.as_ref().map(HubSnapshot::commit);
+    if kept.is_none() {
+        request.record(commit, Some(folder), conversion);
+    }
     let digests = Digests {
         weights: weights_digest,
         config: config.digest,
@@ -68,7 +73,7 @@ pub(super) fn load(
         tokenizer_config: files.tokenizer_config.as_ref().map(SmallFile::digest),
         special_tokens_map: files.special_tokens_map.as_ref().map(SmallFile::digest),
         added_tokens: files.added_tokens.as_ref().map(SmallFile::digest),
-        commit: snapshot.as_ref().map(|snapshot| snapshot.commit().into()),
+        commit: commit.map(String::from),
     };
     let sampling_defaults = generation.sampling_defaults;
     Ok(Model {

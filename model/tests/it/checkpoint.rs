@@ -122,6 +122,7 @@ impl Checkpoint {
             hub_token: None,
             hub_timeout: Duration::from_secs(60),
             converted: self.scratch.path().join("converted"),
+            catalog: self.scratch.path().join("catalog"),
         }
     }
 

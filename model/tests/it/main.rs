@@ -1,5 +1,6 @@
 //! Loading, converting and sampling, on small checkpoints made here and on SmolLM2.
 
+mod catalog;
 mod chat;
 mod checkpoint;
 mod conversion;

@@ -1,7 +1,7 @@
 //! The config file.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -20,6 +20,7 @@ pub(in crate::cli) struct File {
     pub(super) isa: Option<String>,
     pub(super) cross_check_rate: Option<f64>,
     pub(super) resident_weights_mib: Option<u32>,
+    pub(super) max_model_memory_mib: Option<NonZeroU32>,
     pub(super) log_format: Option<Format>,
     pub(super) log_level: Option<Level>,
     pub(in crate::cli) listen: Option<String>,

@@ -3,7 +3,7 @@
 mod file;
 mod limits;
 
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -44,6 +44,9 @@ pub(super) struct Flags {
     /// Memory that each fabric may use to keep uploaded weights packed [default: 256]
     #[arg(long, global = true, env = "JOULEMUX_RESIDENT_WEIGHTS_MIB", value_name = "MIB", hide_short_help = true)]
     resident_weights_mib: Option<u32>,
+    /// Memory that the weights of all models may take; idle ones give way [default: 80% of the machine's]
+    #[arg(long, global = true, env = "JOULEMUX_MAX_MODEL_MEMORY_MIB", value_name = "MIB", hide_short_help = true)]
+    max_model_memory_mib: Option<NonZeroU32>,
     /// The form of the log on stderr [default: auto]
     #[arg(long, global = true, env = "JOULEMUX_LOG_FORMAT", value_name = "FORMAT", hide_short_help = true)]
     log_format: Option<logging::Format>,
@@ -88,6 +91,9 @@ impl Settings {
         }
         if let Some(mib) = flags.resident_weights_mib.or(file.resident_weights_mib) {
             engine.resident_weight_bytes = u64::from(mib) << 20;
+        }
+        if let Some(mib) = flags.max_model_memory_mib.or(file.max_model_memory_mib) {
+            engine.model_memory_bytes = u64::from(mib.get()) << 20;
         }
         let log = logging::Options {
             format: flags.log_format.or(file.log_format).unwrap_or_default(),

@@ -44,6 +44,7 @@ impl Scratch {
             hub_token: None,
             hub_timeout: Duration::from_secs(60),
             converted: self.path("converted"),
+            catalog: self.path("catalog"),
         }
     }
 

@@ -1,0 +1,34 @@
+//! `joulemux models`: the models on this machine's disk.
+
+mod cache;
+
+use anyhow::Result;
+
+use super::settings::Settings;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// List the cached models, with their sizes
+    #[command(alias = "ls")]
+    List,
+    /// Download and convert a model, so that it is ready to serve
+    Pull {
+        /// OWNER/NAME[:QUANT] on Hugging Face, a folder or a GGUF file
+        name: String,
+    },
+    /// Delete a model's converted weights and what was downloaded for it, but never your own files
+    Rm {
+        /// As `models list` or `models pull` names it
+        name: String,
+    },
+}
+
+impl Command {
+    pub(super) fn run(self, settings: Settings) -> Result<()> {
+        match self {
+            Self::List => cache::list(&settings),
+            Self::Pull { name } => cache::pull(&settings, &name),
+            Self::Rm { name } => cache::remove(&settings, &name),
+        }
+    }
+}
