@@ -14,6 +14,7 @@ use crate::device::{Device, DevicePool};
 use crate::health;
 use crate::machine::Machine;
 use crate::models::ServedModels;
+use crate::weights::ModelKey;
 use crate::work::Weight;
 use crate::workload::{Workload, seeded_jobs, seeded_tensors};
 
@@ -91,14 +92,14 @@ fn workload(
         Benchmark::GemmF32(sizes) => (Operation::GemmF32, *sizes),
         &Benchmark::Softmax([rows, cols]) => (Operation::Softmax, [rows, cols, cols]),
         Benchmark::Decode(name) => {
-            let plan = model_plan(name, models)?;
+            let (key, plan) = model_plan(name, models)?;
             let position = DECODE_POSITION.min(plan.shape().context as u32 - 1);
-            return Ok((Workload::step(Some(name.clone()), plan, position, 1), Some(1)));
+            return Ok((Workload::step(key, plan, position, 1), Some(1)));
         }
         Benchmark::Prefill(name) => {
-            let plan = model_plan(name, models)?;
+            let (key, plan) = model_plan(name, models)?;
             let rows = plan.shape().context.min(MAX_STEP_ROWS) as u32;
-            return Ok((Workload::step(Some(name.clone()), plan, 0, rows), Some(rows)));
+            return Ok((Workload::step(key, plan, 0, rows), Some(rows)));
         }
     };
     let workload = match mode {
@@ -110,13 +111,13 @@ fn workload(
 }
 
 /// A synthetic model need not be served.
-fn model_plan(name: &str, models: &ServedModels) -> Result<Arc<Plan>, JobError> {
+fn model_plan(name: &str, models: &ServedModels) -> Result<(Option<ModelKey>, Arc<Plan>), JobError> {
     match models.get(name) {
         Err(_) if name.starts_with("synthetic:") => {
             let model = Model::load(name, &Folders::from_env(), &|_| ());
-            Ok(Arc::clone(model.map_err(|error| JobError::invalid(error.to_string()))?.plan()))
+            Ok((None, Arc::clone(model.map_err(|error| JobError::invalid(error.to_string()))?.plan())))
         }
-        served => Ok(Arc::clone(served?.model.plan())),
+        served => served.map(|served| (Some(served.weights.key), Arc::clone(served.model.plan()))),
     }
 }
 

@@ -26,6 +26,7 @@ mod journal;
 mod random;
 mod state;
 mod statistics;
+mod weights;
 mod work;
 
 // The fabrics: their threads, their trust and their costs.
@@ -65,4 +66,5 @@ pub use joulemux_kernels::cpu::Isa;
 pub use joulemux_model::Progress;
 #[cfg(feature = "webgpu")]
 pub use launch_lists::{LaunchList, LaunchListIndex, LaunchLists};
+pub use models::ModelName;
 pub use random::{random_bytes, random_seed};

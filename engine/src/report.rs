@@ -1,5 +1,6 @@
 //! What users are told about the fabrics.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 use joulemux_protocol::{CostReport, FabricReport};
@@ -7,11 +8,13 @@ use joulemux_scheduler::{Charge, Method, Work};
 
 use crate::calibration::{self, CalibrationQueue};
 use crate::device::{Device, DeviceStatus};
-use crate::{Config, FabricDescriptor, FabricQueue};
+use crate::machine::Machine;
+use crate::{FabricDescriptor, FabricQueue};
 
-pub(crate) fn fabric_report(entry: &DeviceStatus, config: &Config, calibration: &CalibrationQueue) -> FabricReport {
+pub(crate) fn fabric_report(entry: &DeviceStatus, machine: &Machine, calibration: &CalibrationQueue) -> FabricReport {
     let device = entry.device.as_deref();
-    let models = device.map(|device| device.resident.models.lock().unwrap().keys().cloned().collect());
+    let models: BTreeSet<String> =
+        device.into_iter().flat_map(Device::models).map(|model| model.name.clone()).collect();
     FabricReport {
         id: entry.id.clone(),
         node: None,
@@ -23,9 +26,9 @@ pub(crate) fn fabric_report(entry: &DeviceStatus, config: &Config, calibration: 
         fix: entry.fix.clone(),
         meter: device.map(|device| device.meter.info().clone()),
         power_mw: device.and_then(|device| device.meter.recent_mw()),
-        power_measured: entry.admitted().is_some_and(|device| calibration::is_power_measured(config, device)),
+        power_measured: entry.admitted().is_some_and(|device| calibration::is_power_measured(machine, device)),
         calibrating: calibration.includes(&entry.id),
-        models: models.unwrap_or_default(),
+        models: Vec::from_iter(models),
         resident_weights: device.map_or(0, |device| device.resident.weights.lock().unwrap().len()),
         compilations: device.map(|device| device.resident.compilations.load(Relaxed)),
     }

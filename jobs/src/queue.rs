@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use joulemux_engine::{Engine, Job, PreparedJob, log_error};
-use joulemux_protocol::{ErrorCode, JobError, JobRequest, JobState, JobStatus, JobSummary};
+use joulemux_protocol::{ErrorCode, JobError, JobRequest, JobState, JobStatus, JobSummary, Task};
 use joulemux_util::fs::Durability;
 use joulemux_util::{LruCache, spawn_named};
 
@@ -244,9 +244,15 @@ impl JobQueue {
         if let Some(prepared) = &mut prepared {
             prepared.restart_clock();
         }
-        if metadata.has_transcript() {
-            // Its model may still be loading, or on a machine that is away.
-            retry_while(ErrorCode::Unavailable, handle, || self.preparer.estimate(&mut job, &mut prepared))?;
+        if let Task::Decode(task) = &job.request.task {
+            let model = task.model.clone();
+            // Its model may still be loading, or on a machine that is away, or be loaded at a second try.
+            retry_while(ErrorCode::Unavailable, handle, || match self.preparer.estimate(&mut job, &mut prepared) {
+                Err(error) if error.code == ErrorCode::NotFound && self.engine.expects_model(&model) => {
+                    Err(JobError { code: ErrorCode::Unavailable, ..error })
+                }
+                estimate => estimate,
+            })?;
         }
 
         self.registry.store.add_starts(metadata, 1)?;

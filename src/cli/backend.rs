@@ -1,13 +1,16 @@
 //! Whoever holds the data folder: a running service, or else an engine in this process. Both give the same types.
 
+use std::path::{self, Path};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use joulemux_engine::{Config, Engine, EngineError, Job, random_seed};
+use anyhow::{Context, Result};
+use joulemux_engine::{Config, Engine, EngineError, Job, ModelName, random_seed};
 use joulemux_jobs::{Limits, run_directly};
+use joulemux_model::{CachedModel, Folders};
 use joulemux_protocol::{
     BenchRequest, BenchResult, FabricList, FabricReport, FabricStatus, JobBody, JobError, JobResponse,
+    LoadModelRequest, ModelCard, ModelList,
 };
 use joulemux_receipts::PublicKeys;
 use joulemux_storage::StorageError;
@@ -75,6 +78,29 @@ impl Backend {
             engine.load_models(&progress::reporter())?;
         }
         Ok(())
+    }
+
+    /// What jobs must call this model, `NAME` or `ALIAS=NAME`. A service is asked to load it unless it serves it.
+    pub(super) fn model_id(&self, name: &str) -> Result<String> {
+        let ModelName { id, mut source } = ModelName::parse(name);
+        let Self::Service(client) = self else { return Ok(id) };
+        let served: ModelList = client.get("/v1/models")?;
+        let is_ready = |model: &str| served.data.iter().any(|card| card.id == model && card.max_model_len.is_some());
+        let has_alias = id != source;
+        let is_listed = served.data.iter().any(|card| card.id == name);
+        // The service has a working folder of its own.
+        if !is_listed
+            && (Path::new(&source).exists()
+                || CachedModel::find(&source, &Folders::from_env()).is_some_and(|model| model.commit.is_none()))
+        {
+            source = path::absolute(&source)?.to_str().context("the model's path is not UTF-8")?.into();
+        }
+        let model = if has_alias { format!("{id}={source}") } else { source };
+        if is_ready(&model) {
+            return Ok(model);
+        }
+        eprintln!("the service is loading {name}, and will go on serving it");
+        Ok(client.post::<ModelCard>("/v1/models", &LoadModelRequest { model })?.id)
     }
 
     /// Every fabric of this machine, once none is still starting.

@@ -10,6 +10,7 @@ use axum::extract::{FromRequest, Request};
 use joulemux_protocol::{ErrorCode, is_json_deeper};
 use joulemux_util::Reservation;
 use joulemux_util::text::strip_bom;
+use serde::de::DeserializeOwned;
 
 use super::client::Client;
 use super::memory::no_room;
@@ -76,6 +77,16 @@ impl JsonPayload {
             return Err(Problem::new(ErrorCode::Malformed, detail));
         }
         parser(text)
+    }
+
+    /// `what` is the name of the type in an error.
+    pub(super) fn parse_as<T: DeserializeOwned>(self, what: &str) -> Result<T, Problem> {
+        self.parse(|json| {
+            serde_json::from_slice(json).map_err(|error| {
+                let code = if error.is_data() { ErrorCode::Invalid } else { ErrorCode::Malformed };
+                Problem::new(code, format!("the body is no {what}: {error}"))
+            })
+        })
     }
 }
 

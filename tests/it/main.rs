@@ -19,6 +19,7 @@ mod inputs;
 mod layers;
 mod log;
 mod machine_lock;
+mod management;
 mod metering;
 mod models;
 mod openai;

@@ -5,7 +5,7 @@
 pub(crate) mod checkpoint;
 #[path = "../../model/tests/it/mock_hub.rs"]
 #[expect(dead_code, reason = "as above")]
-mod mock_hub;
+pub(crate) mod mock_hub;
 
 use std::fs;
 use std::process::Stdio;
@@ -18,7 +18,7 @@ use self::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub};
 use crate::support::{Machine, eventually, with};
 
 /// Keeps the machine's own caches, token and proxy out of the test.
-fn isolated(mut machine: Machine) -> Machine {
+pub(crate) fn isolated(mut machine: Machine) -> Machine {
     for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"] {
         machine = machine.with(name, "");
     }

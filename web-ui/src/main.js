@@ -6,6 +6,7 @@ import { Setting } from "./lib/setting.js";
 import { browserPage } from "./pages/browser.js";
 import { chatPage } from "./pages/chat.js";
 import { costsPage } from "./pages/costs.js";
+import { modelsPage } from "./pages/models.js";
 import { overviewPage } from "./pages/overview.js";
 import { receiptPage } from "./pages/receipt.js";
 import { receiptsPage } from "./pages/receipts.js";
@@ -22,6 +23,7 @@ const ROUTES = [
   { path: /^\/playground$/, title: "Chat", tab: "#/playground", page: chatPage },
   { path: /^\/playground\/tensors$/, title: "GEMM and softmax", tab: "#/playground", page: tensorsPage },
   { path: /^\/costs$/, title: "Costs", tab: "#/costs", page: costsPage },
+  { path: /^\/models$/, title: "Models", tab: "#/models", page: modelsPage },
   { path: /^\/receipts$/, title: "Receipts", tab: "#/receipts", page: receiptsPage },
   { path: /^\/receipts\/(.+)$/, title: "Receipt", tab: "#/receipts", page: receiptPage },
   { path: /^\/verify$/, title: "Verify a receipt", tab: "#/receipts", page: verifyPage },

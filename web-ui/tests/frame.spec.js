@@ -35,6 +35,7 @@ for (const [colorScheme, width] of [
     const titles = {
       playground: "Playground",
       costs: "Costs",
+      models: "Models",
       "playground/tensors": "Playground",
       receipts: "Receipts",
       [`receipts/${id}`]: "Receipt",

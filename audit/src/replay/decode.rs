@@ -78,8 +78,12 @@ fn load_model(
         let fix = "pass --model with that name or its folder";
         return Err(ReplayError::Impossible(format!("the receipt names the model {}; {fix}", as_json(&signed_name))));
     };
-    let model = Model::load_as_signed(name, &Folders::from_env(), &signed_digests, progress)
-        .map_err(|error| ReplayError::Impossible(format!("{error}; --model can name the model's folder")))?;
+    let model = Model::load_as_signed(name, &Folders::from_env(), &signed_digests, progress).map_err(|error| {
+        // A request may call the model by an alias that only its service knows.
+        let fix =
+            format!("the receipt names the model {}, and --model can name it or its folder", as_json(&signed_name));
+        ReplayError::Impossible(format!("{error}; {fix}"))
+    })?;
     let Some(part) = model.digests().difference(&signed_digests) else { return Ok(model) };
     let fix = match signed_digests.get("commit") {
         Some(Some(commit)) => format!("; pass --model OWNER/NAME@{commit}"),

@@ -8,5 +8,5 @@ mod trial;
 
 pub(crate) use power::{adopt, is_power_measured};
 pub(crate) use queue::{CalibrationQueue, Scope};
-pub(crate) use timing::{Sizes, time_at_start, time_sizes};
+pub(crate) use timing::{Sizes, time_at_start, time_sizes, time_what_is_unknown};
 pub(crate) use trial::{Isolation, Measurement, Trial, TrialPlan, TrialPurpose, learn_baselines, repeat, trial_count};

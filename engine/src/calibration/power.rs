@@ -9,7 +9,6 @@ use joulemux_scheduler::{Basis, Method, Operation, Power, Work};
 use joulemux_util::scale;
 
 use super::{Measurement, Trial, timing};
-use crate::Config;
 use crate::device::Device;
 use crate::machine::Machine;
 
@@ -36,14 +35,14 @@ impl TrialReading<'_> {
 }
 
 /// Whether a counter has measured the fabric's power for every operation that it may be asked for.
-pub(crate) fn is_power_measured(config: &Config, device: &Device) -> bool {
+pub(crate) fn is_power_measured(machine: &Machine, device: &Device) -> bool {
     if device.kind == FabricKind::Reference {
         return device.host.power().calibration.is_some();
     }
     let measured: BTreeSet<Operation> = device.read_costs(|learned| {
         learned.costs.cells().filter(|cell| cell.draw.is_some()).map(|cell| cell.operation).collect()
     });
-    timing::operations(config)
+    timing::operations(machine)
         .all(|operation| measured.contains(&operation) || !POWERED_OPERATIONS.contains(&operation))
 }
 

@@ -30,6 +30,8 @@ struct Requested {
     fabrics: BTreeSet<String>,
     /// Of the next round.
     scope: Scope,
+    /// Whether the present round began before the last request, and so may miss what that was for.
+    is_stale: bool,
     thread: Option<Thread>,
     /// What the last round could not measure.
     faults: Vec<String>,
@@ -55,6 +57,7 @@ impl CalibrationQueue {
     ) {
         let mut requested = self.0.lock().unwrap();
         requested.scope = requested.scope.max(scope);
+        requested.is_stale = true;
         requested.fabrics = calibrated_devices(&machine.devices).iter().map(|device| device.id.clone()).collect();
         if let Some(thread) = &requested.thread {
             thread.unpark();
@@ -68,13 +71,16 @@ impl CalibrationQueue {
 
     fn serve(&self, machine: &Machine, after_timing: &dyn Fn()) {
         while !machine.activity.is_stopping() {
-            let scope = std::mem::take(&mut self.0.lock().unwrap().scope);
+            let mut requested = self.0.lock().unwrap();
+            let scope = std::mem::take(&mut requested.scope);
+            requested.is_stale = false;
+            drop(requested);
             let faults = Round::new(machine, scope).run(after_timing);
             for fault in &faults {
                 tracing::warn!("{fault}");
             }
             let mut requested = self.0.lock().unwrap();
-            if requested.scope == Scope::Everything {
+            if requested.is_stale {
                 continue;
             }
             let has_faults = !faults.is_empty();

@@ -110,7 +110,7 @@ impl<'a> Round<'a> {
     }
 
     fn time_device(&mut self, device: &Device) -> Result<(), String> {
-        for operation in timing::operations(&self.machine.config) {
+        for operation in timing::operations(self.machine) {
             for &threads in &device.thread_counts {
                 self.time_operation(device, operation, threads)?;
             }
@@ -163,7 +163,7 @@ impl<'a> Round<'a> {
         if !device.meter.has_counter() {
             return Vec::new();
         }
-        let served: Vec<_> = timing::operations(&self.machine.config).collect();
+        let served: Vec<_> = timing::operations(self.machine).collect();
         let mut first = Vec::new();
         let mut later = Vec::new();
         for operation in POWERED_OPERATIONS.into_iter().filter(|operation| served.contains(operation)) {
@@ -199,6 +199,12 @@ impl<'a> Round<'a> {
                 park_timeout(QUIET_PERIOD);
                 continue;
             };
+            // A model that has left since would be loaded again for this, into memory that another has taken.
+            if let TargetData::Model(Workload { model: Some(key), .. }) = &target.data
+                && !device.has_model(*key)
+            {
+                return Ok(());
+            }
             let fault = match self.attempt(device, target, trials, epoch) {
                 Ok(None) => continue,
                 Ok(Some(measurement)) => match adopt(machine, device, target.work, target.threads, &measurement) {
@@ -274,8 +280,8 @@ fn model_targets(device: &Device, operation: Operation, threads: u32) -> Vec<Cal
         Operation::Prefill => SAMPLE_ROWS,
         _ => return Vec::new(),
     };
-    let models = device.resident.models.lock().unwrap().clone();
-    let steps = models.into_iter().map(|(name, plan)| Workload::step(Some(name), plan, 0, rows));
+    let steps =
+        device.models().into_iter().map(|model| Workload::step(Some(model.key), Arc::clone(&model.plan), 0, rows));
     let short = steps.filter(|step| device.expected_ns(step.work, threads) <= MAX_MODEL_STEP_NS);
     short.map(|step| CalibrationTarget { work: step.work, threads, data: TargetData::Model(step) }).collect()
 }

@@ -1,10 +1,12 @@
 //! The first half of calibration: how long an operation takes at a size.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use joulemux_fabrics::{Fabric, FabricError, FabricKind, RunError, Silicon};
 use joulemux_scheduler::Operation;
 
-use crate::Config;
 use crate::device::Device;
+use crate::health;
 use crate::machine::Machine;
 use crate::workload::{OperandCopies, SampleSize, time_runs};
 
@@ -21,8 +23,8 @@ pub(crate) enum Sizes {
 }
 
 /// The operations that this process may be asked for.
-pub(super) fn operations(config: &Config) -> impl Iterator<Item = Operation> + use<> {
-    let of_models = if config.models.is_empty() { &[][..] } else { &SampleSize::MODEL_OPERATIONS };
+pub(super) fn operations(machine: &Machine) -> impl Iterator<Item = Operation> + use<> {
+    let of_models = if machine.serves_models.load(SeqCst) { &SampleSize::MODEL_OPERATIONS[..] } else { &[] };
     SampleSize::TENSOR_OPERATIONS.into_iter().chain(of_models.iter().copied())
 }
 
@@ -41,9 +43,8 @@ pub(super) fn samples(device: &Device, operation: Operation) -> impl Iterator<It
 
 /// Times what the router needs to price a new fabric. A service leaves the slow sizes until it is idle.
 pub(crate) fn time_at_start(machine: &Machine, device: &Device, fabric: &dyn Fabric) -> Result<(), RunError> {
-    let is_quick = machine.config.calibrate_when_idle || device.kind == FabricKind::Reference;
-    let sizes = if is_quick { Sizes::Quick } else { Sizes::All };
-    for operation in operations(&machine.config) {
+    let sizes = first_sizes(machine, device);
+    for operation in operations(machine) {
         for &threads in &device.thread_counts {
             let is_known = device.read_costs(|learned| match sizes {
                 Sizes::Quick => learned.costs.covers(operation, threads),
@@ -56,6 +57,29 @@ pub(crate) fn time_at_start(machine: &Machine, device: &Device, fabric: &dyn Fab
     }
     device.save(&machine.state);
     Ok(())
+}
+
+/// The same for fabrics that are serving, and the operations that they cannot price. Jobs run between two of those.
+pub(crate) fn time_what_is_unknown(machine: &Machine) {
+    for device in machine.devices.admitted() {
+        let sizes = first_sizes(machine, &device);
+        let wanted = operations(machine)
+            .flat_map(|operation| device.thread_counts.iter().map(move |&threads| (operation, threads)));
+        let mut unknown = wanted
+            .filter(|&(operation, threads)| !device.read_costs(|learned| learned.costs.covers(operation, threads)));
+        let timed = unknown.try_for_each(|(operation, threads)| {
+            device.call(move |worker| time_sizes(&worker.device, &*worker.fabric, operation, threads, sizes))
+        });
+        if let Err(error) = timed {
+            tracing::warn!(fabric = device.id, "it cannot be timed for models: {error}");
+            health::note_failure(machine, &device, &error);
+        }
+        device.save(&machine.state);
+    }
+}
+
+fn first_sizes(machine: &Machine, device: &Device) -> Sizes {
+    if machine.config.calibrate_when_idle || device.kind == FabricKind::Reference { Sizes::Quick } else { Sizes::All }
 }
 
 pub(crate) fn time_sizes(

@@ -101,7 +101,7 @@ pub(crate) fn repeat(
     device.call(move |worker| {
         let device = Arc::clone(&worker.device);
         let _not_idle: Vec<_> = device.domains().map(|domain| domain.hold()).collect();
-        let (fabric, resident) = worker.split(workload.model.as_deref());
+        let (fabric, resident) = worker.split(workload.model);
         let runner = TrialRunner { activity: &activity, device: &device, fabric, work: workload.work, plan };
         if !runner.may_go_on() {
             return Ok(None);

@@ -13,6 +13,7 @@ use joulemux_protocol::TokenEvent;
 use joulemux_scheduler::Work;
 
 use super::{AccountId, Device, TaskResult, TimeAtPower, TimedSpan, catch_panic};
+use crate::weights::ModelKey;
 use crate::work::batch_work;
 use crate::{Cancel, TokenSink};
 
@@ -32,7 +33,7 @@ impl SharedGeneration {
 
 /// A run of a generation's steps.
 pub(crate) struct SequenceTask {
-    pub(crate) model: String,
+    pub(crate) model: ModelKey,
     pub(crate) generation: SharedGeneration,
     pub(crate) steps: u32,
     /// The size of the first.
@@ -78,8 +79,8 @@ impl RunningSequence {
         }
     }
 
-    pub(super) fn model(&self) -> &str {
-        &self.task.model
+    pub(super) fn model(&self) -> ModelKey {
+        self.task.model
     }
 
     fn accept_logits(&self, rows: &[Row], logits: &[i32]) {

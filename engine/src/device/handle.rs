@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use joulemux_fabrics::{Fabric, FabricError, FabricInfo, FabricKind, RunError, conform};
 use joulemux_kernels::Tensor;
-use joulemux_kernels::decode::Plan;
 use joulemux_meter::Domain;
 use joulemux_protocol::{FabricIdentity, FabricLoad, MeterIdentity, TensorRef};
 use joulemux_scheduler::{CostModel, Costs, Item, Operation, Power, Quote, Time, Work};
@@ -21,6 +20,7 @@ use super::{
     AccountId, Command, Host, SLICE_NS, SequenceTask, SlicedTask, TimeAtPower, TimedSpan, Worker, catch_panic,
 };
 use crate::state::StateStore;
+use crate::weights::{ModelKey, ModelWeights};
 
 pub(crate) struct Device {
     pub(crate) id: String,
@@ -44,7 +44,7 @@ pub(crate) struct Device {
 #[derive(Default)]
 pub(crate) struct Resident {
     /// The models whose weights are on the fabric.
-    pub(crate) models: Mutex<BTreeMap<String, Arc<Plan>>>,
+    pub(super) models: Mutex<BTreeMap<ModelKey, Arc<ModelWeights>>>,
     /// The uploaded weights that are packed on it.
     pub(crate) weights: Mutex<Vec<TensorRef>>,
     pub(crate) compilations: AtomicU64,
@@ -120,8 +120,23 @@ impl Device {
         std::iter::once(&*self.host.domain).chain(own)
     }
 
-    pub(crate) fn has_model(&self, name: &str) -> bool {
-        self.resident.models.lock().unwrap().contains_key(name)
+    pub(crate) fn has_model(&self, key: ModelKey) -> bool {
+        self.resident.models.lock().unwrap().contains_key(&key)
+    }
+
+    pub(crate) fn models(&self) -> Vec<Arc<ModelWeights>> {
+        self.resident.models.lock().unwrap().values().cloned().collect()
+    }
+
+    /// Returns whether the weights were here, and are now to go. A job holds them before it looks for them, so it
+    /// either keeps them here, or finds them gone and queues its load behind this.
+    pub(crate) fn unload_if_idle(&self, weights: &ModelWeights) -> bool {
+        let mut models = self.resident.models.lock().unwrap();
+        let is_leaving = weights.is_idle() && models.remove(&weights.key).is_some();
+        if is_leaving {
+            self.send(Command::Unload(weights.key));
+        }
+        is_leaving
     }
 
     /// What a signed entry says of the fabric.

@@ -4,6 +4,7 @@ mod account;
 mod batch;
 mod handle;
 mod host;
+mod model_memory;
 mod pool;
 mod slices;
 mod trust;
@@ -13,6 +14,7 @@ pub(crate) use account::{AccountId, EnergyAccount, TimeAtPower, TimedSpan, Trust
 pub(crate) use batch::{SequenceTask, SharedGeneration};
 pub(crate) use handle::{Device, TaskResult, fabric_key, is_gpu};
 pub(crate) use host::Host;
+pub(crate) use model_memory::{Eviction, ModelMemory};
 pub(crate) use pool::{DEVICE_FIX, DevicePool, DeviceStatus};
 pub(crate) use slices::{SLICE_NS, SlicedTask};
 pub(crate) use worker::{Command, Worker, catch_panic};

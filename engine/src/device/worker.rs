@@ -7,11 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 
 use joulemux_fabrics::{Fabric, FabricError, RunError, Sequences};
-use joulemux_kernels::decode::{Plan, Slot};
+use joulemux_kernels::decode::Slot;
 
-use super::Device;
 use super::batch::{Batch, RunningSequence};
 use super::slices::{PackedWeights, QueuedTask, SlicedJob};
+use super::{Device, Eviction};
+use crate::heap;
+use crate::weights::{ModelKey, ModelWeights};
 
 /// What a fabric's thread can be asked to do.
 pub(crate) enum Command {
@@ -21,9 +23,11 @@ pub(crate) enum Command {
     Generate(RunningSequence),
     /// Frees a generation's KV rows.
     Release {
-        model: String,
+        model: ModelKey,
         slot: Slot,
     },
+    /// Frees the weights and the KV rows of a model that no job is using.
+    Unload(ModelKey),
     /// Anything else that needs the fabric, such as loading a model or timing a kernel.
     Call(Box<dyn FnOnce(&mut Worker) + Send>),
     /// Drops all that the fabric holds, since a fault may have spoiled it. Jobs under way fail, and move.
@@ -34,7 +38,7 @@ pub(crate) enum Command {
 /// A fabric and what is resident on it.
 pub(crate) struct Worker {
     pub(crate) device: Arc<Device>,
-    batches: HashMap<String, Batch>,
+    batches: HashMap<ModelKey, Batch>,
     weights: PackedWeights,
     long_jobs: VecDeque<SlicedJob>,
     // Declared last, so that it is dropped after what it holds.
@@ -59,7 +63,8 @@ impl Worker {
                 match command {
                     Command::Compute(task) => self.start_job(task),
                     Command::Generate(sequence) => self.add_to_batch(sequence),
-                    Command::Release { model, slot } => self.release(&model, slot),
+                    Command::Release { model, slot } => self.release(model, slot),
+                    Command::Unload(model) => self.unload(model),
                     Command::Call(task) => task(&mut self),
                     Command::Clear => self.clear(),
                     Command::Stop => return,
@@ -77,22 +82,46 @@ impl Worker {
     }
 
     /// Puts a model's weights on the fabric, unless they are there.
-    pub(crate) fn load(&mut self, name: &str, plan: &Arc<Plan>) -> Result<(), FabricError> {
-        if !self.batches.contains_key(name) {
-            self.batches.insert(name.into(), Batch::new(Sequences::load(&*self.fabric, plan)?, *plan.shape()));
-            self.device.resident.models.lock().unwrap().insert(name.into(), Arc::clone(plan));
+    pub(crate) fn load(&mut self, weights: &Arc<ModelWeights>, eviction: Eviction) -> Result<(), FabricError> {
+        if self.batches.contains_key(&weights.key) {
+            return Ok(());
         }
+        let sequences = loop {
+            match Sequences::load(&*self.fabric, &weights.plan) {
+                Err(FabricError::OutOfMemory(_)) if eviction == Eviction::Allowed && self.evict_longest_idle() => {}
+                loaded => break loaded?,
+            }
+        };
+        self.batches.insert(weights.key, Batch::new(sequences, *weights.plan.shape()));
+        self.device.resident.models.lock().unwrap().insert(weights.key, Arc::clone(weights));
         Ok(())
     }
 
+    /// Returns whether any model was idle.
+    fn evict_longest_idle(&mut self) -> bool {
+        let mut models = self.device.resident.models.lock().unwrap();
+        let idle = models.values().filter(|weights| weights.is_idle());
+        let Some(weights) = idle.min_by_key(|weights| weights.last_used_tick()).cloned() else { return false };
+        models.remove(&weights.key);
+        drop(models);
+        tracing::info!(model = weights.name, fabric = self.device.id, "an idle model gave way to another");
+        self.unload(weights.key);
+        true
+    }
+
+    fn unload(&mut self, model: ModelKey) {
+        self.batches.remove(&model);
+        heap::trim();
+    }
+
     /// The sequences of a model. It is gone only if the fabric has been cleared since it was loaded.
-    pub(crate) fn sequences(&mut self, model: &str) -> Result<&mut Sequences, FabricError> {
-        self.batches.get_mut(model).map(|batch| &mut batch.sequences).ok_or_else(cleared)
+    pub(crate) fn sequences(&mut self, model: ModelKey) -> Result<&mut Sequences, FabricError> {
+        self.batches.get_mut(&model).map(|batch| &mut batch.sequences).ok_or_else(cleared)
     }
 
     /// The fabric, and the sequences of a model if it is here.
-    pub(crate) fn split(&mut self, model: Option<&str>) -> (&dyn Fabric, Option<&mut Sequences>) {
-        (&*self.fabric, model.and_then(|name| self.batches.get_mut(name)).map(|batch| &mut batch.sequences))
+    pub(crate) fn split(&mut self, model: Option<ModelKey>) -> (&dyn Fabric, Option<&mut Sequences>) {
+        (&*self.fabric, model.and_then(|key| self.batches.get_mut(&key)).map(|batch| &mut batch.sequences))
     }
 
     /// As [`Command::Clear`].
@@ -124,14 +153,14 @@ impl Worker {
     }
 
     fn add_to_batch(&mut self, sequence: RunningSequence) {
-        match self.batches.get_mut(sequence.model()) {
+        match self.batches.get_mut(&sequence.model()) {
             Some(batch) => batch.add(sequence),
             None => sequence.finish(Err(cleared().into())),
         }
     }
 
-    fn release(&mut self, model: &str, slot: Slot) {
-        if let Some(batch) = self.batches.get_mut(model) {
+    fn release(&mut self, model: ModelKey, slot: Slot) {
+        if let Some(batch) = self.batches.get_mut(&model) {
             batch.sequences.release(slot);
         }
     }

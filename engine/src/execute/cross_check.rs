@@ -247,7 +247,7 @@ impl ResultToCheck {
                 let driver = recomputing(served, transcript)?;
                 router.decide(context, outside, &|device| {
                     let offer = driver.pricing(router.failures).first_offer(device)?;
-                    if load == ModelLoad::Forbidden && !device.has_model(&served.name) {
+                    if load == ModelLoad::Forbidden && !device.has_model(served.weights.key) {
                         return Some(Offer::unusable(&device.id, "the model is not on it".into()));
                     }
                     Some(offer)

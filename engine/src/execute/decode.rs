@@ -8,18 +8,17 @@ use joulemux_fabrics::conform::Probe;
 use joulemux_fabrics::{FabricError, RunError, Sequences};
 use joulemux_generation::{Generation, GenerationSpec, set_date_if_absent};
 use joulemux_protocol::{DecodeTask, ErrorCode, JobError, TranscriptText};
-use joulemux_scheduler::{Decision, Item, Offer, Policy, RoutingContext};
+use joulemux_scheduler::{Decision, RoutingContext};
 
 use super::computation::{Computation, Run, RunRules};
 use super::cross_check::{CheckWork, ResultToCheck};
-use super::driver::{DecodeDriver, load_model};
+use super::driver::DecodeDriver;
 use super::execution::Execution;
 use super::receipt::{Finished, FinishedWork};
 use super::router::{Placement, Router};
 use crate::device::Device;
-use crate::machine::Machine;
 use crate::models::{PrefixOwner, ServedModel};
-use crate::work::{OPEN_ENDED_STEPS, expected_steps, step_work};
+use crate::work::{expected_steps, step_work};
 use crate::workload::Workload;
 use crate::{Cancel, Job, JobCost, TokenSink, random_bytes};
 
@@ -85,7 +84,7 @@ impl Computation for DecodeJob {
 
     fn cost(&self) -> JobCost {
         JobCost::Generation {
-            name: self.served.name.clone(),
+            name: self.served.weights.name.clone(),
             model: self.served.descriptor(),
             prompt_tokens: self.spec.prompt.len() as u32,
             steps: expected_steps(self.spec.max_tokens, self.is_open_ended),
@@ -136,7 +135,7 @@ impl Computation for DecodeJob {
             let spec = spec.clone();
             Ok(Box::new(move || generate_alone(Generation::new(Arc::clone(&model), spec.clone()), sequences)))
         });
-        (answer.driver.busiest(), Workload { model: Some(self.served.name.clone()), ..workload })
+        (answer.driver.busiest(), Workload { model: Some(self.served.weights.key), ..workload })
     }
 
     fn finish(self, DecodeAnswer { mut driver, route, transcript }: DecodeAnswer) -> Finished {
@@ -166,20 +165,4 @@ fn generate_alone(mut generation: Generation, sequences: &mut Sequences) -> Resu
     }
     sequences.release(generation.slot());
     Ok(())
-}
-
-/// Puts the weights where a long generation would run, so that the first job need not wait for them.
-pub(crate) fn preload(machine: &Arc<Machine>, served: &ServedModel) -> Result<(), JobError> {
-    let policy = Policy { pin: machine.config.default_pin(), ..Policy::default() };
-    let steps = [Item::times(step_work(served.shape(), 0, 1), OPEN_ENDED_STEPS.into())];
-    let mut execution = Execution::begin(machine, "", Cancel::default());
-    loop {
-        let holder = machine.devices.admitted().into_iter().find(|device| device.has_model(&served.name));
-        let context = RoutingContext { incumbent: holder.map(|device| device.id.clone()), ..RoutingContext::default() };
-        let offer = |device: &Device| Some(Offer::priced(&device.id, device.quote(&steps)?, 0));
-        let placement = execution.router(&policy).place(context, &offer)?;
-        if load_model(&mut execution, served, &placement.device)? {
-            return Ok(());
-        }
-    }
 }

@@ -9,11 +9,13 @@ use joulemux_scheduler::{Reason, RoutingContext};
 
 use super::computation::RunRules;
 use super::execution::Execution;
+use super::loading::load_for_job;
 use super::pricing::Pricing;
 use super::router::{Placement, has_failed};
 use crate::device::{Device, SequenceTask, SharedGeneration, Worker};
 use crate::models::{HeldRows, KvSlot, PrefixOwner, ServedModel};
-use crate::work::{CHUNK_ROWS, expected_steps, load_work, move_work, step_work};
+use crate::weights::WeightsInUse;
+use crate::work::{CHUNK_ROWS, expected_steps, move_work, step_work};
 use crate::{Cancel, TokenSink};
 
 /// The most steps between two routing decisions.
@@ -22,6 +24,8 @@ const MAX_STEPS_PER_RUN: u32 = 64;
 const MAX_POSITIONS_PER_MOVE: u32 = 256;
 
 pub(super) struct DecodeDriver {
+    /// Declared first, so that the weights are idle if this is the last to hold the model.
+    _in_use: WeightsInUse,
     pub(super) served: Arc<ServedModel>,
     pub(super) generation: SharedGeneration,
     pub(super) cancel: Cancel,
@@ -64,6 +68,7 @@ impl StepPlacements {
 impl DecodeDriver {
     pub(super) fn new(served: Arc<ServedModel>, generation: Generation) -> Self {
         Self {
+            _in_use: served.weights.hold(),
             served,
             generation: SharedGeneration::new(generation),
             cancel: Cancel::default(),
@@ -129,7 +134,7 @@ impl DecodeDriver {
     fn run_placed(&mut self, execution: &mut Execution<'_>, placement: &Placement) -> Result<(), JobError> {
         let device = &placement.device;
         let steps_before = self.steps_done();
-        if load_model(execution, &self.served, device)? && self.bring_rows(execution, device)? {
+        if load_for_job(execution, &self.served.weights, device)? && self.bring_rows(execution, device)? {
             if steps_before == 0 {
                 self.placements.cached_tokens = self.held(device);
             }
@@ -168,7 +173,7 @@ impl DecodeDriver {
     fn set_held(&mut self, device: &Arc<Device>, positions: u32) {
         let rows = self.own_rows.entry(device.id.clone()).or_insert_with(|| {
             let slot = self.generation.lock().slot();
-            let kv = KvSlot { device: Arc::clone(device), model: self.served.name.clone(), slot };
+            let kv = KvSlot { device: Arc::clone(device), model: self.served.weights.key, slot };
             HeldRows { kv: Arc::new(kv), positions }
         });
         rows.positions = positions;
@@ -188,14 +193,14 @@ impl DecodeDriver {
             let work = move_work(self.served.shape(), end - first);
             let from = Arc::clone(&source.kv);
             let read = move |worker: &mut Worker| {
-                let sequences = worker.sequences(&from.model)?;
+                let sequences = worker.sequences(from.model)?;
                 // A fabric that has been cleared since has forgotten the rows.
                 (sequences.held(from.slot) >= end).then(|| sequences.read_kv(from.slot, first..end)).transpose()
             };
             let Some(read) = execution.run(&source.kv.device, work, read)? else { continue };
             let Some(rows) = read else { break };
-            let model = self.served.name.clone();
-            let write = move |worker: &mut Worker| worker.sequences(&model)?.write_kv(slot, &rows);
+            let model = self.served.weights.key;
+            let write = move |worker: &mut Worker| worker.sequences(model)?.write_kv(slot, &rows);
             if execution.run(device, work, write)?.is_some() {
                 self.set_held(device, end);
             }
@@ -212,7 +217,7 @@ impl DecodeDriver {
         let missing = self.generation.lock().token_count() - held;
         let is_single = missing > 1 || steps_before == 0 || !self.schedule.is_empty();
         let task = SequenceTask {
-            model: self.served.name.clone(),
+            model: self.served.weights.key,
             generation: self.generation.clone(),
             steps: if is_single { 1 } else { MAX_STEPS_PER_RUN },
             step_work: step_work(self.served.shape(), held, missing.min(CHUNK_ROWS)),
@@ -245,18 +250,4 @@ impl DecodeDriver {
             self.served.prefixes.insert(owner, self.generation.lock().cached_tokens().into(), kv);
         }
     }
-}
-
-/// Returns whether the weights are now on the fabric.
-pub(super) fn load_model(
-    execution: &mut Execution<'_>,
-    served: &ServedModel,
-    device: &Arc<Device>,
-) -> Result<bool, JobError> {
-    if device.has_model(&served.name) {
-        return Ok(true);
-    }
-    let name = served.name.clone();
-    let plan = Arc::clone(served.model.plan());
-    Ok(execution.run(device, load_work(&plan), move |worker| Ok(worker.load(&name, &plan)?))?.is_some())
 }

@@ -1,6 +1,7 @@
 //! What one job has spent on fabrics, and which of them have failed it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use joulemux_fabrics::conform::{self, Probe};
 use joulemux_fabrics::{FabricError, RunError};
@@ -60,6 +61,11 @@ impl Spending {
             self.accounts.push(EnergyAccount::open(device));
         }
         &mut self.accounts[index]
+    }
+
+    /// For a wait that is in no fabric's queue.
+    pub(super) fn add_wait(&mut self, wait: Duration) {
+        self.queue_ns += wait.as_nanos() as u64;
     }
 
     pub(super) fn last_used(&self) -> Option<&Arc<Device>> {

@@ -5,6 +5,7 @@ mod cross_check;
 mod decode;
 mod driver;
 mod execution;
+mod loading;
 mod measure;
 mod prepare;
 mod pricing;
@@ -21,8 +22,8 @@ use joulemux_scheduler::Decision;
 
 use self::computation::{Computation, Run, RunRules};
 pub use self::cross_check::{ClaimedResult, OutsideChecker};
-pub(crate) use self::decode::preload;
 use self::execution::Execution;
+pub(crate) use self::loading::preload;
 pub use self::prepare::{GenerationSize, PreparedJob, UnrunnableWork};
 use self::prepare::{JobTerms, PreparedWork};
 use self::receipt::Success;

@@ -72,7 +72,7 @@ impl PreparedJob {
             Task::Decode(task) if job.request.measure && !task.schedule.is_empty() => {
                 return Err(JobError::invalid("measure repeats a job on one fabric; leave out fabric_schedule"));
             }
-            Task::Decode(task) => PreparedWork::Decode(Box::new(DecodeJob::new(job, task, models.get(&task.model)?)?)),
+            Task::Decode(task) => PreparedWork::Decode(Box::new(DecodeJob::new(job, task, &models.get(&task.model)?)?)),
         };
         Ok(Self::of(job, config, work))
     }

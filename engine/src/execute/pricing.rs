@@ -61,7 +61,7 @@ impl Pricing<'_> {
 
     fn loading(&self, device: &Device) -> Item {
         let served = &self.driver.served;
-        Item::times(load_work(served.model.plan()), u64::from(!device.has_model(&served.name)))
+        Item::times(load_work(served.model.plan()), u64::from(!device.has_model(served.weights.key)))
     }
 
     fn later_steps(&self, count: u32) -> Item {

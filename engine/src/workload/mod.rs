@@ -16,6 +16,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use self::sample::{SAMPLE_ROWS, SampleSize, seeded_jobs, seeded_tensors};
 pub(crate) use self::timing::{Stopwatch, time_runs};
+use crate::weights::ModelKey;
 use crate::work::{Weight, load_work, move_work, step_work, tensor_work};
 
 /// Runs take turns among copies of their weights that fill this much, so that none finds them in a cache.
@@ -52,7 +53,7 @@ type Prepare = dyn for<'a> Fn(&'a dyn Fabric, Option<&'a mut Sequences>) -> Prep
 pub(crate) struct Workload {
     pub(crate) work: Work,
     /// The model whose resident weights it uses, where a fabric has them.
-    pub(crate) model: Option<String>,
+    pub(crate) model: Option<ModelKey>,
     pub(crate) prepare: Arc<Prepare>,
 }
 
@@ -112,11 +113,11 @@ impl Workload {
     }
 
     /// A step of `rows` rows, after `position` earlier ones.
-    pub(crate) fn step(model: Option<String>, plan: Arc<Plan>, position: u32, rows: u32) -> Self {
+    pub(crate) fn step(model: Option<ModelKey>, plan: Arc<Plan>, position: u32, rows: u32) -> Self {
         Self::step_on(OperandCopies::Cold, model, plan, position, rows)
     }
 
-    fn step_on(operands: OperandCopies, model: Option<String>, plan: Arc<Plan>, position: u32, rows: u32) -> Self {
+    fn step_on(operands: OperandCopies, model: Option<ModelKey>, plan: Arc<Plan>, position: u32, rows: u32) -> Self {
         let work = step_work(plan.shape(), position, rows);
         let workload = Self::new(work, move |fabric, resident| {
             let count = if resident.is_some() { 0 } else { operands.copies(plan.weight_bytes()) };

@@ -3,6 +3,7 @@
 mod batching;
 mod faults;
 mod jobs;
+mod models;
 mod routing;
 mod scripted;
 

@@ -52,6 +52,8 @@ struct ScriptState {
     calls: u64,
     fault: Option<(Range<u64>, Fault)>,
     is_paused: bool,
+    /// How many of the next models find the card full.
+    refused_loads: u32,
     /// The least that a call takes.
     delay: Duration,
     /// How many values each call gave.
@@ -76,6 +78,10 @@ impl Script {
     }
 
     /// Has calls wait until [`Self::resume`].
+    pub(crate) fn refuse_loads(&self, count: u32) {
+        self.state.lock().unwrap().refused_loads = count;
+    }
+
     pub(crate) fn pause(&self) {
         self.state.lock().unwrap().is_paused = true;
     }
@@ -217,6 +223,12 @@ impl Fabric for ScriptedCard {
     }
 
     fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
+        let mut state = self.calls.script.state.lock().unwrap();
+        if state.refused_loads > 0 {
+            state.refused_loads -= 1;
+            return Err(FabricError::OutOfMemory("by the script".into()));
+        }
+        drop(state);
         Ok(self.scripted(self.cpu.decoder(plan)?))
     }
 }

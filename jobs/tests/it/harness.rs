@@ -40,7 +40,11 @@ impl Harness {
 
     /// The model is not loaded yet, so queued generations wait.
     pub(crate) fn open(folder: TempDir, limits: Limits) -> Self {
-        let engine = Arc::new(Engine::start(config(folder.path())).unwrap());
+        Self::open_with(config(folder.path()), folder, limits)
+    }
+
+    pub(crate) fn open_with(config: Config, folder: TempDir, limits: Limits) -> Self {
+        let engine = Arc::new(Engine::start(config).unwrap());
         let tensors = Arc::new(TensorStore::open(folder.path(), &limits).unwrap());
         let executor = Arc::new(ScriptedExecutor::new(Arc::clone(&engine)));
         let service = JobService::open(engine, tensors, executor.clone(), limits.clone()).unwrap();

@@ -84,6 +84,21 @@ fn a_stop_leaves_running_and_queued_jobs_without_receipts_for_the_next_start() {
     assert_eq!(harness.job("ann", &ids[1])["output"]["tokens"].as_array().unwrap().len(), 200);
 }
 
+#[test]
+fn a_queued_job_waits_for_a_model_that_failed_to_load() {
+    let harness = Harness::with_limits(|limits| limits.running_jobs = 1);
+    let [id] = harness.stop_with_unfinished(&decode(json!({})));
+    let folder = harness.stop();
+    let mut config = crate::harness::config(folder.path());
+    config.models = vec!["synthetic:tiny=synthetic:wrong".into(), "other=synthetic:tiny".into()];
+    let harness = Harness::open_with(config, folder, Default::default()).loaded();
+    assert_eq!(harness.run("ann", &decode(json!({})), None).unwrap_err().code, ErrorCode::NotFound);
+    harness.run("ann", &decode(json!({"model": "other", "max_tokens": 200})), None).unwrap();
+
+    harness.service.engine().reload_models(&["synthetic:tiny".into()], &|_| ());
+    assert_eq!(harness.ended("ann", &id)["status"], "succeeded");
+}
+
 /// Runs a generation with a drawn seed, and puts its request back as if the job had not been removed from the queue.
 fn run_and_respool(harness: &Harness, spooled_id: Option<&str>) -> Value {
     let job = decode(json!({"temperature": 1}));

@@ -86,6 +86,9 @@ impl Outline {
                 Layout::Gguf => Shard::from_kept_gguf(name, path, file_bytes, kept)?,
             });
         }
+        if !rest.is_empty() {
+            return Err(Error::malformed(path, "its outline does not match its record"));
+        }
         let mut checkpoint = ModelCheckpoint::new(layout, path, shards)?;
         checkpoint.absent_matrices = Some(self.index.matrices);
         Ok(checkpoint)

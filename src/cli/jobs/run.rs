@@ -128,7 +128,7 @@ pub(super) fn run(mut settings: Settings, args: Args) -> Result<()> {
             (decode_body(decode), common)
         }
     };
-    let body = JobBody {
+    let mut body = JobBody {
         fabric: settings.engine.fabric.clone(),
         exclude: Some(Strings::Many(common.exclude)),
         objective: Some(common.objective),
@@ -145,6 +145,7 @@ pub(super) fn run(mut settings: Settings, args: Args) -> Result<()> {
     }
 
     let backend = Backend::reach(&settings.engine)?;
+    body.model = body.model.map(|name| backend.model_id(&name)).transpose()?;
     let response = if body.op == Op::Decode && !settings.json {
         streamed::run(&backend, body, &settings.limits)?
     } else {

@@ -3,6 +3,7 @@
 mod cluster;
 mod greeting;
 mod options;
+mod reload;
 mod stack;
 
 use std::net::Ipv4Addr;
@@ -20,8 +21,9 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use greeting::Greeting;
 pub(super) use options::Args;
-use options::{AccessFiles, Options};
+use options::Options;
 use stack::Stack;
 
 use super::client::AddressFiles;
@@ -32,8 +34,8 @@ use crate::http::{self, Access, Server, Service, Tokens};
 
 /// For the data folder, drivers, surplus connections and local commands.
 const OTHER_OPEN_FILES: u64 = 256;
-/// For starting and stopping, beside the threads of requests.
-const OTHER_THREADS: usize = 4;
+/// For starting, reloading and stopping, beside the threads of requests.
+const OTHER_THREADS: usize = 5;
 /// How long jobs that were cancelled at the end of the drain get to leave a receipt, and then the engine to flush.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -64,13 +66,14 @@ pub(super) fn serve(settings: Settings, args: Args) -> Result<()> {
 /// Serves until a signal comes or the start fails, and then drains.
 async fn run(listener: TcpListener, access: Access, stack: &Stack, options: Options) -> Result<()> {
     let mut stop_signals = StopSignals::new()?;
-    let hangups = signal(SignalKind::hangup())?;
+    let access_hangups = signal(SignalKind::hangup())?;
+    let model_hangups = signal(SignalKind::hangup())?;
     let scheme = if access.tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", listener.local_addr()?);
     if access.tls.is_none() && !options.address.ip().is_loopback() {
         tracing::warn!("tokens and prompts cross the network unencrypted; pass --tls-cert and --tls-key");
     }
-    let first_steps = greeting::first_steps(&url, &options.engine, &access);
+    let greeting = Greeting { url: url.clone(), needs_token: access.tokens.is_some() };
 
     let drain_timeout = Duration::from_secs(options.http_limits.drain_timeout_s);
     let server = Server::new(Service::new(Arc::clone(&stack.jobs), Arc::clone(&stack.api), options.http_limits));
@@ -81,12 +84,13 @@ async fn run(listener: TcpListener, access: Access, stack: &Stack, options: Opti
     } else {
         AddressFiles::write(&options.engine.data_dir, &url, None)?
     };
-    tokio::spawn(reload(hangups, options.access, access_updates));
+    tokio::spawn(reload::access(access_hangups, options.access, access_updates));
+    tokio::spawn(reload::models(model_hangups, options.models, Arc::clone(stack.jobs.engine())));
     logging::announce(format_args!("listening on {url}"));
 
     let engine = Arc::clone(stack.jobs.engine());
     let outcome = tokio::select! {
-        Err(error) = async { spawn_blocking(move || start_up(&engine, &first_steps)).await? } => Err(error),
+        Err(error) = async { spawn_blocking(move || start_up(&engine, &greeting)).await? } => Err(error),
         () = stop_signals.next() => {
             logging::announce("stopping after the requests in flight; signal again to stop now");
             Ok(())
@@ -110,23 +114,7 @@ fn listen_privately(server: &Server, data_dir: &Path) -> Result<AddressFiles> {
     AddressFiles::write(data_dir, &url, Some(&token))
 }
 
-async fn reload(mut hangups: Signal, files: AccessFiles, access_updates: watch::Sender<Access>) {
-    while hangups.recv().await.is_some() {
-        if !files.has_secrets() {
-            tracing::info!("nothing to reload, since the service has no tokens and no certificate");
-            continue;
-        }
-        match files.read() {
-            Ok(access) => {
-                access_updates.send_replace(access);
-                tracing::info!("reloaded the tokens and the certificate");
-            }
-            Err(error) => tracing::error!("the old tokens and certificate stay in use: {error:#}"),
-        }
-    }
-}
-
-fn start_up(engine: &Engine, first_steps: &str) -> Result<()> {
+fn start_up(engine: &Engine, greeting: &Greeting) -> Result<()> {
     engine.load_models(&progress::reporter())?;
     engine.wait_for_fabrics();
     if logging::is_only_json() {
@@ -138,7 +126,7 @@ fn start_up(engine: &Engine, first_steps: &str) -> Result<()> {
     }
     engine.place_models()?;
     engine.check_started()?;
-    logging::announce(if logging::is_only_json() { "ready" } else { first_steps });
+    logging::announce(if logging::is_only_json() { "ready".into() } else { greeting.first_steps(engine) });
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use clap::builder::BoolishValueParser;
 use joulemux_engine::Config;
 
 use crate::cli::io::read_text;
-use crate::cli::settings::{LimitFlags, Settings};
+use crate::cli::settings::{File, LimitFlags, Settings};
 use crate::http::{self, Access, Tls, Tokens};
 
 const DEFAULT_PORT: u16 = 7878;
@@ -19,7 +19,8 @@ pub(in crate::cli) struct Args {
     /// Any address but loopback needs --tokens; port 0 picks a free one [default: 127.0.0.1:7878]
     #[arg(long, env = "JOULEMUX_LISTEN", value_name = "ADDRESS")]
     listen: Option<String>,
-    /// Serve this Hugging Face id (OWNER/NAME[:QUANT]), folder, GGUF file or synthetic model; may be repeated
+    /// Serve this Hugging Face id (OWNER/NAME[:QUANT]), folder, GGUF file or synthetic model, as ALIAS if written
+    /// ALIAS=NAME; may be repeated
     #[arg(long = "model", env = "JOULEMUX_MODEL", value_name = "NAME", value_delimiter = ',')]
     models: Vec<String>,
     /// KV memory that each model may keep for later prompts [default: 32, or an eighth of its weights]
@@ -50,6 +51,7 @@ pub(super) struct Options {
     pub(super) engine: Config,
     pub(super) address: SocketAddr,
     pub(super) access: AccessFiles,
+    pub(super) models: ModelSource,
     pub(super) http_limits: http::Limits,
     pub(super) job_limits: joulemux_jobs::Limits,
     #[cfg(feature = "cluster")]
@@ -64,6 +66,13 @@ pub(super) struct AccessFiles {
     hosts: Vec<String>,
 }
 
+/// Where the list of models comes from. It is read again on SIGHUP.
+pub(super) enum ModelSource {
+    /// The flags or the variable.
+    Given(Vec<String>),
+    ConfigFile(PathBuf),
+}
+
 impl Options {
     pub(super) fn resolve(Settings { mut engine, limits: job_limits, file, .. }: Settings, args: Args) -> Result<Self> {
         #[cfg(not(feature = "cluster"))]
@@ -73,6 +82,10 @@ impl Options {
             let (node, nats) = args.cluster.resolve(&file)?.unzip();
             engine.machine_name = node;
             nats
+        };
+        let models = match file.path {
+            Some(path) if args.models.is_empty() => ModelSource::ConfigFile(path),
+            _ => ModelSource::Given(args.models.clone()),
         };
         engine.models = first_given(args.models, file.models);
         engine.calibrate_when_idle = !(args.no_idle_calibration || file.no_idle_calibration);
@@ -98,6 +111,7 @@ impl Options {
             engine,
             address,
             access: AccessFiles { tokens, tls: certificate.zip(key), hosts },
+            models,
             http_limits: args.limits.resolve(&file.limits),
             job_limits,
             #[cfg(feature = "cluster")]
@@ -108,6 +122,17 @@ impl Options {
 
 fn first_given(from_flags: Vec<String>, from_file: Vec<String>) -> Vec<String> {
     if from_flags.is_empty() { from_file } else { from_flags }
+}
+
+impl ModelSource {
+    pub(super) fn read(&self) -> Result<Vec<String>> {
+        match self {
+            Self::Given(names) => Ok(names.clone()),
+            Self::ConfigFile(path) => {
+                Ok(File::read(path).with_context(|| format!("the config file {}", path.display()))?.models)
+            }
+        }
+    }
 }
 
 impl AccessFiles {

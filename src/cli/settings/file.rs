@@ -13,6 +13,9 @@ use crate::cli::logging::{Format, Level};
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::cli) struct File {
+    /// Where it was read from.
+    #[serde(skip)]
+    pub(in crate::cli) path: Option<PathBuf>,
     pub(super) data: Option<PathBuf>,
     pub(super) sysfs: Option<PathBuf>,
     pub(super) fabric: Option<String>,
@@ -45,7 +48,7 @@ pub(in crate::cli) struct File {
 
 impl File {
     /// Its paths are relative to its own folder, so that they mean the same to every command.
-    pub(super) fn read(path: &Path) -> Result<Self> {
+    pub(in crate::cli) fn read(path: &Path) -> Result<Self> {
         let mut file: Self = toml::from_str(&read_text(path)?)?;
         let Self {
             data, sysfs, tokens, tls_cert, tls_key, nats_creds, nats_nkey, nats_ca, nats_cert, nats_key, ..
@@ -55,6 +58,6 @@ impl File {
             *setting = path.parent().unwrap_or(path).join(&setting);
         }
         super::limits::check_keys(&file.limits)?;
-        Ok(file)
+        Ok(Self { path: Some(path.into()), ..file })
     }
 }

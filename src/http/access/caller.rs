@@ -14,7 +14,7 @@ pub(super) const LOCAL: &str = "local";
 /// A right beyond running one's own jobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::http) enum Role {
-    /// May use `measure`, calibrate, readmit fabrics and rotate keys.
+    /// May use `measure`, load models, calibrate, readmit fabrics and rotate keys.
     Operator,
     /// May read the log's envelopes.
     Auditor,

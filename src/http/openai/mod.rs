@@ -14,12 +14,8 @@ mod tests;
 mod translate;
 mod writer;
 
-use std::sync::LazyLock;
-
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue};
-use axum::response::Response;
 use joulemux_engine::Cancel;
 use tokio::sync::mpsc::unbounded_channel;
 use utoipa_axum::routes;
@@ -27,53 +23,19 @@ use utoipa_axum::routes;
 use self::request::ChatCompletionRequest;
 pub(crate) use self::request::CompletionRequest;
 pub(crate) use self::response::{ChoiceContent, StreamEvent};
-use self::response::{Completion, CompletionEvents, ModelCard, ModelList};
+use self::response::{Completion, CompletionEvents};
 use self::run::CompletionJobs;
 use self::translate::Endpoint;
 pub(crate) use self::translate::jobs_of;
-use self::writer::{CompletionWriter, now_s};
+use self::writer::CompletionWriter;
 use super::access::Caller;
 use super::cancel::CancelOnDrop;
 use super::payload::JsonPayload;
-use super::reply::{Reply, json};
+use super::reply::Reply;
 use super::service::{Routes, Service};
 
-/// A model's files say nothing of when it was made, so this stands in.
-static STARTED_S: LazyLock<u64> = LazyLock::new(now_s);
-
 pub(super) fn routes() -> Routes {
-    LazyLock::force(&STARTED_S);
-    Routes::default()
-        .routes(routes!(list_models))
-        .routes(routes!(get_model))
-        .routes(routes!(create_chat_completion))
-        .routes(routes!(create_completion))
-}
-
-/// List the served models
-#[utoipa::path(get, path = "/v1/models", tag = "openai",
-    responses((status = 200, description = "The models", body = ModelList)))]
-async fn list_models(State(service): State<Service>) -> Response {
-    let mut data = Vec::new();
-    for name in service.api.model_names() {
-        let context = service.api.model_context(&name).ok();
-        data.push(model_card(name, context));
-    }
-    json(&ModelList { object: "list", data })
-}
-
-/// Describe a served model
-#[utoipa::path(get, path = "/v1/models/{*model}", tag = "openai",
-    params(("model" = String, Path, description = "Its name", example = "synthetic:tiny")),
-    responses((status = 200, description = "The model", body = ModelCard)))]
-async fn get_model(State(service): State<Service>, name: Result<Path<String>, PathRejection>) -> Reply {
-    let Path(name) = name?;
-    let context = service.api.model_context(&name)?;
-    Ok(json(&model_card(name, Some(context))))
-}
-
-fn model_card(id: String, max_model_len: Option<usize>) -> ModelCard {
-    ModelCard { id, object: "model", created: *STARTED_S, owned_by: "joulemux", max_model_len }
+    Routes::default().routes(routes!(create_chat_completion)).routes(routes!(create_completion))
 }
 
 /// Answer a conversation

@@ -8,29 +8,6 @@ use joulemux_protocol::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// The served models.
-#[derive(Serialize, ToSchema)]
-pub(super) struct ModelList {
-    #[schema(examples("list"))]
-    pub(super) object: &'static str,
-    pub(super) data: Vec<ModelCard>,
-}
-
-/// A served model.
-#[derive(Serialize, ToSchema)]
-pub(super) struct ModelCard {
-    /// Its name.
-    pub(super) id: String,
-    #[schema(examples("model"))]
-    pub(super) object: &'static str,
-    /// When the service started, in seconds since 1970.
-    pub(super) created: u64,
-    pub(super) owned_by: &'static str,
-    /// Its context in tokens, or null while it loads.
-    #[schema(required)]
-    pub(super) max_model_len: Option<usize>,
-}
-
 /// A whole completion.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Completion {

@@ -159,7 +159,7 @@ impl CompletionWriter {
     }
 }
 
-pub(super) fn now_s() -> u64 {
+fn now_s() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 

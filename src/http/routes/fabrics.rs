@@ -4,12 +4,11 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use joulemux_protocol::{BenchRequest, BenchResult, CostList, ErrorCode, FabricList, Statistics};
+use joulemux_protocol::{BenchRequest, BenchResult, CostList, FabricList, Statistics};
 use utoipa_axum::routes;
 
 use crate::http::access::{Caller, Role};
 use crate::http::payload::JsonPayload;
-use crate::http::problem::Problem;
 use crate::http::reply::{Reply, json};
 use crate::http::service::{Routes, Service};
 
@@ -76,7 +75,7 @@ async fn calibrate(State(service): State<Service>, caller: Caller) -> Reply {
 async fn bench(State(service): State<Service>, caller: Caller, body: JsonPayload) -> Reply {
     caller.require(Role::Operator)?;
     let measure = move |service: &Service| {
-        let request = body.parse(parse_benchmark)?;
+        let request: BenchRequest = body.parse_as("benchmark")?;
         Ok(json(&service.engine.bench(&request)?))
     };
     service.blocking(measure).await
@@ -88,11 +87,4 @@ fn fabric_list(service: &Service) -> FabricList {
         calibration_faults: service.engine.calibration_faults(),
         cluster: service.api.membership(),
     }
-}
-
-fn parse_benchmark(json: &[u8]) -> Result<BenchRequest, Problem> {
-    serde_json::from_slice(json).map_err(|error| {
-        let code = if error.is_data() { ErrorCode::Invalid } else { ErrorCode::Malformed };
-        Problem::new(code, format!("the body is no benchmark: {error}"))
-    })
 }

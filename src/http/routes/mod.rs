@@ -7,6 +7,7 @@ mod health;
 mod jobs;
 mod log;
 mod metrics;
+mod models;
 mod openapi;
 mod page;
 mod tensors;
@@ -24,6 +25,7 @@ pub(super) fn router() -> Router<Service> {
     let routes = jobs::routes()
         .merge(tensors::routes())
         .merge(openai::routes())
+        .merge(models::routes())
         .merge(fabrics::routes())
         .merge(log::routes())
         .merge(health::routes())

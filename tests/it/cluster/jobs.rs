@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::{MODEL, Nats, audit, long_generation, machines, name_of, on, verify};
 use crate::audit::assert_export_fits_schema;
 use crate::client::{ASYNC, ended, enqueue, send, submit};
-use crate::support::{Service, decode, gemm, tensor, wait_until, with};
+use crate::support::{Service, decode, eventually, gemm, tensor, wait_until, with};
 
 #[test]
 fn every_node_gives_the_same_digest_and_a_receipt_that_any_nodes_keys_verify() {
@@ -134,4 +134,11 @@ fn a_job_can_be_polled_cancelled_and_retried_on_another_node_even_one_without_th
     let (status, problem) =
         c.post("/v1/chat/completions", with(&chat, json!({"logprobs": true})).to_string().as_bytes());
     assert!(status == 422 && problem["detail"].as_str().unwrap().contains("need the tokenizer"), "{problem}");
+
+    assert_eq!(c.post("/v1/models", br#"{"model": "late=synthetic:tiny"}"#).0, 200);
+    let late = with(&decode(4), json!({"model": "late"}));
+    let answer = eventually("the new model", || Some(submit(&a, &[], &late)).filter(|answer| answer.status == 200));
+    assert_eq!((&answer.body["fabric"], &answer.body["output"]), (&json!("c/cpu"), &first.body["output"]));
+    assert_eq!([&a, &c].map(|node| send(node, "DELETE /v1/models/late", &[], b"").status), [404, 200]);
+    wait_until("the model to go", || a.get("/v1/models/late").0 == 404);
 }

@@ -57,6 +57,8 @@ fn a_role_opens_only_its_own_routes() {
     for (target, body, holder) in [
         ("POST /v1/jobs", &*measured, OPERATOR),
         ("POST /v1/keys/rotate", "", OPERATOR),
+        ("POST /v1/models", r#"{"model": "synthetic:tiny"}"#, OPERATOR),
+        ("DELETE /v1/models/synthetic:tiny", "", OPERATOR),
         ("GET /log/envelopes/000.p/1", "", AUDITOR),
     ] {
         for token in [ALICE, OPERATOR, AUDITOR] {

@@ -6,7 +6,7 @@ export interface Answers {
   fabrics: { fabrics: Fabric[]; calibration_faults?: string[]; cluster?: Membership };
   statistics: Statistics;
   costs: { costs: Cost[] };
-  models: { data: { id: string }[] };
+  models: { data: { id: string; max_model_len: number | null }[] };
   receipts: { receipts: ReceiptSummary[]; next_cursor: string | null };
   keys: PublishedKeys;
 }

@@ -24,7 +24,7 @@ export async function chatPage({ signal }) {
   const [models, { fabrics }] = await Promise.all([get("models", signal), get("fabrics", signal)]);
   const heading = playgroundHeading("#/playground");
   if (models.data.length === 0) {
-    const advice = prose("Restart it with `joulemux serve --model HuggingFaceTB/SmolLM2-135M-Instruct`, or ");
+    const advice = [h("a", { href: "#/models" }, "Load one"), ", or "];
     const link = h("a", { href: "#/playground/tensors" }, "run a GEMM");
     return stack(heading, h("div", { class: "card" }, empty("This service has no model", advice, link, ".")));
   }

@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use joulemux_model::{Folders, Model};
+use joulemux_model::{CachedModel, Error, Folders, Model};
 use sha2::{Digest, Sha256};
 
 use super::file::{GgufFile, Value};
 use super::{Scratch, assert_refused};
+use crate::checkpoint::{TOKENS, logits};
 use crate::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub, OLD_COMMIT, UNAVAILABLE};
 
 const CACHE: &str = "hub/models--owner--name";
@@ -127,4 +128,30 @@ fn a_download_is_tried_again_resumed_and_checked() {
     let model = load(&scratch, "owner/name:Q4_K_M", Some(&cutting)).unwrap();
     assert_eq!(model.digests().weights, hex::encode(Sha256::digest(with_context(100).bytes())));
     assert!(!cutting.requests_with(&format!("range: bytes={CUT_BYTES}-")).is_empty());
+}
+
+#[test]
+fn a_file_that_cannot_fit_is_not_downloaded() {
+    let scratch = Scratch::new();
+    let folders = Folders { hub_url: Some(hub(&scratch).serve()), ..scratch.folders() };
+    let weight_bytes = scratch.load("new/m.q4_k_m.gguf").unwrap().plan().weight_bytes();
+    let load = |limit_bytes| Model::load_within("owner/name:Q4_K_M", &folders, limit_bytes, &|_| ());
+    assert!(matches!(load(weight_bytes / 2), Err(Error::TooLarge { .. })));
+    assert!(!scratch.path(CACHE).join("blobs").exists());
+    load(2 * weight_bytes).unwrap();
+}
+
+#[test]
+fn removing_one_tag_leaves_the_other_which_works_even_without_its_parts() {
+    let scratch = Scratch::new();
+    let hub = hub(&scratch);
+    load(&scratch, "owner/name:Q4_K_M", Some(&hub)).unwrap();
+    let original = load(&scratch, "owner/name:Q8_0", Some(&hub)).unwrap();
+    CachedModel::remove("owner/name:q4_k_m", &scratch.folders()).unwrap();
+    assert_refused(load(&scratch, "owner/name:Q4_K_M", None), "HF_HUB_OFFLINE");
+    assert_eq!(fs::read_dir(scratch.path(CACHE).join("blobs")).unwrap().count(), 3);
+
+    fs::remove_dir_all(scratch.path(CACHE)).unwrap();
+    let model = load(&scratch, "owner/name:Q8_0", None).unwrap();
+    assert_eq!((model.digests(), logits(&model, &TOKENS)), (original.digests(), logits(&original, &TOKENS)));
 }

@@ -1,13 +1,13 @@
 //! The engine: the owner of a data folder, its fabrics and its models.
 
+mod models;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use joulemux_fabrics::FabricKind;
-use joulemux_generation::Vocabulary;
-use joulemux_model::Progress;
 use joulemux_protocol::{
     BenchRequest, BenchResult, CostReport, CrossCheckEntry, CrossCheckVerdict, ErrorCode, FabricReport, FabricStatus,
     JobError, JobResponse, Operand, Predicate, Statistics, TensorRef,
@@ -17,21 +17,23 @@ use joulemux_scheduler::{Decision, Offer, Power, RoutingContext};
 use joulemux_storage::{FolderLock, StorageError};
 
 use crate::activity::{Activity, ActivityTracker, BackgroundThreads};
-use crate::calibration::{CalibrationQueue, Scope};
-use crate::device::{Command, DevicePool, DeviceStatus, Host};
+use crate::calibration::{self, CalibrationQueue, Scope};
+use crate::device::{Command, DevicePool, DeviceStatus, Eviction, Host, ModelMemory};
 use crate::execute::{self, ClaimedResult, ExecuteOptions, PreparedJob, SpotChecks, UnrunnableWork, UnsignedJob};
 use crate::journal::Journal;
 use crate::machine::Machine;
 use crate::models::ServedModels;
 use crate::state::StateStore;
 use crate::statistics::RunningTotals;
-use crate::{Config, EngineError, FabricDescriptor, FabricQueue, Job, ModelDescriptor};
-use crate::{bench, heap, report, startup, statements};
+use crate::{Config, EngineError, FabricDescriptor, FabricQueue, Job, ModelName};
+use crate::{bench, report, startup, statements};
 
 /// Runs jobs. Dropping it waits for its threads.
 pub struct Engine {
     machine: Arc<Machine>,
     models: Arc<ServedModels>,
+    /// Held while they are loaded, so that reloads take turns.
+    configured_models: Mutex<Vec<ModelName>>,
     are_models_placed: AtomicBool,
     calibration: Arc<CalibrationQueue>,
     spot_checks: SpotChecks,
@@ -54,6 +56,8 @@ impl Engine {
             devices: DevicePool::new(kinds),
             activity: ActivityTracker::new(Arc::clone(&host.domain)),
             budget: Mutex::new(state.get("allowance", "").unwrap_or_default()),
+            model_memory: ModelMemory::new(config.model_memory_bytes),
+            serves_models: AtomicBool::new(!config.models.is_empty()),
             totals: RunningTotals::default(),
             config,
             host,
@@ -65,8 +69,10 @@ impl Engine {
         startup::start_fabrics(&machine, &threads);
         let own = Arc::clone(&machine);
         threads.spawn("statements", move || statements::flush_periodically(&own));
+        let configured_models = ModelName::parse_list(&machine.config.models);
         Ok(Self {
-            models: Arc::new(ServedModels::new(&machine.config.models)),
+            models: Arc::new(ServedModels::new(&configured_models)),
+            configured_models: Mutex::new(configured_models),
             are_models_placed: AtomicBool::new(machine.config.models.is_empty()),
             calibration: Arc::default(),
             spot_checks: SpotChecks::start(Arc::clone(&machine)),
@@ -74,30 +80,6 @@ impl Engine {
             machine,
             _lock: lock,
         })
-    }
-
-    /// Downloads and converts the configured models as needed. Jobs can name them afterwards.
-    pub fn load_models(&self, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<(), EngineError> {
-        // Conversion would spoil the timing of the cpu fabric.
-        self.machine.devices.wait_for(DeviceStatus::is_host);
-        let _busy = self.activity();
-        self.models.load(self.machine.config.prefix_cache_bytes, progress)
-    }
-
-    /// Puts each loaded model's weights on the fabric where it would run. With
-    /// [`Config::calibrate_when_idle`], calibration starts after this.
-    pub fn place_models(&self) -> Result<(), JobError> {
-        self.wait_for_fabrics();
-        let _busy = self.activity();
-        heap::trim();
-        let placed =
-            self.model_names().iter().try_for_each(|name| execute::preload(&self.machine, self.models.get(name)?));
-        heap::trim();
-        self.are_models_placed.store(true, SeqCst);
-        if self.machine.config.calibrate_when_idle {
-            self.start_calibration(Scope::Missing);
-        }
-        placed
     }
 
     /// Returns when no fabric is still starting.
@@ -250,7 +232,7 @@ impl Engine {
         self.calibration.request(&self.machine, &self.threads, scope, move |machine| {
             for served in models.loaded() {
                 // If this fails, so will a job, and say why.
-                _ = execute::preload(machine, served);
+                _ = execute::preload(machine, &served, Eviction::Forbidden);
             }
         });
     }
@@ -263,9 +245,9 @@ impl Engine {
     /// Tests a quarantined fabric again, and gives it work if it passes.
     pub fn readmit(&self, id: &str) -> Result<(), JobError> {
         startup::readmit(&self.machine, id)?;
-        if self.machine.config.calibrate_when_idle {
-            self.start_calibration(Scope::Missing);
-        }
+        // The first model may have come while it was out of service.
+        calibration::time_what_is_unknown(&self.machine);
+        self.calibrate_if_wanted();
         Ok(())
     }
 
@@ -306,7 +288,7 @@ impl Engine {
     }
 
     fn fabric_report(&self, entry: &DeviceStatus) -> FabricReport {
-        report::fabric_report(entry, &self.machine.config, &self.calibration)
+        report::fabric_report(entry, &self.machine, &self.calibration)
     }
 
     /// How busy each admitted fabric is, by its id.
@@ -327,21 +309,6 @@ impl Engine {
     /// Totals since the start.
     pub fn statistics(&self) -> Statistics {
         self.machine.totals.read(self.machine.devices.admitted().iter().map(|device| device.load()).collect())
-    }
-
-    /// The models that it serves, loaded or not.
-    pub fn model_names(&self) -> Vec<String> {
-        self.models.names()
-    }
-
-    /// Fails if it does not serve the model, or has not loaded it yet.
-    pub fn model(&self, name: &str) -> Result<ModelDescriptor, JobError> {
-        Ok(self.models.get(name)?.descriptor())
-    }
-
-    /// Fails as [`Self::model`] does.
-    pub fn vocabulary(&self, name: &str) -> Result<Vocabulary, JobError> {
-        Ok(Vocabulary::new(Arc::clone(&self.models.get(name)?.model)))
     }
 }
 
