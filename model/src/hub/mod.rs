@@ -68,6 +68,13 @@ pub(crate) fn full_name(name: &str) -> Option<String> {
     Some(ModelId::parse(name)?.to_string())
 }
 
+/// Whether the cache has the model's repository but no longer pins the name to this commit, and the hub can be asked.
+pub(crate) fn is_unpinned(name: &str, commit: &str, folders: &Folders) -> bool {
+    let Ok((repository, Some(pin))) = Repository::new(name, folders, &|_| ()) else { return false };
+    let is_pinned = pin.commit().is_ok_and(|pinned| pinned.as_deref() == Some(commit));
+    !is_pinned && repository.client.is_some() && repository.root.join("blobs").exists()
+}
+
 impl<'a> HubSnapshot<'a> {
     /// Resolves the commit, and fetches `config.json`.
     pub(crate) fn open(name: &'a str, folders: &'a Folders, progress: &'a dyn Fn(Progress<'_>)) -> Result<Self, Error> {

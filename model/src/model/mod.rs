@@ -69,7 +69,10 @@ impl Model {
         if let Some(size) = name.strip_prefix("synthetic:") {
             return Self::synthetic(size);
         }
-        let Some(kept) = Entry::find(name, request.folders).filter(Entry::lacks_originals) else {
+        let is_unpinned = |commit: &String| hub::is_unpinned(name, commit, request.folders);
+        let stands_in =
+            |entry: &Entry| entry.lacks_originals() && !entry.record.commit.as_ref().is_some_and(is_unpinned);
+        let Some(kept) = Entry::find(name, request.folders).filter(stands_in) else {
             return Self::read_originals(request);
         };
         match Self::read_kept(request, &kept) {

@@ -157,6 +157,8 @@ fn what_an_earlier_run_left_is_checked_before_it_is_used() {
     let whole = fs::read(&blob).unwrap();
     for (left, requests) in [(whole.clone(), 1), (vec![0; 100], 2), ([&whole[..], b"more"].concat(), 2)] {
         fs::remove_file(&blob).unwrap();
+        // With its converted weights, the model would need no download.
+        fs::remove_dir_all(checkpoint.folders().converted).unwrap();
         fs::write(blob.with_extension("joulemux.incomplete"), left).unwrap();
         hub.requests.lock().unwrap().clear();
         load(&checkpoint, "owner/name", Some(&hub)).unwrap();
