@@ -1,7 +1,7 @@
 //! The config file.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -13,6 +13,9 @@ use crate::cli::logging::{Format, Level};
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::cli) struct File {
+    /// Where it was read from.
+    #[serde(skip)]
+    pub(in crate::cli) path: Option<PathBuf>,
     pub(super) data: Option<PathBuf>,
     pub(super) sysfs: Option<PathBuf>,
     pub(super) fabric: Option<String>,
@@ -20,6 +23,7 @@ pub(in crate::cli) struct File {
     pub(super) isa: Option<String>,
     pub(super) cross_check_rate: Option<f64>,
     pub(super) resident_weights_mib: Option<u32>,
+    pub(super) max_model_memory_mib: Option<NonZeroU32>,
     pub(super) log_format: Option<Format>,
     pub(super) log_level: Option<Level>,
     pub(in crate::cli) listen: Option<String>,
@@ -44,7 +48,7 @@ pub(in crate::cli) struct File {
 
 impl File {
     /// Its paths are relative to its own folder, so that they mean the same to every command.
-    pub(super) fn read(path: &Path) -> Result<Self> {
+    pub(in crate::cli) fn read(path: &Path) -> Result<Self> {
         let mut file: Self = toml::from_str(&read_text(path)?)?;
         let Self {
             data, sysfs, tokens, tls_cert, tls_key, nats_creds, nats_nkey, nats_ca, nats_cert, nats_key, ..
@@ -54,6 +58,6 @@ impl File {
             *setting = path.parent().unwrap_or(path).join(&setting);
         }
         super::limits::check_keys(&file.limits)?;
-        Ok(file)
+        Ok(Self { path: Some(path.into()), ..file })
     }
 }
