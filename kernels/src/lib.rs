@@ -24,6 +24,7 @@ mod logprobs;
 pub mod random;
 pub mod reference;
 mod refusal;
+pub mod rope;
 mod sampler;
 mod saturation;
 pub mod tables;

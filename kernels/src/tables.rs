@@ -8,7 +8,7 @@ pub const ONE: i128 = 1 << 60;
 pub const LN_2: i128 = ln_small(2 * ONE);
 /// log2(e) in Q60.
 pub const LOG2_E: i128 = ONE * ONE / LN_2;
-const PI: i128 = 0x3243_F6A8_885A_308D;
+pub(crate) const PI: i128 = 0x3243_F6A8_885A_308D;
 
 /// 1,024 intervals of Q22 values, interpolated linearly.
 pub type Table = [i32; 1025];
@@ -69,36 +69,11 @@ fn interpolate(table: &Table, x: u32, low_bits: u32) -> i32 {
     table[index] + (((table[index + 1] - table[index]) * fraction) >> low_bits)
 }
 
-/// Llama 3's stretch of RoPE: pairs of channels that turn slowly are slowed further.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RopeScaling {
-    /// What the slow pairs are slowed by, in Q32. At least 1.
-    pub factor_q32: u64,
-    /// A pair is slow if it makes at most this many turns within `original_context`, in Q32.
-    pub slow_turns_q32: u64,
-    /// From this many turns on, a pair is left as it is. Those between are blended. Above `slow_turns_q32`.
-    pub fast_turns_q32: u64,
-    /// The context that the model was first trained for.
-    pub original_context: u32,
-}
-
-impl RopeScaling {
-    fn apply(self, radians_q60: i128) -> i128 {
-        let [factor, slow, fast] = [self.factor_q32, self.slow_turns_q32, self.fast_turns_q32].map(i128::from);
-        let turns_q32 = ((i128::from(self.original_context) * radians_q60) << 32) / (2 * PI);
-        let slowed = (radians_q60 << 32) / factor;
-        slowed + (radians_q60 - slowed) * (turns_q32.clamp(slow, fast) - slow) / (fast - slow)
-    }
-}
-
-/// How far each pair of channels turns per position, where a full turn is 2^32. `theta >= 1`.
-pub fn rope_steps(theta_q60: i128, head_dim: usize, scaling: Option<RopeScaling>) -> Vec<u32> {
-    let whole = (theta_q60 >> 60).ilog2();
-    let log2_theta = i128::from(whole) * ONE + ((ln_small(theta_q60 >> whole) * LOG2_E) >> 60);
-    let head_dim = head_dim as i128;
-    let radians = (0..head_dim / 2).map(|pair| exp2(-(2 * pair * log2_theta / head_dim)));
-    let radians = radians.map(|radians| scaling.map_or(radians, |scaling| scaling.apply(radians)));
-    radians.map(|radians| (((radians << 32) + PI) / (2 * PI)) as u32).collect()
+/// The logarithm in base 2 of a positive Q60 number, in Q60.
+pub fn log2(x_q60: i128) -> i128 {
+    let whole = i128::from(x_q60.ilog2()) - 60;
+    let mantissa = if whole >= 0 { x_q60 >> whole } else { x_q60 << -whole };
+    whole * ONE + ((ln_small(mantissa) * LOG2_E) >> 60)
 }
 
 /// ln x for `1 <= x <= 2`, from the series of atanh.
@@ -124,7 +99,7 @@ fn series(x: i128) -> [i128; 28] {
     terms
 }
 
-fn exp2(x: i128) -> i128 {
+pub(crate) fn exp2(x: i128) -> i128 {
     let mantissa: i128 = series(((x & (ONE - 1)) * LN_2) >> 60).iter().sum();
     let whole = x >> 60;
     if whole >= 0 { mantissa << whole } else { mantissa >> -whole }

@@ -29,6 +29,7 @@ mod tokenizer;
 
 pub use chat::{DATE_SWITCH, Message};
 pub use config::SamplingDefaults;
+pub use convert::FloatModel;
 pub use detokenizer::Detokenizer;
 pub use digests::{Digests, SignedDigests};
 pub use error::Error;

@@ -45,11 +45,13 @@ fn each_family_gives_one_answer_on_every_fabric() {
         }
     }
 
-    // This Mistral's window is 32 tokens.
-    let job = |prompt_tokens| json!({"op": "decode", "model": "mistral", "prompt": vec![3; prompt_tokens], "max_tokens": 1, "fabric": "cpu"});
-    service.job(&job(31));
-    let (_, problem) = service.post("/v1/jobs", job(33).to_string().as_bytes());
-    assert!(problem["code"] == "context_length_exceeded" && problem.to_string().contains("32"), "{problem}");
+    // This Gemma's window is 12 tokens.
+    let job =
+        json!({"op": "decode", "model": "gemma3", "prompt": Vec::from_iter(0..20), "max_tokens": 2, "temperature": 0});
+    let expected = service.job(&with(&job, json!({"fabric": "reference"})))["output"].take();
+    for kind in &kinds {
+        assert_eq!(service.job(&with(&job, json!({"fabric": kind})))["output"], expected, "past a window on {kind}");
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ from tokenizer_folders import ADDED, WORDS, Json, write_tokenizer
 from transformers import AutoTokenizer, logging
 
 DATA = Path(__file__).parents[2] / "model/tests/data"
-FAMILIES = ["llama3", "llama3", "llama3", "mistral", "qwen2", "qwen3"]
+FAMILIES = ["llama3", "llama3", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "phi4", "gemma3"]
 DAY = datetime(2025, 3, 5)
 PIECES = [
     *WORDS,

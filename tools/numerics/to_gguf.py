@@ -2,8 +2,8 @@
 
     python tools/numerics/to_gguf.py FOLDER OUT.gguf
 
-It takes Llama, Mistral, Qwen2 and Qwen3 with a byte-level BPE tokenizer. Matrices keep their float type, and one
-tensor at a time is in memory.
+It takes a text-only model of any family that joulemux runs, if its tokenizer is a byte-level BPE. Matrices keep their
+float type, and one tensor at a time is in memory.
 """
 
 import json
@@ -17,7 +17,15 @@ import numpy as np
 
 Json = dict[str, Any]
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "smollm3": "smollm3",
+    "phi3": "phi3",
+    "gemma3_text": "gemma3",
+}
 # NumPy has no bfloat16, so its bits travel as integers.
 NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 # What first appears in a tokenizer's pre-tokenizer decides llama.cpp's name for it.
@@ -70,21 +78,53 @@ def head_size(config: Json) -> int:
 
 def rope_parameters(config: Json) -> Json:
     own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return {"rope_theta": config.get("rope_theta", 10_000.0), **own}
+    own = own.get("full_attention", own)
+    top = {name: config[name] for name in ["rope_theta", "partial_rotary_factor"] if name in config}
+    rope = {"rope_theta": 10_000.0, "rope_type": own.get("type", "default"), **top, **own}
+    original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+    return rope | {"original_max_position_embeddings": original or config["max_position_embeddings"]}
 
 
-def rope_factors(config: Json) -> np.ndarray | None:
-    """What Llama 3 slows each pair of channels by."""
+def rope_factors(config: Json) -> dict[str, np.ndarray]:
+    """The tensors that say what each pair of channels is slowed by."""
     rope = rope_parameters(config)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        sys.exit(f"RoPE scaling of type {kind} is not supported")
+    if rope["rope_type"] == "longrope":
+        return {f"rope_factors_{kind}.weight": np.asarray(rope[f"{kind}_factor"], "f4") for kind in ["long", "short"]}
+    if rope["rope_type"] != "llama3":
+        return {}
     radians = float(rope["rope_theta"]) ** -(np.arange(0, head_size(config), 2) / head_size(config))
     turns = rope["original_max_position_embeddings"] * radians / (2 * np.pi)
     kept_share = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return np.asarray(1 / (kept_share + (1 - kept_share) / rope["factor"]), np.float32)
+    return {"rope_freqs.weight": np.asarray(1 / (kept_share + (1 - kept_share) / rope["factor"]), np.float32)}
+
+
+def add_rope(out: Any, config: Json) -> None:
+    rope = rope_parameters(config)
+    kind = rope["rope_type"]
+    original_context = rope["original_max_position_embeddings"]
+    unwritten = {"attention_factor", "beta_fast", "beta_slow", "mscale", "truncate"} & set(rope)
+    if unwritten or kind not in ["default", "llama3", "linear", "yarn", "longrope"]:
+        sys.exit(f"these RoPE parameters are not supported: {rope}")
+    out.add_rope_dimension_count(int(head_size(config) * rope.get("partial_rotary_factor", 1)))
+    out.add_rope_freq_base(rope["rope_theta"])
+    if kind in ["linear", "yarn"]:
+        out.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        out.add_rope_scaling_factor(rope["factor"])
+    if kind in ["yarn", "longrope"]:
+        out.add_rope_scaling_orig_ctx_len(original_context)
+    if kind == "longrope":
+        stretch = max(rope.get("factor") or config["max_position_embeddings"] / original_context, 1)
+        out.add_rope_scaling_attn_factors(float(np.sqrt(1 + np.log(stretch) / np.log(original_context))))
+
+
+def add_windows(out: Any, config: Json) -> None:
+    if config["model_type"] == "phi3":
+        out.add_sliding_window(config.get("sliding_window") or 0)
+    if config["model_type"] == "gemma3_text":
+        local = (config.get("rope_parameters") or {}).get("sliding_attention", {})
+        out.add_sliding_window(config["sliding_window"])
+        out.add_sliding_window_pattern(config.get("sliding_window_pattern", 6))
+        out.add_rope_freq_base_swa(local.get("rope_theta", config.get("rope_local_base_freq", 10_000.0)))
 
 
 def add_config(out: Any, config: Json) -> None:
@@ -96,8 +136,8 @@ def add_config(out: Any, config: Json) -> None:
     out.add_head_count_kv(config.get("num_key_value_heads", config["num_attention_heads"]))
     out.add_key_length(head_size(config))
     out.add_value_length(head_size(config))
-    out.add_rope_dimension_count(head_size(config))
-    out.add_rope_freq_base(rope_parameters(config)["rope_theta"])
+    add_rope(out, config)
+    add_windows(out, config)
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
     out.add_vocab_size(config["vocab_size"])
 
@@ -128,8 +168,8 @@ def add_tensors(out: Any, folder: Path, config: Json) -> None:
     names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
     tensors = list_tensors(folder)
     factors = rope_factors(config)
-    if factors is not None:
-        out.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
+    for name, values in factors.items():
+        out.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     for source, tensor in tensors.items():
         dtype = tensor.dtype if len(tensor.shape) > 1 else "F32"
         size_bytes = int(np.prod(tensor.shape)) * np.dtype(NUMPY_TYPES[dtype]).itemsize
@@ -139,11 +179,13 @@ def add_tensors(out: Any, folder: Path, config: Json) -> None:
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
 
-    if factors is not None:
-        out.write_tensor_data(factors)
+    for values in factors.values():
+        out.write_tensor_data(values)
     for source, tensor in tensors.items():
         values = tensor.read() if len(tensor.shape) > 1 else tensor.read_float32()
-        if architecture == "llama" and ("q_proj" in source or "k_proj" in source):
+        if architecture == "gemma3" and source.endswith("norm.weight"):
+            values = values + 1
+        if architecture in ["llama", "smollm3"] and ("q_proj" in source or "k_proj" in source):
             # Hugging Face turns channel i of a head with i + half, and llama.cpp's Llama turns neighbours.
             values = values.reshape(-1, 2, head_size(config) // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         out.write_tensor_data(values)

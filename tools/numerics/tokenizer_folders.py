@@ -16,7 +16,7 @@ NAMES = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "mask_
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 CLASSES = {
     "bytes": ["GPT2Tokenizer", "GPT2TokenizerFast", "Qwen2Tokenizer", "GPTNeoXTokenizer", "LlamaTokenizerFast"],
-    "prepend": ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer"],
+    "prepend": ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", "GemmaTokenizer"],
     "metaspace": ["LlamaTokenizer", "LlamaTokenizerFast"],
     "unigram": [],
 }
@@ -119,7 +119,9 @@ def tokenizer_config(kind: str, ids: dict[str, int], rng: random.Random) -> Json
 
 
 def write_tokenizer(folder: Path, model_type: str, rng: random.Random) -> None:
-    kind = "bytes" if model_type.startswith("qwen") else rng.choice(list(CLASSES))
+    # These families' own classes apply even to a tokenizer that names none.
+    kinds = {"qwen2": "bytes", "qwen3": "bytes", "gemma3_text": "prepend"}
+    kind = kinds.get(model_type) or rng.choice(list(CLASSES))
     tokenizer = pipeline(kind, rng)
     ids = {"<unk>": 0, "<s>": 1, "</s>": 2}
     ids |= {token: len(tokenizer["model"]["vocab"]) + index for index, token in enumerate(ADDED)}

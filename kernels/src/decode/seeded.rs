@@ -11,7 +11,8 @@ use super::{
 };
 use crate::Refusal;
 use crate::random::random64;
-use crate::tables::{ONE, rope_steps};
+use crate::rope;
+use crate::tables::ONE;
 
 /// Which [`HeadStage`] the layers of a seeded model have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -107,7 +108,7 @@ impl WeightGenerator<'_> {
             Some(window) if layer.is_multiple_of(2) => (100, window),
             _ => (10_000, shape.context as u32),
         };
-        Attention { head_stage, rope_steps: rope_steps(theta * ONE, shape.head_dim, None), window }
+        Attention { head_stage, rope_steps: rope::steps(theta * ONE, shape.head_dim, None), window }
     }
 
     fn output_norm(&mut self, width: usize) -> Option<Norm> {

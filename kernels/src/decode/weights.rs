@@ -97,7 +97,7 @@ impl Norm {
 pub struct Attention {
     /// Before RoPE.
     pub head_stage: HeadStage,
-    /// See [`crate::tables::rope_steps`]. Steps of 0 leave the heads unturned.
+    /// See [`crate::rope::steps`]. Steps of 0 leave the heads unturned.
     pub rope_steps: Vec<u32>,
     /// How many positions a row sees, its own included. A layer without a window has the context here.
     pub window: u32,

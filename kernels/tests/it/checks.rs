@@ -2,7 +2,8 @@ use std::collections::HashSet;
 use std::f64::consts::{LN_2, PI};
 
 use joulemux_kernels::conformance::{self, Expected, first_difference};
-use joulemux_kernels::tables::{ONE, RopeScaling, gate_share, rope_steps, tables};
+use joulemux_kernels::rope::{self, Blend, Scaling};
+use joulemux_kernels::tables::{ONE, gate_share, tables};
 use joulemux_kernels::{Tensor, TensorPlan, Values};
 use sha2::{Digest, Sha256};
 
@@ -29,13 +30,31 @@ fn the_tables_have_their_committed_digest_and_follow_their_functions() {
 fn the_rope_steps_of_llama_3_follow_their_formula() {
     for (factor, head_dim) in [(8u32, 128), (32, 64)] {
         let factor_q32 = u64::from(factor) << 32;
-        let scaling =
-            RopeScaling { factor_q32, slow_turns_q32: 1 << 32, fast_turns_q32: 4 << 32, original_context: 8192 };
-        for (pair, step) in rope_steps(500_000 * ONE, head_dim, Some(scaling)).into_iter().enumerate() {
+        let blend = Blend { factor_q32, slow_turns_q32: 1 << 32, fast_turns_q32: 4 << 32, original_context: 8192 };
+        for (pair, step) in rope::steps(500_000 * ONE, head_dim, Some(&Scaling::Llama3(blend))).into_iter().enumerate()
+        {
             let turns = 500_000f64.powf(-2.0 * pair as f64 / head_dim as f64) / std::f64::consts::TAU;
             let kept = ((8192.0 * turns - 1.0) / 3.0).clamp(0.0, 1.0);
             let exact = turns * (kept + (1.0 - kept) / f64::from(factor)) * 2f64.powi(32);
             assert!((f64::from(step) - exact).abs() < 0.501, "pair {pair}: {step}, not {exact}");
+        }
+    }
+}
+
+#[test]
+fn the_rope_steps_of_yarn_follow_their_formula() {
+    for (theta, original_context, truncates) in [(1_000_000u32, 32_768, true), (10_000, 4096, false), (500, 64, true)] {
+        let blend = Blend { factor_q32: 4 << 32, slow_turns_q32: 1 << 32, fast_turns_q32: 32 << 32, original_context };
+        let steps = rope::steps(i128::from(theta) * ONE, 128, Some(&Scaling::Yarn { blend, truncates }));
+        let theta = f64::from(theta);
+        let pair_with = |turns: f64| 64.0 * (f64::from(original_context) / (turns * std::f64::consts::TAU)).log(theta);
+        let first = if truncates { pair_with(32.0).floor() } else { pair_with(32.0) }.max(0.0);
+        let last = if truncates { pair_with(1.0).ceil() } else { pair_with(1.0) };
+        for (pair, step) in (0..).zip(steps) {
+            let turns = theta.powf(-f64::from(pair) / 64.0) / std::f64::consts::TAU;
+            let slowed = ((f64::from(pair) - first) / (last - first)).clamp(0.0, 1.0);
+            let exact = turns * (1.0 - slowed + slowed / 4.0) * 2f64.powi(32);
+            assert!((f64::from(step) - exact).abs() < 0.7, "pair {pair}: {step}, not {exact}");
         }
     }
 }

@@ -1,117 +1,180 @@
-//! Which family a model belongs to, and the settings that would make its answers wrong.
+//! The families of models. Each is described by how it differs from Llama.
 
-use serde_json::Value;
+use joulemux_kernels::decode::Gate;
 
-use crate::Error;
-use crate::shards::{INDEX_FILE, SINGLE_FILE};
-
-/// The architectures that the decode step can run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Family {
-    Llama,
-    /// Llama with a sliding window, unless that is turned off.
-    Mistral,
-    /// Llama with biases on its queries, keys and values. Qwen2.5 is of this type too.
-    Qwen2,
-    /// Llama with a norm on each query and key head.
-    Qwen3,
+/// An architecture that the decode step can run.
+pub(crate) struct Family {
+    pub(crate) model_type: &'static str,
+    /// The `model_type` of a checkpoint that also sees images, and has this model in its `text_config`.
+    pub(super) multimodal_type: Option<&'static str>,
+    /// `general.architecture` in a GGUF file.
+    pub(super) gguf_architecture: &'static str,
+    /// What transformers assumes of the settings that `config.json` leaves out.
+    pub(super) defaults: &'static str,
+    pub(crate) heads: Heads,
+    pub(crate) gate: Gate,
+    pub(super) windows: Windows,
+    pub(super) rope: RopeUse,
+    /// Queries, keys and values are one tensor, and so are gate and up.
+    pub(crate) fuses_projections: bool,
+    /// Each block has a norm after it too.
+    pub(crate) has_output_norms: bool,
+    /// Safetensors hold each norm's gain less 1.
+    pub(crate) offsets_gains: bool,
+    /// The embedding is multiplied by the root of the hidden size.
+    pub(crate) scales_embedding: bool,
+    /// Scores are divided by the root of `query_pre_attn_scalar`, and not of the head size.
+    pub(super) has_query_scalar: bool,
+    /// In a GGUF file, RoPE turns neighbouring channels together, and not those that are half a head apart.
+    pub(crate) gguf_pairs_neighbours: bool,
+    pub(crate) tokenizer: TokenizerChoice,
 }
 
-const FAMILIES: [(&str, Family); 4] =
-    [("llama", Family::Llama), ("mistral", Family::Mistral), ("qwen2", Family::Qwen2), ("qwen3", Family::Qwen3)];
-/// What transformers assumes of Mistral and Qwen when `sliding_window` is left out.
-const DEFAULT_WINDOW: u64 = 4096;
-
-impl Family {
-    /// Refuses by name whatever the decode step does not have.
-    pub(super) fn of(config: &Value) -> Result<Self, Error> {
-        let Some(&(_, family)) = FAMILIES.iter().find(|(name, _)| config["model_type"] == *name) else {
-            let model_type = &config["model_type"];
-            let known = FAMILIES.map(|(name, _)| name).join(", ");
-            return Err(Error::Unsupported(format!(
-                "the model's model_type is {model_type}, and only these are supported: {known}"
-            )));
-        };
-        check_head(config)?;
-        check_unquantised(config)?;
-        let only: [(&str, Value); 6] = [
-            ("hidden_act", "silu".into()),
-            ("attention_bias", (family == Self::Qwen2).into()),
-            ("mlp_bias", false.into()),
-            ("rope_interleaved", false.into()),
-            ("use_mrope", false.into()),
-            ("dual_chunk_attention_config", Value::Null),
-        ];
-        match only.into_iter().find(|(name, supported)| !config[name].is_null() && config[name] != *supported) {
-            Some((name, supported)) => Err(unsupported(name, &config[name], &supported.to_string())),
-            None => Ok(family),
-        }
-    }
-
-    /// How many positions a token sees, if some layer does not see them all.
-    pub(super) fn sliding_window(self, config: &Value) -> Result<Option<u64>, Error> {
-        let slides = match self {
-            Self::Llama => config.get("sliding_window").is_some(),
-            Self::Mistral => true,
-            Self::Qwen2 | Self::Qwen3 => config["use_sliding_window"] == true,
-        };
-        if !slides {
-            return Ok(None);
-        }
-        match config.get("sliding_window") {
-            None => Ok(Some(DEFAULT_WINDOW)),
-            Some(Value::Null) => Ok(None),
-            Some(value) => match value.as_u64() {
-                Some(window @ 1..) => Ok(Some(window)),
-                _ => Err(unsupported("sliding_window", value, "a count of tokens")),
-            },
-        }
-    }
+/// What happens to the heads before RoPE.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Heads {
+    Plain,
+    /// On queries, keys and values.
+    Biases,
+    /// On each query and key head.
+    Norms,
 }
 
-/// The settings that transformers honours in every family, and that change what a layer is or sees.
-pub(super) fn check_layers(config: &Value) -> Result<(), Error> {
-    // Transformers takes even `null` for "not causal".
-    if let Some(value) = config.get("is_causal").filter(|&value| value != true) {
-        return Err(unsupported("is_causal", value, "true"));
-    }
-    let is_set = |name: &&str| !config[name].is_null() && config[name] != Value::Object(Default::default());
-    if let Some(name) = ["attention_chunk_size", "per_layer_config"].into_iter().find(is_set) {
-        return Err(unsupported(name, &config[name], "null"));
-    }
-    if let Some(file) = config["transformers_weights"].as_str().filter(|file| ![SINGLE_FILE, INDEX_FILE].contains(file))
-    {
-        return Err(unsupported("transformers_weights", &file.into(), SINGLE_FILE));
-    }
-    let mut layer_types = config["layer_types"].as_array().into_iter().flatten();
-    match layer_types.find(|&kind| kind != "full_attention" && kind != "sliding_attention") {
-        Some(kind) => Err(unsupported("layer type", kind, "full_attention or sliding_attention")),
-        None => Ok(()),
-    }
+/// Which layers see only `sliding_window` positions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Windows {
+    /// The family has no rule for a window, so one that is set becomes the context. Within it, all rules agree.
+    Undefined,
+    EveryLayer,
+    /// With `use_sliding_window`, those of `layer_types`, or else those from `max_window_layers` on.
+    LaterLayers,
+    /// Those of `layer_types`, or else with `use_sliding_window` those without RoPE.
+    LayersWithoutRope,
+    /// Those of `layer_types`, or else all but the last of every `sliding_window_pattern`.
+    Pattern,
 }
 
-pub(super) fn unsupported(name: &str, value: &Value, supported: &str) -> Error {
-    Error::Unsupported(format!("the model's {name} is {value}, and only {supported} is supported"))
+/// Where RoPE applies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RopeUse {
+    Everywhere,
+    /// Not in the layers that `no_rope_layers` marks with 0.
+    SomeLayers,
+    /// To the first `partial_rotary_factor` of each head. The only scaling is LongRoPE.
+    PartOfHead,
+    /// Everywhere, but sliding layers have parameters of their own.
+    ByLayerType,
 }
 
-/// Classifiers and embedding models have the `model_type` of the generator that they were made from.
-fn check_head(config: &Value) -> Result<(), Error> {
-    let generates = |name: &Value| name.as_str().is_some_and(|name| name.ends_with("ForCausalLM"));
-    match config["architectures"].as_array().map(Vec::as_slice) {
-        Some(names @ [first, ..]) if !names.iter().any(generates) => {
-            Err(unsupported("architecture", first, "one that ends in ForCausalLM"))
-        }
-        _ => Ok(()),
-    }
+/// Which tokenizer class transformers takes.
+#[derive(Clone, Copy)]
+pub(crate) enum TokenizerChoice {
+    /// The one that the model names, or else this.
+    Declared { otherwise: &'static str },
+    /// This one, because the family's models often name a wrong one.
+    Corrected(&'static str),
 }
 
-fn check_unquantised(config: &Value) -> Result<(), Error> {
-    let Some(key) = ["quantization_config", "quantization"].into_iter().find(|key| !config[key].is_null()) else {
-        return Ok(());
-    };
-    let method = config[key]["quant_method"].as_str().map(|method| format!(" with {method}")).unwrap_or_default();
-    Err(Error::Unsupported(format!(
-        "the model is already quantised{method} ({key} in config.json); \
-         use the BF16, F16 or F32 model that it was made from"
-    )))
-}
+const LLAMA: Family = Family {
+    model_type: "llama",
+    multimodal_type: None,
+    gguf_architecture: "llama",
+    defaults: "{}",
+    heads: Heads::Plain,
+    gate: Gate::Silu,
+    windows: Windows::Undefined,
+    rope: RopeUse::Everywhere,
+    fuses_projections: false,
+    has_output_norms: false,
+    offsets_gains: false,
+    scales_embedding: false,
+    has_query_scalar: false,
+    gguf_pairs_neighbours: true,
+    tokenizer: TokenizerChoice::Declared { otherwise: "TokenizersBackend" },
+};
+
+/// Its GGUF files are Llama's.
+const MISTRAL: Family = Family {
+    model_type: "mistral",
+    defaults: r#"{"sliding_window": 4096}"#,
+    windows: Windows::EveryLayer,
+    tokenizer: TokenizerChoice::Corrected("TokenizersBackend"),
+    ..LLAMA
+};
+
+/// Also Qwen2.5.
+const QWEN2: Family = Family {
+    model_type: "qwen2",
+    gguf_architecture: "qwen2",
+    defaults: r#"{"sliding_window": 4096, "max_window_layers": 28}"#,
+    heads: Heads::Biases,
+    windows: Windows::LaterLayers,
+    gguf_pairs_neighbours: false,
+    tokenizer: TokenizerChoice::Corrected("Qwen2Tokenizer"),
+    ..LLAMA
+};
+
+const QWEN3: Family = Family {
+    model_type: "qwen3",
+    gguf_architecture: "qwen3",
+    defaults: r#"{"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}"#,
+    heads: Heads::Norms,
+    tokenizer: TokenizerChoice::Declared { otherwise: "Qwen2Tokenizer" },
+    ..QWEN2
+};
+
+const SMOLLM3: Family = Family {
+    model_type: "smollm3",
+    gguf_architecture: "smollm3",
+    defaults: r#"{
+        "num_hidden_layers": 36, "hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "vocab_size": 128256, "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": true, "rope_theta": 2e6, "no_rope_layer_interval": 4
+    }"#,
+    windows: Windows::LayersWithoutRope,
+    rope: RopeUse::SomeLayers,
+    ..LLAMA
+};
+
+/// Also Phi-4 and Phi-4-mini.
+const PHI3: Family = Family {
+    model_type: "phi3",
+    gguf_architecture: "phi3",
+    defaults: r#"{
+        "num_hidden_layers": 32, "hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32,
+        "vocab_size": 32064, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5
+    }"#,
+    windows: Windows::EveryLayer,
+    rope: RopeUse::PartOfHead,
+    fuses_projections: true,
+    gguf_pairs_neighbours: false,
+    tokenizer: TokenizerChoice::Corrected("TokenizersBackend"),
+    ..LLAMA
+};
+
+const GEMMA3: Family = Family {
+    model_type: "gemma3_text",
+    multimodal_type: Some("gemma3"),
+    gguf_architecture: "gemma3",
+    defaults: r#"{
+        "num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8,
+        "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 262208, "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4, "sliding_window": 4096, "sliding_window_pattern": 6
+    }"#,
+    heads: Heads::Norms,
+    gate: Gate::Gelu,
+    windows: Windows::Pattern,
+    rope: RopeUse::ByLayerType,
+    fuses_projections: false,
+    has_output_norms: true,
+    offsets_gains: true,
+    scales_embedding: true,
+    has_query_scalar: true,
+    gguf_pairs_neighbours: false,
+    tokenizer: TokenizerChoice::Declared { otherwise: "GemmaTokenizer" },
+};
+
+/// Of those with the same GGUF architecture, the first describes its files.
+pub(super) static FAMILIES: [Family; 7] = [LLAMA, MISTRAL, QWEN2, QWEN3, SMOLLM3, PHI3, GEMMA3];

@@ -1,25 +1,38 @@
 //! Reads a model's settings from a GGUF file's metadata, and refuses by name whatever would make the answers wrong.
 
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+
 use joulemux_kernels::decode::Shape;
-use joulemux_kernels::tables::{ONE, rope_steps};
+use joulemux_kernels::rope::{Blend, Scaling};
+use joulemux_kernels::tables::ONE;
 
 use super::decimal::scaled_text;
-use super::family::unsupported;
+use super::family::{FAMILIES, RopeUse, Windows};
 use super::generation::GenerationJson;
-use super::{EPSILON_RANGE, Family, MAX_CONTEXT, ModelConfig, SamplingDefaults};
+use super::layers::all_but_every;
+use super::rope::{AMPLITUDE_RANGE, FACTOR_RANGE, ONE_Q32, Rope, THETA_RANGE, yarn_amplitude};
+use super::settings::unsupported;
+use super::{EPSILON_RANGE, Family, Heads, LayerPattern, MAX_CONTEXT, ModelConfig, SamplingDefaults};
 use crate::Error;
 use crate::gguf::{Header, Metadata};
 
-/// Mistral's files name `llama`.
-const ARCHITECTURES: [(&str, Family); 3] =
-    [("llama", Family::Llama), ("qwen2", Family::Qwen2), ("qwen3", Family::Qwen3)];
+/// What the files do not hold, and llama.cpp assumes: SmolLM3's layers without RoPE, and Gemma 3's without a window.
+const NO_ROPE_PERIOD: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+const FULL_ATTENTION_PERIOD: NonZeroUsize = NonZeroUsize::new(6).unwrap();
+/// Gemma 3 27B is known by its layers. It alone divides its scores by the hidden size's share of a head.
+const LAYERS_OF_GEMMA_27B: usize = 62;
 /// Settings of an architecture that the decode step lacks, with the value that turns each off.
-const ABSENT_FEATURES: [(&str, &str); 5] = [
+const ABSENT_FEATURES: [(&str, &str); 9] = [
     ("pooling_type", "0"),
     ("attention.scale", "0"),
     ("attention.clamp_kqv", "0"),
     ("attention.max_alibi_bias", "0"),
-    ("rope.scaling.attn_factor", "1"),
+    ("attn_logit_softcapping", "0"),
+    ("final_logit_softcapping", "0"),
+    ("rope.scaling.yarn_attn_factor", "1"),
+    ("rope.scaling.yarn_ext_factor", "1"),
+    ("rope.scaling.yarn_log_multiplier", "0"),
 ];
 /// llama.cpp's samplers that ours lacks, likewise.
 const UNAPPLIED: [(&str, &str); 4] =
@@ -36,22 +49,23 @@ impl ModelConfig {
     pub(crate) fn from_gguf(header: &Header) -> Result<Self, Error> {
         let (family, settings) = ArchitectureKeys::find(&header.metadata)?;
         settings.refuse_absent_features()?;
-        settings.refuse_rope_scaling()?;
-        let shape = settings.shape(family)?;
+        let mut shape = settings.shape(family)?;
+        let layers = settings.layer_pattern(family, &shape)?.resolve(&mut shape);
         let epsilon_key = settings.key("attention.layer_norm_rms_epsilon");
         let epsilon = header.metadata.require(&epsilon_key, Metadata::decimal)?;
         let epsilon = |width: usize| scaled_text(&epsilon_key, &epsilon, (width as i128) << 48, EPSILON_RANGE);
-        let theta_key = settings.key("rope.freq_base");
-        let theta = header.metadata.decimal(&theta_key)?;
-        let theta_q60 = scaled_text(&theta_key, theta.as_deref().unwrap_or("10000"), ONE, ONE..=ONE << 40)?;
+        let is_gemma_27b = family.has_query_scalar && shape.layers == LAYERS_OF_GEMMA_27B;
         Ok(Self {
             family,
+            is_multimodal: false,
             shape,
             // A file has a head of its own only if it has that tensor.
             tied_head: true,
-            rope_steps: rope_steps(theta_q60, shape.head_dim, None),
+            layers,
+            has_long_rope_tensors: family.rope == RopeUse::PartOfHead,
+            score_divisor: if is_gemma_27b { (shape.hidden / shape.heads).max(1) } else { shape.head_dim },
             norm_epsilon: epsilon(shape.hidden)? as u64,
-            head_norm_epsilon: if family == Family::Qwen3 { epsilon(shape.head_dim)? as u64 } else { 0 },
+            head_norm_epsilon: if family.heads == Heads::Norms { epsilon(shape.head_dim)? as u64 } else { 0 },
             end_tokens: Vec::new(),
             tokenizer_class: None,
             digest: header.digest.clone(),
@@ -60,7 +74,7 @@ impl ModelConfig {
 }
 
 impl<'a> ArchitectureKeys<'a> {
-    fn find(metadata: &'a Metadata) -> Result<(Family, Self), Error> {
+    fn find(metadata: &'a Metadata) -> Result<(&'static Family, Self), Error> {
         match metadata.text("general.type")? {
             None | Some("model") => {}
             Some("adapter") => {
@@ -70,8 +84,10 @@ impl<'a> ArchitectureKeys<'a> {
             Some(other) => return Err(unsupported("general.type", &other.into(), "model")),
         }
         let architecture = metadata.require("general.architecture", Metadata::text)?;
-        let Some((_, family)) = ARCHITECTURES.into_iter().find(|(name, _)| *name == architecture) else {
-            let known = ARCHITECTURES.map(|(name, _)| name).join(", ");
+        let Some(family) = FAMILIES.iter().find(|family| family.gguf_architecture == architecture) else {
+            let mut known = Vec::from_iter(FAMILIES.iter().map(|family| family.gguf_architecture));
+            known.dedup();
+            let known = known.join(", ");
             return Err(Error::Unsupported(format!(
                 "the model's general.architecture is {architecture:?}, and only these are supported: {known}"
             )));
@@ -89,6 +105,12 @@ impl<'a> ArchitectureKeys<'a> {
 
     fn required_count(&self, name: &str) -> Result<usize, Error> {
         self.metadata.require(&self.key(name), Metadata::count)
+    }
+
+    /// The setting times `scale`, rounded down, which must lie in `range`.
+    fn scaled(&self, name: &str, scale: i128, range: RangeInclusive<i128>) -> Result<Option<i128>, Error> {
+        let key = self.key(name);
+        self.metadata.decimal(&key)?.map(|number| scaled_text(&key, &number, scale, range)).transpose()
     }
 
     /// Refuses a number that is set, and is none of `supported`.
@@ -116,25 +138,108 @@ impl<'a> ArchitectureKeys<'a> {
         ABSENT_FEATURES.into_iter().try_for_each(|(name, off)| self.allow_only(name, &[off]))
     }
 
-    /// Llama 3's scaling is no setting, but a tensor.
-    fn refuse_rope_scaling(&self) -> Result<(), Error> {
-        let key = self.key("rope.scaling.type");
-        match self.metadata.text(&key)? {
-            Some("none") => Ok(()),
-            // A factor with no type is linear, and one of 0 is none.
-            None | Some("linear") => {
-                self.allow_only("rope.scaling.factor", &["1", "0"])?;
-                self.allow_only("rope.scale_linear", &["1", "0"])
+    fn layer_pattern(&self, family: &Family, shape: &Shape) -> Result<LayerPattern, Error> {
+        let window = self.count("attention.sliding_window")?.filter(|&window| window > 0);
+        let sliding = match family.windows {
+            Windows::EveryLayer => Some(vec![true; shape.layers]),
+            Windows::Pattern if window.is_some() => {
+                // A period of 0 leaves no layer that sees everything.
+                let period = self.count("attention.sliding_window_pattern")?;
+                let period = period.map_or(Some(FULL_ATTENTION_PERIOD), NonZeroUsize::new);
+                Some(all_but_every(period.unwrap_or(NonZeroUsize::MAX), shape.layers))
             }
-            Some(other) => Err(unsupported(&key, &other.into(), "none")),
-        }
+            // The files of the others do not say which layers slide.
+            _ => None,
+        };
+        let turning = match family.rope {
+            RopeUse::SomeLayers => all_but_every(NO_ROPE_PERIOD, shape.layers),
+            _ => vec![true; shape.layers],
+        };
+        let rope = self.rope(family, shape)?;
+        let sliding_rope = match family.rope {
+            RopeUse::ByLayerType => Rope::new(self.theta_q60("rope.freq_base_swa")?, shape.head_dim, None),
+            _ => rope.clone(),
+        };
+        Ok(LayerPattern { turning, sliding, window, ropes: [rope, sliding_rope] })
     }
 
-    fn shape(&self, family: Family) -> Result<Shape, Error> {
+    fn theta_q60(&self, name: &str) -> Result<i128, Error> {
+        Ok(self.scaled(name, ONE, THETA_RANGE)?.unwrap_or(10_000 * ONE))
+    }
+
+    /// The factors of Llama 3 and of LongRoPE are no settings, but tensors.
+    fn rope(&self, family: &Family, shape: &Shape) -> Result<Rope, Error> {
+        if family.rope == RopeUse::ByLayerType {
+            // Some converters have other keys for the two thetas, and the usual default would be wrong.
+            self.metadata.require(&self.key("rope.freq_base"), Metadata::decimal)?;
+        }
+        let theta_q60 = self.theta_q60("rope.freq_base")?;
+        let original_context = self.scaled("rope.scaling.original_context_length", 1, 1..=1 << 30)?;
+        let original_context = original_context.map_or(shape.context, |context| context as usize);
+        let channels = self.turned_channels(family, shape.head_dim)?;
+        let scaling = self.rope_scaling(channels, original_context)?;
+        let mut rope = Rope::new(theta_q60, channels, scaling.as_ref());
+        if let Some(Scaling::Yarn { blend, .. }) = scaling {
+            rope.amplitude_q60 = yarn_amplitude(blend.factor_q32.into(), ONE_Q32);
+        }
+        if family.rope == RopeUse::PartOfHead && scaling.is_none() {
+            rope.amplitude_q60 = self.scaled("rope.scaling.attn_factor", ONE, AMPLITUDE_RANGE)?.unwrap_or(ONE);
+            rope.context = original_context;
+        } else {
+            self.allow_only("rope.scaling.attn_factor", &["1"])?;
+        }
+        Ok(rope)
+    }
+
+    fn turned_channels(&self, family: &Family, head_dim: usize) -> Result<usize, Error> {
+        const NAME: &str = "rope.dimension_count";
+        let channels = self.count(NAME)?.unwrap_or(head_dim);
+        if family.rope != RopeUse::PartOfHead {
+            self.allow_only(NAME, &[&head_dim.to_string()])?;
+        } else if !(2..=head_dim).contains(&channels) || !channels.is_multiple_of(2) {
+            return Err(unsupported(
+                &self.key(NAME),
+                &channels.into(),
+                &format!("an even number from 2 to {head_dim}"),
+            ));
+        }
+        Ok(channels)
+    }
+
+    fn rope_scaling(&self, channels: usize, original_context: usize) -> Result<Option<Scaling>, Error> {
+        let type_key = self.key("rope.scaling.type");
+        // A factor with no type is linear.
+        let kind = self.metadata.text(&type_key)?.unwrap_or("linear");
+        match kind {
+            "none" => return Ok(None),
+            "linear" | "yarn" => {}
+            other => return Err(unsupported(&type_key, &other.into(), "none, linear or yarn")),
+        }
+        let has_newer_name = self.metadata.decimal(&self.key("rope.scaling.factor"))?.is_some();
+        let name = if has_newer_name { "rope.scaling.factor" } else { "rope.scale_linear" };
+        if matches!(self.metadata.decimal(&self.key(name))?.as_deref(), None | Some("0" | "1")) {
+            return Ok(None);
+        }
+        // A larger factor would take YaRN's amplitude out of range.
+        let most_q32 = if kind == "yarn" { ONE_Q32 << 14 } else { *FACTOR_RANGE.end() };
+        let factor_q32 = self.scaled(name, ONE_Q32, ONE_Q32..=most_q32)?.unwrap_or(ONE_Q32) as u64;
+        if kind == "linear" {
+            return Ok(Some(Scaling::Factors(vec![factor_q32; channels / 2])));
+        }
+        let slow_turns_q32 = self.scaled("rope.scaling.yarn_beta_slow", ONE_Q32, 1..=31 * ONE_Q32)?.unwrap_or(ONE_Q32);
+        let fast_turns_q32 = self.scaled("rope.scaling.yarn_beta_fast", ONE_Q32, slow_turns_q32 + 1..=ONE_Q32 << 30)?;
+        let blend = Blend {
+            factor_q32,
+            slow_turns_q32: slow_turns_q32 as u64,
+            fast_turns_q32: fast_turns_q32.unwrap_or(32 * ONE_Q32) as u64,
+            original_context: original_context as u32,
+        };
+        Ok(Some(Scaling::Yarn { blend, truncates: true }))
+    }
+
+    fn shape(&self, family: &Family) -> Result<Shape, Error> {
         let hidden = self.required_count("embedding_length")?;
         let heads = self.required_count("attention.head_count")?;
-        // Within one window, sliding attention is full attention. So the window becomes the context.
-        let window = self.count("attention.sliding_window")?.filter(|&window| window > 0).unwrap_or(usize::MAX);
         let tokens = self.metadata.texts("tokenizer.ggml.tokens")?;
         let no_tokenizer = || Error::Unsupported("the model's file has no tokenizer (tokenizer.ggml.tokens)".into());
         let shape = Shape {
@@ -145,13 +250,11 @@ impl<'a> ArchitectureKeys<'a> {
             kv_heads: self.count("attention.head_count_kv")?.unwrap_or(heads),
             head_dim: self.count("attention.key_length")?.unwrap_or(hidden / heads.max(1)),
             vocabulary: tokens.ok_or_else(no_tokenizer)?.len(),
-            context: self.required_count("context_length")?.min(window).min(MAX_CONTEXT as usize),
-            wide_keys: family == Family::Qwen2,
+            context: self.required_count("context_length")?.min(MAX_CONTEXT),
+            wide_keys: family.heads == Heads::Biases,
         };
         shape.check()?;
-        for name in ["attention.value_length", "rope.dimension_count"] {
-            self.allow_only(name, &[&shape.head_dim.to_string()])?;
-        }
+        self.allow_only("attention.value_length", &[&shape.head_dim.to_string()])?;
         Ok(shape)
     }
 }

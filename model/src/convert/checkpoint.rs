@@ -86,6 +86,15 @@ impl ModelCheckpoint {
         self.tensors.contains_key(name)
     }
 
+    /// The tensors whose names start with one of these count as used.
+    pub(super) fn pass_over(&self, prefixes: &[&str]) {
+        for (name, tensor) in &self.tensors {
+            if prefixes.iter().any(|prefix| name.starts_with(prefix)) {
+                tensor.is_used.store(true, Ordering::Relaxed);
+            }
+        }
+    }
+
     /// Whether two tensors have the same type, shape and bytes. Both then count as used.
     pub(super) fn is_copy(&self, name: &str, other_name: &str) -> Result<bool, Error> {
         let (shard, FileTensor { tensor_type, shape, span }) = self.find(name)?;

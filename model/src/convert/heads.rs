@@ -1,65 +1,54 @@
-//! Converts the biases of Qwen2, the head norms of Qwen3 and the RoPE factors of Llama 3.
+//! Converts what comes between the projection to heads and the scores: biases, head norms and constant factors.
 
 use joulemux_kernels::decode::HeadStage;
 use joulemux_kernels::fixed::{bit_length, round_shift};
-use joulemux_kernels::tables::{LOG2_E, ONE};
+use joulemux_kernels::tables::LOG2_E;
 
-use super::checkpoint::ModelCheckpoint;
-use super::layout::{LayerTensor, Layout};
+use super::layout::LayerTensor;
 use super::quantize;
+use super::source::Source;
 use crate::Error;
-use crate::config::{Family, ModelConfig};
+use crate::config::{Heads, ModelConfig};
 
-/// What each pair of channels is slowed by, in a GGUF file.
-const ROPE_FACTORS: &str = "rope_freqs.weight";
-
-/// `log2(e) / sqrt(head_dim)` in Q60. The queries absorb it, so that scores are in base 2.
-pub(super) fn score_factor(head_dim: usize) -> i128 {
-    // The largest head size, 256, would overflow in Q120.
-    let root_q60 = (head_dim as u128).checked_mul(1 << 120).map_or(16 << 60, u128::isqrt);
-    (((LOG2_E as u128) << 60) / root_q60) as i128
+/// What each channel of a query absorbs, in Q60: the scores' divisor, `log2(e)` so that scores are in base 2, and in the
+/// channels that turn, RoPE's amplitude for both the query and the key.
+pub(super) fn query_factors(config: &ModelConfig, layer: usize) -> Vec<i128> {
+    let divisor = config.score_divisor as u128;
+    // From 256 on, it would overflow in Q120.
+    let root_q60 = divisor.checked_mul(1 << 120).map_or_else(|| (divisor << 100).isqrt() << 10, u128::isqrt);
+    let still_q60 = (((LOG2_E as u128) << 60) / root_q60) as i128;
+    let rope = &config.layers[layer].rope;
+    let turned_q60 = (still_q60 * ((rope.amplitude_q60 * rope.amplitude_q60) >> 60)) >> 60;
+    let head_dim = config.shape.head_dim;
+    let factor = |channel: usize| if channel % (head_dim / 2) < rope.steps.len() { turned_q60 } else { still_q60 };
+    (0..head_dim).map(factor).collect()
 }
 
-pub(super) fn stage(checkpoint: &ModelCheckpoint, config: &ModelConfig, layer: usize) -> Result<HeadStage, Error> {
-    let shape = &config.shape;
-    let layout = checkpoint.layout;
-    let score_factor = score_factor(config.shape.head_dim);
-    let read = |name: String, width: usize, factor_q60: i128| {
-        let values = checkpoint.read_vector(&name, width)?;
-        Ok::<Vec<i64>, Error>(values.into_iter().map(|value| ((i128::from(value) * factor_q60) >> 60) as i64).collect())
+pub(super) fn stage(source: &Source<'_>, layer: usize) -> Result<HeadStage, Error> {
+    let config = source.config;
+    let factors_q60 = query_factors(config, layer);
+    let absorb = |values: Vec<i64>| -> Vec<i64> {
+        let scale = |(value, factor_q60): (i64, &i128)| ((i128::from(value) * factor_q60) >> 60) as i64;
+        values.into_iter().zip(factors_q60.iter().cycle()).map(scale).collect()
     };
-    Ok(match config.family {
-        Family::Llama | Family::Mistral => HeadStage::Plain,
-        Family::Qwen2 => {
+    Ok(match config.family.heads {
+        Heads::Plain => HeadStage::Plain,
+        Heads::Biases => {
             let biases_q32 = [
-                read(layout.bias(layer, LayerTensor::Query), shape.query_width(), score_factor)?,
-                read(layout.bias(layer, LayerTensor::Key), shape.kv_width(), ONE)?,
-                read(layout.bias(layer, LayerTensor::Value), shape.kv_width(), ONE)?,
+                absorb(source.biases(layer, LayerTensor::Query)?),
+                source.biases(layer, LayerTensor::Key)?,
+                source.biases(layer, LayerTensor::Value)?,
             ];
             HeadStage::Biases(biases_q32.into_iter().flatten().map(|bias| round_shift(bias, 16) as i32).collect())
         }
-        Family::Qwen3 => {
-            let mut query = read(layout.weight(layer, LayerTensor::QueryNorm), shape.head_dim, score_factor)?;
-            let mut key = read(layout.weight(layer, LayerTensor::KeyNorm), shape.head_dim, ONE)?;
+        Heads::Norms => {
+            let mut query = absorb(source.gain(layer, LayerTensor::QueryNorm)?);
+            let mut key = source.gain(layer, LayerTensor::KeyNorm)?;
             balance(&mut query, &mut key);
             let norm = |gain| quantize::norm(gain, config.head_norm_epsilon);
             HeadStage::Norms { query: norm(&query), key: norm(&key) }
         }
     })
-}
-
-/// The config's steps, over the checkpoint's own factors if it has them.
-pub(super) fn rope_steps(checkpoint: &ModelCheckpoint, config: &ModelConfig) -> Result<Vec<u32>, Error> {
-    if !(checkpoint.layout == Layout::Gguf && config.family == Family::Llama && checkpoint.has(ROPE_FACTORS)) {
-        return Ok(config.rope_steps.clone());
-    }
-    let factors_q32 = checkpoint.read_vector(ROPE_FACTORS, config.rope_steps.len())?;
-    // A step is at most a sixth of a turn, so twice that still fits.
-    if factors_q32.iter().any(|&factor_q32| factor_q32 < 1 << 31) {
-        return Err(Error::Unsupported(format!("the tensor {ROPE_FACTORS} holds a factor below 0.5")));
-    }
-    let slow = |(&step, factor_q32): (&u32, i64)| (((i64::from(step) << 32) + factor_q32 / 2) / factor_q32) as u32;
-    Ok(config.rope_steps.iter().zip(factors_q32).map(slow).collect())
 }
 
 /// Moves powers of two between the gains of queries and keys until they are alike, which changes no

@@ -7,10 +7,11 @@ use joulemux_kernels::decode::{Scale, WeightFormat};
 use joulemux_kernels::tables::{LN_2, LOG2_E, ONE};
 
 use super::checkpoint::ModelCheckpoint;
-use super::layout::{LayerTensor, Layout};
-use super::{heads, quantize};
+use super::layout::LayerTensor;
+use super::source::{Source, SourceMatrix};
+use super::{constants, heads, quantize};
 use crate::Error;
-use crate::config::{Family, ModelConfig};
+use crate::config::Heads;
 use crate::digests::LoaderVersion;
 use crate::tensor::TensorType;
 
@@ -18,39 +19,27 @@ use crate::tensor::TensorType;
 /// a whole number of blocks tall.
 pub(super) const BLOCK_ROWS: usize = 16;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct SourceTensor {
-    name: String,
-    height: usize,
-    tensor_type: TensorType,
-    /// A constant that its scales absorb.
-    factor_q60: i128,
-    /// The head size, if RoPE turns neighbouring channels together. In a plan they are half a head apart.
-    paired_head_dim: Option<usize>,
+    matrix: SourceMatrix,
+    /// Constants that the scales of its rows absorb, in turn.
+    factors_q60: Vec<i128>,
 }
 
 impl SourceTensor {
-    /// Checks its name, shape and type.
-    fn find(checkpoint: &ModelCheckpoint, name: String, shape: [usize; 2]) -> Result<Self, Error> {
-        let tensor_type = checkpoint.check(&name, &shape)?.clone();
-        Ok(Self { name, height: shape[0], tensor_type, factor_q60: ONE, paired_head_dim: None })
+    fn new(matrix: SourceMatrix, factor_q60: i128) -> Self {
+        Self { matrix, factors_q60: vec![factor_q60] }
+    }
+
+    fn height(&self) -> usize {
+        self.matrix.rows.len()
     }
 
     fn format(&self) -> WeightFormat {
-        match self.tensor_type {
+        match self.matrix.tensor_type {
             TensorType::Blocks(block_type) => block_type.format(),
             _ => WeightFormat::Int8,
         }
-    }
-
-    /// Where the file has these rows, as runs of neighbours.
-    fn stored_rows(&self, rows: Range<usize>) -> Vec<Range<usize>> {
-        let Some(head_dim) = self.paired_head_dim else { return vec![rows] };
-        let stored = |row: usize| {
-            let channel = row % head_dim;
-            row - channel + 2 * (channel % (head_dim / 2)) + channel / (head_dim / 2)
-        };
-        rows.map(stored).map(|row| row..row + 1).collect()
     }
 }
 
@@ -70,13 +59,13 @@ impl MatrixSpec {
         Self { inputs, format: if is_shared { first } else { WeightFormat::Int8 }, groups }
     }
 
-    /// A matrix that is one tensor as it is.
-    fn plain(checkpoint: &ModelCheckpoint, name: String, shape: [usize; 2]) -> Result<Self, Error> {
-        Ok(Self::new(shape[1], vec![vec![SourceTensor::find(checkpoint, name, shape)?]]))
+    /// A matrix that is one tensor.
+    fn single(matrix: SourceMatrix, factor_q60: i128) -> Self {
+        Self::new(matrix.stored_shape[1], vec![vec![SourceTensor::new(matrix, factor_q60)]])
     }
 
     pub(super) fn outputs(&self) -> usize {
-        self.groups.iter().flatten().map(|tensor| tensor.height).sum()
+        self.groups.iter().flatten().map(SourceTensor::height).sum()
     }
 
     pub(super) fn blocks(&self) -> usize {
@@ -92,7 +81,7 @@ impl MatrixSpec {
     }
 
     pub(super) fn tensor_types(&self) -> impl Iterator<Item = &TensorType> {
-        self.groups.iter().flatten().map(|tensor| &tensor.tensor_type)
+        self.groups.iter().flatten().map(|tensor| &tensor.matrix.tensor_type)
     }
 
     /// The words and the scales of one block of rows.
@@ -103,36 +92,37 @@ impl MatrixSpec {
         let mut scales = vec![Scale { multiplier: 0, shift: 0 }; count];
         for (first_row, tensor) in group.iter().enumerate() {
             let places = words.chunks_exact_mut(self.row_words()).zip(&mut scales);
-            let mut places = places.skip(first_row).step_by(group.len());
-            for stored_rows in tensor.stored_rows(rows.clone()) {
-                self.convert_rows(checkpoint, tensor, stored_rows, &mut places)?;
+            let factors_q60 = rows.clone().map(|row| tensor.factors_q60[row % tensor.factors_q60.len()]);
+            let mut places = places.skip(first_row).step_by(group.len()).zip(factors_q60);
+            for stored_rows in tensor.matrix.stored_rows(rows.clone()) {
+                self.convert_rows(checkpoint, &tensor.matrix, stored_rows, &mut places)?;
             }
         }
         Ok((words, scales))
     }
 
-    /// Takes one of `places` for each row.
+    /// Takes one of `places` for each row, with the factor that its scale absorbs.
     fn convert_rows<'a>(
         &self,
         checkpoint: &ModelCheckpoint,
-        tensor: &SourceTensor,
+        tensor: &SourceMatrix,
         rows: Range<usize>,
-        places: impl Iterator<Item = (&'a mut [u32], &'a mut Scale)>,
+        places: impl Iterator<Item = ((&'a mut [u32], &'a mut Scale), i128)>,
     ) -> Result<(), Error> {
         let Self { inputs, format, .. } = *self;
-        let values = rows.start * inputs..rows.end * inputs;
         match tensor.tensor_type {
             TensorType::Blocks(block_type) if format != WeightFormat::Int8 => {
-                let groups = checkpoint.read_groups(&tensor.name, block_type, values)?;
-                for (row, (words, scale)) in (0..rows.len()).zip(places) {
+                let groups =
+                    checkpoint.read_groups(&tensor.name, block_type, rows.start * inputs..rows.end * inputs)?;
+                for (row, ((words, scale), factor_q60)) in (0..rows.len()).zip(places) {
                     let weights = row * inputs..(row + 1) * inputs;
-                    *scale = quantize::grouped_row(format, &groups, weights, tensor.factor_q60, words);
+                    *scale = quantize::grouped_row(format, &groups, weights, factor_q60, words);
                 }
             }
             _ => {
-                let mut weights = checkpoint.read(&tensor.name, &[tensor.height, inputs], values)?;
-                for (weights, (words, scale)) in weights.chunks_exact_mut(inputs).zip(places) {
-                    *scale = quantize::row(weights, tensor.factor_q60, cast_slice_mut(words));
+                let mut weights = tensor.read(checkpoint, rows)?;
+                for (weights, ((words, scale), factor_q60)) in weights.chunks_exact_mut(inputs).zip(places) {
+                    *scale = quantize::row(weights, factor_q60, cast_slice_mut(words));
                 }
             }
         }
@@ -144,7 +134,7 @@ impl MatrixSpec {
         let mut row = block * BLOCK_ROWS;
         for group in &self.groups {
             let tensors = group.len();
-            let height = group[0].height;
+            let height = group[0].height();
             if row < tensors * height {
                 return (group, row / tensors..height.min((row + BLOCK_ROWS) / tensors));
             }
@@ -156,73 +146,34 @@ impl MatrixSpec {
 
 /// The embedding; for each layer, one to three matrices that project to heads and three more; and the head unless it is
 /// the embedding.
-pub(super) fn specs(
-    checkpoint: &ModelCheckpoint,
-    config: &ModelConfig,
-    loader: LoaderVersion,
-) -> Result<Vec<MatrixSpec>, Error> {
-    let shape = &config.shape;
-    let (embedding, head) = embedding_and_head(checkpoint, config, loader)?;
-    let mut specs = vec![MatrixSpec::plain(checkpoint, embedding.into(), [shape.vocabulary, shape.hidden])?];
+pub(super) fn specs(source: &Source<'_>, loader: LoaderVersion) -> Result<Vec<MatrixSpec>, Error> {
+    let shape = &source.config.shape;
+    let (embedding, head) = source.embedding_and_head(loader)?;
+    let embedding_factor_q60 = constants::embedding_factor(source.config);
+    let mut specs = vec![MatrixSpec::single(embedding, embedding_factor_q60)];
     for layer in 0..shape.layers {
-        let name = |tensor| checkpoint.layout.weight(layer, tensor);
-        let feed_forward = |tensor, factor_q60| {
-            let tensor = SourceTensor::find(checkpoint, name(tensor), [shape.intermediate, shape.hidden])?;
-            Ok::<_, Error>(SourceTensor { factor_q60, ..tensor })
-        };
-        specs.extend(projection_to_heads(checkpoint, config, layer)?);
-        specs.push(MatrixSpec::plain(checkpoint, name(LayerTensor::Output), [shape.hidden, shape.query_width()])?);
+        specs.extend(projection_to_heads(source, layer)?);
+        specs.push(MatrixSpec::single(source.matrix(layer, LayerTensor::Output)?, ONE));
         // Gates are in base 2. The up projection takes that factor out again.
-        let gate_up = vec![feed_forward(LayerTensor::Gate, LOG2_E)?, feed_forward(LayerTensor::Up, LN_2)?];
-        specs.push(MatrixSpec::new(shape.hidden, vec![gate_up]));
-        specs.push(MatrixSpec::plain(checkpoint, name(LayerTensor::Down), [shape.hidden, shape.intermediate])?);
+        let gate = SourceTensor::new(source.matrix(layer, LayerTensor::Gate)?, LOG2_E);
+        let up = SourceTensor::new(source.matrix(layer, LayerTensor::Up)?, LN_2);
+        specs.push(MatrixSpec::new(shape.hidden, vec![vec![gate, up]]));
+        specs.push(MatrixSpec::single(source.matrix(layer, LayerTensor::Down)?, ONE));
     }
-    if let Some(head) = head {
-        specs.push(MatrixSpec::plain(checkpoint, head.into(), [shape.vocabulary, shape.hidden])?);
-    }
+    specs.extend(head.map(|head| MatrixSpec::single(head, embedding_factor_q60)));
     Ok(specs)
 }
 
 /// Queries, keys and values, cut wherever their format changes.
-fn projection_to_heads(
-    checkpoint: &ModelCheckpoint,
-    config: &ModelConfig,
-    layer: usize,
-) -> Result<Vec<MatrixSpec>, Error> {
-    let shape = &config.shape;
-    let find = |tensor, height| {
-        SourceTensor::find(checkpoint, checkpoint.layout.weight(layer, tensor), [height, shape.hidden])
-    };
-    // A norm would cancel the factor, so there its gain takes it.
-    let factor_q60 = if config.family == Family::Qwen3 { ONE } else { heads::score_factor(shape.head_dim) };
-    let paired_head_dim =
-        (checkpoint.layout == Layout::Gguf && config.family == Family::Llama).then_some(shape.head_dim);
+fn projection_to_heads(source: &Source<'_>, layer: usize) -> Result<Vec<MatrixSpec>, Error> {
+    let config = source.config;
+    // A norm would cancel the factors, so there its gain takes them.
+    let factors_q60 = if config.family.heads == Heads::Norms { vec![ONE] } else { heads::query_factors(config, layer) };
     let tensors = [
-        SourceTensor { factor_q60, paired_head_dim, ..find(LayerTensor::Query, shape.query_width())? },
-        SourceTensor { paired_head_dim, ..find(LayerTensor::Key, shape.kv_width())? },
-        find(LayerTensor::Value, shape.kv_width())?,
+        SourceTensor { matrix: source.matrix(layer, LayerTensor::Query)?, factors_q60 },
+        SourceTensor::new(source.matrix(layer, LayerTensor::Key)?, ONE),
+        SourceTensor::new(source.matrix(layer, LayerTensor::Value)?, ONE),
     ];
-    let stack = |run: &[SourceTensor]| MatrixSpec::new(shape.hidden, run.chunks(1).map(Vec::from).collect());
+    let stack = |run: &[SourceTensor]| MatrixSpec::new(config.shape.hidden, run.chunks(1).map(Vec::from).collect());
     Ok(tensors.chunk_by(|a, b| a.format() == b.format()).map(stack).collect())
-}
-
-/// As in transformers, tied safetensors may be saved under either name, and two that differ are not tied.
-fn embedding_and_head(
-    checkpoint: &ModelCheckpoint,
-    config: &ModelConfig,
-    loader: LoaderVersion,
-) -> Result<(&'static str, Option<&'static str>), Error> {
-    let embedding = checkpoint.layout.embedding();
-    let head = checkpoint.layout.head();
-    Ok(if !config.tied_head {
-        (embedding, Some(head))
-    } else if !checkpoint.has(head) || loader == LoaderVersion::FirstRelease {
-        (embedding, None)
-    } else if !checkpoint.has(embedding) && checkpoint.layout == Layout::Safetensors {
-        (head, None)
-    } else if checkpoint.is_copy(head, embedding)? {
-        (embedding, None)
-    } else {
-        (embedding, Some(head))
-    })
 }

@@ -3,21 +3,27 @@
 mod cache;
 mod cached_weights;
 mod checkpoint;
+mod constants;
+mod float_pass;
 mod heads;
 mod layout;
 mod matrices;
 mod quantize;
 mod shard;
+mod source;
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use joulemux_kernels::decode::{Attention, Gate, HeadStage, Layer, Linear, Norm, Plan, Shape, Weights};
+use joulemux_kernels::decode::{Plan, Weights};
 
 use self::cache::ConvertedWeights;
 pub(crate) use self::checkpoint::ModelCheckpoint;
-use self::layout::{LayerTensor, Layout};
+use self::constants::LayerConstants;
+pub use self::float_pass::FloatModel;
+use self::layout::Layout;
 use self::matrices::MatrixSpec;
+use self::source::Source;
 use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
 use crate::{Error, Progress};
@@ -32,13 +38,6 @@ pub(crate) struct ConvertedModel {
     pub(crate) weight_format: String,
 }
 
-/// The parts of a layer that are too small to be cached.
-struct LayerConstants {
-    attention_norm: Norm,
-    head_stage: HeadStage,
-    feed_forward_norm: Norm,
-}
-
 pub(crate) fn convert(
     checkpoint: ModelCheckpoint,
     config: &ModelConfig,
@@ -49,17 +48,11 @@ pub(crate) fn convert(
     // The small tensors and all shapes come first, so that a checkpoint is refused before the long work.
     let shape = config.shape;
     let layout = checkpoint.layout;
-    let mut constants = Vec::new();
-    for layer in 0..shape.layers {
-        constants.push(LayerConstants {
-            attention_norm: read_norm(&checkpoint, config, &layout.weight(layer, LayerTensor::AttentionNorm))?,
-            head_stage: heads::stage(&checkpoint, config, layer)?,
-            feed_forward_norm: read_norm(&checkpoint, config, &layout.weight(layer, LayerTensor::FeedForwardNorm))?,
-        });
-    }
-    let final_norm = read_norm(&checkpoint, config, layout.final_norm())?;
-    let rope_steps = heads::rope_steps(&checkpoint, config)?;
-    let specs = matrices::specs(&checkpoint, config, loader)?;
+    let source = Source::new(&checkpoint, config);
+    let constants = (0..shape.layers).map(|layer| LayerConstants::read(&source, layer));
+    let constants: Vec<LayerConstants> = constants.collect::<Result<_, _>>()?;
+    let final_norm = constants::final_norm(&source)?;
+    let specs = matrices::specs(&source, loader)?;
     if loader == LoaderVersion::Current {
         checkpoint.refuse_unused()?;
     }
@@ -69,29 +62,9 @@ pub(crate) fn convert(
     let mut linears = linears.into_iter();
     let mut next = || linears.next().expect("there is one matrix per spec");
     let embedding = next();
-    let layer = |LayerConstants { attention_norm, head_stage, feed_forward_norm }| Layer {
-        attention_norm,
-        qkv: take_qkv(&shape, &mut next),
-        attention: Attention { head_stage, rope_steps: rope_steps.clone(), window: shape.context as u32 },
-        output: next(),
-        output_norm: None,
-        feed_forward_norm,
-        gate_up: next(),
-        down: next(),
-        down_norm: None,
-    };
-    let layers = constants.into_iter().map(layer).collect();
-    let weights = Weights { embedding, layers, final_norm, head: linears.next(), gate: Gate::Silu };
+    let layers = constants.into_iter().map(|layer| layer.into_layer(&shape, &mut next)).collect();
+    let weights = Weights { embedding, layers, final_norm, head: linears.next(), gate: config.family.gate };
     Ok(ConvertedModel { plan: Plan::new(shape, weights)?, weights_digest: hex::encode(source_sha256), weight_format })
-}
-
-/// As many matrices as hold a layer's queries, keys and values.
-fn take_qkv(shape: &Shape, mut next: impl FnMut() -> Linear) -> Vec<Linear> {
-    let mut parts = Vec::new();
-    while parts.iter().map(Linear::outputs).sum::<usize>() < shape.qkv_width() {
-        parts.push(next());
-    }
-    parts
 }
 
 fn weight_format(layout: Layout, specs: &[MatrixSpec]) -> String {
@@ -100,8 +73,4 @@ fn weight_format(layout: Layout, specs: &[MatrixSpec]) -> String {
     }
     let names: BTreeSet<String> = specs.iter().flat_map(MatrixSpec::tensor_types).map(ToString::to_string).collect();
     Vec::from_iter(names).join("+")
-}
-
-fn read_norm(checkpoint: &ModelCheckpoint, config: &ModelConfig, name: &str) -> Result<Norm, Error> {
-    Ok(quantize::norm(&checkpoint.read_vector(name, config.shape.hidden)?, config.norm_epsilon))
 }

@@ -26,7 +26,7 @@ pub(super) fn row(weights: &mut [i64], factor_q60: i128, out: &mut [i8]) -> Scal
     Scale { multiplier: (scale >> dropped) as i32, shift: 98 - dropped }
 }
 
-/// Packs one row of `groups` with its codes as they are. Its scales and offsets include `factor_q60`, which is below 2.
+/// Packs one row of `groups` with its codes as they are. Its scales and offsets include `factor_q60`.
 pub(super) fn grouped_row(
     format: WeightFormat,
     groups: &Groups,
@@ -34,12 +34,17 @@ pub(super) fn grouped_row(
     factor_q60: i128,
     out: &mut [u32],
 ) -> Scale {
+    // Only a factor below 2 fits the scales. The rest of it goes into the row's power of two.
+    let doublings = (factor_q60.ilog2() as i32 - 60).max(0);
+    let factor_q60 = factor_q60 >> doublings;
     let fold = |values_q24: &[i64]| -> Vec<i64> {
         let of_row =
             values_q24.iter().skip(weights.start / format.group_len()).take(weights.len() / format.group_len());
         of_row.map(|&value| ((i128::from(value) * factor_q60) >> (24 + 60 - GROUP_FRACTION_BITS)) as i64).collect()
     };
-    format.pack_row(&groups.codes[weights.clone()], &fold(&groups.scales_q24), &fold(&groups.offsets_q24), out)
+    let scale =
+        format.pack_row(&groups.codes[weights.clone()], &fold(&groups.scales_q24), &fold(&groups.offsets_q24), out);
+    Scale { shift: scale.shift - doublings, ..scale }
 }
 
 /// An RMSNorm from its Q32 gain.

@@ -1,5 +1,6 @@
 //! A model by name: a Hugging Face id, a folder, a GGUF file, or a synthetic one.
 
+mod float;
 mod gguf;
 mod safetensors;
 

@@ -8,7 +8,7 @@ use tokenizers::processors::template::TemplateProcessing;
 
 use super::{NamedTokens, TokenizerFiles};
 use crate::Error;
-use crate::config::{Family, ModelConfig};
+use crate::config::{ModelConfig, TokenizerChoice};
 
 pub(super) const QWEN2_PATTERN: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -22,10 +22,11 @@ pub(super) enum TokenizerClass {
     Qwen2,
     Gpt2,
     GptNeoX,
+    Gemma,
 }
 
 /// Without the `Fast` that a name may end in.
-const CLASSES: [(&str, TokenizerClass); 8] = [
+const CLASSES: [(&str, TokenizerClass); 9] = [
     ("TokenizersBackend", TokenizerClass::Plain),
     ("PreTrainedTokenizer", TokenizerClass::Plain),
     ("BloomTokenizer", TokenizerClass::Plain),
@@ -34,6 +35,7 @@ const CLASSES: [(&str, TokenizerClass); 8] = [
     ("Qwen2Tokenizer", TokenizerClass::Qwen2),
     ("GPT2Tokenizer", TokenizerClass::Gpt2),
     ("GPTNeoXTokenizer", TokenizerClass::GptNeoX),
+    ("GemmaTokenizer", TokenizerClass::Gemma),
 ];
 
 /// What a class takes from `tokenizer.json`.
@@ -72,13 +74,12 @@ impl TokenizerClass {
         // Transformers corrects the classes that models often get wrong, unless they bring code of their own.
         let auto_map = &files.settings["auto_map"];
         let corrects = !auto_map.is_array() && auto_map["AutoTokenizer"].is_null();
-        let class = match (config.family, declared) {
-            (Family::Qwen2 | Family::Qwen3, None) => Self::Qwen2,
-            (Family::Qwen2, _) if corrects => Self::Qwen2,
-            (Family::Mistral, _) if corrects => Self::Plain,
-            (_, None) => Self::Plain,
-            (_, Some(name)) => Self::named(name)?,
-        };
+        let class = Self::named(match config.family.tokenizer {
+            TokenizerChoice::Corrected(name) if corrects => name,
+            TokenizerChoice::Corrected(otherwise) | TokenizerChoice::Declared { otherwise } => {
+                declared.unwrap_or(otherwise)
+            }
+        })?;
         let is_misnamed = class == Self::Llama && corrects && files.tokenizer.text()?.contains("\"ByteLevel\"");
         Ok(if is_misnamed { Self::Plain } else { class })
     }
@@ -112,6 +113,13 @@ impl TokenizerClass {
             Self::Qwen2 => end_of_text("pad_token").into(),
             Self::Gpt2 => end_of_text("bos_token").into(),
             Self::GptNeoX => end_of_text("bos_token").into_iter().chain([("pad_token", "<|padding|>")]).collect(),
+            Self::Gemma => vec![
+                ("unk_token", "<unk>"),
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
+            ],
         }
     }
 
@@ -135,6 +143,15 @@ impl TokenizerClass {
             Self::Qwen2 => ByteLevel { pattern: Some(QWEN2_PATTERN), normalizer: Some("NFC"), ..gpt2 }.into_json(),
             Self::Gpt2 => gpt2.into_json(),
             Self::GptNeoX => ByteLevel { normalizer: Some("NFC"), ..gpt2 }.into_json(),
+            Self::Gemma => {
+                let unknown_token = named_tokens.get("unk_token");
+                let (model, mut steps) =
+                    SentencePiece { prepend_scheme: "never", strips_space: false, unknown_token }.into_json();
+                // Spaces are replaced before the added tokens are looked for, which may hold the replacement.
+                steps["normalizer"] = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+                steps["pre_tokenizer"] = Value::Null;
+                (model, steps)
+            }
         };
         let KeptFields { model: kept, post_processor } = files.tokenizer.json()?;
         // Without merges, transformers would cut every text into letters, which no model was trained on.

@@ -19,7 +19,7 @@ use self::class::TokenizerClass;
 pub(crate) use self::control::{ControlMasker, ControlTokens, PLACEHOLDERS, SpecialTokens};
 pub(crate) use self::gguf::GgufTokenizer;
 use crate::Error;
-use crate::config::{Family, ModelConfig};
+use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
 use crate::files::SmallFile;
 
@@ -165,7 +165,7 @@ impl TokenizerFiles {
         let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
         let cleans_up = !is_bpe || is_on("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output");
         let has_older_pattern = || !tokenizer.get_pre_tokenizer().is_some_and(splits_by_case);
-        let is_tekken = config.family == Family::Mistral && tokenizer.get_vocab_size(false) > 100_000;
+        let is_tekken = config.family.model_type == "mistral" && tokenizer.get_vocab_size(false) > 100_000;
         let unsupported = [
             ("clean_up_tokenization_spaces", is_on("clean_up_tokenization_spaces") && cleans_up),
             // Other vocabularies find special tokens by themselves, and could not tell a template's from a caller's.

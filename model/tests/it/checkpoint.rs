@@ -15,7 +15,18 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub(crate) const FAMILIES: [&str; 4] = ["llama3", "mistral", "qwen2", "qwen3"];
+pub(crate) const FAMILIES: [&str; 10] = [
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_yarn",
+    "smollm3",
+    "phi4",
+    "phi4_mini",
+    "gemma3",
+    "gemma3_multimodal",
+];
 pub(crate) const TOKENS: [u32; 12] = [3, 14, 15, 9, 26, 5, 35, 8, 9, 7, 9, 32];
 
 pub(crate) struct Checkpoint {
@@ -142,6 +153,7 @@ struct TensorSpec {
     exponents: [i32; 2],
     row_powers: BTreeMap<usize, i32>,
     positive_rows: Vec<usize>,
+    repeats_first_half: bool,
 }
 
 impl TensorSpec {
@@ -154,7 +166,8 @@ impl TensorSpec {
             let value = if self.positive_rows.contains(&(index / row_length)) { value.abs() } else { value };
             f32::from_bits((value.to_bits() & 0xFFFF_0000).wrapping_add_signed(power << 23))
         };
-        values.map(value).collect()
+        let values: Vec<f32> = values.map(value).collect();
+        if self.repeats_first_half { values[..values.len() / 2].repeat(2) } else { values }
     }
 }
 
@@ -163,6 +176,8 @@ pub(crate) struct Family {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) tokens: Vec<u32>,
     pub(crate) logits: Vec<Vec<f64>>,
+    /// For `LONG_TOKENS` of the script.
+    pub(crate) last_logits_of_long_text: Vec<Vec<f64>>,
 }
 
 impl Family {
@@ -172,6 +187,12 @@ impl Family {
             include_str!("../data/mistral.json"),
             include_str!("../data/qwen2.json"),
             include_str!("../data/qwen3.json"),
+            include_str!("../data/qwen3_yarn.json"),
+            include_str!("../data/smollm3.json"),
+            include_str!("../data/phi4.json"),
+            include_str!("../data/phi4_mini.json"),
+            include_str!("../data/gemma3.json"),
+            include_str!("../data/gemma3_multimodal.json"),
         ];
         let file: Value =
             serde_json::from_str(files[FAMILIES.iter().position(|family| *family == name).unwrap()]).unwrap();
@@ -182,6 +203,7 @@ impl Family {
             ),
             tokens: Deserialize::deserialize(&file["tokens"]).unwrap(),
             logits: Deserialize::deserialize(&file["logits"]).unwrap(),
+            last_logits_of_long_text: Deserialize::deserialize(&file["last_logits_of_long_text"]).unwrap(),
         }
     }
 }

@@ -1,27 +1,69 @@
 //! Each family against transformers. `tools/numerics/families.py` made the expected logits.
 
+use std::sync::Arc;
+
+use joulemux_kernels::cpu::{Decoder, Isa};
+use joulemux_kernels::decode::{MAX_STEP_ROWS, Row, Slot};
+use joulemux_model::{FloatModel, Model};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::checkpoint::{Checkpoint, FAMILIES, Family, logits};
 
 /// Rounding the weights to int8 causes about 0.023 of this.
-const MAX_RELATIVE_ERROR: f64 = 0.04;
+pub(crate) const MAX_RELATIVE_ERROR: f64 = 0.04;
 
-fn relative_error(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
-    let Family { mut checkpoint, tokens, logits: expected } = Family::read(family);
-    change(&mut checkpoint);
-    let actual = logits(&checkpoint.load().unwrap(), &tokens).concat();
+/// That of `LONG_TOKENS` in the script.
+const LONG_TEXT_LEN: u32 = 3000;
+
+/// Of Q16 logits.
+pub(crate) fn relative_error(actual: &[Vec<i32>], expected: &[Vec<f64>]) -> f64 {
+    distance(actual.concat().into_iter().map(|logit| f64::from(logit) / 65_536.0).collect(), expected)
+}
+
+fn distance(actual: Vec<f64>, expected: &[Vec<f64>]) -> f64 {
     let expected = expected.concat();
     assert_eq!(actual.len(), expected.len());
-    let errors =
-        actual.iter().zip(&expected).map(|(&actual, expected)| (f64::from(actual) / 65_536.0 - expected).powi(2));
+    let errors = actual.iter().zip(&expected).map(|(actual, expected)| (actual - expected).powi(2));
     (errors.sum::<f64>() / expected.iter().map(|logit| logit * logit).sum::<f64>()).sqrt()
+}
+
+fn error_of(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
+    let Family { mut checkpoint, tokens, logits: expected, .. } = Family::read(family);
+    change(&mut checkpoint);
+    relative_error(&logits(&checkpoint.load().unwrap(), &tokens), &expected)
+}
+
+fn error_after_long_text(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
+    let Family { mut checkpoint, last_logits_of_long_text: expected, .. } = Family::read(family);
+    change(&mut checkpoint);
+    relative_error(&last_logits_of_long_text(&checkpoint.load().unwrap(), expected.len() as u32), &expected)
+}
+
+/// On the CPU's own kernels, since the reference would take minutes.
+fn last_logits_of_long_text(model: &Model, count: u32) -> Vec<Vec<i32>> {
+    let row = |position: u32| Row {
+        slot: Slot(0),
+        position,
+        token: (7 * position * position + 11 * position + position / 37 + 3) % 37,
+        wants_logits: position + count >= LONG_TEXT_LEN,
+    };
+    let vocabulary = model.plan().shape().vocabulary;
+    let mut decoder = Decoder::new(Isa::available()[0], Arc::clone(model.plan())).unwrap();
+    let mut logits = Vec::new();
+    for rows in Vec::from_iter((0..LONG_TEXT_LEN).map(row)).chunks(MAX_STEP_ROWS) {
+        let logits_len = rows.iter().filter(|row| row.wants_logits).count() * vocabulary;
+        let mut out = vec![0; logits_len + rows.len()];
+        decoder.step(rows, &mut out);
+        assert!(out[logits_len..].iter().all(|&flags| flags == 0), "nothing saturates");
+        logits.extend(out[..logits_len].chunks(vocabulary).map(Vec::from));
+    }
+    logits
 }
 
 #[track_caller]
 fn assert_clearly_fails(family: &str, change: impl FnOnce(&mut Checkpoint)) {
-    let error = relative_error(family, change);
+    let error = error_of(family, change);
     println!("{family}, made wrong: {error:.4}");
     assert!(error > 3.0 * MAX_RELATIVE_ERROR, "{error}");
 }
@@ -37,9 +79,84 @@ fn edit(checkpoint: &mut Checkpoint, suffix: &str, edit: impl Fn(&mut Vec<f32>))
 #[test]
 fn each_family_gives_the_logits_of_transformers() {
     for family in FAMILIES {
-        let error = relative_error(family, |_| ());
+        let error = error_of(family, |_| ());
         println!("{family}: {error:.4}");
         assert!(error < MAX_RELATIVE_ERROR, "{family}: {error}");
+    }
+}
+
+#[test]
+fn each_family_gives_the_logits_of_transformers_after_thousands_of_positions() {
+    for family in FAMILIES {
+        let error = error_after_long_text(family, |_| ());
+        println!("{family}, after a long text: {error:.4}");
+        assert!(error < MAX_RELATIVE_ERROR, "{family}: {error}");
+    }
+}
+
+#[test]
+fn the_float_pass_of_each_family_is_that_of_transformers() {
+    for family in FAMILIES {
+        let Family { checkpoint, tokens, logits: expected, .. } = Family::read(family);
+        let model = FloatModel::open(checkpoint.write().to_str().unwrap(), &checkpoint.folders(), &|_| ()).unwrap();
+        let logits = model.logits(&model.final_states(&tokens, &|_| ()).unwrap()).unwrap();
+        // The expected logits have three decimals.
+        let error = distance(logits.into_iter().map(f64::from).collect(), &expected);
+        assert!(error < 0.001, "{family}: {error}");
+    }
+}
+
+#[test]
+fn a_wrong_setting_of_layers_or_of_rope_fails_the_bound() {
+    for (family, name, value) in [
+        ("smollm3", "no_rope_layers", json!([1, 1, 1, 1])),
+        ("phi4", "partial_rotary_factor", json!(0.75)),
+        ("phi4_mini", "max_position_embeddings", json!(4096)),
+        ("gemma3", "sliding_window", json!(13)),
+        ("gemma3", "rope_scaling", json!(null)),
+        ("gemma3", "rope_local_base_freq", json!(1000)),
+        ("gemma3", "query_pre_attn_scalar", json!(32)),
+    ] {
+        assert_clearly_fails(family, |checkpoint| checkpoint.config[name] = value);
+    }
+    for (name, value) in [("attention_factor", 1), ("original_max_position_embeddings", 4096)] {
+        assert_clearly_fails("qwen3_yarn", |checkpoint| checkpoint.config["rope_scaling"][name] = value.into());
+    }
+    assert_clearly_fails("phi4_mini", |checkpoint| {
+        checkpoint.config["rope_scaling"]["short_factor"] = checkpoint.config["rope_scaling"]["long_factor"].clone();
+    });
+    let error = error_after_long_text("mistral", |checkpoint| checkpoint.config["sliding_window"] = Value::Null);
+    assert!(error > 3.0 * MAX_RELATIVE_ERROR, "{error}");
+}
+
+#[test]
+fn a_multimodal_checkpoint_may_have_either_prefix_and_only_its_image_tensors_are_passed_over() {
+    let renamed = |checkpoint: &mut Checkpoint| {
+        let rename = |name: String| format!("model.{}", name.replace("language_model.model.", "language_model."));
+        let tensors = std::mem::take(&mut checkpoint.tensors);
+        checkpoint.tensors = tensors.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+    };
+    assert_eq!(error_of("gemma3_multimodal", renamed), error_of("gemma3_multimodal", |_| ()));
+    for (family, name) in [("gemma3_multimodal", "audio_tower.weight"), ("gemma3", "vision_tower.weight")] {
+        let mut checkpoint = Family::read(family).checkpoint;
+        checkpoint.tensors.insert(name.into(), (vec![1], vec![1.0]));
+        assert!(checkpoint.load().err().unwrap().to_string().contains(name));
+    }
+}
+
+#[test]
+fn what_a_gemma_may_have_and_the_decode_step_lacks_is_refused_by_name() {
+    for (name, value) in [
+        ("final_logit_softcapping", json!(30)),
+        ("use_bidirectional_attention", json!(true)),
+        ("hidden_activation", json!("gelu")),
+        ("layer_types", json!(["full_attention"])),
+        ("model_type", json!("gemma2")),
+    ] {
+        let mut checkpoint = Family::read("gemma3_multimodal").checkpoint;
+        checkpoint.config["text_config"][name] = value.clone();
+        let error = checkpoint.load().err().unwrap().to_string();
+        assert!(error.contains(&format!("text_config.{name} is {value}")), "{error}");
     }
 }
 
@@ -99,5 +216,19 @@ fn transformers_5_spells_the_same_rope() {
         parameters["rope_theta"] = config.remove("rope_theta").unwrap();
         config.extend([("rope_parameters".into(), parameters), ("rope_scaling".into(), json!(null))]);
     };
-    assert_eq!(relative_error("llama3", nested), relative_error("llama3", |_| ()));
+    assert_eq!(error_of("llama3", nested), error_of("llama3", |_| ()));
+}
+
+#[test]
+fn transformers_5_spells_the_same_two_ropes_of_a_gemma() {
+    let nested = |checkpoint: &mut Checkpoint| {
+        let config = checkpoint.config.as_object_mut().unwrap();
+        let mut full = config.remove("rope_scaling").unwrap();
+        full["rope_theta"] = config.remove("rope_theta").unwrap();
+        let sliding = json!({"rope_type": "default", "rope_theta": config.remove("rope_local_base_freq")});
+        config.remove("sliding_window_pattern");
+        config.insert("layer_types".into(), json!(["sliding_attention", "full_attention"]));
+        config.insert("rope_parameters".into(), json!({"full_attention": full, "sliding_attention": sliding}));
+    };
+    assert_eq!(error_of("gemma3", nested), error_of("gemma3", |_| ()));
 }

@@ -27,6 +27,12 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}&&[^a-z]]+[\p{L}\p{M}&&[^A-Z]]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// Tekken's, with contractions and runs of three digits.
+const GPT_4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 struct PreTokenizer {
     names: &'static [&'static str],
@@ -36,9 +42,10 @@ struct PreTokenizer {
     is_tiktoken: bool,
 }
 
-const PRE_TOKENIZERS: [PreTokenizer; 8] = [
+const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     PreTokenizer { names: &["llama-bpe", "llama3", "llama-v3", "falcon3"], patterns: &[LLAMA3], is_tiktoken: true },
     PreTokenizer { names: &["tekken"], patterns: &[TEKKEN], is_tiktoken: true },
+    PreTokenizer { names: &["gpt-4o"], patterns: &[GPT_4O], is_tiktoken: false },
     PreTokenizer { names: &["smaug-bpe", "dbrx"], patterns: &[LLAMA3], is_tiktoken: false },
     PreTokenizer { names: &["qwen2", "deepseek-r1-qwen", "megrez"], patterns: &[QWEN2_PATTERN], is_tiktoken: false },
     PreTokenizer { names: &["smollm", "starcoder", "refact"], patterns: &[r"\p{N}", GPT2], is_tiktoken: false },

@@ -14,6 +14,7 @@ use serde_json::{Map, json};
 use super::tools::{need_gguf_package, need_llama_cpp, quantize, run, run_script};
 use super::{Scratch, assert_refused};
 use crate::checkpoint::{Checkpoint, FAMILIES, Family, TOKENS, logits};
+use crate::families::{self, relative_error};
 use crate::float_model::{self, HEAD_DIM};
 
 /// The bound of [`float_model`]'s own test. Here, rounding the activations to bytes causes most of the error.
@@ -182,12 +183,20 @@ fn each_family_in_floats_gives_the_logits_of_its_safetensors() {
     if !need_gguf_package() {
         return;
     }
-    for name in FAMILIES {
+    // A GGUF file of a multimodal model holds its text model alone.
+    for name in FAMILIES.into_iter().filter(|&name| name != "gemma3_multimodal") {
         let scratch = Scratch::new();
-        let Family { checkpoint, tokens, .. } = Family::read(name);
+        let Family { checkpoint, tokens, logits: logits_of_transformers, .. } = Family::read(name);
         let expected = checkpoint.load().unwrap();
         let model = scratch.load(to_gguf(&checkpoint, &scratch).to_str().unwrap()).unwrap();
         assert_eq!((model.weight_format(), model.plan().shape().wide_keys), ("BF16", name == "qwen2"));
+        assert_eq!(model.plan().shape(), expected.plan().shape(), "{name}");
+        if name == "phi4_mini" {
+            // Its RoPE's amplitude has been rounded to float32, which may move a byte here and there.
+            let error = relative_error(&logits(&model, &tokens), &logits_of_transformers);
+            assert!(error < families::MAX_RELATIVE_ERROR, "{error}");
+            continue;
+        }
         if name != "llama3" {
             assert_eq!(logits(&model, &tokens), logits(&expected, &tokens), "{name}");
             continue;
@@ -197,5 +206,21 @@ fn each_family_in_floats_gives_the_logits_of_its_safetensors() {
         for (step, expected) in steps.into_iter().zip(expected_steps) {
             assert!(step.abs_diff(expected) <= 1 + (expected >> 23), "{step} is not {expected}");
         }
+    }
+}
+
+#[test]
+fn fused_and_scaled_tensors_keep_their_codes_in_q8_0() {
+    if !need_gguf_package() || !need_llama_cpp() {
+        return;
+    }
+    for name in ["phi4_mini", "gemma3"] {
+        let scratch = Scratch::new();
+        let Family { checkpoint, tokens, logits: expected, .. } = Family::read(name);
+        quantize(&to_gguf(&checkpoint, &scratch), &scratch.path("model.gguf"), "--pure Q8_0");
+        let model = scratch.load("model.gguf").unwrap();
+        assert!(model.plan().linears().iter().all(|linear| linear.format == WeightFormat::Q8), "{name}");
+        let error = relative_error(&logits(&model, &tokens), &expected);
+        assert!(error < MAX_RELATIVE_ERROR, "{name}: {error}");
     }
 }

@@ -15,13 +15,15 @@ fn sha256(bytes: &[u8]) -> String {
 #[test]
 fn what_the_decode_step_or_the_tokenizer_lacks_is_refused_by_name() {
     for (key, value, cause) in [
-        ("general.architecture", Text("gemma3"), "general.architecture is \"gemma3\""),
+        ("general.architecture", Text("gemma3n"), "general.architecture is \"gemma3n\""),
         ("general.type", Text("adapter"), "is an adapter"),
         ("general.type", Text("mmproj"), "general.type is \"mmproj\""),
         ("llama.expert_count", Count(8), "mixture of experts"),
-        ("llama.rope.scaling.type", Text("yarn"), "llama.rope.scaling.type is \"yarn\""),
-        ("llama.rope.scaling.factor", Number(4.0), "llama.rope.scaling.factor is 4"),
-        ("llama.rope.scale_linear", Number(2.5), "llama.rope.scale_linear is 2.5"),
+        ("llama.rope.scaling.type", Text("dynamic"), "llama.rope.scaling.type is \"dynamic\""),
+        ("llama.rope.scaling.factor", Number(0.25), "llama.rope.scaling.factor of 0.25"),
+        ("llama.rope.scale_linear", Number(-2.5), "llama.rope.scale_linear of -2.5"),
+        ("llama.rope.scaling.attn_factor", Number(1.5), "llama.rope.scaling.attn_factor is 1.5"),
+        ("llama.final_logit_softcapping", Number(30.0), "llama.final_logit_softcapping is 30"),
         ("llama.rope.dimension_count", Count(32), "llama.rope.dimension_count is 32, and only 64"),
         ("llama.rope.freq_base", Number(f32::NAN), "llama.rope.freq_base of NaN is out of range"),
         ("llama.attention.value_length", Count(32), "llama.attention.value_length is 32"),
@@ -79,7 +81,7 @@ fn settings_that_are_turned_off_and_a_head_that_is_a_copy_change_nothing() {
 }
 
 #[test]
-fn a_sliding_window_becomes_the_context() {
+fn a_window_that_the_architecture_has_no_rule_for_becomes_the_context() {
     let model = load(&GgufFile::seeded().with("llama.attention.sliding_window", Count(32))).unwrap();
     assert_eq!(model.plan().shape().context, 32);
 }

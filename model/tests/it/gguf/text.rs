@@ -11,8 +11,8 @@ use super::{Scratch, load};
 use crate::checkpoint::logits;
 use crate::smollm2;
 
-const PRE_TOKENIZERS: &str = "llama-bpe llama3 llama-v3 falcon3 tekken smaug-bpe dbrx qwen2 deepseek-r1-qwen megrez \
-    smollm starcoder refact gpt-2 olmo mpt deepseek-coder default";
+const PRE_TOKENIZERS: &str = "llama-bpe llama3 llama-v3 falcon3 tekken gpt-4o smaug-bpe dbrx qwen2 deepseek-r1-qwen \
+    megrez smollm starcoder refact gpt-2 olmo mpt deepseek-coder default";
 /// Between bars.
 const PIECES: &str = " | | | |  |    |\n|\n\n|\r\n|\t|\u{a0}|\u{3000}|\u{2028}|\u{85}|\u{b}|\u{4}|\u{1f}|\u{7f}|\u{200d}|\
     the|The|THE|camelCase|a|b|é|É|ß|ſ|Привет|世界|한글|e\u{301}|नमस्ते|ﬁ|😀|👩‍🔬|\u{100000}|\u{fffd}|▁|\
@@ -111,7 +111,7 @@ fn each_pre_tokenizer_gives_the_ids_of_llama_cpp() {
         let file = file.clone().with("tokenizer.ggml.pre", Value::Text(name));
         results.insert(assert_ids_of_llama_cpp(&file, if name == "tekken" { &without_marks } else { &text }, name));
     }
-    assert_eq!(results.len(), 8, "the text tells the kinds of pre-tokenizer apart");
+    assert_eq!(results.len(), 9, "the text tells the kinds of pre-tokenizer apart");
 }
 
 #[test]
