@@ -45,6 +45,7 @@ impl SourceTensor {
 
 /// One matrix of the plan: groups of tensors, one group after another. The tensors of a group are
 /// equally tall and are interleaved row by row.
+#[derive(Debug)]
 pub(super) struct MatrixSpec {
     pub(super) inputs: usize,
     pub(super) format: WeightFormat,

@@ -8,25 +8,29 @@ mod float_pass;
 mod heads;
 mod layout;
 mod matrices;
+mod outline;
 mod quantize;
 mod shard;
 mod source;
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::sync::Arc;
 
 use joulemux_kernels::decode::{Plan, Weights};
 
 use self::cache::ConvertedWeights;
+pub(crate) use self::cache::is_converted_file;
 pub(crate) use self::checkpoint::ModelCheckpoint;
 use self::constants::LayerConstants;
 pub use self::float_pass::FloatModel;
 use self::layout::Layout;
 use self::matrices::MatrixSpec;
+use self::outline::MatrixFacts;
+pub(crate) use self::outline::{Outline, OutlineIndex};
 use self::source::Source;
 use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
-use crate::{Error, Progress};
+use crate::{Error, Folders, Progress};
 
 /// What receipts call the weights of a model that is no GGUF file.
 pub(crate) const INT8: &str = "int8";
@@ -36,13 +40,21 @@ pub(crate) struct ConvertedModel {
     /// The digest of the checkpoint.
     pub(crate) weights_digest: String,
     pub(crate) weight_format: String,
+    pub(crate) conversion: Conversion,
+}
+
+/// What makes the same plan again without the checkpoint.
+pub(crate) struct Conversion {
+    /// Of the converted weights.
+    pub(crate) file_name: String,
+    pub(crate) outline: Outline,
 }
 
 pub(crate) fn convert(
     checkpoint: ModelCheckpoint,
     config: &ModelConfig,
     loader: LoaderVersion,
-    cache_folder: &Path,
+    folders: &Folders,
     progress: &(dyn Fn(Progress<'_>) + Sync),
 ) -> Result<ConvertedModel, Error> {
     // The small tensors and all shapes come first, so that a checkpoint is refused before the long work.
@@ -58,13 +70,22 @@ pub(crate) fn convert(
     }
     let weight_format = weight_format(layout, &specs);
 
-    let ConvertedWeights { linears, source_sha256 } = cache::open(cache_folder, checkpoint, specs, config, progress)?;
+    let checkpoint = Arc::new(checkpoint);
+    let ConvertedWeights { linears, source_sha256, fingerprint, file_name } =
+        cache::open(folders, Arc::clone(&checkpoint), specs, progress)?;
     let mut linears = linears.into_iter();
     let mut next = || linears.next().expect("there is one matrix per spec");
     let embedding = next();
     let layers = constants.into_iter().map(|layer| layer.into_layer(&shape, &mut next)).collect();
     let weights = Weights { embedding, layers, final_norm, head: linears.next(), gate: config.family.gate };
-    Ok(ConvertedModel { plan: Plan::new(shape, weights)?, weights_digest: hex::encode(source_sha256), weight_format })
+    let matrices = MatrixFacts { fingerprint: fingerprint.into(), is_head_tied: weights.head.is_none() };
+    let conversion = Conversion { file_name, outline: Outline::of(&checkpoint, matrices)? };
+    Ok(ConvertedModel {
+        plan: Plan::new(shape, weights)?,
+        weights_digest: hex::encode(source_sha256),
+        weight_format,
+        conversion,
+    })
 }
 
 fn weight_format(layout: Layout, specs: &[MatrixSpec]) -> String {

@@ -109,7 +109,7 @@ fn the_float_pass_of_each_family_is_that_of_transformers() {
 #[test]
 fn a_wrong_setting_of_layers_or_of_rope_fails_the_bound() {
     for (family, name, value) in [
-        ("smollm3", "no_rope_layers", json!([1, 1, 1, 1])),
+        ("smollm3", "no_rope_layers", json!([1, 0, 1, 1])),
         ("phi4", "partial_rotary_factor", json!(0.75)),
         ("phi4_mini", "max_position_embeddings", json!(4096)),
         ("gemma3", "sliding_window", json!(13)),
