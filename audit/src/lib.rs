@@ -3,6 +3,7 @@
 //! - [`verify`] checks one entry, and the response or output that came with it.
 //! - [`replay`] also computes a receipt's job again.
 //! - An [`Auditor`] checks every entry of whole logs, holds them against each other, and adds up their energy.
+//! - [`check_model`] holds a model's integer logits against float32.
 //!
 //! `joulemux_receipts` shows that an entry was signed and logged. The signer chose every number in it,
 //! so nothing here trusts one: sums saturate, no loop runs for a stated count, and text is made printable.
@@ -20,6 +21,7 @@
 mod auditor;
 mod check;
 mod entry;
+mod model_check;
 mod replay;
 mod untrusted;
 mod verify;
@@ -30,5 +32,6 @@ pub use auditor::{
 };
 pub use check::{FailedCheck, PassedCheck};
 pub use entry::LogEntry;
+pub use model_check::{MAX_MEAN_KL_NATS, ModelCheck, ModelCheckError, check_model};
 pub use replay::{Difference, ReplayError, ReplayFiles, ReplayReport, ReplayedTokens, SentRequest, replay};
 pub use verify::{Verification, VerificationError, verify};

@@ -74,14 +74,18 @@ impl Sequences {
         let mut logits = logits.chunks(self.shape.vocabulary);
         for (row, &flags) in rows.iter().zip(flags) {
             let own = if row.wants_logits { logits.next().unwrap_or_default() } else { &[] };
-            let magnitudes = own.iter().fold(0, |bits, logit| bits | logit.unsigned_abs());
-            let flags = flags | if magnitudes >> Q16_LIMIT_BITS == 0 { 0 } else { Saturation::Logits.flag() };
-            if let Some(cause) = Saturation::first(flags) {
+            if let Some(cause) = Self::saturation(own, flags) {
                 rows.iter().for_each(|row| self.release(row.slot));
                 return Err(Refusal::Saturated { position: row.position, cause });
             }
         }
         Ok(())
+    }
+
+    /// What left its range in one row of a [`StepOutput`], if anything.
+    pub fn saturation(logits: &[i32], flags: i32) -> Option<Saturation> {
+        let magnitudes = logits.iter().fold(0, |bits, logit| bits | logit.unsigned_abs());
+        Saturation::first(flags | if magnitudes >> Q16_LIMIT_BITS == 0 { 0 } else { Saturation::Logits.flag() })
     }
 
     /// Copies out positions that the slot holds.

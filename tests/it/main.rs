@@ -20,6 +20,7 @@ mod layers;
 mod log;
 mod machine_lock;
 mod metering;
+mod model_check;
 mod models;
 mod openai;
 mod operators;

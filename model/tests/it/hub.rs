@@ -277,9 +277,9 @@ fn a_failed_download_of_an_optional_file_is_not_taken_for_its_absence() {
 #[test]
 fn a_model_that_cannot_run_is_refused_without_downloading_its_weights() {
     let mut checkpoint = Checkpoint::new();
-    checkpoint.config["model_type"] = "gemma3".into();
+    checkpoint.config["model_type"] = "gemma2".into();
     let hub = Hub::of(checkpoint.write());
-    assert_fails(load(&checkpoint, "owner/name", Some(&hub)), &["gemma3"]);
+    assert_fails(load(&checkpoint, "owner/name", Some(&hub)), &["gemma2"]);
     assert_eq!(hub.requests_with("safetensors"), [""; 0]);
 
     let checkpoint = Checkpoint::new();

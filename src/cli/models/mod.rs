@@ -1,6 +1,7 @@
 //! `joulemux models`: the models on this machine's disk.
 
 mod cache;
+mod check;
 
 use anyhow::Result;
 
@@ -21,6 +22,11 @@ pub(super) enum Command {
         /// As `models list` or `models pull` names it
         name: String,
     },
+    /// Compare a model's logits with float32's, and fail if joulemux would serve it badly
+    Check {
+        /// OWNER/NAME[:QUANT] on Hugging Face, a folder or a GGUF file
+        name: String,
+    },
 }
 
 impl Command {
@@ -29,6 +35,7 @@ impl Command {
             Self::List => cache::list(&settings),
             Self::Pull { name } => cache::pull(&settings, &name),
             Self::Rm { name } => cache::remove(&settings, &name),
+            Self::Check { name } => check::check(&settings, &name),
         }
     }
 }
