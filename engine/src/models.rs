@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use joulemux_kernels::decode::{Shape, Slot};
+use joulemux_kernels::decode::{Plan, Shape, Slot};
 use joulemux_model::{Folders, Model, Progress};
 use joulemux_protocol::{ErrorCode, JobError, ModelIdentity};
 use joulemux_scheduler::LoadCredit;
@@ -84,7 +84,7 @@ impl ServedModel {
                 weight_format: Some(model.weight_format().into()),
             },
             load_credit: Mutex::default(),
-            prefixes: PrefixCache::new(prefix_budget_bytes.unwrap_or(default_budget_bytes), model.plan().shape()),
+            prefixes: PrefixCache::new(prefix_budget_bytes.unwrap_or(default_budget_bytes), model.plan()),
             model: Arc::new(model),
         }
     }
@@ -140,7 +140,7 @@ pub(crate) struct PrefixCache {
     /// By slot.
     prefixes: Mutex<LruCache<u64, Prefix>>,
     budget_bytes: u64,
-    bytes_per_position: u64,
+    plan: Arc<Plan>,
 }
 
 struct Prefix {
@@ -150,10 +150,10 @@ struct Prefix {
 }
 
 impl PrefixCache {
-    fn new(budget_bytes: u64, shape: &Shape) -> Self {
+    fn new(budget_bytes: u64, plan: &Arc<Plan>) -> Self {
         let budget_bytes = budget_bytes.max(1);
         let prefixes = Mutex::new(LruCache::new(budget_bytes));
-        Self { prefixes, budget_bytes, bytes_per_position: shape.kv_bytes_per_position() }
+        Self { prefixes, budget_bytes, plan: Arc::clone(plan) }
     }
 
     /// The owner's kept rows that hold a start of `tokens`.
@@ -161,7 +161,10 @@ impl PrefixCache {
         let mut matches = Vec::new();
         for (_, prefix) in self.prefixes.lock().unwrap().iter().filter(|(_, prefix)| prefix.owner == *owner) {
             let shared = prefix.tokens.iter().zip(tokens).take_while(|(kept, given)| kept == given).count();
-            if shared >= MIN_SHARED_TOKENS {
+            // Layers that slide have forgotten their early rows, and LongRoPE gives a long prompt rows of its own.
+            let is_usable = shared as u32 >= self.plan.earliest_resume(prefix.tokens.len() as u32 + 1)
+                && self.plan.takes_long_rope(prefix.tokens.len()) == self.plan.takes_long_rope(tokens.len() + 1);
+            if shared >= MIN_SHARED_TOKENS && is_usable {
                 matches.push(HeldRows { kv: Arc::clone(&prefix.kv), positions: shared as u32 });
             }
         }
@@ -173,7 +176,7 @@ impl PrefixCache {
         if tokens.len() < MIN_SHARED_TOKENS {
             return;
         }
-        let size_bytes = (tokens.len() as u64).next_multiple_of(PAGE_POSITIONS) * self.bytes_per_position;
+        let size_bytes = self.plan.kv_bytes((tokens.len() as u64).next_multiple_of(PAGE_POSITIONS));
         let mut prefixes = self.prefixes.lock().unwrap();
         prefixes.retain(|_, old| {
             old.owner != owner || old.kv.device.id != kv.device.id || !tokens.starts_with(&old.tokens)

@@ -95,7 +95,8 @@ pub trait Decoder {
     /// the rows that want them, and then each row's [flags](joulemux_kernels::decode::Saturation::flag).
     fn step(&mut self, rows: &[Row], out: &mut [i32]) -> Result<(), FabricError>;
 
-    /// Copies out one or more positions that the slot holds.
+    /// Copies out one or more positions that the slot holds. Beyond a layer's
+    /// [last ones](joulemux_kernels::decode::Attention::kept_positions), any bytes will do.
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError>;
 
     /// Writes one or more positions of a slot that holds every earlier one.

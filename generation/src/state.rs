@@ -130,10 +130,14 @@ impl Generation {
     pub fn next_rows(&self, held: u32) -> Vec<Row> {
         let first = held.min(self.next_logits as u32 - 1);
         let wanted = self.next_logits..self.tokens.len() + usize::from(self.draws_tokens());
-        let tokens = (first..).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS);
+        let plan = self.model.plan();
+        let long_rope = plan.takes_long_rope(self.next_logits);
+        // The logits of a short sequence come first, since later ones need all its positions computed anew.
+        let end = plan.short_context().filter(|_| !long_rope).unwrap_or(u32::MAX);
+        let tokens = (first..end).zip(&self.tokens[first as usize..]).take(MAX_STEP_ROWS);
         let rows = tokens.map(|(position, &token)| {
             let wants_logits = wanted.contains(&(position as usize + 1));
-            Row { slot: self.slot, position, token, wants_logits }
+            Row { slot: self.slot, position, token, wants_logits, long_rope }
         });
         rows.collect()
     }

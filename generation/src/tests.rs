@@ -35,7 +35,7 @@ impl Stepper {
     fn advance(&mut self, generation: &mut Generation, chunk_rows: usize, passes: usize) -> Transcript {
         for _ in 0..passes {
             if generation.steps_left() > 0 {
-                let mut rows = generation.next_rows(self.sequences.held(generation.slot()));
+                let mut rows = self.sequences.rows_to_run(generation.slot(), |held| generation.next_rows(held));
                 rows.truncate(chunk_rows);
                 generation.accept_logits(&rows, &self.sequences.step(&rows).unwrap());
             }

@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let sequences: Vec<Vec<u32>> = serde_json::from_reader(io::stdin().lock())?;
     let mut decoder = Decoder::new(Isa::available()[0], Arc::clone(model.plan()))?;
     for tokens in sequences {
-        let row = |(position, token)| Row { slot: Slot(0), position, token, wants_logits: true };
+        let long_rope = model.plan().takes_long_rope(tokens.len());
+        let row = |(position, token)| Row { slot: Slot(0), position, token, wants_logits: true, long_rope };
         for rows in (0..).zip(tokens).map(row).collect::<Vec<_>>().chunks(MAX_STEP_ROWS) {
             let logits_len = rows.len() * model.plan().shape().vocabulary;
             let mut out = vec![0; logits_len + rows.len()];

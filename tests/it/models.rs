@@ -11,7 +11,7 @@ use std::fs;
 use std::process::Stdio;
 
 use joulemux_testing::need;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::checkpoint::{Checkpoint, FAMILIES, Family};
 use self::mock_hub::{COMMIT, CUT_BYTES, Fault, Hub};
@@ -44,13 +44,67 @@ fn each_family_gives_one_answer_on_every_fabric() {
             assert_eq!(service.job(&with(&job, json!({"fabric": kind})))["output"], expected, "{name} on {kind}");
         }
     }
+}
 
-    // This Gemma's window is 12 tokens.
-    let job =
-        json!({"op": "decode", "model": "gemma3", "prompt": Vec::from_iter(0..20), "max_tokens": 2, "temperature": 0});
-    let expected = service.job(&with(&job, json!({"fabric": "reference"})))["output"].take();
-    for kind in &kinds {
-        assert_eq!(service.job(&with(&job, json!({"fabric": kind})))["output"], expected, "past a window on {kind}");
+/// A greedy job on the `cpu` fabric.
+fn greedy(model: &str, prompt: &[u64], max_tokens: u32) -> Value {
+    json!({
+        "op": "decode", "model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "logprobs": 0,
+        "ignore_eos": true, "fabric": "cpu",
+    })
+}
+
+fn prompt(tokens: u64) -> Vec<u64> {
+    (0..tokens).map(|position| position * position % 37).collect()
+}
+
+#[test]
+fn a_sliding_model_moves_between_fabrics_and_reuses_only_the_rows_that_it_still_has() {
+    let machine = isolated(Machine::without_drivers());
+    fs::rename(Family::read("gemma3").checkpoint.write(), machine.path("gemma")).unwrap();
+    let service = machine.serve("--model gemma");
+    let alone = |job: &Value| service.job(&with(job, json!({"prefix_cache": false})))["output"].take();
+    let long = greedy("gemma", &prompt(700), 3);
+    let moving = json!({"fabric": null, "fabric_schedule": ["cpu", "reference"]});
+    assert_eq!(alone(&with(&long, moving)), service.job(&long)["output"]);
+
+    for (shared, cached_tokens) in [(100, 0), (600, 600)] {
+        let job = greedy("gemma", &[prompt(shared), vec![38, 39]].concat(), 2);
+        let answer = service.job(&job);
+        assert_eq!((&answer["output"], &answer["cached_tokens"]), (&alone(&job), &json!(cached_tokens)));
+    }
+}
+
+#[test]
+fn long_rope_takes_over_at_every_position_once_a_sequence_outgrows_the_original_context() {
+    let machine = isolated(Machine::without_drivers());
+    for name in ["both", "short_factor", "long_factor"] {
+        let mut checkpoint = Family::read("phi4_mini").checkpoint;
+        checkpoint.config["original_max_position_embeddings"] = 24.into();
+        let scaling = &mut checkpoint.config["rope_scaling"];
+        if let Some(factors) = scaling.get(name).cloned() {
+            scaling["short_factor"] = factors.clone();
+            scaling["long_factor"] = factors;
+        }
+        fs::rename(checkpoint.write(), machine.path(name)).unwrap();
+    }
+    let service = machine.serve("--model both --model short_factor --model long_factor");
+    let job = greedy("both", &prompt(22), 6);
+    // The cross-check computes it again as one prefill.
+    let answer = service.job(&with(&job, json!({"cross_check": true})));
+    assert_eq!(answer["cross_check"]["agreed"], true);
+    let output = &answer["output"];
+    let moving = json!({"fabric": null, "fabric_schedule": ["cpu", "reference"]});
+    assert_eq!(service.job(&with(&job, moving))["output"], *output);
+
+    let mut tokens = prompt(22);
+    for step in 0..6 {
+        let next = |model| service.job(&greedy(model, &tokens, 1))["output"]["logprobs"][0].take();
+        let expected = &output["logprobs"][step];
+        let is_long = tokens.len() > 24;
+        let matches = ["both", "short_factor", "long_factor"].map(|model| next(model) == *expected);
+        assert_eq!(matches, [true, !is_long, is_long], "after {} tokens", tokens.len());
+        tokens.push(output["tokens"][step].as_u64().unwrap());
     }
 }
 

@@ -83,7 +83,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "rope_theta": 1e4,
         "rope_scaling": LONG_ROPE,
         "max_position_embeddings": 131_072,
-        "original_max_position_embeddings": 4096,
+        "original_max_position_embeddings": 2048,
         "sliding_window": 262_144,
         "tie_word_embeddings": True,
         **NO_SPECIAL_IDS,

@@ -75,7 +75,8 @@ pub fn check_model(
     let states = float_model.final_states(&tokens, progress)?;
 
     let mut sequences = Sequences::load(fabric, model.plan()).map_err(RunError::from)?;
-    let row = |(position, &token)| Row { slot: Slot(0), position, token, wants_logits: true };
+    let long_rope = model.plan().takes_long_rope(tokens.len());
+    let row = |(position, &token)| Row { slot: Slot(0), position, token, wants_logits: true, long_rope };
     let rows: Vec<Row> = (0..).zip(&tokens).map(row).collect();
     let mut kl_sum = 0.0;
     let mut same_tops = 0;

@@ -33,7 +33,7 @@ pub(super) fn replay(
     let mut sequences = Sequences::load(&*job.fabric, model.plan()).map_err(RunError::from)?;
     let started = Instant::now();
     while generation.steps_left() > 0 {
-        let rows = generation.next_rows(sequences.held(generation.slot()));
+        let rows = sequences.rows_to_run(generation.slot(), |held| generation.next_rows(held));
         let logits = sequences.step(&rows)?;
         generation.accept_logits(&rows, &logits);
     }

@@ -173,7 +173,7 @@ impl Batch {
         let mut step = ScheduledStep::new();
         for sequence in self.running.drain(..self.running.len().min(MAX_STEP_ROWS)) {
             let generation = sequence.task.generation.lock();
-            let rows = generation.next_rows(self.sequences.held(generation.slot()));
+            let rows = self.sequences.rows_to_run(generation.slot(), |held| generation.next_rows(held));
             drop(generation);
             step.push((sequence, rows));
         }

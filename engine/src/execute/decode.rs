@@ -161,7 +161,7 @@ impl Computation for DecodeJob {
 fn generate_alone(mut generation: Generation, sequences: &mut Sequences) -> Result<(), RunError> {
     // A step that fails releases the slot itself.
     while generation.steps_left() > 0 {
-        let rows = generation.next_rows(sequences.held(generation.slot()));
+        let rows = sequences.rows_to_run(generation.slot(), |held| generation.next_rows(held));
         generation.accept_logits(&rows, &sequences.step(&rows)?);
     }
     sequences.release(generation.slot());

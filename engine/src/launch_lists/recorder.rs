@@ -135,7 +135,7 @@ impl Fabric for Recorder {
 
     fn decoder(&self, plan: &Arc<Plan>) -> Result<Box<dyn Decoder>, FabricError> {
         self.record(wgsl::upload_jobs(self.target, plan).collect::<Result<Vec<_>, _>>()?, 0);
-        let cache = Cache::new(self.target, *plan.shape());
+        let cache = Cache::new(self.target, plan);
         Ok(Box::new(RecordingDecoder { recorder: self.clone(), plan: Arc::clone(plan), cache }))
     }
 }

@@ -152,7 +152,13 @@ impl Workload {
 fn sample_rows(plan: &Plan, first: u32, count: u32) -> Vec<Row> {
     let end = first + count;
     let vocabulary = plan.shape().vocabulary as u32;
-    let row = |position| Row { slot: SLOT, position, token: position % vocabulary, wants_logits: position + 1 == end };
+    let row = |position| Row {
+        slot: SLOT,
+        position,
+        token: position % vocabulary,
+        wants_logits: position + 1 == end,
+        long_rope: false,
+    };
     (first..end).map(row).collect()
 }
 

@@ -22,14 +22,17 @@ pub(super) struct CudaDecoder {
     plan: Arc<Plan>,
     layout: ModelLayout,
     _memory: Buffer,
-    kv: KvLayout,
-    caches: HashMap<Slot, Cache>,
+    kv: Vec<KvLayout>,
+    /// One for each of `kv`.
+    caches: HashMap<Slot, Vec<Cache>>,
 }
 
-/// The KV cache of one slot.
+/// The KV cache of one slot, for the layers of one [`KvLayout`].
 struct Cache {
     /// The address of each page, with room for the whole context.
     page_table: Buffer,
+    /// How many entries of the table are in use.
+    entries: usize,
     pages: Vec<Buffer>,
 }
 
@@ -45,7 +48,7 @@ impl CudaDecoder {
             plan: Arc::clone(plan),
             layout,
             _memory: memory,
-            kv: KvLayout::new(plan.shape()),
+            kv: KvLayout::of(plan),
             caches: HashMap::new(),
         })
     }
@@ -55,24 +58,39 @@ impl CudaDecoder {
         let Device { pool, transfers, .. } = &*self.device;
         if !self.caches.contains_key(&slot) {
             let most_pages = self.plan.shape().context.div_ceil(PAGE_POSITIONS as usize);
-            let page_table = pool.take(most_pages * size_of::<Address>())?;
-            self.caches.insert(slot, Cache { page_table, pages: Vec::new() });
+            let empty = |_| {
+                Ok(Cache { page_table: pool.take(most_pages * size_of::<Address>())?, entries: 0, pages: Vec::new() })
+            };
+            self.caches.insert(slot, self.kv.iter().map(empty).collect::<Result<_, FabricError>>()?);
         }
-        let Cache { page_table, pages } = self.caches.get_mut(&slot).expect("made above");
         let needed = positions.div_ceil(PAGE_POSITIONS) as usize;
-        pages.truncate(needed);
-        while pages.len() < needed {
-            let page = pool.take(PAGE_POSITIONS as usize * self.kv.position_bytes())?;
-            let entry = page_table.address() + (pages.len() * size_of::<Address>()) as u64;
-            transfers.upload(entry, &page.address().to_le_bytes())?;
-            pages.push(page);
+        for (kv, Cache { page_table, entries, pages }) in
+            self.kv.iter().zip(self.caches.get_mut(&slot).expect("made above"))
+        {
+            pages.truncate(needed);
+            *entries = needed.min(*entries);
+            while *entries < needed {
+                let page = kv.page_of(*entries);
+                if page == pages.len() {
+                    pages.push(pool.take(PAGE_POSITIONS as usize * kv.position_bytes())?);
+                }
+                let entry = page_table.address() + (*entries * size_of::<Address>()) as u64;
+                transfers.upload(entry, &pages[page].address().to_le_bytes())?;
+                *entries += 1;
+            }
         }
         Ok(())
     }
 
-    fn address_of(&self, slot: Slot, position: u32) -> Address {
-        let page = &self.caches[&slot].pages[(position / PAGE_POSITIONS) as usize];
-        page.address() + u64::from(position % PAGE_POSITIONS) * self.kv.position_bytes() as u64
+    /// For each kind of page, the parts of `positions` that lie in one, with their addresses.
+    fn parts(&self, slot: Slot, positions: Range<u32>) -> impl Iterator<Item = (&KvLayout, Range<u32>, Address)> {
+        self.kv.iter().zip(&self.caches[&slot]).flat_map(move |(kv, cache)| {
+            KvLayout::split(positions.clone()).map(move |part| {
+                let page = &cache.pages[kv.page_of((part.start / PAGE_POSITIONS) as usize)];
+                let address = page.address() + u64::from(part.start % PAGE_POSITIONS) * kv.position_bytes() as u64;
+                (kv, part, address)
+            })
+        })
     }
 
     fn launch(&mut self, shape: StepShape) -> Result<(), FabricError> {
@@ -95,26 +113,27 @@ impl Decoder for CudaDecoder {
         for last in rows.chunk_by(|a, b| a.slot == b.slot).filter_map(<[Row]>::last) {
             self.resize(last.slot, last.position + 1)?;
         }
-        let table = row_table(rows, |slot| self.caches[&slot].page_table.address());
-        self.device.transfers.upload(self.layout.rows(), bytemuck::cast_slice(&table))?;
+        let table = |kind: usize| row_table(rows, |slot| self.caches[&slot][kind].page_table.address());
+        let tables: Vec<u64> = (0..self.kv.len()).flat_map(table).collect();
+        self.device.transfers.upload(self.layout.rows(), bytemuck::cast_slice(&tables))?;
         self.launch(StepShape::of(self.plan.shape(), rows))?;
         self.device.transfers.download(self.layout.results(), bytemuck::cast_slice_mut(out))
     }
 
     fn read_kv(&mut self, slot: Slot, positions: Range<u32>) -> Result<KvRows, FabricError> {
         let mut rows = KvRows::zeroed(self.plan.shape(), positions.clone());
-        for part in KvLayout::split(positions) {
-            let mut bytes = vec![0; part.len() * self.kv.position_bytes()];
-            self.device.transfers.download(self.address_of(slot, part.start), &mut bytes)?;
-            self.kv.unpack(&bytes, part, &mut rows);
+        for (kv, part, address) in self.parts(slot, positions) {
+            let mut bytes = vec![0; part.len() * kv.position_bytes()];
+            self.device.transfers.download(address, &mut bytes)?;
+            kv.unpack(&bytes, part, &mut rows);
         }
         Ok(rows)
     }
 
     fn write_kv(&mut self, slot: Slot, rows: &KvRows) -> Result<(), FabricError> {
         self.resize(slot, rows.positions.end)?;
-        for part in KvLayout::split(rows.positions.clone()) {
-            self.device.transfers.upload(self.address_of(slot, part.start), &self.kv.pack(rows, part))?;
+        for (kv, part, address) in self.parts(slot, rows.positions.clone()) {
+            self.device.transfers.upload(address, &kv.pack(rows, part))?;
         }
         self.device.transfers.finish()
     }

@@ -89,7 +89,7 @@ impl WebgpuDecoder {
         for job in wgsl::upload_jobs(buffers.target(), plan) {
             buffers.run(&job?, &mut [])?;
         }
-        Ok(Self { cache: Cache::new(buffers.target(), *plan.shape()), plan: Arc::clone(plan), buffers })
+        Ok(Self { cache: Cache::new(buffers.target(), plan), plan: Arc::clone(plan), buffers })
     }
 }
 

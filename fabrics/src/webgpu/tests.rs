@@ -50,7 +50,7 @@ fn model(vocabulary: usize) -> Arc<Plan> {
 }
 
 fn token(position: u32) -> [Row; 1] {
-    [Row { slot: Slot(0), position, token: 1, wants_logits: true }]
+    [Row { slot: Slot(0), position, token: 1, wants_logits: true, long_rope: false }]
 }
 
 /// A softmax whose last launch wgpu rejects.

@@ -10,3 +10,4 @@ mod resources;
 mod support;
 #[cfg(feature = "webgpu")]
 mod webgpu;
+mod windows;

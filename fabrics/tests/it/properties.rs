@@ -84,7 +84,14 @@ fn models() -> impl Strategy<Value = DecodeCase> {
     let formats = prop_oneof![Just(Vec::new()), prop::collection::vec(select(&WeightFormat::ALL[..]), 1..6)];
     let gate = select(vec![Gate::Silu, Gate::Gelu]);
     let kind = (stage, formats, gate, any::<bool>(), prop::option::of(1..12u32)).prop_map(
-        |(heads, formats, gate, output_norms, window)| SeededLayers { heads, formats, gate, output_norms, window },
+        |(heads, formats, gate, output_norms, window)| SeededLayers {
+            heads,
+            formats,
+            gate,
+            output_norms,
+            window,
+            short_context: Some(32),
+        },
     );
     let weights = (any::<(u64, bool, bool)>(), spread_bits, kind);
     (1..=2usize, 1..=3usize, 1..=5usize, heads, 1..100usize, weights).prop_map(

@@ -50,7 +50,9 @@ fn in_child(variables: &[(&str, &OsStr)], body: impl FnOnce()) {
 }
 
 fn rows(positions: std::ops::Range<u32>, token: impl Fn(u32) -> u32) -> Vec<Row> {
-    positions.map(|position| Row { slot: Slot(0), position, token: token(position), wants_logits: true }).collect()
+    positions
+        .map(|position| Row { slot: Slot(0), position, token: token(position), wants_logits: true, long_rope: false })
+        .collect()
 }
 
 #[test]

@@ -130,7 +130,7 @@ impl DecodeCase {
         seeded_plan_with(&self.layers, self.shape, self.seed, self.spread_bits, self.tied_head)
     }
 
-    /// The rows of a [`DecodeStep::Run`].
+    /// The rows of a [`DecodeStep::Run`]. If the model has LongRoPE, the odd slots take it.
     pub fn rows(&self, runs: &[(u64, u32, u32, u32)]) -> Vec<Row> {
         let rows = |&(slot, first, count, with_logits): &(u64, u32, u32, u32)| {
             (first..first + count).map(move |position| Row {
@@ -138,6 +138,7 @@ impl DecodeCase {
                 position,
                 token: (random64(self.seed ^ slot, position.into()) % self.shape.vocabulary as u64) as u32,
                 wants_logits: position + with_logits >= first + count,
+                long_rope: self.layers.short_context.is_some() && slot % 2 == 1,
             })
         };
         runs.iter().flat_map(rows).collect()

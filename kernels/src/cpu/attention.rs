@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
-use super::kv_cache::{HeadCache, PAGE_POSITIONS, Page};
+use super::kv_cache::{HeadCache, PAGE_POSITIONS, Page, SPAN_POSITIONS};
 use super::pair_dot::{TILE_ROWS, multiply};
 use super::simd::{Int16Pairs, Isa, LANES, with_simd};
 use super::stages::{between, look_up, round_shift_32};
@@ -18,7 +18,6 @@ use crate::tables::tables;
 
 /// This many queries share each fetch of a page. Their scores for a span nearly fill an L1 cache.
 pub(super) const MAX_QUERIES: usize = 4 * TILE_ROWS;
-const SPAN_POSITIONS: usize = 4 * PAGE_POSITIONS;
 /// A query's weights are two rows of a product: their high and their low bits.
 const PLANE_BITS: i32 = WEIGHT_BITS / 2;
 const MAX_HEAD_DIM: usize = 256;

@@ -13,8 +13,8 @@ use super::linear::{Activations, PackedLinears};
 use super::simd::{Isa, with_simd};
 use super::stages::{self, ActivationRow};
 use crate::decode::{
-    Epilogue, HeadStage, KvRows, Op, Plan, Q16_LIMIT_BITS, RESIDUAL_LIMIT_BITS, Row, Saturation, Shape, Slot,
-    WIDE_LIMIT_BITS,
+    Attention, Epilogue, HeadStage, KvRows, Op, Plan, Q16_LIMIT_BITS, RESIDUAL_LIMIT_BITS, Row, Saturation, Shape,
+    Slot, WIDE_LIMIT_BITS,
 };
 use crate::fixed::{BLOCK, KEY_BITS, VALUE_BITS};
 use crate::tables::tables;
@@ -133,14 +133,14 @@ impl Decoder {
     /// Those of the layer before serve again if it has the same steps.
     fn compute_angles(&mut self, layer: usize, rows: &[Row]) {
         let attentions = self.plan.attentions();
-        let steps = &attentions[layer].rope_steps;
-        if layer > 0 && attentions[layer - 1].rope_steps == *steps {
+        let attention = &attentions[layer];
+        if layer > 0 && [false, true].iter().all(|&long| attentions[layer - 1].steps(long) == attention.steps(long)) {
             return;
         }
         let head_dim = self.plan.shape().head_dim;
         let all_angles = sized(&mut self.registers.angles, rows.len() * head_dim);
         for (row, angles) in rows.iter().zip(all_angles.chunks_mut(head_dim)) {
-            for (i, &step) in steps.iter().enumerate() {
+            for (i, &step) in attention.steps(row.long_rope).iter().enumerate() {
                 (angles[i], angles[i + head_dim / 2]) = tables().sin_cos(row.position.wrapping_mul(step));
             }
         }
@@ -277,7 +277,7 @@ impl Decoder {
         tiles.for_each_init(Vec::new, |scratch, (queries, cache)| attend(self.isa, queries, cache, scratch));
     }
 
-    /// Copies out positions that the slot holds.
+    /// Copies out positions that the slot holds. Those that a layer has forgotten are zeros.
     pub fn read_kv(&self, slot: Slot, positions: Range<u32>) -> KvRows {
         let shape = self.plan.shape();
         let mut rows = KvRows::zeroed(shape, positions.clone());
@@ -326,8 +326,11 @@ fn apply_head_stage(qkv: &mut [i32], shape: &Shape, stage: &HeadStage) -> i32 {
 }
 
 fn caches<'a>(slots: &'a mut HashMap<Slot, Vec<HeadCache>>, plan: &Plan, slot: Slot) -> &'a mut [HeadCache] {
-    let count = plan.shape().layers * plan.shape().kv_heads;
-    slots.entry(slot).or_insert_with(|| (0..count).map(|_| HeadCache::default()).collect())
+    let of_layer = |attention: &Attention| {
+        let kept_positions = attention.kept_positions();
+        (0..plan.shape().kv_heads).map(move |_| HeadCache::new(kept_positions))
+    };
+    slots.entry(slot).or_insert_with(|| plan.attentions().iter().flat_map(of_layer).collect())
 }
 
 /// Fills the activation of each row of `input` with `stage(row, scratch, out)`, which returns the row's bit length.

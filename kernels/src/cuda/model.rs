@@ -4,9 +4,9 @@
 
 use std::io;
 
-use super::Address;
 use super::launch::offset;
 use super::step::{MAX_SPLIT_BLOCKS, ROW_WORDS};
+use super::{Address, KvLayout};
 use crate::decode::{HeadStage, MAX_STEP_ROWS, Plan, Shape};
 use crate::fixed::BLOCK;
 use crate::tables::{Table, tables};
@@ -86,7 +86,7 @@ impl ModelLayout {
         let norms = norms.collect();
         let attentions = plan.attentions().iter().map(|attention| AttentionAddresses {
             head_stage: take(size_of_val(&attention.head_stage.words()[..])),
-            rope_steps: take(size_of_val(&attention.rope_steps[..])),
+            rope_steps: take(2 * size_of_val(&attention.rope_steps[..])),
         });
         let attentions = attentions.collect();
         let tables = take(3 * size_of::<Table>());
@@ -94,7 +94,7 @@ impl ModelLayout {
         Self { linears, norms, attentions, tables, registers, size_bytes }
     }
 
-    /// Where a step's [`super::row_table`] goes.
+    /// Where a step's [`super::row_table`]s go: one for each [`KvLayout`], with no gap.
     pub fn rows(&self) -> Address {
         self.registers.rows
     }
@@ -121,7 +121,7 @@ impl ModelLayout {
             write(at.epsilon, &norm.epsilon.to_le_bytes())?;
         }
         for (attention, at) in plan.attentions().iter().zip(&self.attentions) {
-            write(at.rope_steps, bytemuck::cast_slice(&attention.rope_steps))?;
+            write(at.rope_steps, bytemuck::cast_slice(&[attention.steps(false), attention.steps(true)].concat()))?;
             if attention.head_stage != HeadStage::Plain {
                 write(at.head_stage, bytemuck::cast_slice(&attention.head_stage.words()))?;
             }
@@ -148,7 +148,7 @@ impl Registers {
         Self {
             split_tops,
             split_sums,
-            rows: per_row(ROW_WORDS * size_of::<u64>()),
+            rows: per_row(KvLayout::MAX_KINDS * ROW_WORDS * size_of::<u64>()),
             residual: per_row(shape.hidden * size_of::<i64>()),
             selected: per_row(shape.hidden * size_of::<i64>()),
             packed: per_row(widest * size_of::<i32>()),

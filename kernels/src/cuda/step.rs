@@ -18,7 +18,8 @@ const ATTENTION_THREADS: usize = 256;
 pub fn row_table(rows: &[Row], page_table: impl Fn(Slot) -> Address) -> Vec<u64> {
     let mut selected = (0..).zip(rows).filter(|(_, row)| row.wants_logits).map(|(index, _)| index);
     let entry = |row: &Row| -> [u64; ROW_WORDS] {
-        [page_table(row.slot), u64::from(row.token) | u64::from(row.position) << 32, selected.next().unwrap_or(0)]
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        [page_table(row.slot), pair(row.token, row.position), pair(selected.next().unwrap_or(0), row.long_rope.into())]
     };
     rows.iter().flat_map(entry).collect()
 }
@@ -49,8 +50,15 @@ impl StepShape {
         let registers = &layout.registers;
         let hidden = plan.shape().hidden;
         let flags = offset(registers.logits, self.logit_rows * plan.shape().vocabulary * size_of::<i32>());
-        let mut step =
-            Step { plan, layout, rows: self.rows, residual: registers.residual, flags, launches: Vec::new() };
+        let mut step = Step {
+            plan,
+            layout,
+            kv: KvLayout::of(plan),
+            rows: self.rows,
+            residual: registers.residual,
+            flags,
+            launches: Vec::new(),
+        };
         for &op in plan.ops() {
             match op {
                 Op::Embed { linear } => step.embed(linear),
@@ -91,6 +99,7 @@ impl StepShape {
 struct Step<'a> {
     plan: &'a Plan,
     layout: &'a ModelLayout,
+    kv: Vec<KvLayout>,
     rows: usize,
     residual: Address,
     flags: Address,
@@ -171,9 +180,10 @@ impl Step<'_> {
         let shape = self.plan.shape();
         let at = &self.layout.attentions[layer];
         let stage = word(self.plan.attentions()[layer].head_stage.number());
+        let (rows, cache) = self.cache(layer);
         let addresses =
-            [r.rows, r.qkv, at.head_stage, at.rope_steps, self.layout.tables, r.query, r.query_exponents, self.flags];
-        let words = [&self.cache(layer)[..], &[word(self.rows), shape.query_bits().cast_unsigned(), stage]].concat();
+            [rows, r.qkv, at.head_stage, at.rope_steps, self.layout.tables, r.query, r.query_exponents, self.flags];
+        let words = [&cache[..], &[word(self.rows), shape.query_bits().cast_unsigned(), stage]].concat();
         let warps = self.rows * (shape.heads + 2 * shape.kv_heads);
         self.launches.push(Launch::new(Function::ROPE, warps.div_ceil(4), 4 * 32, &addresses, &words));
     }
@@ -181,8 +191,9 @@ impl Step<'_> {
     fn attend(&mut self, layer: usize, splits: usize) {
         let r = &self.layout.registers;
         let heads = self.rows * self.plan.shape().heads;
-        let addresses = [r.rows, r.query, r.query_exponents, self.layout.tables, r.split_tops, r.split_sums, r.wide];
-        let words = [&self.cache(layer)[..], &[self.plan.attentions()[layer].window, word(splits)]].concat();
+        let (rows, cache) = self.cache(layer);
+        let addresses = [rows, r.query, r.query_exponents, self.layout.tables, r.split_tops, r.split_sums, r.wide];
+        let words = [&cache[..], &[self.plan.attentions()[layer].window, word(splits)]].concat();
         let launch = |function, blocks| Launch::new(function, blocks, ATTENTION_THREADS, &addresses, &words);
         if splits == 1 {
             self.launches.push(launch(Function::ATTEND, heads));
@@ -193,12 +204,14 @@ impl Step<'_> {
         }
     }
 
-    /// `Cache` of `attention.cu`.
-    fn cache(&self, layer: usize) -> [u32; 6] {
+    /// The table of rows that leads to a layer's pages, and `Cache` of `attention.cu`.
+    fn cache(&self, layer: usize) -> (Address, [u32; 6]) {
         let shape = self.plan.shape();
-        let kv = KvLayout::new(shape);
-        [shape.heads, shape.kv_heads, shape.head_dim, shape.key_len(), kv.position_bytes(), layer * kv.record_bytes()]
-            .map(word)
+        let find = |(kind, kv): (usize, &KvLayout)| Some((kind, kv.position_bytes(), kv.layer_offset(layer)?));
+        let (kind, position_bytes, layer_offset) =
+            self.kv.iter().enumerate().find_map(find).expect("each layer has pages");
+        let rows = offset(self.layout.registers.rows, kind * self.rows * ROW_WORDS * size_of::<u64>());
+        (rows, [shape.heads, shape.kv_heads, shape.head_dim, shape.key_len(), position_bytes, layer_offset].map(word))
     }
 }
 
@@ -220,7 +233,7 @@ mod tests {
     };
 
     fn row(slot: usize, position: u32, wants_logits: bool) -> Row {
-        Row { slot: Slot(slot as u64), position, token: 7, wants_logits }
+        Row { slot: Slot(slot as u64), position, token: 7, wants_logits, long_rope: slot == 2 }
     }
 
     #[test]
@@ -248,6 +261,6 @@ mod tests {
     #[test]
     fn the_row_table_lists_the_rows_that_want_logits_first() {
         let table = row_table(&[row(1, 4, false), row(1, 5, true), row(2, 0, true)], |slot| 1000 * slot.0);
-        assert_eq!(table, [1000, 4 << 32 | 7, 1, 1000, 5 << 32 | 7, 2, 2000, 7, 0]);
+        assert_eq!(table, [1000, 4 << 32 | 7, 1, 1000, 5 << 32 | 7, 2, 2000, 7, 1 << 32]);
     }
 }

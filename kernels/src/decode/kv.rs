@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Shape;
+use super::{Plan, Shape};
 
 /// Consecutive positions of one slot's cache, the same bytes whichever fabric made them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +17,10 @@ pub struct KvRows {
     pub key_exponents: Vec<u8>,
     /// Indexed as `key_exponents`.
     pub value_exponents: Vec<u8>,
+    /// Whether they were computed with [`super::Row::long_rope`].
+    pub long_rope: bool,
+    /// See [`super::Plan::earliest_resume`]. The rows that only an earlier position would see are zeros.
+    pub earliest_resume: u32,
 }
 
 impl KvRows {
@@ -29,6 +33,8 @@ impl KvRows {
             values: vec![0; heads * shape.head_dim],
             key_exponents: vec![0; heads],
             value_exponents: vec![0; heads],
+            long_rope: false,
+            earliest_resume: 0,
         }
     }
 
@@ -47,6 +53,20 @@ impl KvRows {
     pub fn head_mut(&mut self, shape: &Shape, index: usize) -> (&mut [i16], &mut [i16]) {
         let key = &mut self.keys[index * shape.key_len()..][..shape.key_len()];
         (key, &mut self.values[index * shape.head_dim..][..shape.head_dim])
+    }
+
+    /// Zeroes the rows that a fabric may have forgotten, so that all fabrics give the same bytes.
+    pub fn clear_forgotten(&mut self, plan: &Plan) {
+        let shape = plan.shape();
+        for (layer, attention) in plan.attentions().iter().enumerate() {
+            let first_kept = self.earliest_resume.saturating_sub(attention.window - 1);
+            let first = self.head_index(shape, layer, self.positions.start, 0);
+            let end = first + (self.positions.start..first_kept.min(self.positions.end)).len() * shape.kv_heads;
+            self.keys[first * shape.key_len()..end * shape.key_len()].fill(0);
+            self.values[first * shape.head_dim..end * shape.head_dim].fill(0);
+            self.key_exponents[first..end].fill(0);
+            self.value_exponents[first..end].fill(0);
+        }
     }
 
     /// Whether the rows have the size and the ranges that a model of this shape gives them.

@@ -18,10 +18,14 @@ pub use kv::KvRows;
 pub use plan::{Epilogue, Op, Plan};
 pub use seeded::{SeededHeads, SeededLayers, seeded_plan, seeded_plan_with};
 pub use shape::Shape;
-pub use weights::{Attention, Gate, Layer, Linear, Norm, Scale, WeightSource, Weights};
+pub use weights::{Attention, Gate, Layer, Linear, LongRope, Norm, Scale, WeightSource, Weights};
 
 /// The most rows in one step. A longer prompt takes several steps, which changes no bit.
 pub const MAX_STEP_ROWS: usize = 128;
+
+/// A layer that slides keeps this many positions besides its window. A whole step is written before any of its rows
+/// attends, and a sequence can go back this far.
+pub const SPARE_POSITIONS: u32 = 2 * MAX_STEP_ROWS as u32;
 
 /// Names the KV cache of one sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -38,4 +42,6 @@ pub struct Row {
     pub token: u32,
     /// Whether the step's output holds this row's logits.
     pub wants_logits: bool,
+    /// Whether it takes the steps of [`LongRope`]. All positions of a slot agree in this.
+    pub long_rope: bool,
 }

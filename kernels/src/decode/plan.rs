@@ -1,6 +1,6 @@
 //! The model, written once as a straight list of operations.
 
-use super::{Attention, Gate, Linear, Norm, Saturation, Shape, WeightFormat, Weights};
+use super::{Attention, Gate, Linear, Norm, SPARE_POSITIONS, Saturation, Shape, WeightFormat, Weights};
 use crate::{Arithmetic, Refusal};
 
 /// One coarse operation, applied to every row of a step.
@@ -110,6 +110,7 @@ impl Plan {
         let is_in_version_1 = self.linears.iter().all(|linear| linear.format == WeightFormat::Int8)
             && self.attentions.iter().all(|attention| attention.window as usize >= self.shape.context)
             && !self.ops.iter().any(|op| matches!(op, Op::AddNorm { .. }))
+            && self.short_context().is_none()
             && self.gate == Gate::Silu;
         if !is_in_version_1 {
             return Err(Refusal::Invalid("arithmetic 1 defines no result for this model".into()));
@@ -145,6 +146,29 @@ impl Plan {
     /// One for each layer.
     pub fn attentions(&self) -> &[Attention] {
         &self.attentions
+    }
+
+    /// The longest sequence that does not take the steps of [`super::LongRope`], if the model has those.
+    pub fn short_context(&self) -> Option<u32> {
+        self.attentions.iter().find_map(|attention| Some(attention.long_rope.as_ref()?.short_context))
+    }
+
+    /// The [`super::Row::long_rope`] of the rows that give the logits after this many tokens.
+    pub fn takes_long_rope(&self, tokens: usize) -> bool {
+        self.short_context().is_some_and(|short_context| tokens > short_context as usize)
+    }
+
+    /// The first position but 0 from which a sequence of this length can go on. For an earlier one, a layer that slides
+    /// may have forgotten rows.
+    pub fn earliest_resume(&self, positions: u32) -> u32 {
+        let forgets = self.attentions.iter().any(|attention| attention.kept_positions() < positions as usize);
+        if forgets { positions - SPARE_POSITIONS } else { 0 }
+    }
+
+    /// The size of the KV rows that a fabric keeps of a sequence of this length.
+    pub fn kv_bytes(&self, positions: u64) -> u64 {
+        let kept = self.attentions.iter().map(|attention| positions.min(attention.kept_positions() as u64));
+        kept.sum::<u64>() * (self.shape.kv_bytes_per_position() / self.shape.layers as u64)
     }
 
     /// The function of every layer's gate.
@@ -226,7 +250,10 @@ impl Plan {
         if !attention.head_stage.fits(&self.shape) {
             return Err(Refusal::Invalid(format!("the biases or head norms of layer {layer} are out of range")));
         }
-        if attention.rope_steps.len() != self.shape.head_dim / 2 || attention.window == 0 {
+        let has_all_pairs = [false, true].iter().all(|&long| attention.steps(long).len() == self.shape.head_dim / 2);
+        let own_short_context = attention.long_rope.as_ref().map(|long| long.short_context);
+        let differs = own_short_context.zip(self.short_context()).is_some_and(|(own, earlier)| own != earlier);
+        if !has_all_pairs || differs || attention.window == 0 {
             return Err(Refusal::Invalid(format!(
                 "the RoPE steps or the window of layer {layer} do not fit the model"
             )));

@@ -7,7 +7,8 @@ use bytemuck::cast_slice_mut;
 use serde::Deserialize;
 
 use super::{
-    Attention, Gate, HeadStage, Layer, Linear, Norm, Plan, Planes, Scale, Shape, WeightFormat, WeightSource, Weights,
+    Attention, Gate, HeadStage, Layer, Linear, LongRope, Norm, Plan, Planes, Scale, Shape, WeightFormat, WeightSource,
+    Weights,
 };
 use crate::Refusal;
 use crate::random::random64;
@@ -39,6 +40,8 @@ pub struct SeededLayers {
     pub output_norms: bool,
     /// Gives every other layer, from the first, this window and a RoPE of its own.
     pub window: Option<u32>,
+    /// Gives every layer a [`LongRope`] beyond this many positions.
+    pub short_context: Option<u32>,
 }
 
 /// A model with random weights, which are made when they are read and take no memory until then.
@@ -108,7 +111,9 @@ impl WeightGenerator<'_> {
             Some(window) if layer.is_multiple_of(2) => (100, window),
             _ => (10_000, shape.context as u32),
         };
-        Attention { head_stage, rope_steps: rope::steps(theta * ONE, shape.head_dim, None), window }
+        let steps = |theta: i128| rope::steps(theta * ONE, shape.head_dim, None);
+        let long_rope = kind.short_context.map(|short_context| LongRope { steps: steps(30 * theta), short_context });
+        Attention { head_stage, rope_steps: steps(theta), long_rope, window }
     }
 
     fn output_norm(&mut self, width: usize) -> Option<Norm> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{HeadStage, WeightFormat};
+use super::{HeadStage, SPARE_POSITIONS, WeightFormat};
 use crate::tables::{Table, tables};
 
 /// Supplies the rows of one matrix, one after another, in its [`WeightFormat`].
@@ -99,11 +99,33 @@ pub struct Attention {
     pub head_stage: HeadStage,
     /// See [`crate::rope::steps`]. Steps of 0 leave the heads unturned.
     pub rope_steps: Vec<u32>,
+    /// What takes their place in a long sequence, if anything.
+    pub long_rope: Option<LongRope>,
     /// How many positions a row sees, its own included. A layer without a window has the context here.
     pub window: u32,
 }
 
+/// LongRoPE's second set of steps. A sequence that outgrows `short_context` takes them at all its positions, so it is
+/// computed again from the first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LongRope {
+    /// As [`Attention::rope_steps`].
+    pub steps: Vec<u32>,
+    /// The same in every layer.
+    pub short_context: u32,
+}
+
 impl Attention {
+    /// Those of a row with this [`super::Row::long_rope`].
+    pub fn steps(&self, long_rope: bool) -> &[u32] {
+        self.long_rope.as_ref().filter(|_| long_rope).map_or(&self.rope_steps, |long| &long.steps)
+    }
+
+    /// How many of a sequence's last positions a fabric must keep. It may forget the others.
+    pub fn kept_positions(&self) -> usize {
+        self.window as usize + SPARE_POSITIONS as usize
+    }
+
     /// The positions that a row sees.
     pub fn visible(&self, position: u32) -> Range<usize> {
         (position + 1).saturating_sub(self.window) as usize..position as usize + 1

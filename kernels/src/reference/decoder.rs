@@ -91,7 +91,7 @@ fn run(plan: &Plan, weights: &[Vec<u32>], cache: &mut SlotCache, row: Row) -> (V
                 check(&r.wide, RESIDUAL_LIMIT_BITS, Saturation::Residual, &mut r.flags);
                 stages::add_to_residual(&mut r.residual, &stages::output_norm(&r.wide, &plan.norms()[norm]));
             }
-            Op::Rope { layer } => turn_and_cache(plan, layer, row.position, &mut cache.0[layer], &mut r),
+            Op::Rope { layer } => turn_and_cache(plan, layer, row, &mut cache.0[layer], &mut r),
             Op::Attend { layer } => {
                 let visible = plan.attentions()[layer].visible(row.position);
                 let group = shape.heads / shape.kv_heads;
@@ -129,7 +129,7 @@ fn run_linear(plan: &Plan, linear: usize, weights: &[u32], epilogue: Epilogue, r
     }
 }
 
-fn turn_and_cache(plan: &Plan, layer: usize, position: u32, caches: &mut [HeadCache], r: &mut Registers) {
+fn turn_and_cache(plan: &Plan, layer: usize, row: Row, caches: &mut [HeadCache], r: &mut Registers) {
     let shape = plan.shape();
     let attention = &plan.attentions()[layer];
     let heads = stages::staged_heads(shape, &attention.head_stage, &r.qkv);
@@ -137,10 +137,11 @@ fn turn_and_cache(plan: &Plan, layer: usize, position: u32, caches: &mut [HeadCa
         check(values, Q16_LIMIT_BITS, Saturation::Heads, &mut r.flags);
     }
     let pack = if shape.wide_keys { PackedHead::wide } else { PackedHead::new };
-    let turned = |index: usize, bits| pack(&stages::rope(&heads[index], position, &attention.rope_steps), bits);
+    let turned =
+        |index: usize, bits| pack(&stages::rope(&heads[index], row.position, attention.steps(row.long_rope)), bits);
     r.query = (0..shape.heads).map(|index| turned(index, shape.query_bits())).collect();
     for (index, cache) in (shape.heads..).zip(caches) {
-        cache.truncate(position as usize);
+        cache.truncate(row.position as usize);
         cache.push((turned(index, KEY_BITS), PackedHead::new(&heads[index + shape.kv_heads], VALUE_BITS)));
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::job::split;
 use super::product::VECTOR_BYTES;
 use super::step::{Step, VALUE_WORK};
-use super::{Buffer, Cache, Shader};
+use super::{Buffer, Cache, CachePiece, Shader};
 use crate::decode::{HeadStage, Shape, Slot};
 
 const TERM_BYTES: usize = 8;
@@ -17,13 +17,14 @@ struct SlotRows {
     slot: Slot,
     first_row: usize,
     positions: Range<usize>,
+    long_rope: bool,
 }
 
 impl Step<'_> {
     pub(super) fn rope(&mut self, layer: usize) {
         let shape = *self.plan.shape();
         let Shape { heads, kv_heads, head_dim, .. } = shape;
-        let cache = Cache::new(self.target, shape);
+        let cache = Cache::new(self.target, self.plan);
         let query_bits = shape.query_bits() as usize;
         let stage = &self.plan.attentions()[layer].head_stage;
         // A plain layer reads no constants, but every binding needs a buffer.
@@ -48,7 +49,7 @@ impl Step<'_> {
                         first,
                         piece.segment_start,
                         stage.number(),
-                        layer,
+                        usize::from(run.long_rope) * shape.layers + layer,
                     ],
                     &[Buffer::Tables, Buffer::Qkv, Buffer::Queries, piece.buffer, constants, Buffer::Flags],
                     rows * shape.qkv_width() * VALUE_WORK,
@@ -72,13 +73,19 @@ impl Step<'_> {
     fn attend_batch(&mut self, layer: usize, run: &SlotRows, queries: Range<usize>) {
         let shape = *self.plan.shape();
         let Shape { heads, kv_heads, head_dim, .. } = shape;
-        let row_to_position = run.positions.start.wrapping_sub(run.first_row);
-        let seen = queries.end.div_ceil(heads).wrapping_add(row_to_position);
+        let attention = &self.plan.attentions()[layer];
+        let cache = Cache::new(self.target, self.plan);
+        let position_of = |query: usize| run.positions.start + query / heads - run.first_row;
+        let first_visible = attention.visible(position_of(queries.start) as u32).start;
+        // The shaders count positions from the first segment that a query sees.
+        let origin = first_visible - first_visible % cache.segment_positions(layer);
+        let row_to_position = run.positions.start.wrapping_sub(run.first_row + origin);
+        let seen = position_of(queries.end - 1) + 1 - origin;
         let count = queries.len();
         self.job.need_scratch(Buffer::Terms, count * seen * TERM_BYTES);
         self.job.need_scratch(Buffer::Divisors, count * VECTOR_BYTES);
 
-        let window = self.plan.attentions()[layer].window as usize;
+        let window = attention.window as usize;
         let args = |segment: &Range<usize>| {
             [
                 heads,
@@ -94,16 +101,17 @@ impl Step<'_> {
             ]
         };
         let work = |segment: &Range<usize>| count * segment.len() * head_dim * CHANNEL_WORK;
-        let pieces: Vec<_> = Cache::new(self.target, shape).layer_pieces(run.slot, layer, 0..seen).collect();
+        let pieces: Vec<_> = cache.layer_pieces(run.slot, layer, origin..origin + seen).collect();
+        let segment_of = |piece: &CachePiece| piece.positions.start - origin..piece.positions.end - origin;
         for piece in &pieces {
-            let segment = &piece.positions;
+            let segment = &segment_of(piece);
             let buffers = [Buffer::Queries, piece.buffer, Buffer::Terms];
             self.launch(Shader::AttendScore, [segment.len(), count], &args(segment), &buffers, work(segment));
         }
         let buffers = [Buffer::Tables, Buffer::Terms, Buffer::Divisors];
         self.launch(Shader::AttendWeigh, [count, 1], &args(&(0..seen)), &buffers, count * seen * VALUE_WORK);
         for piece in &pieces {
-            let segment = &piece.positions;
+            let segment = &segment_of(piece);
             let buffers = [piece.buffer, Buffer::Terms, Buffer::Divisors, Buffer::Wide];
             self.launch(Shader::AttendMix, [head_dim / 4, count], &args(segment), &buffers, work(segment));
         }
@@ -115,7 +123,12 @@ impl Step<'_> {
             let first_row = next_row;
             let first = rows[0].position as usize;
             next_row += rows.len();
-            SlotRows { slot: rows[0].slot, first_row, positions: first..first + rows.len() }
+            SlotRows {
+                slot: rows[0].slot,
+                first_row,
+                positions: first..first + rows.len(),
+                long_rope: rows[0].long_rope,
+            }
         });
         runs.collect()
     }

@@ -2,6 +2,7 @@
 //!
 //! Each layer of a slot has its own buffers, one for each segment of positions. The last one doubles
 //! as it fills, so memory follows the tokens held and most contexts need one launch for each pass.
+//! In a layer that slides, later segments take the buffers of earlier ones in turn.
 
 use std::ops::Range;
 
@@ -9,16 +10,18 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::product::VECTOR_BYTES;
 use super::{Buffer, Read, ShaderJob, Target, Write};
-use crate::decode::{KvRows, Shape, Slot};
+use crate::decode::{Attention, KvRows, Plan, Shape, Slot};
 
 const MIN_POSITIONS: usize = 16;
 
 /// The layout of one model's caches.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Cache {
     shape: Shape,
     entry_bytes: usize,
-    segment_positions: usize,
+    max_segment_positions: usize,
+    /// For each layer.
+    kept_positions: Vec<usize>,
 }
 
 /// Consecutive positions in one buffer of a cache.
@@ -31,14 +34,20 @@ pub struct CachePiece {
 }
 
 impl Cache {
-    /// For a model of this shape.
-    pub fn new(target: Target, shape: Shape) -> Self {
+    /// For this model.
+    pub fn new(target: Target, plan: &Plan) -> Self {
+        let shape = *plan.shape();
         let entry_bytes = 2 * (shape.key_len() + shape.head_dim) + VECTOR_BYTES;
-        Self { shape, entry_bytes, segment_positions: (target.part_bytes / (shape.kv_heads * entry_bytes)).max(1) }
+        Self {
+            shape,
+            entry_bytes,
+            max_segment_positions: (target.part_bytes / (shape.kv_heads * entry_bytes)).max(1),
+            kept_positions: plan.attentions().iter().map(Attention::kept_positions).collect(),
+        }
     }
 
     /// The pieces that hold these positions of every layer.
-    pub fn pieces(self, slot: Slot, positions: Range<u32>) -> impl Iterator<Item = CachePiece> {
+    pub fn pieces(&self, slot: Slot, positions: Range<u32>) -> impl Iterator<Item = CachePiece> {
         let positions = positions.start as usize..positions.end as usize;
         (0..self.shape.layers).flat_map(move |layer| self.layer_pieces(slot, layer, positions.clone()))
     }
@@ -82,24 +91,29 @@ impl Cache {
     }
 
     pub(super) fn layer_pieces(
-        self,
+        &self,
         slot: Slot,
         layer: usize,
         positions: Range<usize>,
     ) -> impl Iterator<Item = CachePiece> {
-        let length = self.segment_positions;
+        let length = self.segment_positions(layer);
+        let buffers = self.kept_positions[layer].div_ceil(length);
         (positions.start / length..positions.end.div_ceil(length)).map(move |segment| CachePiece {
-            buffer: Buffer::Cache { slot: slot.0, layer, segment },
+            buffer: Buffer::Cache { slot: slot.0, layer, segment: segment % buffers },
             positions: positions.start.max(segment * length)..positions.end.min((segment + 1) * length),
             segment_start: segment * length,
             layer,
         })
     }
 
+    pub(super) fn segment_positions(&self, layer: usize) -> usize {
+        self.max_segment_positions.min(self.kept_positions[layer])
+    }
+
     /// The entry of [`ShaderJob::resident`] that lets the piece be written.
     pub(super) fn room_for(&self, piece: &CachePiece) -> (Buffer, usize) {
         let doubled = (piece.positions.end - piece.segment_start).next_power_of_two().max(MIN_POSITIONS);
-        let max_len = self.segment_positions.min(self.shape.context - piece.segment_start);
+        let max_len = self.segment_positions(piece.layer).min(self.shape.context - piece.segment_start);
         (piece.buffer, doubled.min(max_len) * self.position_bytes())
     }
 

@@ -34,7 +34,9 @@ fn constants_job(plan: &Plan) -> ShaderJob<'_> {
     let mut job = ShaderJob::default();
     let tables = tables();
     let mut words = [tables.exp2, *plan.gate().table(), tables.sine].concat();
-    words.extend(plan.attentions().iter().flat_map(|attention| cast_slice::<_, i32>(&attention.rope_steps)));
+    for long_rope in [false, true] {
+        words.extend(plan.attentions().iter().flat_map(|attention| cast_slice::<_, i32>(attention.steps(long_rope))));
+    }
     job.fill_resident(Buffer::Tables, cast_slice(&words).to_vec());
     for (norm, constants) in plan.norms().iter().enumerate() {
         job.fill_resident(Buffer::Gains { norm }, cast_slice(&constants.gain));

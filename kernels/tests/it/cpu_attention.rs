@@ -59,6 +59,7 @@ fn tiles_that_straddle_spans_agree_with_the_reference() {
                 position,
                 token: position % 17,
                 wants_logits: true,
+                long_rope: false,
             }));
         }
 

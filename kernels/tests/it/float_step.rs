@@ -128,7 +128,7 @@ fn plan(format: WeightFormat) -> Arc<Plan> {
 }
 
 fn relative_error(plan: &Arc<Plan>, layers: Layers) -> f64 {
-    let row = |(position, &token)| Row { slot: Slot(0), position, token, wants_logits: true };
+    let row = |(position, &token)| Row { slot: Slot(0), position, token, wants_logits: true, long_rope: false };
     let rows: Vec<Row> = (0..).zip(&TOKENS).map(row).collect();
     let actual = Decoder::new(Arc::clone(plan)).unwrap().step(&rows);
     let expected = float_logits(plan, layers);

@@ -184,7 +184,7 @@ impl<'a> ArchitectureKeys<'a> {
         }
         if family.rope == RopeUse::PartOfHead && scaling.is_none() {
             rope.amplitude_q60 = self.scaled("rope.scaling.attn_factor", ONE, AMPLITUDE_RANGE)?.unwrap_or(ONE);
-            rope.context = original_context;
+            rope.short_context = original_context as u32;
         } else {
             self.allow_only("rope.scaling.attn_factor", &["1"])?;
         }

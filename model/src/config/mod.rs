@@ -72,8 +72,9 @@ impl LayerPattern {
     fn resolve(self, shape: &mut Shape) -> Vec<LayerConfig> {
         let Self { turning, sliding, window, ropes: [full_rope, sliding_rope] } = self;
         let window = window.unwrap_or(usize::MAX);
-        let longest = if sliding.is_some() { usize::MAX } else { window };
-        shape.context = shape.context.min(longest).min(full_rope.context).min(sliding_rope.context);
+        if sliding.is_none() {
+            shape.context = shape.context.min(window);
+        }
         let layer = |(layer, turns): (usize, bool)| {
             let slides = sliding.as_ref().is_some_and(|sliding| sliding[layer]);
             let rope = if slides { &sliding_rope } else { &full_rope };

@@ -26,20 +26,25 @@ const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
 pub(crate) struct Rope {
     /// See [`rope::steps`]. One for each pair that turns.
     pub(crate) steps: Vec<u32>,
+    /// Those of a sequence that is longer than `short_context`. They differ only in LongRoPE.
+    pub(crate) long_steps: Vec<u32>,
+    pub(crate) short_context: u32,
     /// What the sines and cosines are multiplied by.
     pub(crate) amplitude_q60: i128,
-    /// The most positions for which it holds.
-    pub(super) context: usize,
 }
 
 impl Rope {
     pub(super) fn new(theta_q60: i128, channels: usize, scaling: Option<&Scaling>) -> Self {
-        Self { steps: rope::steps(theta_q60, channels, scaling), amplitude_q60: ONE, context: usize::MAX }
+        Self::with_steps(rope::steps(theta_q60, channels, scaling))
     }
 
     /// That of a layer without RoPE.
     pub(super) fn still(channels: usize) -> Self {
-        Self { steps: vec![0; channels / 2], amplitude_q60: ONE, context: usize::MAX }
+        Self::with_steps(vec![0; channels / 2])
+    }
+
+    fn with_steps(steps: Vec<u32>) -> Self {
+        Self { long_steps: steps.clone(), steps, short_context: u32::MAX, amplitude_q60: ONE }
     }
 }
 
@@ -187,17 +192,20 @@ impl RopeSettings<'_> {
         Ok(Rope { amplitude_q60: self.amplitude_q60(usual_q60)?, ..rope })
     }
 
-    /// Beyond the original context, transformers computes every earlier position again with the long factors. Here a
-    /// position's keys never change, so the context ends there, unless the two sets of factors are the same.
     fn long_rope(&self, theta_q60: i128, channels: usize) -> Result<Rope, Error> {
-        let short_q32 = self.pair_factors_q32("short_factor", channels)?;
-        let long_q32 = self.pair_factors_q32("long_factor", channels)?;
+        let steps = |name| {
+            let factors = Scaling::Factors(self.pair_factors_q32(name, channels)?);
+            Ok::<_, Error>(rope::steps(theta_q60, channels, Some(&factors)))
+        };
         let original_context = self.original_context()?;
-        let context = if short_q32 == long_q32 { usize::MAX } else { original_context as usize };
         let log2_factor = log2(self.factor_q32()?.max(ONE_Q32) << 28);
         let square_q60 = ONE + (log2_factor << 60) / log2(original_context.max(2) * ONE);
-        let amplitude_q60 = self.amplitude_q60((square_q60 << 60).isqrt())?;
-        Ok(Rope { amplitude_q60, context, ..Rope::new(theta_q60, channels, Some(&Scaling::Factors(short_q32))) })
+        Ok(Rope {
+            steps: steps("short_factor")?,
+            long_steps: steps("long_factor")?,
+            short_context: original_context as u32,
+            amplitude_q60: self.amplitude_q60((square_q60 << 60).isqrt())?,
+        })
     }
 
     fn pair_factors_q32(&self, name: &str, channels: usize) -> Result<Vec<u64>, Error> {

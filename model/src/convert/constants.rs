@@ -1,6 +1,6 @@
 //! The parts of a plan that are too small to be cached: norms, biases, RoPE's steps and windows.
 
-use joulemux_kernels::decode::{Attention, Layer, Linear, Norm, Shape};
+use joulemux_kernels::decode::{Attention, Layer, Linear, LongRope, Norm, Shape};
 use joulemux_kernels::tables::ONE;
 
 use super::layout::LayerTensor;
@@ -23,11 +23,16 @@ impl LayerConstants {
         let config = source.config;
         let norm = |tensor| Ok::<_, Error>(quantize::norm(&source.gain(layer, tensor)?, config.norm_epsilon));
         let norm_after = |tensor| config.family.has_output_norms.then(|| norm(tensor)).transpose();
+        let rope_steps = source.rope_steps(layer, false)?;
+        let short_context = config.layers[layer].rope.short_context;
+        let long_rope = LongRope { steps: source.rope_steps(layer, true)?, short_context };
+        let is_ever_long = (short_context as usize) < config.shape.context && long_rope.steps != rope_steps;
         Ok(Self {
             attention_norm: norm(LayerTensor::AttentionNorm)?,
             attention: Attention {
                 head_stage: heads::stage(source, layer)?,
-                rope_steps: source.rope_steps(layer)?,
+                rope_steps,
+                long_rope: is_ever_long.then_some(long_rope),
                 window: config.layers[layer].window as u32,
             },
             output_norm: norm_after(LayerTensor::OutputNorm)?,

@@ -137,7 +137,7 @@ impl Pass<'_> {
         let head_dim = self.config.shape.head_dim;
         let rope = &self.config.layers[layer].rope;
         let amplitude = rope.amplitude_q60 as f64 / 2f64.powi(60);
-        let steps = self.source.rope_steps(layer)?;
+        let steps = self.source.rope_steps(layer, heads.len() / width > rope.short_context as usize)?;
         for (position, row) in (0u32..).zip(heads.chunks_exact_mut(width)) {
             for (pair, &step) in steps[..rope.steps.len()].iter().enumerate() {
                 let (sin, cos) = (f64::from(position.wrapping_mul(step)) * TAU / 2f64.powi(32)).sin_cos();

@@ -12,8 +12,7 @@ use crate::tensor::TensorType;
 
 /// What each pair of channels is slowed by in a GGUF file: Llama 3's factors, and LongRoPE's two sets.
 const ROPE_FACTORS: &str = "rope_freqs.weight";
-const SHORT_FACTORS: &str = "rope_factors_short.weight";
-const LONG_FACTORS: &str = "rope_factors_long.weight";
+const LONG_ROPE_FACTORS: [&str; 2] = ["rope_factors_short.weight", "rope_factors_long.weight"];
 
 /// The rows of a tensor that have one role.
 #[derive(Clone, Debug)]
@@ -31,8 +30,9 @@ impl SourceMatrix {
     /// Where the tensor has these of its rows, as runs of neighbours.
     pub(super) fn stored_rows(&self, rows: Range<usize>) -> Vec<Range<usize>> {
         let first = self.rows.start;
+        let run = first + rows.start..first + rows.end;
         let Some(channels) = &self.stored_channels else {
-            return Vec::from_iter([first + rows.start..first + rows.end]);
+            return vec![run];
         };
         rows.map(|row| first + stored_index(channels, row)).map(|row| row..row + 1).collect()
     }
@@ -133,14 +133,12 @@ impl<'a> Source<'a> {
     }
 
     /// One for each pair of a head: the config's steps, over the checkpoint's own factors if it has them.
-    pub(super) fn rope_steps(&self, layer: usize) -> Result<Vec<u32>, Error> {
-        let mut steps = self.config.layers[layer].rope.steps.clone();
-        let name = if self.config.has_long_rope_tensors { SHORT_FACTORS } else { ROPE_FACTORS };
-        if self.checkpoint.layout == Layout::Gguf && self.checkpoint.has(name) {
-            // The context ends where the long factors would take over.
-            if name == SHORT_FACTORS {
-                self.checkpoint.check(LONG_FACTORS, &[steps.len()])?;
-            }
+    pub(super) fn rope_steps(&self, layer: usize, long_rope: bool) -> Result<Vec<u32>, Error> {
+        let rope = &self.config.layers[layer].rope;
+        let mut steps = if long_rope { rope.long_steps.clone() } else { rope.steps.clone() };
+        let names = if self.config.has_long_rope_tensors { LONG_ROPE_FACTORS } else { [ROPE_FACTORS; 2] };
+        if self.checkpoint.layout == Layout::Gguf && names.iter().any(|name| self.checkpoint.has(name)) {
+            let name = names[usize::from(long_rope)];
             let factors_q32 = self.checkpoint.read_vector(name, steps.len())?;
             // A step is at most a sixth of a turn, so twice that still fits.
             if factors_q32.iter().any(|&factor_q32| factor_q32 < 1 << 31) {

@@ -213,7 +213,7 @@ impl Family {
 pub(crate) fn logits(model: &Model, tokens: &[u32]) -> Vec<Vec<i32>> {
     let mut decoder = reference::Decoder::new(Arc::clone(model.plan())).unwrap();
     let step = |(position, &token)| {
-        let mut logits = decoder.step(&[Row { slot: Slot(0), position, token, wants_logits: true }]);
+        let mut logits = decoder.step(&[Row { slot: Slot(0), position, token, wants_logits: true, long_rope: false }]);
         assert_eq!(logits.pop(), Some(0), "nothing saturates");
         logits
     };

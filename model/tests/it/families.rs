@@ -47,6 +47,7 @@ fn last_logits_of_long_text(model: &Model, count: u32) -> Vec<Vec<i32>> {
         position,
         token: (7 * position * position + 11 * position + position / 37 + 3) % 37,
         wants_logits: position + count >= LONG_TEXT_LEN,
+        long_rope: model.plan().takes_long_rope(LONG_TEXT_LEN as usize),
     };
     let vocabulary = model.plan().shape().vocabulary;
     let mut decoder = Decoder::new(Isa::available()[0], Arc::clone(model.plan())).unwrap();
@@ -111,7 +112,7 @@ fn a_wrong_setting_of_layers_or_of_rope_fails_the_bound() {
     for (family, name, value) in [
         ("smollm3", "no_rope_layers", json!([1, 0, 1, 1])),
         ("phi4", "partial_rotary_factor", json!(0.75)),
-        ("phi4_mini", "max_position_embeddings", json!(4096)),
+        ("phi4_mini", "max_position_embeddings", json!(2048)),
         ("gemma3", "sliding_window", json!(13)),
         ("gemma3", "rope_scaling", json!(null)),
         ("gemma3", "rope_local_base_freq", json!(1000)),
@@ -125,6 +126,10 @@ fn a_wrong_setting_of_layers_or_of_rope_fails_the_bound() {
     assert_clearly_fails("phi4_mini", |checkpoint| {
         checkpoint.config["rope_scaling"]["short_factor"] = checkpoint.config["rope_scaling"]["long_factor"].clone();
     });
+    let error = error_after_long_text("phi4_mini", |checkpoint| {
+        checkpoint.config["rope_scaling"]["long_factor"] = checkpoint.config["rope_scaling"]["short_factor"].clone();
+    });
+    assert!(error > 3.0 * MAX_RELATIVE_ERROR, "{error}");
     let error = error_after_long_text("mistral", |checkpoint| checkpoint.config["sliding_window"] = Value::Null);
     assert!(error > 3.0 * MAX_RELATIVE_ERROR, "{error}");
 }

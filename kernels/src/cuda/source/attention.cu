@@ -26,7 +26,7 @@ struct Rope {
     const Row* rows;
     const int* qkv;
     const int* constants;  // `HeadStage::words`.
-    const u32* steps;
+    const u32* steps;  // The usual ones, then the long ones.
     const Tables* tables;
     i8* query;  // Each eight channels are their low planes, then their high planes.
     int* query_exponents;
@@ -101,7 +101,7 @@ KERNEL(128, 8) rope(const Rope p) {
     u32 magnitudes = 0;
     for_each_pair(pairs, half, [&](u32 channel, int2& x) {
         before_turning |= abs(x.x) | abs(x.y);
-        const u32 phase = row.position * p.steps[channel];
+        const u32 phase = row.position * p.steps[row.long_rope * half + channel];
         const i64 sin = sine(p.tables, phase), cos = sine(p.tables, phase + (1u << 30));
         const auto q16 = [](i64 x) { return saturate_i32(round_shift(x, 22)); };
         if (!is_value) x = {q16(x.x * cos - x.y * sin), q16(x.y * cos + x.x * sin)};

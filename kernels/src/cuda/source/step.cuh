@@ -5,7 +5,8 @@
 struct Row {
     u8* const* pages;  // The page table of the row's slot.
     u32 token, position;
-    u64 selected;  // In entry i, the index of the i-th row that wants logits.
+    u32 selected;   // In entry i, the index of the i-th row that wants logits.
+    u32 long_rope;  // 1 for the second set of RoPE's steps.
 };
 
 // `Saturation::flag`.

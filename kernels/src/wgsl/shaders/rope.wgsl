@@ -15,7 +15,8 @@ struct Args {
     segment_start: u32,
     // `HeadStage::number`.
     stage: u32,
-    layer: u32,
+    // Which list of RoPE steps in `tables`.
+    steps: u32,
 }
 
 @group(0) @binding(1) var<storage> tables: array<i32>;
@@ -73,7 +74,7 @@ fn run(item: vec2u, lane: u32) {
         }
         before_turning |= pair_bits(x);
         if !is_value {
-            x = turn(x, position * u32(tables[ROPE_STEPS + args.layer * pairs + i]));
+            x = turn(x, position * u32(tables[ROPE_STEPS + args.steps * pairs + i]));
         }
         store_pair(start, i, x);
         bits |= pair_bits(x);

@@ -1,4 +1,5 @@
-// The lookups of `tables.rs`. The kernel binds `tables`: three tables, then each layer's RoPE steps.
+// The lookups of `tables.rs`. The kernel binds `tables`: three tables, then each layer's RoPE steps,
+// and then each layer's long ones.
 
 const EXP2_TABLE = 0u;
 const GATE_TABLE = 1025u;

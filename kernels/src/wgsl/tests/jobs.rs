@@ -61,7 +61,15 @@ fn assert_within_limits(job: &ShaderJob<'_>, target: &Target) {
 }
 
 fn prompt(positions: std::ops::Range<usize>) -> Vec<Row> {
-    positions.map(|position| Row { slot: Slot(0), position: position as u32, token: 0, wants_logits: true }).collect()
+    positions
+        .map(|position| Row {
+            slot: Slot(0),
+            position: position as u32,
+            token: 0,
+            wants_logits: true,
+            long_rope: false,
+        })
+        .collect()
 }
 
 /// The first jobs are the largest. Zeroed pages that are never written take no memory.

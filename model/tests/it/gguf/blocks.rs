@@ -192,6 +192,9 @@ fn each_family_in_floats_gives_the_logits_of_its_safetensors() {
         assert_eq!((model.weight_format(), model.plan().shape().wide_keys), ("BF16", name == "qwen2"));
         assert_eq!(model.plan().shape(), expected.plan().shape(), "{name}");
         if name == "phi4_mini" {
+            assert_eq!(model.plan().short_context(), expected.plan().short_context());
+            let [steps, expected_steps] = [&model, &expected].map(|model| model.plan().attentions()[0].steps(true));
+            assert!(steps.iter().zip(expected_steps).all(|(step, &expected)| step.abs_diff(expected) <= 1));
             // Its RoPE's amplitude has been rounded to float32, which may move a byte here and there.
             let error = relative_error(&logits(&model, &tokens), &logits_of_transformers);
             assert!(error < families::MAX_RELATIVE_ERROR, "{error}");
