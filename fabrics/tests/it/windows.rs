@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use joulemux_fabrics::{Fabric, Sequences};
+use joulemux_fabrics::{Fabric, FabricKind, Sequences};
 use joulemux_kernels::conformance::DecodeCase;
 use joulemux_kernels::decode::{KvRows, SPARE_POSITIONS, SeededLayers, Shape, Slot};
 use joulemux_kernels::random::random64;
 
-use crate::support::{on_every_fabric, reference};
+use crate::support::{on_every_fabric, reference, variants};
 
 const WINDOW: u32 = 64;
 const KEPT: u32 = WINDOW + SPARE_POSITIONS;
@@ -33,8 +33,10 @@ fn model(layers: usize) -> DecodeCase {
 /// With keys that are small enough for every visible value to count.
 fn random_rows(shape: &Shape, positions: Range<u32>) -> KvRows {
     let mut rows = KvRows::zeroed(shape, positions.clone());
-    for (value, index) in rows.keys.iter_mut().chain(&mut rows.values).zip(0..) {
-        *value = (random64(positions.start.into(), index) as i16) >> 5;
+    // Its length is a prime, so that no two positions are alike.
+    let pattern: Vec<i16> = (0..65_537).map(|index| (random64(positions.start.into(), index) as i16) >> 5).collect();
+    for run in rows.keys.chunks_mut(pattern.len()).chain(rows.values.rchunks_mut(pattern.len())) {
+        run.copy_from_slice(&pattern[..run.len()]);
     }
     rows.value_exponents.fill(8);
     rows
@@ -63,17 +65,34 @@ fn a_ring_that_wraps_gives_the_bytes_of_a_cache_that_keeps_everything(fabric: &d
 }
 on_every_fabric!(a_ring_that_wraps_gives_the_bytes_of_a_cache_that_keeps_everything);
 
-fn a_long_sequence_takes_no_more_device_memory_than_a_window(fabric: &dyn Fabric) {
-    let model = model(1);
-    let mut sequences = load(fabric, &model);
-    let mut device_bytes = Vec::new();
-    for first in (0..8).map(|lap| lap * 2 * KEPT) {
-        sequences.write_kv(Slot(0), &random_rows(&model.shape, first..first + 2 * KEPT)).unwrap();
-        device_bytes.push(fabric.usage().device_bytes);
+#[test]
+fn a_ring_may_take_several_of_webgpus_buffers() {
+    // A buffer holds 252 positions of these heads, so the ring has two, and wraps at 504.
+    let model = DecodeCase { shape: Shape { heads: 128, kv_heads: 128, head_dim: 256, ..model(1).shape }, ..model(1) };
+    let rows = random_rows(&model.shape, 0..503);
+    let run = |fabric: &dyn Fabric| {
+        let mut sequences = load(fabric, &model);
+        sequences.write_kv(Slot(0), &rows).unwrap();
+        sequences.step(&model.rows(&[(0, 503, 2, 2)])).unwrap()
+    };
+    for fabric in variants(FabricKind::Webgpu) {
+        assert_eq!(run(&*fabric), run(&*reference()));
     }
-    assert!(device_bytes.iter().all(|&bytes| bytes <= device_bytes[0]), "{device_bytes:?}");
 }
-on_every_fabric!(a_long_sequence_takes_no_more_device_memory_than_a_window);
+
+#[test]
+fn a_long_sequence_takes_no_more_of_a_gpus_memory_than_a_window() {
+    let model = model(1);
+    for fabric in [FabricKind::Cuda, FabricKind::Webgpu].into_iter().flat_map(variants) {
+        let mut sequences = load(&*fabric, &model);
+        let mut device_bytes = Vec::new();
+        for first in (0..8).map(|lap| lap * 2 * KEPT) {
+            sequences.write_kv(Slot(0), &random_rows(&model.shape, first..first + 2 * KEPT)).unwrap();
+            device_bytes.push(fabric.usage().device_bytes);
+        }
+        assert!(device_bytes.iter().all(|&bytes| bytes <= device_bytes[0]), "{device_bytes:?}");
+    }
+}
 
 #[test]
 fn a_slot_without_the_rows_that_a_position_needs_starts_again() {
