@@ -13,6 +13,8 @@ use crate::checkpoint::{Checkpoint, FAMILIES, Family, logits};
 /// Rounding the weights to int8 causes about 0.023 of this.
 pub(crate) const MAX_RELATIVE_ERROR: f64 = 0.04;
 
+/// The expected logits have three decimals.
+const MAX_FLOAT_ERROR: f64 = 0.001;
 /// That of `LONG_TOKENS` in the script.
 const LONG_TEXT_LEN: u32 = 3000;
 
@@ -32,6 +34,14 @@ fn error_of(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
     let Family { mut checkpoint, tokens, logits: expected, .. } = Family::read(family);
     change(&mut checkpoint);
     relative_error(&logits(&checkpoint.load().unwrap(), &tokens), &expected)
+}
+
+fn error_of_float_pass(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
+    let Family { mut checkpoint, tokens, logits: expected, .. } = Family::read(family);
+    change(&mut checkpoint);
+    let model = FloatModel::open(checkpoint.write().to_str().unwrap(), &checkpoint.folders(), &|_| ()).unwrap();
+    let logits = model.logits(&model.final_states(&tokens, &|_| ()).unwrap()).unwrap();
+    distance(logits.into_iter().map(f64::from).collect(), &expected)
 }
 
 fn error_after_long_text(family: &str, change: impl FnOnce(&mut Checkpoint)) -> f64 {
@@ -98,13 +108,12 @@ fn each_family_gives_the_logits_of_transformers_after_thousands_of_positions() {
 #[test]
 fn the_float_pass_of_each_family_is_that_of_transformers() {
     for family in FAMILIES {
-        let Family { checkpoint, tokens, logits: expected, .. } = Family::read(family);
-        let model = FloatModel::open(checkpoint.write().to_str().unwrap(), &checkpoint.folders(), &|_| ()).unwrap();
-        let logits = model.logits(&model.final_states(&tokens, &|_| ()).unwrap()).unwrap();
-        // The expected logits have three decimals.
-        let error = distance(logits.into_iter().map(f64::from).collect(), &expected);
-        assert!(error < 0.001, "{family}: {error}");
+        let error = error_of_float_pass(family, |_| ());
+        assert!(error < MAX_FLOAT_ERROR, "{family}: {error}");
     }
+    // This one is too slight for the integers' bound.
+    let error = error_of_float_pass("gemma3", |checkpoint| checkpoint.config["rope_scaling"] = Value::Null);
+    assert!(error > 10.0 * MAX_FLOAT_ERROR, "{error}");
 }
 
 #[test]
@@ -114,7 +123,6 @@ fn a_wrong_setting_of_layers_or_of_rope_fails_the_bound() {
         ("phi4", "partial_rotary_factor", json!(0.75)),
         ("phi4_mini", "max_position_embeddings", json!(2048)),
         ("gemma3", "sliding_window", json!(13)),
-        ("gemma3", "rope_scaling", json!(null)),
         ("gemma3", "rope_local_base_freq", json!(1000)),
         ("gemma3", "query_pre_attn_scalar", json!(32)),
     ] {
