@@ -194,7 +194,6 @@ def rows(logits: torch.Tensor) -> str:
     return ",\n".join(f"[{','.join(f'{logit:.3f}' for logit in row)}]" for row in logits.tolist())
 
 
-@torch.no_grad()
 def write(family: str, config: dict[str, Any]) -> None:
     model_type = config["model_type"]
     if family.endswith("multimodal"):
@@ -233,5 +232,6 @@ def write(family: str, config: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    for family, changes in FAMILIES.items():
-        write(family, COMMON | changes)
+    with torch.no_grad():
+        for family, changes in FAMILIES.items():
+            write(family, COMMON | changes)

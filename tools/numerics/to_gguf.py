@@ -77,8 +77,8 @@ def head_size(config: Json) -> int:
 
 
 def rope_parameters(config: Json) -> Json:
-    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    own = own.get("full_attention", own)
+    listed: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    own: Json = listed.get("full_attention", listed)
     top = {name: config[name] for name in ["rope_theta", "partial_rotary_factor"] if name in config}
     rope = {"rope_theta": 10_000.0, "rope_type": own.get("type", "default"), **top, **own}
     original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
