@@ -21,6 +21,7 @@ mod log;
 mod machine_lock;
 mod management;
 mod metering;
+mod model_check;
 mod models;
 mod openai;
 mod operators;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use joulemux_kernels::decode::{Shape, Slot};
+use joulemux_kernels::decode::{Plan, Slot};
 use joulemux_util::LruCache;
 
 use crate::device::{Command, Device};
@@ -46,7 +46,7 @@ pub(crate) struct PrefixCache {
     /// By slot.
     prefixes: Mutex<LruCache<u64, Prefix>>,
     budget_bytes: u64,
-    bytes_per_position: u64,
+    plan: Arc<Plan>,
 }
 
 struct Prefix {
@@ -56,10 +56,10 @@ struct Prefix {
 }
 
 impl PrefixCache {
-    pub(super) fn new(budget_bytes: u64, shape: &Shape) -> Self {
+    pub(super) fn new(budget_bytes: u64, plan: &Arc<Plan>) -> Self {
         let budget_bytes = budget_bytes.max(1);
         let prefixes = Mutex::new(LruCache::new(budget_bytes));
-        Self { prefixes, budget_bytes, bytes_per_position: shape.kv_bytes_per_position() }
+        Self { prefixes, budget_bytes, plan: Arc::clone(plan) }
     }
 
     /// The owner's kept rows that hold a start of `tokens`.
@@ -67,7 +67,10 @@ impl PrefixCache {
         let mut matches = Vec::new();
         for (_, prefix) in self.prefixes.lock().unwrap().iter().filter(|(_, prefix)| prefix.owner == *owner) {
             let shared = prefix.tokens.iter().zip(tokens).take_while(|(kept, given)| kept == given).count();
-            if shared >= MIN_SHARED_TOKENS {
+            // Layers that slide have forgotten their early rows, and LongRoPE gives a long prompt rows of its own.
+            let is_usable = shared as u32 >= self.plan.earliest_resume(prefix.tokens.len() as u32)
+                && self.plan.takes_long_rope(prefix.tokens.len()) == self.plan.takes_long_rope(tokens.len() + 1);
+            if shared >= MIN_SHARED_TOKENS && is_usable {
                 matches.push(HeldRows { kv: Arc::clone(&prefix.kv), positions: shared as u32 });
             }
         }
@@ -79,7 +82,7 @@ impl PrefixCache {
         if tokens.len() < MIN_SHARED_TOKENS {
             return;
         }
-        let size_bytes = (tokens.len() as u64).next_multiple_of(PAGE_POSITIONS) * self.bytes_per_position;
+        let size_bytes = self.plan.kv_bytes((tokens.len() as u64).next_multiple_of(PAGE_POSITIONS));
         let mut prefixes = self.prefixes.lock().unwrap();
         prefixes.retain(|_, old| {
             old.owner != owner || old.kv.device.id != kv.device.id || !tokens.starts_with(&old.tokens)

@@ -47,7 +47,7 @@ impl ServedModel {
                 weight_format: Some(model.weight_format().into()),
             },
             load_credit: Mutex::default(),
-            prefixes: PrefixCache::new(config.prefix_cache_bytes.unwrap_or(default_budget_bytes), model.plan().shape()),
+            prefixes: PrefixCache::new(config.prefix_cache_bytes.unwrap_or(default_budget_bytes), model.plan()),
             model: Arc::new(model),
             machine: Arc::downgrade(machine),
         })
