@@ -75,13 +75,15 @@ fn load_model(
     let signed_name = signed.map(|signed| signed.name.as_str());
     let signed_digests: SignedDigests = signed.map(|signed| signed.sha256.clone()).unwrap_or_default();
     let Some(name) = given_name.or(signed_name.filter(|name| name.starts_with("synthetic:"))) else {
-        let fix = "pass --model with that name or its folder";
+        let fix = "pass --model with that name, or the path of its folder or file";
         return Err(ReplayError::Impossible(format!("the receipt names the model {}; {fix}", as_json(&signed_name))));
     };
     let model = Model::load_as_signed(name, &Folders::from_env(), &signed_digests, progress).map_err(|error| {
         // A request may call the model by an alias that only its service knows.
-        let fix =
-            format!("the receipt names the model {}, and --model can name it or its folder", as_json(&signed_name));
+        let fix = format!(
+            "the receipt names the model {}, and --model can name it, its folder or its file",
+            as_json(&signed_name)
+        );
         ReplayError::Impossible(format!("{error}; {fix}"))
     })?;
     let Some(part) = model.digests().difference(&signed_digests) else { return Ok(model) };

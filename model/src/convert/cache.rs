@@ -16,11 +16,11 @@ use joulemux_kernels::decode::{Linear, Scale};
 use joulemux_util::fs::parent_dir;
 use joulemux_util::thread::thread_name;
 use rayon::prelude::*;
+use sha2::{Digest, Sha256};
 
 use super::cached_weights::{CacheFiles, CachedWeights, MatrixExtent};
 use super::checkpoint::ModelCheckpoint;
 use super::matrices::MatrixSpec;
-use crate::digests::sha256_hex;
 use crate::files::{commit_to_cache, create_in_cache, lock_file};
 use crate::{Error, Folders, Progress};
 
@@ -54,7 +54,11 @@ pub(super) fn open(
         None => pool.install(|| checkpoint.fingerprint())?,
     };
     // The specs hold all of the config that conversion uses, so a change to the rest of it converts nothing again.
-    let key = sha256_hex(format!("{ARITHMETIC_VERSION} {fingerprint} {specs:?}").as_bytes());
+    let mut key = Sha256::new_with_prefix(ARITHMETIC_VERSION.to_le_bytes()).chain_update(fingerprint.as_bytes());
+    for spec in &specs {
+        spec.add_to_key(&mut key);
+    }
+    let key = hex::encode(key.finalize());
     let file_name = format!("{key}.bin");
     let path = folder.join(&file_name);
     let convert = |fault| {

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use joulemux_kernels::decode::{Scale, WeightFormat};
 use joulemux_kernels::tables::{LN_2, LOG2_E, ONE};
+use sha2::{Digest, Sha256};
 
 use super::checkpoint::ModelCheckpoint;
 use super::layout::LayerTensor;
@@ -19,7 +20,7 @@ use crate::tensor::TensorType;
 /// a whole number of blocks tall.
 pub(super) const BLOCK_ROWS: usize = 16;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct SourceTensor {
     matrix: SourceMatrix,
     /// Constants that the scales of its rows absorb, in turn.
@@ -45,7 +46,6 @@ impl SourceTensor {
 
 /// One matrix of the plan: groups of tensors, one group after another. The tensors of a group are
 /// equally tall and are interleaved row by row.
-#[derive(Debug)]
 pub(super) struct MatrixSpec {
     pub(super) inputs: usize,
     pub(super) format: WeightFormat,
@@ -81,8 +81,28 @@ impl MatrixSpec {
         (self.outputs() * self.row_words() * size_of::<u32>()) as u64
     }
 
-    pub(super) fn tensor_types(&self) -> impl Iterator<Item = &TensorType> {
-        self.groups.iter().flatten().map(|tensor| &tensor.matrix.tensor_type)
+    /// What is computed with: `int8` if it is converted, and otherwise the types of its tensors.
+    pub(super) fn format_names(&self) -> Vec<String> {
+        if self.format == WeightFormat::Int8 {
+            return vec![super::INT8.into()];
+        }
+        self.groups.iter().flatten().map(|tensor| tensor.matrix.tensor_type.to_string()).collect()
+    }
+
+    /// Adds all that decides its converted rows, beside the checkpoint's content. A change here has every model
+    /// converted again, and strands those whose originals are gone.
+    pub(super) fn add_to_key(&self, key: &mut Sha256) {
+        let mut add = |numbers: &[i128]| {
+            key.update((numbers.len() as u64).to_le_bytes());
+            key.update(cast_slice(numbers));
+        };
+        add(&Vec::from_iter(self.groups.iter().map(|group| group.len() as i128)));
+        for SourceTensor { matrix, factors_q60 } in self.groups.iter().flatten() {
+            add(&Vec::from_iter(matrix.name.bytes().map(i128::from)));
+            add(&[matrix.rows.start as i128, matrix.rows.end as i128]);
+            add(&Vec::from_iter(matrix.stored_channels.iter().flatten().map(|&channel| channel as i128)));
+            add(factors_q60);
+        }
     }
 
     /// The words and the scales of one block of rows.

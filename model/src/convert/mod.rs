@@ -23,7 +23,6 @@ pub(crate) use self::cache::is_converted_file;
 pub(crate) use self::checkpoint::ModelCheckpoint;
 use self::constants::LayerConstants;
 pub use self::float_pass::FloatModel;
-use self::layout::Layout;
 use self::matrices::MatrixSpec;
 use self::outline::MatrixFacts;
 pub(crate) use self::outline::{Outline, OutlineIndex};
@@ -32,7 +31,7 @@ use crate::config::ModelConfig;
 use crate::digests::LoaderVersion;
 use crate::{Error, Folders, Progress};
 
-/// What receipts call the weights of a model that is no GGUF file.
+/// What receipts call weights that have been converted to it.
 pub(crate) const INT8: &str = "int8";
 
 pub(crate) struct ConvertedModel {
@@ -59,7 +58,6 @@ pub(crate) fn convert(
 ) -> Result<ConvertedModel, Error> {
     // The small tensors and all shapes come first, so that a checkpoint is refused before the long work.
     let shape = config.shape;
-    let layout = checkpoint.layout;
     let source = Source::new(&checkpoint, config);
     let constants = (0..shape.layers).map(|layer| LayerConstants::read(&source, layer));
     let constants: Vec<LayerConstants> = constants.collect::<Result<_, _>>()?;
@@ -68,7 +66,7 @@ pub(crate) fn convert(
     if loader == LoaderVersion::Current {
         checkpoint.refuse_unused()?;
     }
-    let weight_format = weight_format(layout, &specs);
+    let weight_format = weight_format(&specs);
 
     let checkpoint = Arc::new(checkpoint);
     let ConvertedWeights { linears, source_sha256, fingerprint, file_name } =
@@ -88,10 +86,7 @@ pub(crate) fn convert(
     })
 }
 
-fn weight_format(layout: Layout, specs: &[MatrixSpec]) -> String {
-    if layout == Layout::Safetensors {
-        return INT8.into();
-    }
-    let names: BTreeSet<String> = specs.iter().flat_map(MatrixSpec::tensor_types).map(ToString::to_string).collect();
+fn weight_format(specs: &[MatrixSpec]) -> String {
+    let names: BTreeSet<String> = specs.iter().flat_map(MatrixSpec::format_names).collect();
     Vec::from_iter(names).join("+")
 }

@@ -15,7 +15,7 @@ const ROPE_FACTORS: &str = "rope_freqs.weight";
 const LONG_ROPE_FACTORS: [&str; 2] = ["rope_factors_short.weight", "rope_factors_long.weight"];
 
 /// The rows of a tensor that have one role.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct SourceMatrix {
     pub(super) name: String,
     pub(super) tensor_type: TensorType,
@@ -23,7 +23,7 @@ pub(super) struct SourceMatrix {
     pub(super) stored_shape: [usize; 2],
     pub(super) rows: Range<usize>,
     /// Where each channel of a head is stored, if that is elsewhere.
-    stored_channels: Option<Vec<usize>>,
+    pub(super) stored_channels: Option<Vec<usize>>,
 }
 
 impl SourceMatrix {

@@ -209,7 +209,10 @@ fn check_version(path: &Path, start: &[u8]) -> Result<(), Error> {
         [magic, ..] if [b"lmgg", b"fmgg", b"tjgg"].contains(&magic) => {
             unsupported("in GGML's format, which came before GGUF; use a newer file")
         }
-        _ => Err(Error::malformed(path, "not a GGUF file; a safetensors model is named by its folder")),
+        _ => Err(Error::malformed(
+            path,
+            "not a GGUF file; a safetensors model is named by its folder, and one of Ollama's by its blob",
+        )),
     }
 }
 

@@ -121,8 +121,15 @@ fn assemble(
     Ok((model, conversion))
 }
 
-/// Says which file to name, if the folder's only weights are GGUF files.
+/// Says which file to name, if the folder's only weights are GGUF files or Ollama's blobs.
 pub(super) fn refuse_folder(folder: &Path) -> Result<(), Error> {
+    let is_ollama_store = |store: &Path| store.join("manifests").is_dir() && store.join("blobs").is_dir();
+    if !folder.join("config.json").exists() && (is_ollama_store(folder) || is_ollama_store(&folder.join(".."))) {
+        return Err(Error::NotFound(format!(
+            "{} holds Ollama's models; name one's blob, which `ollama show --modelfile NAME` prints after FROM",
+            folder.display()
+        )));
+    }
     let names = gguf::models_in(folder);
     let Some(first) = names.first().filter(|_| shards::files(folder).is_err()) else { return Ok(()) };
     Err(Error::NotFound(format!(

@@ -146,7 +146,7 @@ impl Model {
         })
     }
 
-    /// What receipts call the form of its weights: `int8`, or the types of a GGUF file's matrices, as in `Q4_K+Q6_K`.
+    /// What receipts call the form of its weights: `int8` for any that are converted, and the types of the others.
     pub fn weight_format(&self) -> &str {
         &self.weight_format
     }

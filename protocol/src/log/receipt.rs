@@ -222,7 +222,7 @@ pub struct ModelIdentity {
     pub name: String,
     /// The digests of its files, null for those that it lacks, and as `commit` the hub's commit id.
     pub sha256: BTreeMap<String, Option<String>>,
-    /// `int8`, or the types of a GGUF file's matrices, such as `Q4_K+Q6_K`. Arithmetic 1 had only `int8`, and omits it.
+    /// What was computed with: `int8`, or GGUF's quantised types, as in `Q4_K+Q6_K`. Arithmetic 1 had only `int8`, and omits it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub weight_format: Option<String>,

@@ -19,7 +19,7 @@ use crate::float_model::{self, HEAD_DIM};
 
 /// The bound of [`float_model`]'s own test. Here, rounding the activations to bytes causes most of the error.
 const MAX_RELATIVE_ERROR: f64 = 0.05;
-/// The quantiser's arguments, and the types that they lead to.
+/// The quantiser's arguments, and the formats that they lead to.
 const RECIPES: [(&str, &str); 15] = [
     ("--pure Q4_0", "Q4_0"),
     ("--pure Q4_1", "Q4_1"),
@@ -31,11 +31,11 @@ const RECIPES: [(&str, &str); 15] = [
     ("--pure Q8_0", "Q8_0"),
     ("--pure IQ4_NL", "IQ4_NL"),
     ("--pure IQ4_XS", "IQ4_XS"),
-    ("F16", "F16"),
-    ("F32", "F32"),
+    ("F16", "int8"),
+    ("F32", "int8"),
     ("Q4_K_M", "Q4_K+Q6_K"),
-    ("--tensor-type attn_k=f16 --tensor-type ffn_up=q4_1 Q4_K_M", "F16+Q4_1+Q4_K+Q6_K"),
-    ("--tensor-type ffn_gate=iq4_xs --tensor-type ffn_up=q5_k Q8_0", "IQ4_XS+Q5_K+Q8_0"),
+    ("--tensor-type attn_k=f16 --tensor-type ffn_up=q4_1 Q4_K_M", "Q4_1+Q4_K+Q6_K+int8"),
+    ("--tensor-type ffn_gate=iq4_xs --tensor-type ffn_up=q5_k Q8_0", "Q8_0+int8"),
 ];
 
 /// Writes the checkpoint as `source.gguf`, in its own float type.
@@ -189,7 +189,7 @@ fn each_family_in_floats_gives_the_logits_of_its_safetensors() {
         let Family { checkpoint, tokens, logits: logits_of_transformers, .. } = Family::read(name);
         let expected = checkpoint.load().unwrap();
         let model = scratch.load(to_gguf(&checkpoint, &scratch).to_str().unwrap()).unwrap();
-        assert_eq!((model.weight_format(), model.plan().shape().wide_keys), ("BF16", name == "qwen2"));
+        assert_eq!((model.weight_format(), model.plan().shape().wide_keys), ("int8", name == "qwen2"));
         assert_eq!(model.plan().shape(), expected.plan().shape(), "{name}");
         if name == "phi4_mini" {
             assert_eq!(model.plan().short_context(), expected.plan().short_context());

@@ -140,3 +140,23 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn ollamas_folders_are_refused_with_the_way_to_a_blob() {
+    let scratch = Scratch::new();
+    for folder in ["store/manifests", "store/blobs"] {
+        fs::create_dir_all(scratch.path(folder)).unwrap();
+    }
+    for folder in ["store", "store/blobs"] {
+        assert_refused(scratch.load(folder), "ollama show --modelfile");
+    }
+}
+
+/// If this fails, every model is converted again, and one whose originals were deleted no longer loads.
+#[test]
+fn the_converted_file_keeps_its_name() {
+    let scratch = Scratch::new();
+    scratch.load_bytes(&GgufFile::seeded().bytes()).unwrap();
+    let file = fs::read_dir(scratch.path("converted")).unwrap().next().unwrap().unwrap();
+    assert_eq!(file.file_name(), "a5e9fc590222c1af8b643da08600972d9ad8c5f82a0e8a08e9bc116cd1ed3a05.bin");
+}
