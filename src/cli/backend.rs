@@ -1,6 +1,6 @@
 //! Whoever holds the data folder: a running service, or else an engine in this process. Both give the same types.
 
-use std::path::{self, Path};
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -80,26 +80,26 @@ impl Backend {
         Ok(())
     }
 
-    /// What jobs must call this model, `NAME` or `ALIAS=NAME`. A service is asked to load it unless it serves it.
+    /// What jobs must call this model. A service is asked to load it, so that a name means what it does without one.
     pub(super) fn model_id(&self, name: &str) -> Result<String> {
-        let ModelName { id, mut source } = ModelName::parse(name);
+        // An alias is not passed on, since it may be one that the service's other callers use.
+        let ModelName { id, source } = ModelName::parse(name);
         let Self::Service(client) = self else { return Ok(id) };
         let served: ModelList = client.get("/v1/models")?;
         let is_ready = |model: &str| served.data.iter().any(|card| card.id == model && card.max_model_len.is_some());
-        let has_alias = id != source;
-        let is_listed = served.data.iter().any(|card| card.id == name);
-        // The service has a working folder of its own.
-        if !is_listed
-            && (Path::new(&source).exists()
-                || CachedModel::find(&source, &Folders::from_env()).is_some_and(|model| model.commit.is_none()))
-        {
-            source = path::absolute(&source)?.to_str().context("the model's path is not UTF-8")?.into();
+        let is_served = is_ready(&source);
+        // The service has a working folder of its own, and the files may have changed since it read them.
+        let model = match Path::new(&source).canonicalize() {
+            Ok(path) => path.to_str().context("the model's path is not UTF-8")?.into(),
+            Err(_) if is_served => return Ok(source),
+            Err(_) => {
+                let kept = CachedModel::find(&source, &Folders::from_env()).filter(|model| model.commit.is_none());
+                kept.map_or(source, |model| model.name)
+            }
+        };
+        if !is_served && !is_ready(&model) {
+            eprintln!("the service is loading {name}, and will go on serving it");
         }
-        let model = if has_alias { format!("{id}={source}") } else { source };
-        if is_ready(&model) {
-            return Ok(model);
-        }
-        eprintln!("the service is loading {name}, and will go on serving it");
         Ok(client.post::<ModelCard>("/v1/models", &LoadModelRequest { model })?.id)
     }
 

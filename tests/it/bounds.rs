@@ -148,5 +148,5 @@ fn harmless_spellings_and_a_hangup_are_taken_and_a_wrong_word_gets_the_choices()
         let refusal = expect(&service, 422, JOBS, None, &job);
         assert!(refusal["detail"].as_str().unwrap().contains(choice), "{refusal}");
     }
-    wait_until("the note", || service.log().contains("the list of models has been applied"));
+    wait_until("the note", || service.log().contains("the models stay as they are"));
 }

@@ -106,3 +106,35 @@ fn a_hangup_applies_the_config_files_list_and_a_bad_name_stops_no_other() {
     assert_eq!(reload(r#"["wrong", "kept=synthetic:tiny", "toy"]"#, "has been applied"), ["by-hand", "kept", "toy"]);
     service.job(&ask("toy"));
 }
+
+#[test]
+fn a_command_gets_the_files_that_it_names_as_they_are_now_and_changes_no_served_name() {
+    let machine = machine_with_toy();
+    let other_checkpoint = || Checkpoint::llama(64, 128);
+    fs::create_dir(machine.path("elsewhere")).unwrap();
+    fs::rename(other_checkpoint().write(), machine.path("elsewhere/toy")).unwrap();
+    let service = machine.serve("--model toy --model fast=synthetic:tiny");
+    let digest = |folder: &str, model: &str| {
+        let mut command = machine.command(&format!("run decode --model {model} w3 --raw --max-tokens 2 --json"));
+        let output = command.env("JOULEMUX_DATA", machine.path("data")).current_dir(machine.path(folder)).output();
+        let output = output.unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["output"]["digest"].take()
+    };
+    let first = digest("", "toy");
+    assert_eq!(digest("elsewhere", "fast=../toy/"), first);
+    assert_eq!(service.model_ids(), ["fast", "toy"]);
+    assert_eq!(service.get_json("/v1/models/fast")["max_model_len"], 2048);
+    let second = digest("elsewhere", "toy");
+    assert_ne!(second, first);
+
+    fs::remove_dir_all(machine.path("toy")).unwrap();
+    fs::rename(other_checkpoint().write(), machine.path("toy")).unwrap();
+    assert_eq!(digest("", "toy"), second);
+
+    // A hangup is also how tokens are read again.
+    assert_eq!(service.unload("fast"), 200);
+    service.signal("-HUP");
+    wait_until("the note", || service.log().contains("the models stay as they are"));
+    assert!(!service.model_ids().contains(&json!("fast")));
+}

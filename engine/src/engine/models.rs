@@ -1,5 +1,6 @@
 //! Loading and unloading an engine's models. Neither disturbs a job that has been prepared.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -21,7 +22,12 @@ impl Engine {
         self.machine.devices.wait_for(DeviceStatus::is_host);
         let _busy = self.activity();
         let configured = self.configured_models.lock().unwrap();
-        let load = |name| self.models.add(name, || ServedModel::load(&self.machine, name, progress));
+        let load = |name| {
+            self.models.add(name, |current| match current {
+                Some(current) => Ok(current),
+                None => ServedModel::load(&self.machine, name, progress).map(Arc::new),
+            })
+        };
         fail_if_all_failed(configured.iter().map(load).collect())
     }
 
@@ -42,7 +48,7 @@ impl Engine {
     }
 
     /// Serves one more model, `NAME` or `ALIAS=NAME`, and returns its id once it is ready. An id that is served
-    /// already stays as it is, unless it is given another source.
+    /// already stays as it is, unless it is given another source, or its own files have changed.
     pub fn load_model(&self, name: &str, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<String, EngineError> {
         let name = self.models.resolve(name);
         self.add_model(&name, progress)?;
@@ -73,10 +79,17 @@ impl Engine {
     }
 
     fn add_model(&self, name: &ModelName, progress: &(dyn Fn(Progress<'_>) + Sync)) -> Result<(), EngineError> {
-        self.models.add(name, || {
+        self.models.add(name, |current| {
+            // A hub's model stays at its commit.
+            if let Some(current) = current.clone().filter(|_| !Path::new(&name.source).exists()) {
+                return Ok(current);
+            }
             self.wait_for_fabrics();
             let _busy = self.activity();
             let served = ServedModel::load(&self.machine, name, progress)?;
+            if let Some(current) = current.filter(|current| current.identity == served.identity) {
+                return Ok(current);
+            }
             // An engine that started with no model cannot price a decode step yet.
             self.machine.serves_models.store(true, SeqCst);
             calibration::time_what_is_unknown(&self.machine);
@@ -84,7 +97,7 @@ impl Engine {
             heap::trim();
             self.calibrate_if_wanted();
             tracing::info!(model = name.id, "loaded");
-            Ok(served)
+            Ok(Arc::new(served))
         })
     }
 

@@ -5,6 +5,7 @@ mod prefix;
 mod served;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -16,66 +17,83 @@ pub(crate) use self::served::ServedModel;
 use crate::EngineError;
 
 /// By their ids.
-pub(crate) struct ServedModels(Mutex<BTreeMap<String, Arc<Listing>>>);
+pub(crate) struct ServedModels(Mutex<BTreeMap<String, ModelEntry>>);
+
+struct ModelEntry {
+    load: Arc<ModelLoading>,
+    /// That of the latest request, which may still be on its way. No slower load of another takes the id.
+    wanted_source: String,
+}
 
 /// A model that is loaded, is being loaded, or is among the configured ones and has failed to load.
 #[derive(Default)]
-struct Listing {
+struct ModelLoading {
     source: String,
     served: OnceLock<Arc<ServedModel>>,
     /// Whoever asks for a model that is being loaded waits here.
     loading: Mutex<()>,
     has_failed: AtomicBool,
-    is_withdrawn: AtomicBool,
 }
 
-impl Listing {
-    fn new(name: &ModelName) -> Arc<Self> {
-        Arc::new(Self { source: name.source.clone(), ..Self::default() })
+impl ModelLoading {
+    fn new(source: &str) -> Arc<Self> {
+        Arc::new(Self { source: source.into(), ..Self::default() })
+    }
+}
+
+impl ModelEntry {
+    fn new(source: &str) -> Self {
+        Self { load: ModelLoading::new(source), wanted_source: source.into() }
     }
 }
 
 impl ServedModels {
     pub(crate) fn new(names: &[ModelName]) -> Self {
-        Self(Mutex::new(names.iter().map(|name| (name.id.clone(), Listing::new(name))).collect()))
+        Self(Mutex::new(names.iter().map(|name| (name.id.clone(), ModelEntry::new(&name.source))).collect()))
     }
 
-    /// Serves what `load` makes, unless the id has that source already. If it has another, that serves meanwhile.
+    /// Serves what `load` makes. Whatever has the id serves meanwhile. If that is of the same source, `load` is given
+    /// it, and may return it.
     pub(crate) fn add(
         &self,
         name: &ModelName,
-        load: impl FnOnce() -> Result<ServedModel, EngineError>,
+        load: impl FnOnce(Option<Arc<ServedModel>>) -> Result<Arc<ServedModel>, EngineError>,
     ) -> Result<(), EngineError> {
-        let mut listings = self.0.lock().unwrap();
-        let is_new = !listings.contains_key(&name.id);
-        let listed = listings.entry(name.id.clone()).or_insert_with(|| Listing::new(name));
-        let listing = if listed.source == name.source { Arc::clone(listed) } else { Listing::new(name) };
-        drop(listings);
+        let mut entries = self.0.lock().unwrap();
+        let is_new = !entries.contains_key(&name.id);
+        let entry = entries.entry(name.id.clone()).or_insert_with(|| ModelEntry::new(&name.source));
+        entry.wanted_source.clone_from(&name.source);
+        let same = Some(&entry.load).filter(|listed| listed.source == name.source);
+        let current = same.and_then(|listed| listed.served.get().cloned());
+        let own = same.filter(|_| current.is_none()).map_or_else(|| ModelLoading::new(&name.source), Arc::clone);
+        drop(entries);
 
-        let _alone = listing.loading.lock().unwrap_or_else(PoisonError::into_inner);
-        if listing.served.get().is_some() {
+        let _alone = own.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        if own.served.get().is_some() {
             return Ok(());
         }
-        listing.has_failed.store(false, SeqCst);
-        let loaded = load();
-        let mut listings = self.0.lock().unwrap();
-        let served = loaded.inspect_err(|_| {
-            listing.has_failed.store(true, SeqCst);
-            listings.retain(|_, listed| !(is_new && Arc::ptr_eq(listed, &listing)));
-        })?;
-        if listing.is_withdrawn.load(SeqCst) {
-            return Err(EngineError::Withdrawn(name.id.clone()));
-        }
-        listing.served.get_or_init(|| Arc::new(served));
-        if let Some(replaced) = listings.insert(name.id.clone(), Arc::clone(&listing)) {
-            replaced.is_withdrawn.store(!Arc::ptr_eq(&replaced, &listing), SeqCst);
-        }
-        Ok(())
+        own.has_failed.store(false, SeqCst);
+        let loaded = load(current);
+        let mut entries = self.0.lock().unwrap();
+        let entry = entries.get_mut(&name.id).filter(|entry| entry.wanted_source == name.source);
+        let error = match (loaded, entry) {
+            (Ok(served), Some(entry)) => {
+                own.served.get_or_init(|| served);
+                entry.load = Arc::clone(&own);
+                return Ok(());
+            }
+            (Ok(_), None) => EngineError::Withdrawn(name.id.clone()),
+            (Err(error), _) => error,
+        };
+        own.has_failed.store(true, SeqCst);
+        let is_own = |entry: &ModelEntry| Arc::ptr_eq(&entry.load, &own) && entry.wanted_source == name.source;
+        entries.retain(|_, entry| !(is_new && is_own(entry)));
+        Err(error)
     }
 
     /// Jobs that have the model go on, and the last of them takes it off the fabrics.
     pub(crate) fn remove(&self, id: &str) -> Result<(), JobError> {
-        let removed = self.0.lock().unwrap().remove(id).inspect(|listing| listing.is_withdrawn.store(true, SeqCst));
+        let removed = self.0.lock().unwrap().remove(id);
         removed
             .map(drop)
             .ok_or_else(|| JobError::new(ErrorCode::NotFound, format!("this machine has no model {id:?} to unload")))
@@ -83,28 +101,32 @@ impl ServedModels {
 
     /// Stops serving a model that no fabric takes.
     pub(crate) fn mark_failed(&self, id: &str) {
-        if let Some(listing) = self.0.lock().unwrap().get_mut(id) {
-            *listing =
-                Arc::new(Listing { source: listing.source.clone(), has_failed: true.into(), ..Listing::default() });
+        if let Some(entry) = self.0.lock().unwrap().get_mut(id) {
+            entry.load = ModelLoading::new(&entry.load.source);
+            entry.load.has_failed.store(true, SeqCst);
         }
     }
 
-    /// As [`ModelName::parse`], but an alias that is listed stands for its source.
+    /// As [`ModelName::parse`], but an alias that is listed stands for its source, and a folder or a file that is listed
+    /// under another name keeps that.
     pub(crate) fn resolve(&self, text: &str) -> ModelName {
-        match self.0.lock().unwrap().get(text) {
-            Some(listing) => ModelName { id: text.into(), source: listing.source.clone() },
-            None => ModelName::parse(text),
-        }
+        let listed =
+            |(id, entry): (&String, &ModelEntry)| ModelName { id: id.clone(), source: entry.load.source.clone() };
+        let names: Vec<ModelName> = self.0.lock().unwrap().iter().map(listed).collect();
+        let place = |source: &str| Path::new(source).canonicalize().ok();
+        let is_same_place = |name: &&ModelName| place(text).is_some_and(|path| Some(path) == place(&name.source));
+        let known = names.iter().find(|name| name.id == text).or_else(|| names.iter().find(is_same_place));
+        known.cloned().unwrap_or_else(|| ModelName::parse(text))
     }
 
     /// Of those that are loaded or being loaded.
     pub(crate) fn ids(&self) -> Vec<String> {
-        let listings = self.0.lock().unwrap();
-        listings.iter().filter(|(_, listing)| !listing.has_failed.load(SeqCst)).map(|(id, _)| id.clone()).collect()
+        let entries = self.0.lock().unwrap();
+        entries.iter().filter(|(_, entry)| !entry.load.has_failed.load(SeqCst)).map(|(id, _)| id.clone()).collect()
     }
 
     pub(crate) fn loaded(&self) -> Vec<Arc<ServedModel>> {
-        self.0.lock().unwrap().values().filter_map(|listing| listing.served.get().cloned()).collect()
+        self.0.lock().unwrap().values().filter_map(|entry| entry.load.served.get().cloned()).collect()
     }
 
     pub(crate) fn is_listed(&self, id: &str) -> bool {
@@ -112,20 +134,20 @@ impl ServedModels {
     }
 
     pub(crate) fn get(&self, id: &str) -> Result<Arc<ServedModel>, JobError> {
-        let listing = self.0.lock().unwrap().get(id).cloned();
-        let Some(listing) = listing else {
+        let load = self.0.lock().unwrap().get(id).map(|entry| Arc::clone(&entry.load));
+        let Some(load) = load else {
             let fix = "an operator can load it with POST /v1/models, or start the service with --model NAME";
             return Err(JobError::new(
                 ErrorCode::NotFound,
                 format!("the model {id:?} is not served, only {:?}; {fix}", self.ids()),
             ));
         };
-        if listing.has_failed.load(SeqCst) {
+        if load.has_failed.load(SeqCst) {
             // The cause may name a path, which is not every caller's to see.
             let detail = format!("the model {id:?} could not be loaded; the service's log says why");
             return Err(JobError::new(ErrorCode::NotFound, detail));
         }
-        let served = listing.served.get().cloned();
+        let served = load.served.get().cloned();
         served.ok_or_else(|| JobError::new(ErrorCode::Unavailable, format!("the model {id} is still being loaded")))
     }
 }

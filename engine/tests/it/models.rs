@@ -107,3 +107,21 @@ fn an_idle_model_gives_way_on_a_card_that_is_full() {
     machine.load("c=synthetic:tiny");
     assert_eq!(machine.models_on("cuda:0"), ["b", "c"]);
 }
+
+#[test]
+fn a_name_that_is_unloaded_while_it_is_given_another_model_stays_unloaded() {
+    let (machine, script) = TestEngine::with_cards(1, with_room_for(1000, "cuda"));
+    machine.load("a=synthetic:tiny");
+    script.pause();
+    thread::scope(|scope| {
+        scope.spawn(|| machine.output(&ask("a")));
+        machine.wait_for_queued(1);
+        let replacing = scope.spawn(|| machine.engine.load_model("a=synthetic:135m", &|_| ()));
+        machine.wait_for_queued(2);
+        let unloaded = machine.engine.unload_model("a");
+        script.resume();
+        unloaded.unwrap();
+        assert_eq!(JobError::from(replacing.join().unwrap().unwrap_err()).code, ErrorCode::Conflict);
+    });
+    assert_eq!(machine.engine.model_names(), [""; 0]);
+}

@@ -49,6 +49,14 @@ impl ModelConfig {
     pub(crate) fn from_gguf(header: &Header) -> Result<Self, Error> {
         let (family, settings) = ArchitectureKeys::find(&header.metadata)?;
         settings.refuse_absent_features()?;
+        // Such files also leave out their RoPE scaling, so the usual defaults would give wrong answers.
+        let theta_key = settings.key("rope.freq_base");
+        if family.rope == RopeUse::ByLayerType && header.metadata.decimal(&theta_key)?.is_none() {
+            return Err(Error::Unsupported(format!(
+                "the model has no {theta_key}, like Ollama's own files of Gemma 3, which are not supported; \
+                 use one from llama.cpp's converter, such as ggml-org/gemma-3-4b-it-GGUF:Q4_K_M"
+            )));
+        }
         let mut shape = settings.shape(family)?;
         let layers = settings.layer_pattern(family, &shape)?.resolve(&mut shape);
         let epsilon_key = settings.key("attention.layer_norm_rms_epsilon");
@@ -169,10 +177,6 @@ impl<'a> ArchitectureKeys<'a> {
 
     /// The factors of Llama 3 and of LongRoPE are no settings, but tensors.
     fn rope(&self, family: &Family, shape: &Shape) -> Result<Rope, Error> {
-        if family.rope == RopeUse::ByLayerType {
-            // Some converters have other keys for the two thetas, and the usual default would be wrong.
-            self.metadata.require(&self.key("rope.freq_base"), Metadata::decimal)?;
-        }
         let theta_q60 = self.theta_q60("rope.freq_base")?;
         let original_context = self.scaled("rope.scaling.original_context_length", 1, 1..=1 << 30)?;
         let original_context = original_context.map_or(shape.context, |context| context as usize);

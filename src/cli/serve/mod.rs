@@ -85,7 +85,7 @@ async fn run(listener: TcpListener, access: Access, stack: &Stack, options: Opti
         AddressFiles::write(&options.engine.data_dir, &url, None)?
     };
     tokio::spawn(reload::access(access_hangups, options.access, access_updates));
-    tokio::spawn(reload::models(model_hangups, options.models, Arc::clone(stack.jobs.engine())));
+    tokio::spawn(reload::models(model_hangups, options.models_file, Arc::clone(stack.jobs.engine())));
     logging::announce(format_args!("listening on {url}"));
 
     let engine = Arc::clone(stack.jobs.engine());

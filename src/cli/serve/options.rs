@@ -51,7 +51,8 @@ pub(super) struct Options {
     pub(super) engine: Config,
     pub(super) address: SocketAddr,
     pub(super) access: AccessFiles,
-    pub(super) models: ModelSource,
+    /// The config file, if the list of models comes from there. SIGHUP reads it again.
+    pub(super) models_file: Option<PathBuf>,
     pub(super) http_limits: http::Limits,
     pub(super) job_limits: joulemux_jobs::Limits,
     #[cfg(feature = "cluster")]
@@ -66,13 +67,6 @@ pub(super) struct AccessFiles {
     hosts: Vec<String>,
 }
 
-/// Where the list of models comes from. It is read again on SIGHUP.
-pub(super) enum ModelSource {
-    /// The flags or the variable.
-    Given(Vec<String>),
-    ConfigFile(PathBuf),
-}
-
 impl Options {
     pub(super) fn resolve(Settings { mut engine, limits: job_limits, file, .. }: Settings, args: Args) -> Result<Self> {
         #[cfg(not(feature = "cluster"))]
@@ -83,10 +77,7 @@ impl Options {
             engine.machine_name = node;
             nats
         };
-        let models = match file.path {
-            Some(path) if args.models.is_empty() => ModelSource::ConfigFile(path),
-            _ => ModelSource::Given(args.models.clone()),
-        };
+        let models_file = file.path.filter(|_| args.models.is_empty());
         engine.models = first_given(args.models, file.models);
         engine.calibrate_when_idle = !(args.no_idle_calibration || file.no_idle_calibration);
         engine.prefix_cache_bytes = args.prefix_cache_mib.or(file.prefix_cache_mib).map(|mib| u64::from(mib) << 20);
@@ -111,7 +102,7 @@ impl Options {
             engine,
             address,
             access: AccessFiles { tokens, tls: certificate.zip(key), hosts },
-            models,
+            models_file,
             http_limits: args.limits.resolve(&file.limits),
             job_limits,
             #[cfg(feature = "cluster")]
@@ -124,15 +115,8 @@ fn first_given(from_flags: Vec<String>, from_file: Vec<String>) -> Vec<String> {
     if from_flags.is_empty() { from_file } else { from_flags }
 }
 
-impl ModelSource {
-    pub(super) fn read(&self) -> Result<Vec<String>> {
-        match self {
-            Self::Given(names) => Ok(names.clone()),
-            Self::ConfigFile(path) => {
-                Ok(File::read(path).with_context(|| format!("the config file {}", path.display()))?.models)
-            }
-        }
-    }
+pub(super) fn read_models(path: &Path) -> Result<Vec<String>> {
+    Ok(File::read(path).with_context(|| format!("the config file {}", path.display()))?.models)
 }
 
 impl AccessFiles {

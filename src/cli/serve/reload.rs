@@ -1,5 +1,6 @@
 //! What SIGHUP reads again: the tokens, the certificate and the list of models.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use joulemux_engine::Engine;
@@ -7,7 +8,7 @@ use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use super::options::{AccessFiles, ModelSource};
+use super::options::{AccessFiles, read_models};
 use crate::cli::progress;
 use crate::http::Access;
 
@@ -26,9 +27,13 @@ pub(super) async fn access(mut hangups: Signal, files: AccessFiles, updates: wat
 }
 
 /// It has signals of its own, so that a long download never delays the removal of a token.
-pub(super) async fn models(mut hangups: Signal, source: ModelSource, engine: Arc<Engine>) {
+pub(super) async fn models(mut hangups: Signal, file: Option<PathBuf>, engine: Arc<Engine>) {
     while hangups.recv().await.is_some() {
-        match source.read() {
+        let Some(file) = &file else {
+            tracing::info!("the models stay as they are, since no config file lists them");
+            continue;
+        };
+        match read_models(file) {
             Ok(names) => {
                 let engine = Arc::clone(&engine);
                 // A panic there has already been printed.

@@ -16,6 +16,7 @@ fn sha256(bytes: &[u8]) -> String {
 fn what_the_decode_step_or_the_tokenizer_lacks_is_refused_by_name() {
     for (key, value, cause) in [
         ("general.architecture", Text("gemma3n"), "general.architecture is \"gemma3n\""),
+        ("general.architecture", Text("gemma3"), "like Ollama's own files of Gemma 3"),
         ("general.type", Text("adapter"), "is an adapter"),
         ("general.type", Text("mmproj"), "general.type is \"mmproj\""),
         ("llama.expert_count", Count(8), "mixture of experts"),
